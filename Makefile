@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet
+INSTALLED := .venv/.installed
+TORCH := $(shell grep '^torch==' constraints.txt)
+
+.PHONY: serve test lint protos
+
+serve: $(INSTALLED)
+	@exec $(BIN)/hotstage serve $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Without a GPU, take torch's CPU build if there is one to be had: PyPI's brings 3 GB of CUDA.
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("Hotstage needs Python 3.11 or later: try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	@echo "Installing into .venv; the first time takes a few minutes."
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@command -v nvidia-smi >/dev/null \
+		|| $(PIP) --no-deps '$(TORCH)+cpu' 2>/dev/null \
+		|| $(PIP) --no-deps --retries 0 --index-url https://download.pytorch.org/whl/cpu '$(TORCH)' 2>/dev/null \
+		|| echo "Found no CPU-only build of torch; installing the default one."
+	@$(PIP) --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+# Stubs refuse a runtime older than their generator, so generate with the oldest that we support.
+protos: $(INSTALLED)
+	@test -d .venv/protoc || { $(PYTHON) -m venv .venv/protoc \
+		&& .venv/protoc/bin/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0; }
+	PATH=.venv/protoc/bin:$$PATH python -m grpc_tools.protoc --proto_path=. \
+		--python_out=. --grpc_python_out=. --mypy_out=quiet:. --mypy_grpc_out=quiet:. hotstage/protos/*.proto

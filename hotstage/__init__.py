@@ -1,0 +1,1 @@
+"""Hotstage: an LLM serving cluster on Ray, with prefill and decode in separate workers."""

@@ -1,0 +1,3 @@
+from hotstage.cli.main import main
+
+main()

@@ -1,0 +1,41 @@
+"""An engine that computes nothing, so that all the time and CPU left are serving's own.
+
+Its KV has the real model's size, so hand-offs copy and check as many bytes as ever.
+"""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from hotstage.core.blocks import BLOCK_TOKENS
+from hotstage.core.step import Sample, Step
+from hotstage.engine.checkpoint import Checkpoint
+from hotstage.engine.interface import DTYPE_BYTES, EngineSettings
+from hotstage.kv_transfer.layout import KVLayout, KVMemory
+from hotstage.kv_transfer.shm import SharedKV
+
+STEP_S = 0.02
+FIRST_WORD, WORDS = 1000, 100  # Ids of ordinary words, each of which is an event to stream.
+
+
+class NoopEngine:
+    exact = True
+    fingerprint = "no-op"
+
+    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
+        shape = checkpoint.architecture
+        token_bytes = 2 * shape.kv_heads * shape.head_dim * DTYPE_BYTES[settings.dtype]
+        layout = KVLayout(
+            layers=shape.layers, block_bytes=BLOCK_TOKENS * token_bytes, contents="no-op"
+        )
+        self.kv: KVMemory = SharedKV.create(layout, settings.kv_blocks)
+        self._thread = ThreadPoolExecutor(max_workers=1)
+
+    def submit(self, step: Step, on_layers: Callable[[int], None]) -> Future[list[Sample]]:
+        return self._thread.submit(_run, step)
+
+
+def _run(step: Step) -> list[Sample]:
+    time.sleep(STEP_S)
+    sampled = [span for span in step.spans if span.sampling is not None]
+    return [Sample(FIRST_WORD + span.start % WORDS) for span in sampled]

@@ -1,0 +1,78 @@
+"""`hotstage chat`."""
+
+import asyncio
+import contextlib
+import sys
+import time
+
+import aiohttp
+
+from hotstage.client import RefusedError, stream_events
+from hotstage.errors import SetupError
+
+TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=600)
+Messages = list[dict[str, str]]
+
+
+def converse(url: str, only_message: str | None) -> None:
+    url = url.rstrip("/").removesuffix("/v1")
+    url = url if "://" in url else f"http://{url}"
+    if only_message is not None:
+        try:
+            _ask(url, [{"role": "user", "content": only_message}])
+        except RefusedError as error:
+            raise SetupError(str(error)) from None
+        return
+
+    print("Ctrl-C stops an answer, and Ctrl-D ends the chat.", file=sys.stderr)
+    history: Messages = []
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            if message := input("> ").strip():
+                history = _take_turn(url, history, message)
+    print()
+
+
+def _take_turn(url: str, history: Messages, message: str) -> Messages:
+    """The history with this turn added, or as it was if the turn came to nothing."""
+    asked = [*history, {"role": "user", "content": message}]
+    try:
+        return [*asked, {"role": "assistant", "content": _ask(url, asked)}]
+    except RefusedError as error:
+        print(f"error: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print()
+    return history
+
+
+def _ask(url: str, messages: Messages) -> str:
+    try:
+        return asyncio.run(_print_answer(url, messages))
+    except (aiohttp.ClientError, TimeoutError):
+        raise SetupError(
+            f"No answer from {url}. Start `hotstage serve`, or give its address with --url."
+        ) from None
+
+
+async def _print_answer(url: str, messages: Messages) -> str:
+    answer = ""
+    times = []
+    tokens = 0
+    # Small models ramble at the API's default temperature of 1.
+    body = {"messages": messages, "temperature": 0.3}
+    async with aiohttp.ClientSession(timeout=TIMEOUT) as http:
+        sent_at = time.perf_counter()
+        async for event in stream_events(http, f"{url}/v1/chat/completions", body):
+            if event["choices"]:
+                times.append(time.perf_counter())
+                text = event["choices"][0]["delta"]["content"]
+                print(text, end="", flush=True)
+                answer += text
+            else:
+                tokens = event["usage"]["completion_tokens"]
+    print()
+    figures = [f"first token {(times[0] - sent_at) * 1000:.0f} ms", f"{tokens} tokens"]
+    if len(times) > 1:
+        figures.append(f"{(tokens - 1) / (times[-1] - times[0]):.1f} tokens/s")
+    print(f"[{', '.join(figures)}]", file=sys.stderr)
+    return answer

@@ -1,0 +1,117 @@
+"""The commands and their flags. Each imports its work only when it runs, so --help is quick."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from hotstage.errors import SetupError
+
+app = typer.Typer(
+    help="Serve a language model, with prefill and decode in separate workers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+bench = typer.Typer(help="Measure Hotstage on this machine.", no_args_is_help=True)
+app.add_typer(bench, name="bench")
+
+Model = Annotated[
+    str | None,
+    typer.Option(metavar="ID_OR_DIR", help="A hub id or a folder.", show_default="SmolLM2-135M"),
+]
+
+
+@app.command()
+def serve(
+    model: Model = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A policy file.")] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="HTTP; 0 picks one.")] = 8000,
+    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="gRPC; 0 picks one.")] = 9000,
+    prefill: Annotated[int, typer.Option(min=0, help="Prefill workers.")] = 1,
+    decode: Annotated[int, typer.Option(min=0, help="Decode workers.")] = 1,
+    placement: Annotated[
+        Literal["split", "colocated"],
+        typer.Option(help="Hand each request's KV to a decode worker, or keep it on one worker."),
+    ] = "split",
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], typer.Option(help="auto takes the GPUs if there are any.")
+    ] = "auto",
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16"],
+        typer.Option(help="Of weights and KV. auto is bfloat16."),
+    ] = "auto",
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="For logs.", show_default="~/.local/state/hotstage"),
+    ] = None,
+) -> None:
+    """Start a cluster, and serve until Ctrl-C. Flags override the policy file."""
+    from hotstage.cli.serve import serve_until_interrupted
+    from hotstage.launch.options import Options
+
+    options = Options(
+        model=model,
+        config=config,
+        host=host,
+        port=port,
+        grpc_port=grpc_port,
+        prefill=prefill,
+        decode=decode,
+        placement=placement,
+        device=device,
+        dtype=dtype,
+    )
+    serve_until_interrupted(options, state_dir)
+
+
+@app.command()
+def chat(
+    message: Annotated[
+        str | None, typer.Argument(help="Ask this and exit. Without it, hold a conversation.")
+    ] = None,
+    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
+) -> None:
+    """Talk to a running cluster, and see how fast it answers."""
+    from hotstage.cli.chat import converse
+
+    converse(url, message)
+
+
+@bench.command("engine")
+def bench_engine(
+    model: Model = None,
+    threads: Annotated[int, typer.Option(min=1, help="For every contestant.")] = 1,
+) -> None:
+    """Prefill and decode speed, beside this machine's limits and transformers."""
+    from hotstage.bench.engine import report
+
+    report(model, threads)
+
+
+@bench.command("serving")
+def bench_serving() -> None:
+    """What serving adds to an engine that does nothing: latency, and CPU for each token."""
+    from hotstage.bench.serving import report
+
+    report()
+
+
+@bench.command("start")
+def bench_start() -> None:
+    """Start-up time and memory, beside an empty Ray Serve application."""
+    from hotstage.bench.start import report
+
+    report()
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        app()
+    except SetupError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,1 @@
+"""A worker's bookkeeping, with no tensors and no I/O."""

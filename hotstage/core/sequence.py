@@ -1,0 +1,93 @@
+"""One attempt at a request, as the worker that runs it sees it."""
+
+from enum import Enum, auto
+from typing import NamedTuple, Protocol, Self
+
+from hotstage.core.blocks import BLOCK_TOKENS, blocks_for
+from hotstage.protos.worker_pb2 import Offer, Run
+
+
+class _AboutAnAttempt(Protocol):
+    request_id: str
+    attempt: int
+
+
+class Key(NamedTuple):
+    request_id: str
+    attempt: int
+
+    @classmethod
+    def of(cls, message: _AboutAnAttempt) -> Self:
+        return cls(message.request_id, message.attempt)
+
+
+class Stage(Enum):
+    WAITING = auto()  # For a place in its lane, or for blocks. It holds neither.
+    PULLING = auto()  # Its KV is being copied from another worker.
+    PULLED = auto()  # The copy is whole, but the router has yet to send the next token.
+    RUNNING = auto()
+    ENDED = auto()
+
+
+class Sequence:
+    def __init__(self, run: Run, router: int, now: float) -> None:
+        self.key = Key.of(run)
+        self.router = router
+        self.arrived_at = now
+        self.traffic_class = run.traffic_class
+        self.sampling = run.sampling
+        self.stop_ids = frozenset(run.stop_ids)
+        self.hand_off = run.hand_off
+        self.source: Offer | None = run.source if run.HasField("source") else None
+        self.transport = ""  # How the KV came from the source.
+
+        self.token_ids = [*run.prompt_ids, *run.output_ids]
+        self.prompt_tokens = len(run.prompt_ids)
+        self.max_length = self.prompt_tokens + run.max_tokens
+        # The length at which this worker's part is done.
+        self.final_length = len(self.token_ids) + 1 if run.hand_off else self.max_length
+
+        self.stage = Stage.WAITING
+        self.blocks: list[int] = []
+        self.computed = 0  # Tokens whose KV is stored, or will be by a submitted step.
+        self.has_stepped = False
+        self.steps_in_flight = 0
+        self.pending_tokens = 0  # To be sampled by submitted steps.
+        self.pending_sample = 0  # The newest one's index among its step's samples.
+
+    @property
+    def tokens_to_compute(self) -> int:
+        """How many tokens a step could take from it now."""
+        length = len(self.token_ids) + self.pending_tokens
+        if self.stage is not Stage.RUNNING or length >= self.final_length:
+            return 0
+        return length - self.computed
+
+    @property
+    def blocks_to_start(self) -> int:
+        """For every known token, so that half-done prompts cannot deadlock; plus room to grow."""
+        return min(blocks_for(len(self.token_ids) + BLOCK_TOKENS), self.blocks_to_finish)
+
+    @property
+    def blocks_to_finish(self) -> int:
+        return blocks_for(self.final_length - 1)  # The last token is never fed back.
+
+    def append(self, token_id: int) -> str:
+        """Take a sampled token. Returns why the request is finished, or an empty string."""
+        self.pending_tokens -= 1
+        self.token_ids.append(token_id)
+        if token_id in self.stop_ids:
+            return "stop"
+        return "length" if len(self.token_ids) == self.max_length else ""
+
+
+class Chunk(NamedTuple):
+    """A sequence's share of one step."""
+
+    sequence: Sequence
+    tokens: int
+
+    @property
+    def new_blocks(self) -> int:
+        needed = blocks_for(self.sequence.computed + self.tokens)
+        return max(0, needed - len(self.sequence.blocks))

@@ -1,0 +1,48 @@
+"""A step as flat arrays, the form that back ends take."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotstage.core.blocks import blocks_for
+from hotstage.core.step import Sample, Span
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Batch:
+    token_ids: Indices  # [rows]
+    positions: Indices  # [rows]
+    table_starts: Indices  # [rows]: where the block table of the row's sequence starts in `tables`
+    tables: Indices  # The spans' block tables, end to end.
+    span_starts: Indices  # [spans + 1]: each span's first row, then the number of rows
+    sampled_rows: Indices  # The rows that need logits, ascending.
+
+
+def flatten(spans: list[Span], previous_samples: list[Sample]) -> Batch:
+    token_ids = [
+        span.token_ids
+        if span.pending_sample is None
+        else [previous_samples[span.pending_sample].token_id]
+        for span in spans
+    ]
+    lengths = np.array([len(ids) for ids in token_ids])
+    starts = np.array([span.start for span in spans])
+    tables = [
+        span.blocks[: blocks_for(end)]
+        for span, end in zip(spans, (starts + lengths).tolist(), strict=True)
+    ]
+    span_starts = np.cumsum([0, *lengths])
+    table_starts = np.cumsum([0, *map(len, tables[:-1])])
+    is_sampled = [span.sampling is not None for span in spans]
+    return Batch(
+        token_ids=np.fromiter(chain.from_iterable(token_ids), np.int64),
+        positions=np.arange(span_starts[-1]) + np.repeat(starts - span_starts[:-1], lengths),
+        table_starts=np.repeat(table_starts, lengths),
+        tables=np.fromiter(chain.from_iterable(tables), np.int64),
+        span_starts=span_starts,
+        sampled_rows=span_starts[1:][is_sampled] - 1,
+    )

@@ -1,0 +1,1 @@
+"""The tuned CPU back end: vector kernels that Numba compiles for this machine."""

@@ -1,0 +1,127 @@
+"""Owns the kernels' memory and threads, and hands them each batch."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hotstage.core.blocks import BLOCK_TOKENS
+from hotstage.engine import model
+from hotstage.engine.architecture import Architecture
+from hotstage.engine.batch import Batch, Indices
+from hotstage.engine.checkpoint import Checkpoint
+from hotstage.engine.cpu import cache, interpreter, target
+from hotstage.engine.cpu.program import assemble, pack_weights
+from hotstage.engine.cpu.target import LANES, PANEL, TILE_ROWS
+from hotstage.engine.cpu.workspace import Kind, Numbers, Sizes, Workspace, aligned_zeros, padded
+from hotstage.engine.interface import EngineSettings
+from hotstage.engine.weights import Weights
+from hotstage.kv_transfer.layout import KVLayout, KVMemory
+from hotstage.kv_transfer.shm import SharedKV
+
+
+class CpuBackend:
+    exact = True
+
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, settings: EngineSettings) -> None:
+        torch.set_num_threads(settings.threads)  # For packing.
+        self._shape = shape = checkpoint.architecture
+        self._sizes = sizes = _sizes(shape)
+        ops = model.describe(shape)
+        self._weights = pack_weights(ops, weights)
+        self._rope = model.rope_table(shape, settings.max_context).ravel()
+        self._operand_dtype = self._weights.dtype if target.HAS_BF16_DOT else np.dtype(np.float32)
+        self._buffers: dict[str, Numbers] = {}
+
+        block_numbers = shape.kv_heads * sizes.head_numbers
+        layout = KVLayout(
+            layers=shape.layers,
+            block_bytes=block_numbers * self._weights.itemsize,
+            contents=f"model {checkpoint.identity()}, cpu, {settings.dtype}",
+        )
+        memory = SharedKV.create(layout, settings.kv_blocks)
+        self.kv: KVMemory = memory
+        self._pool = memory.data.ravel().view(self._weights.dtype)
+        self.fingerprint = f"{layout.contents}, {target.INSTRUCTION_SET}, kernels {cache.VERSION}"
+
+        self.program = assemble(ops, layer_numbers=settings.kv_blocks * block_numbers)
+        projections = self.program["columns"][self.program["kind"] == Kind.PROJECT]
+        self._layer_columns, self._head_columns = int(projections[:-1].max()), int(projections[-1])
+
+        # The extra vector keeps rows out of each other's cache sets, and holds softmax's sum.
+        row_sizes = [padded(size, LANES) + LANES for size in (settings.max_context, shape.head_dim)]
+        self._scratch = [
+            [aligned_zeros(TILE_ROWS * size, np.float32) for size in row_sizes]
+            for _ in range(settings.threads)
+        ]
+        self._helpers = [
+            ThreadPoolExecutor(max_workers=1, thread_name_prefix="kernels")
+            for _ in range(settings.threads - 1)
+        ]
+
+    def begin(self, batch: Batch) -> None:
+        sizes, rows = self._sizes, len(batch.positions)
+        products = max(rows * self._layer_columns, len(batch.sampled_rows) * self._head_columns)
+        self._work = Workspace(
+            sizes=sizes,
+            weights=self._weights,
+            rope=self._rope,
+            pool=self._pool,
+            hidden=self._buffer("hidden", rows * sizes.hidden_stride),
+            operand=self._buffer("operand", rows * sizes.operand_stride),
+            product=self._buffer("product", products + LANES),  # A last load may overhang.
+            queries=self._buffer("queries", rows * self._shape.heads * sizes.head_dim),
+            token_ids=batch.token_ids,
+            positions=batch.positions,
+            table_starts=batch.table_starts,
+            tables=batch.tables,
+            sampled_rows=batch.sampled_rows,
+            query_tiles=_query_tiles(batch.span_starts * sizes.group),
+        )
+
+    def run(self, ops: range) -> None:
+        self.execute(self.program[ops.start : ops.stop])
+
+    def execute(self, program: NDArray[np.void]) -> None:
+        # New counters each time: a helper may still be reading the last call's.
+        counters = aligned_zeros(len(program) * interpreter.COUNTERS_PER_INSTRUCTION, np.int64)
+        shared = (program, self._work, len(self._scratch), counters)
+        for helper, scratch in zip(self._helpers, self._scratch[1:], strict=True):
+            helper.submit(interpreter.run, *shared, *scratch)
+        interpreter.run(*shared, *self._scratch[0])
+
+    def logits(self) -> NDArray[np.float32]:
+        size = len(self._work.sampled_rows) * self._head_columns
+        rows = self._work.product[:size].reshape(-1, self._head_columns)
+        return rows[:, : self._shape.vocabulary]
+
+    def _buffer(self, name: str, size: int) -> Numbers:
+        """Kept from step to step, since fresh memory costs a page fault for every 4 KB."""
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            dtype = self._operand_dtype if name == "operand" else np.float32
+            self._buffers[name] = aligned_zeros(size, dtype)
+        return self._buffers[name]
+
+
+def _sizes(shape: Architecture) -> Sizes:
+    widest_operand = max(shape.hidden, shape.intermediate, shape.heads * shape.head_dim)
+    return Sizes(
+        hidden=shape.hidden,
+        intermediate=shape.intermediate,
+        kv_heads=shape.kv_heads,
+        group=shape.heads // shape.kv_heads,
+        head_dim=shape.head_dim,
+        head_numbers=(shape.head_dim + padded(shape.head_dim, LANES)) * BLOCK_TOKENS,
+        hidden_stride=padded(shape.hidden, PANEL),
+        operand_stride=padded(widest_operand, 32) + 32,  # Rows fall in different cache sets.
+        norm_epsilon=float(shape.norm_epsilon),
+    )
+
+
+def _query_tiles(span_starts: Indices) -> Indices:
+    """Cut each span's queries into tiles. No tile crosses into the next sequence."""
+    bounds = span_starts.tolist()
+    starts = [start for first, end in pairwise(bounds) for start in range(first, end, TILE_ROWS)]
+    return np.array([*starts, bounds[-1]], np.int64)

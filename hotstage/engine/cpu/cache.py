@@ -1,0 +1,23 @@
+"""Where compiled kernels are kept."""
+
+import os
+from pathlib import Path
+
+import xxhash
+
+# Numba's cache misses an edit to a function in another file, so each version gets its own folder.
+VERSION = xxhash.xxh3_64_hexdigest(
+    b"".join(source.read_bytes() for source in sorted(Path(__file__).parent.glob("*.py")))
+)
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+def kernel_folder() -> Path:
+    return cache_home() / "hotstage" / "kernels" / VERSION
+
+
+def has_kernels() -> bool:
+    return any(kernel_folder().rglob("*.nbc"))

@@ -1,0 +1,122 @@
+"""A vector type for Numba, and the pieces of LLVM code that our intrinsics are made of.
+
+Arrays are flat and unchecked. An array of uint16 holds bf16: it is widened to float32 when
+loaded and rounded when stored, so one kernel serves both number formats.
+"""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+
+# Numba's types and LLVM's values have no annotations; these names say which is meant.
+NumbaType = Any
+Value = Any
+Builder = Any
+
+F32, I16, I32 = ir.FloatType(), ir.IntType(16), ir.IntType(32)
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(name=f"float32x{lanes}")
+
+
+@extending.register_model(VectorType)
+class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: VectorType) -> None:
+        super().__init__(manager, vector, ir.VectorType(F32, vector.lanes))
+
+
+def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function that kernels can call and that is replaced by LLVM code.
+
+    `define` gets the arguments' types. It returns the result's type, and a function that gets
+    the IR builder and the arguments' values (of an array, its data pointer) and emits the code.
+    """
+
+    def typer(_: Any, *arguments: NumbaType) -> Any:
+        result, emit = define(*arguments)
+
+        def lower(context: Any, builder: Builder, _: Any, packed: list[Value]) -> Value:
+            values = cgutils.unpack_tuple(builder, packed[0])
+            for index, argument in enumerate(arguments):
+                if isinstance(argument, types.Array):
+                    array = context.make_array(argument)(context, builder, values[index])
+                    values[index] = array.data
+            value = emit(builder, *values)
+            return context.get_dummy_value() if result is types.void else value
+
+        return result(types.StarArgTuple.from_types(arguments)), lower
+
+    typer.__name__ = define.__name__
+    return cast(Callable[..., Any], extending.intrinsic(prefer_literal=False)(typer))
+
+
+def is_bf16(array: NumbaType) -> bool:
+    return bool(array.dtype == types.uint16)
+
+
+def like(value: Value, element: Any) -> Any:
+    """The type with as many lanes as `value`, of another element."""
+    is_vector = isinstance(value.type, ir.VectorType)
+    return ir.VectorType(element, value.type.count) if is_vector else element
+
+
+def read(builder: Builder, data: Value, index: Value, kind: Any) -> Value:
+    """Load a value of any type from where `data[index]` starts."""
+    address = builder.bitcast(builder.gep(data, [index]), kind.as_pointer())
+    return builder.load(address, align=1)
+
+
+def write(builder: Builder, data: Value, index: Value, value: Value) -> None:
+    address = builder.bitcast(builder.gep(data, [index]), value.type.as_pointer())
+    builder.store(value, address, align=1)
+
+
+def read_floats(builder: Builder, array: NumbaType, data: Value, index: Value, lanes: int) -> Value:
+    """One lane gives a scalar."""
+    element = I16 if is_bf16(array) else F32
+    value = read(builder, data, index, element if lanes == 1 else ir.VectorType(element, lanes))
+    return low_bf16(builder, builder.zext(value, like(value, I32))) if is_bf16(array) else value
+
+
+def low_bf16(builder: Builder, words: Value) -> Value:
+    """The bf16 in the low half of each 32-bit word, as a float."""
+    return builder.bitcast(builder.shl(words, words.type(16)), like(words, F32))
+
+
+def high_bf16(builder: Builder, words: Value) -> Value:
+    return builder.bitcast(builder.and_(words, words.type(0xFFFF0000)), like(words, F32))
+
+
+def round_to_bf16(builder: Builder, value: Value) -> Value:
+    """To the nearest, ties to even."""
+    bits = builder.bitcast(value, like(value, I32))
+    is_odd = builder.and_(builder.lshr(bits, bits.type(16)), bits.type(1))
+    rounded = builder.add(builder.add(bits, bits.type(0x7FFF)), is_odd)
+    return builder.trunc(builder.lshr(rounded, bits.type(16)), like(value, I16))
+
+
+def broadcast(builder: Builder, scalar: Value, lanes: int) -> Value:
+    empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
+    first_lane = builder.insert_element(empty, scalar, I32(0))
+    return shuffle(builder, first_lane, first_lane, [0] * lanes)
+
+
+def shuffle(builder: Builder, left: Value, right: Value, lanes: list[int]) -> Value:
+    """Pick lanes from two vectors laid end to end."""
+    return builder.shuffle_vector(left, right, ir.VectorType(I32, len(lanes))(lanes))
+
+
+def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def multiply_add(builder: Builder, left: Value, right: Value, addend: Value) -> Value:
+    """Rounded once, on every processor."""
+    return call(builder, f"llvm.fma.v{left.type.count}f32", left.type, left, right, addend)

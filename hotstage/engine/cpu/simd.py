@@ -1,0 +1,161 @@
+"""Vector operations for kernels. Vectors also support + - * and / with each other."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import extending, types
+
+from hotstage.engine.cpu import codegen
+from hotstage.engine.cpu.codegen import I32, Builder, NumbaType, Value, VectorType, intrinsic
+from hotstage.engine.cpu.target import LANES, PANEL, inline
+
+Vector = Any
+Combine = Callable[[Builder, Value, Value], Value]
+
+
+def _loader(lanes: int) -> Callable[..., Any]:
+    @intrinsic
+    def load(array: NumbaType, index: NumbaType) -> Any:
+        def emit(builder: Builder, data: Value, index: Value) -> Value:
+            return codegen.read_floats(builder, array, data, index, lanes)
+
+        return types.float32 if lanes == 1 else VectorType(lanes), emit
+
+    return load
+
+
+load_one, load, load_panel = _loader(1), _loader(LANES), _loader(PANEL)
+
+
+@intrinsic
+def store(array: NumbaType, index: NumbaType, value: NumbaType) -> Any:
+    """Store a float32 or a vector of any width."""
+    assert value == types.float32 or isinstance(value, VectorType)
+
+    def emit(builder: Builder, data: Value, index: Value, value: Value) -> None:
+        if codegen.is_bf16(array):
+            value = codegen.round_to_bf16(builder, value)
+        codegen.write(builder, data, index, value)
+
+    return types.void, emit
+
+
+@intrinsic
+def prefetch(array: NumbaType, index: NumbaType) -> Any:
+    """Start loading a cache line. An index outside the array is harmless."""
+
+    def emit(builder: Builder, data: Value, index: Value) -> None:
+        address = builder.bitcast(builder.gep(data, [index]), ir.IntType(8).as_pointer())
+        for_reading, into_l2, is_data = I32(0), I32(2), I32(1)
+        codegen.call(
+            builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_l2, is_data
+        )
+
+    return types.void, emit
+
+
+@intrinsic
+def splat(number: NumbaType) -> Any:
+    """A float in every lane."""
+
+    def emit(builder: Builder, number: Value) -> Value:
+        if number.type != codegen.F32:
+            number = builder.fptrunc(number, codegen.F32)
+        return codegen.broadcast(builder, number, LANES)
+
+    return VectorType(LANES), emit
+
+
+@intrinsic
+def fma(left: NumbaType, right: NumbaType, addend: NumbaType) -> Any:
+    return left, codegen.multiply_add
+
+
+@intrinsic
+def first_lanes(vector: NumbaType, count: NumbaType) -> Any:
+    """Zero all but the first `count` lanes."""
+
+    def emit(builder: Builder, vector: Value, count: Value) -> Value:
+        lane_numbers = ir.VectorType(I32, LANES)(list(range(LANES)))
+        limit = codegen.broadcast(builder, builder.trunc(count, I32), LANES)
+        is_kept = builder.icmp_signed("<", lane_numbers, limit)
+        return builder.select(is_kept, vector, vector.type(0.0))
+
+    return vector, emit
+
+
+def _larger(builder: Builder, left: Value, right: Value) -> Value:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def _smaller(builder: Builder, left: Value, right: Value) -> Value:
+    return builder.select(builder.fcmp_ordered("<", left, right), left, right)
+
+
+def _lane_by_lane(combine: Combine) -> Callable[..., Any]:
+    return intrinsic(lambda left, right: (left, combine))
+
+
+def _across_lanes(combine: Combine) -> Callable[..., Any]:
+    def emit(builder: Builder, vector: Value) -> Value:
+        while (half := vector.type.count // 2) > 0:
+            low = codegen.shuffle(builder, vector, vector, list(range(half)))
+            high = codegen.shuffle(builder, vector, vector, list(range(half, 2 * half)))
+            vector = combine(builder, low, high)
+        return builder.extract_element(vector, I32(0))
+
+    return intrinsic(lambda vector: (types.float32, emit))
+
+
+def _define_operator(symbol: Callable[..., Any], combine: Combine) -> None:
+    apply = _lane_by_lane(combine)
+
+    def for_vectors(left, right):  # type: ignore[no-untyped-def]  # Numba compares annotations.
+        if isinstance(left, VectorType) and left == right:
+            return lambda left, right: apply(left, right)
+        return None
+
+    extending.overload(symbol, jit_options={"forceinline": True})(for_vectors)
+
+
+maximum, minimum = _lane_by_lane(_larger), _lane_by_lane(_smaller)
+lane_sum, lane_max = _across_lanes(ir.IRBuilder.fadd), _across_lanes(_larger)
+_define_operator(operator.add, ir.IRBuilder.fadd)
+_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)
+
+
+@intrinsic
+def _into_exponent(vector: NumbaType) -> Any:
+    """Move each lane's lowest bits into its exponent field."""
+
+    def emit(builder: Builder, vector: Value) -> Value:
+        bits = builder.bitcast(vector, codegen.like(vector, I32))
+        return builder.bitcast(builder.shl(bits, bits.type(23)), vector.type)
+
+    return vector, emit
+
+
+# Adding this leaves a float's nearest integer, plus the exponent's bias, in its lowest bits.
+_ROUNDER = 1.5 * 2**23 + 127
+# ln 2 in two parts. The first has so few bits that its multiples are exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = float(np.log(2)) - _LN2_HIGH
+_LOG2_E = float(1 / np.log(2))
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    """e^x to float32's precision, as 2^n * e^rest. Exactly 0 from -88 down."""
+    x = minimum(maximum(x, splat(-88.0)), splat(88.0))
+    biased = fma(x, splat(_LOG2_E), splat(_ROUNDER))
+    n = biased - splat(_ROUNDER)
+    rest = fma(n, splat(-_LN2_LOW), fma(n, splat(-_LN2_HIGH), x))
+    series = splat(1 / 5040)
+    for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = fma(series, rest, splat(coefficient))
+    return series * _into_exponent(biased)

@@ -1,0 +1,53 @@
+"""The processor that kernels are compiled for.
+
+Numba's own NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose a lesser processor than this one.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.codegen import get_host_cpu_features
+
+from hotstage.engine.cpu.cache import kernel_folder
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_chosen = numba.config.CPU_FEATURES
+_FEATURES = (get_host_cpu_features() if _chosen is None else _chosen).split(",")
+
+HAS_BF16_DOT = "+avx512bf16" in _FEATURES
+_HAS_AVX512 = "+avx512f" in _FEATURES
+INSTRUCTION_SET = next(
+    (name for name in ("avx512bf16", "avx512f", "avx2", "neon") if f"+{name}" in _FEATURES),
+    "generic",
+)
+
+# A vector has this many floats on every processor; LLVM spreads it over the registers there are.
+LANES = 16
+# A tile of sums stays in registers: 6 x 64 floats in 24 of AVX-512's 32, 6 x 16 in 12 of AVX2's 16.
+TILE_ROWS = 6
+PANEL = 64 if _HAS_AVX512 else 16
+
+
+def inline(function: Function) -> Function:
+    """Compile a function into its callers, so that its vectors stay in registers."""
+    return _compile(function, forceinline=True, no_cpython_wrapper=True)
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that only other compiled functions call."""
+    return _compile(function, no_cpython_wrapper=True)
+
+
+def entry_point(function: Function) -> Function:
+    """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
+    numba.config.CACHE_DIR = str(kernel_folder())
+    return _compile(function, nogil=True, cache=True)
+
+
+def _compile(function: Function, **options: bool) -> Function:
+    # Kernels allocate nothing, so they go without Numba's atomic reference counts (_nrt).
+    # Never add fastmath: it lets LLVM reorder sums, and exactness rests on their order.
+    jit = numba.njit(_nrt=False, error_model="numpy", no_cfunc_wrapper=True, **options)
+    return cast(Function, jit(function))

@@ -1,0 +1,86 @@
+"""Everything that the compiled call reads and writes. All arrays are flat.
+
+Rows are padded to whole vectors, and weights are padded with zeros, so kernels have no tails.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotstage.engine.batch import Indices
+
+Floats = NDArray[np.float32]
+Numbers = NDArray[Any]  # float32, or bf16 held as uint16.
+Instruction = Any  # One record of INSTRUCTION.
+
+
+class Kind(IntEnum):
+    """One for each operation of the model."""
+
+    EMBED = 0
+    NORM = 1
+    PROJECT = 2
+    STORE_KV = 3
+    ATTEND = 4
+    GATE = 5
+    PROJECT_BACK = 6
+    KEEP_SAMPLED = 7
+
+
+INSTRUCTION = np.dtype(
+    [
+        ("kind", np.int64),
+        ("sampled_only", np.int64),  # Whether it comes after KEEP_SAMPLED.
+        ("at", np.int64),  # Where its weights start, or its layer of the pool.
+        ("inner", np.int64),  # Of a matrix: its rows, padded to even.
+        ("columns", np.int64),  # Of a matrix, or of the product that it reads: padded to panels.
+    ]
+)
+
+
+class Sizes(NamedTuple):
+    hidden: int
+    intermediate: int
+    kv_heads: int
+    group: int  # Query heads for each KV head.
+    head_dim: int
+    # Of one KV head in one block: keys as [head_dim, tokens], then values as
+    # [head_dim / LANES, tokens, LANES], so that attention reads whole vectors of both.
+    head_numbers: int
+    hidden_stride: int
+    operand_stride: int
+    norm_epsilon: float
+
+
+class Workspace(NamedTuple):
+    sizes: Sizes
+    weights: Numbers
+    rope: Floats
+    pool: Numbers  # [layers, blocks, kv_heads, head_numbers]
+
+    hidden: Floats
+    operand: Numbers  # bf16 if the processor has dot instructions for it.
+    product: Floats
+    queries: Floats  # [kv_heads, rows, group, head_dim]
+
+    token_ids: Indices
+    positions: Indices
+    table_starts: Indices
+    tables: Indices
+    sampled_rows: Indices
+    query_tiles: Indices  # Where each tile starts among a KV head's queries, then their number.
+
+
+def padded(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def aligned_zeros(count: int, dtype: Any) -> Numbers:
+    """An array that starts on a cache line, so that no vector straddles two."""
+    size = count * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    skipped = -memory.ctypes.data % 64
+    aligned: Numbers = memory[skipped : skipped + size].view(dtype)
+    return aligned

@@ -1,0 +1,65 @@
+"""Runs a model's steps one after another, on a thread of its own."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from hotstage.core.step import Sample, Step
+from hotstage.engine.architecture import Architecture
+from hotstage.engine.batch import flatten
+from hotstage.engine.checkpoint import Checkpoint
+from hotstage.engine.interface import Backend, EngineSettings
+from hotstage.engine.model import StoreKV, describe
+from hotstage.engine.sampling import sample
+
+
+class ModelEngine:
+    def __init__(self, model: Architecture, backend: Backend) -> None:
+        self.kv = backend.kv
+        self.exact = backend.exact
+        self.fingerprint = backend.fingerprint
+        self._backend = backend
+        ops = describe(model)
+        self._op_count = len(ops)
+        self._kv_stored_at = [i + 1 for i, op in enumerate(ops) if isinstance(op, StoreKV)]
+        self._samples: list[Sample] = []
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="engine")
+
+    def submit(self, step: Step, on_layers: Callable[[int], None]) -> Future[list[Sample]]:
+        return self._thread.submit(self._run, step, on_layers)
+
+    def _run(self, step: Step, on_layers: Callable[[int], None]) -> list[Sample]:
+        batch = flatten(step.spans, self._samples)
+        self._backend.begin(batch)
+
+        next_op = 0
+        if stride := step.layers_per_report:
+            for layers in range(stride, len(self._kv_stored_at) + 1, stride):
+                stop = self._kv_stored_at[layers - 1]
+                self._backend.run(range(next_op, stop))
+                on_layers(layers)
+                next_op = stop
+        self._backend.run(range(next_op, self._op_count))
+
+        samplings = [span.sampling for span in step.spans if span.sampling is not None]
+        positions = (batch.positions[batch.sampled_rows] + 1).tolist()
+        self._samples = list(map(sample, self._backend.logits(), samplings, positions))
+        return self._samples
+
+
+def load_backend(checkpoint: Checkpoint, settings: EngineSettings) -> Backend:
+    # Imported here, so that only a process that runs a model pays for torch or the compiler.
+    from hotstage.engine.weights import Weights
+
+    weights = Weights(checkpoint, settings.dtype)
+    if settings.backend == "cpu":
+        from hotstage.engine.cpu.backend import CpuBackend
+
+        return CpuBackend(checkpoint, weights, settings)
+
+    from hotstage.engine.reference import ReferenceBackend
+
+    return ReferenceBackend(checkpoint, weights, settings)
+
+
+def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> ModelEngine:
+    return ModelEngine(checkpoint.architecture, load_backend(checkpoint, settings))

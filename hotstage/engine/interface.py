@@ -1,0 +1,56 @@
+"""What a worker needs from an engine, and what the model engine needs from a back end."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotstage.core.step import Sample, Step
+from hotstage.engine.batch import Batch
+from hotstage.kv_transfer.layout import KVMemory
+
+BackendName = Literal["cpu", "reference"]
+DtypeName = Literal["float32", "bfloat16"]
+
+DTYPE_BYTES: dict[DtypeName, int] = {"float32": 4, "bfloat16": 2}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineSettings:
+    backend: BackendName
+    device: str
+    dtype: DtypeName
+    threads: int
+    kv_blocks: int
+    max_context: int
+
+
+class Engine(Protocol):
+    kv: KVMemory
+    exact: bool  # Whether a sequence's results are independent of what it is batched with.
+    fingerprint: str
+
+    def submit(self, step: Step, on_layers: Callable[[int], None]) -> Future[list[Sample]]:
+        """Queue a step behind those already submitted.
+
+        Its result has a sample for each span that asked for one. `on_layers` is called, from
+        any thread, with the number of layers whose KV is stored, as often as the step asks.
+        """
+
+
+class Backend(Protocol):
+    kv: KVMemory
+    exact: bool
+    fingerprint: str
+
+    def begin(self, batch: Batch) -> None:
+        """Make this the batch that `run` works on."""
+
+    def run(self, ops: range) -> None:
+        """Run a range of the model's operations. The KV that they store is readable after."""
+
+    def logits(self) -> NDArray[np.float32]:
+        """[sampled rows, vocabulary], valid from the last operation until the next `begin`."""

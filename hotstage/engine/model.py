@@ -1,0 +1,138 @@
+"""The model, described once: a list of operations over named weights.
+
+Operations work on three buffers with a row for each token of the step:
+
+    hidden   the residual stream
+    operand  the input of the next matrix product
+    product  the output of the last one; after the final operation, the logits
+
+A back end runs any range of the list in one call.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotstage.engine.architecture import Architecture
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    name: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Embed:
+    """hidden = table[token ids]"""
+
+    table: Weight
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """operand = hidden / its root mean square * scale"""
+
+    scale: Weight
+
+
+@dataclass(frozen=True, slots=True)
+class Project:
+    """product = operand @ each matrix, side by side"""
+
+    matrices: tuple[Weight, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class StoreKV:
+    """Split product into queries, keys and values; rotate the first two; store the last two."""
+
+    layer: int
+
+
+@dataclass(frozen=True, slots=True)
+class Attend:
+    """operand = the queries' attention over the stored keys and values"""
+
+    layer: int
+
+
+@dataclass(frozen=True, slots=True)
+class Gate:
+    """operand = silu(left half of product) * right half"""
+
+
+@dataclass(frozen=True, slots=True)
+class ProjectBack:
+    """hidden += operand @ matrix"""
+
+    matrix: Weight
+
+
+@dataclass(frozen=True, slots=True)
+class KeepSampled:
+    """Drop the rows of hidden whose next token nobody asked for."""
+
+
+Op = Embed | Norm | Project | StoreKV | Attend | Gate | ProjectBack | KeepSampled
+
+
+def describe(model: Architecture) -> list[Op]:
+    embedding = Weight("model.embed_tokens.weight", (model.vocabulary, model.hidden))
+    head = embedding if model.tied_head else Weight("lm_head.weight", embedding.shape)
+    ops: list[Op] = [Embed(embedding)]
+    for layer in range(model.layers):
+        ops += _describe_layer(model, layer)
+    ops += [KeepSampled(), Norm(Weight("model.norm.weight", (model.hidden,))), Project((head,))]
+    return ops
+
+
+def _describe_layer(model: Architecture, layer: int) -> list[Op]:
+    def weight(name: str, *shape: int) -> Weight:
+        return Weight(f"model.layers.{layer}.{name}.weight", shape)
+
+    query = weight("self_attn.q_proj", model.heads * model.head_dim, model.hidden)
+    key = weight("self_attn.k_proj", model.kv_heads * model.head_dim, model.hidden)
+    value = weight("self_attn.v_proj", model.kv_heads * model.head_dim, model.hidden)
+    gate = weight("mlp.gate_proj", model.intermediate, model.hidden)
+    up = weight("mlp.up_proj", model.intermediate, model.hidden)
+    return [
+        Norm(weight("input_layernorm", model.hidden)),
+        Project((query, key, value)),
+        StoreKV(layer),
+        Attend(layer),
+        ProjectBack(weight("self_attn.o_proj", model.hidden, model.heads * model.head_dim)),
+        Norm(weight("post_attention_layernorm", model.hidden)),
+        Project((gate, up)),
+        Gate(),
+        ProjectBack(weight("mlp.down_proj", model.hidden, model.intermediate)),
+    ]
+
+
+def weights_of(op: Op) -> tuple[Weight, ...]:
+    match op:
+        case Embed(weight) | Norm(weight) | ProjectBack(weight):
+            return (weight,)
+        case Project(matrices):
+            return matrices
+        case _:
+            return ()
+
+
+def all_weights(model: Architecture) -> list[Weight]:
+    """Each weight once, in the order of first use."""
+    return list(dict.fromkeys(weight for op in describe(model) for weight in weights_of(op)))
+
+
+def parameter_count(model: Architecture) -> int:
+    return sum(math.prod(weight.shape) for weight in all_weights(model))
+
+
+def rope_table(model: Architecture, positions: int) -> NDArray[np.float32]:
+    """[positions, head_dim]: the cosine of each pair's angle, then its sine."""
+    frequencies = np.array(model.rope_frequencies, dtype=np.float32)
+    # The angles are rounded to float32 because they were when the model was trained.
+    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
+    return np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)

@@ -1,0 +1,1 @@
+"""What `hotstage serve` checks and decides before it starts Ray."""

@@ -1,0 +1,100 @@
+"""Finds a model in a folder, in the local cache or on the hub, in that order.
+
+The description comes first and the weights later, so that a model that cannot run is refused
+before the long download. A model that is wholly cached causes no network traffic.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+from hotstage.engine.checkpoint import SHARD_INDEX, Checkpoint, check_weights, open_checkpoint
+from hotstage.errors import SetupError
+from hotstage.policy.types import Model
+
+DESCRIPTION_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    SHARD_INDEX,
+)
+
+
+def find_model(model: Model) -> Checkpoint:
+    folder = Path(model.id).expanduser()
+    if folder.is_dir():
+        checkpoint = open_checkpoint(folder.resolve(), model.id)
+        check_weights(checkpoint)
+    else:
+        checkpoint = _cached(model) or _describe(model)
+    if not (checkpoint.folder / "tokenizer.json").is_file():
+        raise SetupError(
+            f"{model.id} has no tokenizer.json. Load its tokenizer with transformers, save it "
+            "in a folder with the model, and serve that folder."
+        )
+    return checkpoint
+
+
+def has_weights(checkpoint: Checkpoint) -> bool:
+    return all((checkpoint.folder / name).is_file() for name in checkpoint.weight_files)
+
+
+def download_weights(checkpoint: Checkpoint) -> None:
+    commit = checkpoint.folder.name  # The same one that the description came from.
+    _download(checkpoint.name, commit, checkpoint.weight_files)
+
+
+def _cached(model: Model) -> Checkpoint | None:
+    required = ["config.json", "tokenizer.json"]
+    try:
+        folder = snapshot_download(
+            model.id, revision=model.revision, allow_patterns=required, local_files_only=True
+        )
+    except (LocalEntryNotFoundError, HFValidationError):
+        return None
+    if not all(Path(folder, name).is_file() for name in required):
+        return None
+    checkpoint = open_checkpoint(Path(folder), model.id)
+    return checkpoint if has_weights(checkpoint) else None
+
+
+def _describe(model: Model) -> Checkpoint:
+    with disable_progress_bars():
+        return open_checkpoint(_download(model.id, model.revision, DESCRIPTION_FILES), model.id)
+
+
+def _download(model_id: str, revision: str | None, files: Sequence[str]) -> Path:
+    try:
+        return Path(snapshot_download(model_id, revision=revision, allow_patterns=list(files)))
+    except GatedRepoError:
+        raise SetupError(
+            f"{model_id} is gated. Accept its terms at https://huggingface.co/{model_id}, then "
+            "run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except RevisionNotFoundError:
+        raise SetupError(
+            f"{model_id} has no revision {revision!r}. Correct model.revision, or remove it."
+        ) from None
+    except (RepositoryNotFoundError, HFValidationError):
+        raise SetupError(
+            f"{model_id} is neither a folder nor a model on the hub. Check its spelling; for a "
+            "private model, run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise SetupError(
+            f"Cannot download {model_id} ({cause}). Check its spelling, the network and the "
+            "free disk space, or give --model a folder."
+        ) from None

@@ -1,0 +1,88 @@
+"""From flags to a cluster's settings. The quick checks come before the long download."""
+
+import contextlib
+import errno
+from dataclasses import replace
+
+from hotstage.engine.checkpoint import Checkpoint, check_weights
+from hotstage.engine.engine import load_engine
+from hotstage.errors import SetupError
+from hotstage.launch import hub
+from hotstage.launch.machine import survey
+from hotstage.launch.options import Options
+from hotstage.launch.sizing import size_pools
+from hotstage.net import listen
+from hotstage.policy.load import load_policy
+from hotstage.policy.types import Model, Policy
+from hotstage.progress import announce
+from hotstage.settings import ClusterSettings
+
+
+def prepare(options: Options) -> ClusterSettings:
+    policy = _policy(options)
+    port, grpc_port = _check_ports(options)
+    checkpoint = hub.find_model(policy.model)
+    pools = size_pools(checkpoint, policy, options, survey(look_for_gpus=options.device != "cpu"))
+    if policy.model.chat_template:
+        _check_template(checkpoint, policy.model.chat_template)
+    fetch_weights(checkpoint)
+    return ClusterSettings(
+        policy=policy,
+        checkpoint=checkpoint,
+        served_name=policy.model.served_name or policy.model.id,
+        max_context=min(pool.engine.max_context for pool in pools.values()),
+        placement=options.placement,
+        pools=pools,
+        host=options.host,
+        port=port,
+        grpc_port=grpc_port,
+        load_engine=load_engine,
+    )
+
+
+def fetch_weights(checkpoint: Checkpoint) -> None:
+    if not hub.has_weights(checkpoint):
+        announce("Downloading the weights")
+        hub.download_weights(checkpoint)
+    check_weights(checkpoint)
+
+
+def _policy(options: Options) -> Policy:
+    policy = load_policy(options.config) if options.config else Policy()
+    if options.model is None or options.model == policy.model.id:
+        return policy
+    # A revision belongs to the model that the file names.
+    model: Model = replace(policy.model, id=options.model, revision=None)
+    return replace(policy, model=model)
+
+
+def _check_ports(options: Options) -> list[int]:
+    """The two ports, with 0 replaced by a free one."""
+    ports = []
+    with contextlib.ExitStack() as sockets:
+        for flag, port in (("--port", options.port), ("--grpc-port", options.grpc_port)):
+            try:
+                ports.append(sockets.enter_context(listen(options.host, port)).getsockname()[1])
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    raise SetupError(
+                        f"Port {port} is in use. Stop what is using it, or give another {flag}."
+                    ) from None
+                cause = str(error.strerror).partition(" (")[0]
+                raise SetupError(
+                    f"Cannot listen on {options.host}, port {port}: {cause}. "
+                    f"Check --host and {flag}."
+                ) from None
+    return ports
+
+
+def _check_template(checkpoint: Checkpoint, template: str) -> None:
+    # Imported here: transformers takes seconds, and only a template of one's own needs it.
+    from hotstage.router.request import ApiError
+    from hotstage.router.text import Text
+
+    try:
+        Text(checkpoint.folder, template).encode_chat([{"role": "user", "content": "Hello"}])
+    except ApiError as error:
+        cause = error.__context__
+        raise SetupError(f"model.chat_template fails on a simple chat: {cause}. Mend it.") from None

@@ -1,0 +1,1 @@
+"""The production cores on a fake clock and fake links."""

@@ -1,0 +1,170 @@
+"""A whole cluster in one process: the real cores, with a fake clock and fake links."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from hotstage.engine.interface import Engine
+from hotstage.policy.types import (
+    DECODE,
+    INTERACTIVE,
+    PREFILL,
+    Batching,
+    Placement,
+    built_in_classes,
+)
+from hotstage.protos.worker_pb2 import Identity, Report, Sampling, Token
+from hotstage.router.core import RouterCore
+from hotstage.router.events import (
+    Abandoned,
+    Event,
+    Failed,
+    Output,
+    Reported,
+    Send,
+    Submitted,
+    Warn,
+    WorkerLost,
+)
+from hotstage.router.request import Request, TextStream
+from hotstage.sim.toy import ToyEngine, ToyText
+from hotstage.sim.worker import Fabric, SimWorker
+from hotstage.worker.events import Commanded, RouterJoined
+
+ROUTER = 0
+MAX_TICKS = 1_000_000
+
+
+@dataclass(slots=True)
+class Caller:
+    """What the sender of a request sees."""
+
+    request: Request
+    tokens: list[Token] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)
+    text: str = ""
+    outcome: str = ""  # A finish reason, "cancelled" or "failed".
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+
+class SimCluster:
+    def __init__(
+        self,
+        *,
+        prefill: int = 1,
+        decode: int = 1,
+        placement: Placement = "split",
+        classes: dict[str, Batching] | None = None,
+        make_engine: Callable[[str], Engine] = lambda role: ToyEngine(kv_blocks=256),
+        seed: int = 0,
+    ) -> None:
+        self.fabric = Fabric(seed)
+        self.clock = self.fabric.clock
+        self.router = RouterCore(placement)
+        self.callers: dict[str, Caller] = {}
+        self.warnings: list[str] = []
+        self._classes = classes or built_in_classes()
+        self._make_engine = make_engine
+        self.prefill = [self.add_worker(PREFILL) for _ in range(prefill)]
+        self.decode = [self.add_worker(DECODE) for _ in range(decode)]
+        self.run_until_idle()
+
+    def add_worker(self, role: str) -> SimWorker:
+        engine = self._make_engine(role)
+        worker_id = f"{role}-{len(self.fabric.workers)}"
+        identity = Identity(
+            id=worker_id, role=role, fingerprint=engine.fingerprint, exact=engine.exact
+        )
+
+        def on_report(report: Report) -> None:
+            self._dispatch(Reported(worker_id, report))
+
+        worker = SimWorker(identity, engine, self._classes, self.fabric, on_report)
+        self.fabric.workers[worker_id] = worker
+        worker.dispatch(RouterJoined(ROUTER))
+        return worker
+
+    def submit(
+        self,
+        prompt_ids: list[int],
+        *,
+        max_tokens: int = 8,
+        traffic_class: str = INTERACTIVE,
+        stop_ids: tuple[int, ...] = (),
+        sampling: Sampling | None = None,
+        text: TextStream | None = None,
+    ) -> Caller:
+        request = Request(
+            id=f"request-{len(self.callers)}",
+            traffic_class=traffic_class,
+            prompt_ids=prompt_ids,
+            max_tokens=max_tokens,
+            stop_ids=stop_ids,
+            sampling=sampling or Sampling(),
+            text=text or ToyText(),
+        )
+        self.callers[request.id] = Caller(request)
+        self._dispatch(Submitted(request))
+        return self.callers[request.id]
+
+    def cancel(self, caller: Caller) -> None:
+        caller.outcome = caller.outcome or "cancelled"
+        self._dispatch(Abandoned(caller.request.id))
+
+    def kill(self, worker: SimWorker) -> None:
+        worker.kill()
+        worker.to_router.send(partial(self._dispatch, WorkerLost(worker.id)))
+
+    def run_until(self, condition: Callable[[], object]) -> None:
+        for _ in range(MAX_TICKS):
+            if condition():
+                return
+            assert not self.clock.is_idle, "The cluster went idle before the condition held."
+            self.clock.tick()
+        raise AssertionError("The cluster is busy, but gets nowhere.")
+
+    def run_for(self, seconds: float) -> None:
+        end = self.clock.now + seconds
+        self.clock.call_at(end, lambda: None)
+        self.run_until(lambda: self.clock.now >= end)
+
+    def run_until_idle(self) -> None:
+        self.run_until(lambda: self.clock.is_idle)
+
+    def assert_no_leaks(self) -> None:
+        """Every request has ended, and nothing is held anywhere."""
+        assert all(caller.outcome for caller in self.callers.values()), "A request never ended."
+        assert not self.router.entries
+        for worker_id, record in self.router.workers.items():
+            core = self.fabric.workers[worker_id].core
+            held = {
+                "placements": record.placed or record.placed_tokens,
+                "reported blocks": record.load.kv_blocks_used,
+                "blocks": core.pool.total - core.pool.free,
+                "sequences": core.scheduler.sequences,
+                "steps": core.scheduler.in_flight,
+                "leases": core.holder.leases,
+                "pulls": core.receiver.pulls,
+            }
+            assert not any(held.values()), f"{worker_id} still has {held}"
+
+    def _dispatch(self, event: Event) -> None:
+        for action in self.router.handle(event, self.clock.now):
+            match action:
+                case Send(worker_id, command):
+                    worker = self.fabric.workers[worker_id]
+                    worker.from_router.send(partial(worker.dispatch, Commanded(ROUTER, [command])))
+                case Output(request_id, token, text, finish_reason):
+                    caller = self.callers[request_id]
+                    assert not caller.outcome, f"{request_id} got a token after it had ended."
+                    caller.tokens.append(token)
+                    caller.times.append(self.clock.now)
+                    caller.text += text
+                    caller.outcome = finish_reason
+                case Failed(request_id):
+                    self.callers[request_id].outcome = "failed"
+                case Warn(message):
+                    self.warnings.append(message)

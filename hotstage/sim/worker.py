@@ -1,0 +1,122 @@
+"""A worker's loop, on the simulated clock."""
+
+from collections.abc import Callable
+from functools import partial
+
+from hotstage.core.sequence import Key
+from hotstage.core.step import Step
+from hotstage.engine.interface import Engine
+from hotstage.kv_transfer.handoff import SendLayers, StartPull, StopPull, StopRead
+from hotstage.policy.types import Batching
+from hotstage.protos.worker_pb2 import Address, Identity, Report
+from hotstage.sim.clock import Clock, Link
+from hotstage.sim.transfer import End, SimTransfer
+from hotstage.worker.core import WorkerCore
+from hotstage.worker.events import (
+    Action,
+    Event,
+    LayersStored,
+    StepDone,
+    Submit,
+    Tell,
+    WakeAt,
+    Woken,
+)
+
+STEP_S = 0.01
+TOKEN_S = 0.0002
+
+
+class Fabric:
+    """What workers share: the clock, and a way to reach each other."""
+
+    def __init__(self, seed: int) -> None:
+        self.clock = Clock(seed)
+        self.workers: dict[str, SimWorker] = {}
+        self.transfers: list[SimTransfer] = []  # By read id.
+
+
+class SimWorker:
+    def __init__(
+        self,
+        identity: Identity,
+        engine: Engine,
+        classes: dict[str, Batching],
+        fabric: Fabric,
+        on_report: Callable[[Report], None],
+    ) -> None:
+        self.id = identity.id
+        self.is_alive = True
+        self.steps: list[Step] = []  # Every one submitted.
+        self.from_router, self.to_router = Link(fabric.clock), Link(fabric.clock)
+        self.core = WorkerCore(
+            identity=identity,
+            address=Address(worker_id=identity.id),
+            classes=classes,
+            layout=engine.kv.layout,
+            kv_blocks=engine.kv.blocks,
+        )
+        self._engine = engine
+        self._fabric = fabric
+        self._clock = fabric.clock
+        self._on_report = on_report
+        self._pulls: dict[Key, SimTransfer] = {}
+        self._busy_until = 0.0
+
+    def dispatch(self, event: Event) -> None:
+        if self.is_alive:
+            for action in self.core.handle(event, self._clock.now):
+                self._perform(action)
+
+    def kill(self) -> None:
+        self.is_alive = False
+        for transfer in self._fabric.transfers:
+            if transfer.holder.kv is self._engine.kv:
+                transfer.stop_read("the peer hung up")
+            if transfer.receiver.kv is self._engine.kv:
+                transfer.stop_pull()
+
+    def _perform(self, action: Action) -> None:
+        match action:
+            case Tell(_, report):
+                self.to_router.send(partial(self._on_report, report))
+            case Submit(step):
+                self._submit(step)
+            case SendLayers(read_id):
+                self._fabric.transfers[read_id].send(action)
+            case StopRead(read_id, reason):
+                self._fabric.transfers[read_id].stop_read(reason)
+            case StartPull():
+                self._pull(action)
+            case StopPull(key):
+                self._pulls[key].stop_pull()
+            case WakeAt(time):
+                self._clock.call_at(time, partial(self.dispatch, Woken()))
+
+    def _pull(self, order: StartPull) -> None:
+        holder = self._fabric.workers[order.offer.holder.worker_id]
+        read_id = len(self._fabric.transfers)
+        transfer = SimTransfer(self._clock, read_id, order, holder._end(), self._end())
+        self._fabric.transfers.append(transfer)
+        self._pulls[transfer.key] = transfer
+        if not holder.is_alive:
+            transfer.stop_read("the connection was refused")
+
+    def _end(self) -> End:
+        return End(self._engine.kv, self.dispatch, Link(self._clock))
+
+    def _submit(self, step: Step) -> None:
+        self.steps.append(step)
+        duration = STEP_S + TOKEN_S * sum(len(span.token_ids) or 1 for span in step.spans)
+        self._busy_until = max(self._busy_until, self._clock.now) + duration
+        # The engine runs halfway through, so that touching its blocks early or late is noticed.
+        halfway = self._busy_until - duration / 2
+        self._clock.call_at(halfway, partial(self._run, step, self._busy_until))
+
+    def _run(self, step: Step, done_at: float) -> None:
+        stored: list[int] = []
+        samples = self._engine.submit(step, stored.append).result()
+        events: list[Event] = [*map(LayersStored, stored), StepDone(samples)]
+        interval = (done_at - self._clock.now) / len(events)
+        for count, event in enumerate(events, start=1):
+            self._clock.call_at(self._clock.now + count * interval, partial(self.dispatch, event))

@@ -1,0 +1,162 @@
+"""Connects a worker's core to its engine, its routers and the other workers."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from typing import Any
+
+import grpc
+
+from hotstage.core.step import Sample, Step
+from hotstage.engine.interface import Engine
+from hotstage.kv_transfer.handoff import SendLayers, StartPull, StopPull, StopRead
+from hotstage.kv_transfer.puller import Puller
+from hotstage.kv_transfer.sender import Sender
+from hotstage.kv_transfer.shm import SharedKV
+from hotstage.net import LINK_OPTIONS, Mailbox, host_and_port
+from hotstage.policy.types import Batching
+from hotstage.protos import worker_pb2_grpc
+from hotstage.protos.worker_pb2 import Address, Commands, Identity, Report
+from hotstage.worker.core import WorkerCore
+from hotstage.worker.events import (
+    Action,
+    Commanded,
+    Event,
+    LayersStored,
+    RouterJoined,
+    RouterLeft,
+    StepDone,
+    Submit,
+    Tell,
+    WakeAt,
+    Woken,
+)
+
+log = logging.getLogger(__name__)
+
+
+class Worker(worker_pb2_grpc.WorkerServicer):
+    def __init__(self, engine: Engine) -> None:
+        self.address = ""  # Where routers link to it, once started.
+        self.failure: BaseException | None = None
+        self._engine = engine
+        self._loop = asyncio.get_running_loop()
+        self._sender = Sender(engine.kv, self._dispatch)
+        self._puller = Puller(engine.kv, self._dispatch)
+        self._outboxes: dict[int, Mailbox[Report]] = {}
+        self._router_ids = itertools.count()
+        self._servers = contextlib.AsyncExitStack()
+
+    async def start(self, role: str, host: str, classes: dict[str, Batching]) -> None:
+        engine = self._engine
+        identity = Identity(
+            id=f"{role}-{secrets.token_hex(4)}",
+            role=role,
+            host=host,
+            pid=os.getpid(),
+            fingerprint=engine.fingerprint,
+            exact=engine.exact,
+        )
+        kv_server = await asyncio.start_server(self._sender.accept, host, port=0)
+        self._servers.callback(kv_server.close)
+        address = Address(
+            worker_id=identity.id, host=host, port=kv_server.sockets[0].getsockname()[1]
+        )
+        if isinstance(engine.kv, SharedKV):
+            address.pool_socket = await self._servers.enter_async_context(engine.kv.shared())
+        self.core = WorkerCore(
+            identity=identity,
+            address=address,
+            classes=classes,
+            layout=engine.kv.layout,
+            kv_blocks=engine.kv.blocks,
+        )
+
+        link_server = grpc.aio.server(options=LINK_OPTIONS)
+        worker_pb2_grpc.add_WorkerServicer_to_server(self, link_server)
+        self.address = host_and_port(host, link_server.add_insecure_port(host_and_port(host, 0)))
+        await link_server.start()
+        self._servers.push_async_callback(link_server.stop, grace=None)
+
+    async def stop(self) -> None:
+        await self._servers.aclose()
+
+    async def Link(  # noqa: N802
+        self, request_iterator: AsyncIterator[Commands], context: Any
+    ) -> AsyncIterator[Report]:
+        router = next(self._router_ids)
+        outbox = self._outboxes[router] = Mailbox()
+        self._dispatch(RouterJoined(router))
+        listening = asyncio.create_task(self._listen(router, request_iterator))
+        try:
+            while True:
+                yield _merged(await outbox.take_all())
+        finally:
+            listening.cancel()
+            del self._outboxes[router]
+            self._dispatch(RouterLeft(router))
+
+    async def _listen(self, router: int, messages: AsyncIterator[Commands]) -> None:
+        async for message in messages:
+            self._dispatch(Commanded(router, message.commands))
+
+    def _dispatch(self, event: Event) -> None:
+        if self.failure:
+            return
+        try:
+            for action in self.core.handle(event, self._loop.time()):
+                self._perform(action)
+        except Exception as error:
+            self._fail(error)
+
+    def _perform(self, action: Action) -> None:
+        match action:
+            case Tell(router, report):
+                self._outboxes[router].put(report)
+            case Submit(step):
+                self._submit(step)
+            case SendLayers():
+                self._sender.send(action)
+            case StopRead():
+                self._sender.stop(action)
+            case StartPull():
+                self._puller.start(action)
+            case StopPull():
+                self._puller.stop(action)
+            case WakeAt(time):
+                self._loop.call_at(time, self._dispatch, Woken())
+
+    def _submit(self, step: Step) -> None:
+        from_engine = self._loop.call_soon_threadsafe
+
+        def on_layers(layers: int) -> None:
+            from_engine(self._dispatch, LayersStored(layers))
+
+        future = self._engine.submit(step, on_layers)
+        future.add_done_callback(lambda _: from_engine(self._collect, future))
+
+    def _collect(self, step: Future[list[Sample]]) -> None:
+        if error := step.exception():
+            self._fail(error)
+        else:
+            self._dispatch(StepDone(step.result()))
+
+    def _fail(self, error: BaseException) -> None:
+        """Its state can no longer be trusted. Hang up, so that routers take their work away."""
+        if self.failure is None:
+            log.error("This worker failed and takes no more work.", exc_info=error)
+            self.failure = error
+            self._stopping = asyncio.create_task(self.stop())
+
+
+def _merged(reports: list[Report]) -> Report:
+    merged = reports[0]
+    for report in reports[1:]:
+        merged.ClearField("load")  # Merging would keep old counts wherever the new ones are 0.
+        merged.MergeFrom(report)
+    return merged

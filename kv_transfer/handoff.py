@@ -1,0 +1,189 @@
+"""The hand-off's rules, with no I/O.
+
+The holder offers a request's KV under a lease, as soon as the step that completes it is
+submitted. The receiver reserves blocks, pulls each layer once it is stored, checks it, and has
+the holder confirm that the lease still held. Only then may it commit. Nobody writes into
+another worker's pool, so a late sender can corrupt nothing.
+
+A lease has no timer. It lives by the router's link until a read begins, and by the read's
+connection after that. Leases and pulls hold their own references to blocks, so a cancelled
+request's blocks are reused only after the last copy has stopped.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from hotstage.core.blocks import BlockPool
+from hotstage.core.sequence import Key
+from hotstage.kv_transfer.layout import KVLayout
+from hotstage.protos.worker_pb2 import Address, Offer, PullRequest
+
+
+@dataclass(frozen=True, slots=True)
+class ReadRequested:
+    read_id: int
+    request: PullRequest
+
+
+@dataclass(frozen=True, slots=True)
+class ReadEnded:
+    """Done, failed or stopped: the read will touch no block again."""
+
+    read_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class PullSucceeded:
+    key: Key
+    transport: str
+
+
+@dataclass(frozen=True, slots=True)
+class PullFailed:
+    key: Key
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class SendLayers:
+    read_id: int
+    layers: range
+    blocks: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class StopRead:
+    read_id: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class StartPull:
+    offer: Offer
+    blocks: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class StopPull:
+    key: Key
+
+
+HandoffEvent = ReadRequested | ReadEnded | PullSucceeded | PullFailed
+HandoffAction = SendLayers | StopRead | StartPull | StopPull
+
+
+class State(Enum):
+    OFFERED = auto()
+    SENDING = auto()
+    STOPPING = auto()
+    RELEASED = auto()
+
+
+class Move(Enum):
+    READ_BEGAN = auto()
+    READ_ENDED = auto()
+    WITHDRAWN = auto()
+
+
+MOVES = {
+    (State.OFFERED, Move.READ_BEGAN): State.SENDING,
+    (State.OFFERED, Move.WITHDRAWN): State.RELEASED,
+    (State.SENDING, Move.READ_ENDED): State.RELEASED,
+    (State.SENDING, Move.WITHDRAWN): State.STOPPING,  # The read may still be using the blocks.
+    (State.STOPPING, Move.WITHDRAWN): State.STOPPING,
+    (State.STOPPING, Move.READ_ENDED): State.RELEASED,
+}
+
+
+@dataclass(slots=True, kw_only=True)
+class Lease:
+    offer: Offer
+    router: int
+    blocks: list[int]
+    state: State = State.OFFERED
+    read_id: int = 0
+    layers_stored: int = 0
+
+
+class Holder:
+    """The side that has the KV."""
+
+    def __init__(self, address: Address, layout: KVLayout, pool: BlockPool) -> None:
+        self.leases: dict[Key, Lease] = {}
+        self._reads: dict[int, Lease] = {}
+        self._address = address
+        self._layout = layout
+        self._pool = pool
+
+    def offer(self, key: Key, router: int, tokens: int, blocks: list[int]) -> Offer:
+        offer = Offer(**key._asdict(), tokens=tokens, holder=self._address)
+        self._pool.retain(blocks)
+        self.leases[key] = Lease(offer=offer, router=router, blocks=blocks)
+        return offer
+
+    def layers_stored(self, key: Key, layers: int) -> list[HandoffAction]:
+        lease = self.leases.get(key)
+        if lease is None:
+            return []
+        fresh = range(lease.layers_stored, layers)
+        lease.layers_stored = layers
+        return _send(lease, fresh)
+
+    def begin_read(self, read_id: int, request: PullRequest) -> list[HandoffAction]:
+        lease = self.leases.get(Key.of(request.offer))
+        if lease is None or lease.offer != request.offer or lease.state is not State.OFFERED:
+            return [StopRead(read_id, "the lease has ended")]
+        if request.layout != str(self._layout):
+            reason = (
+                f"the holder's KV is ({self._layout}) and the receiver's is ({request.layout}); "
+                "start both with the same model, back end and dtype"
+            )
+            return [StopRead(read_id, reason)]
+        self._advance(lease, Move.READ_BEGAN)
+        lease.read_id = read_id
+        self._reads[read_id] = lease
+        return _send(lease, range(lease.layers_stored))
+
+    def end_read(self, read_id: int) -> None:
+        if lease := self._reads.pop(read_id, None):  # A refused read never had one.
+            self._advance(lease, Move.READ_ENDED)
+
+    def withdraw(self, key: Key) -> list[HandoffAction]:
+        lease = self.leases.get(key)
+        if lease is None:
+            return []
+        was_sending = lease.state is State.SENDING
+        self._advance(lease, Move.WITHDRAWN)
+        return [StopRead(lease.read_id, "the request was cancelled")] if was_sending else []
+
+    def _advance(self, lease: Lease, move: Move) -> None:
+        lease.state = MOVES[lease.state, move]
+        if lease.state is State.RELEASED:
+            del self.leases[Key.of(lease.offer)]
+            self._pool.release(lease.blocks)
+
+
+def _send(lease: Lease, layers: range) -> list[HandoffAction]:
+    if lease.state is State.SENDING and layers:
+        return [SendLayers(lease.read_id, layers, lease.blocks)]
+    return []
+
+
+class Receiver:
+    """The side that wants the KV."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self.pulls: dict[Key, list[int]] = {}
+        self._pool = pool
+
+    def start(self, offer: Offer, blocks: list[int]) -> list[HandoffAction]:
+        self._pool.retain(blocks)
+        self.pulls[Key.of(offer)] = blocks
+        return [StartPull(offer, blocks)]
+
+    def stop(self, key: Key) -> list[HandoffAction]:
+        return [StopPull(key)] if key in self.pulls else []
+
+    def end(self, key: Key) -> None:
+        """The pull will write no more."""
+        self._pool.release(self.pulls.pop(key))

@@ -1,0 +1,1 @@
+"""The prefill role: how a step takes prompts."""

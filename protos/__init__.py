@@ -1,0 +1,1 @@
+"""Protocol buffers. The Python files are generated: edit a .proto and run `make protos`."""

@@ -1,0 +1,1 @@
+"""The front door: validates and classifies requests, places them, and streams the answers."""

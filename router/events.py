@@ -1,0 +1,64 @@
+"""What happens to the router's core, and what it asks for in return."""
+
+from dataclasses import dataclass
+
+from hotstage.protos.worker_pb2 import Command, Report, Token
+from hotstage.router.request import ApiError, Request
+
+
+@dataclass(frozen=True, slots=True)
+class Submitted:
+    request: Request
+
+
+@dataclass(frozen=True, slots=True)
+class Abandoned:
+    """The caller has gone."""
+
+    request_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reported:
+    """A worker's first report, which has its identity, also makes it known."""
+
+    worker_id: str
+    report: Report
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerLost:
+    worker_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    worker_id: str
+    command: Command
+
+
+@dataclass(slots=True)
+class Output:
+    """One token for the caller. The last has a finish reason."""
+
+    request_id: str
+    token: Token
+    text: str
+    finish_reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    request_id: str
+    error: ApiError
+
+
+@dataclass(frozen=True, slots=True)
+class Warn:
+    """Something for the operator's log."""
+
+    message: str
+
+
+Event = Submitted | Abandoned | Reported | WorkerLost
+Action = Send | Output | Failed | Warn

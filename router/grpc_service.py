@@ -1,0 +1,65 @@
+"""The gRPC front end."""
+
+from typing import Any
+
+import grpc
+
+from hotstage.protos.inference_pb2 import GenerateRequest, GenerateResponse
+from hotstage.protos.inference_pb2_grpc import InferenceServicer
+from hotstage.router.events import Output
+from hotstage.router.generation import Generation
+from hotstage.router.intake import Body
+from hotstage.router.loop import Router
+from hotstage.router.request import ApiError
+from hotstage.router.schemas import ChatBody, CompletionBody
+
+STATUS_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    404: grpc.StatusCode.NOT_FOUND,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+class InferenceService(InferenceServicer):
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def Generate(self, request: GenerateRequest, context: Any) -> None:  # type: ignore[override]  # noqa: N802
+        # Writing, rather than yielding, lets a cancelled call unwind this block at once.
+        try:
+            metadata = dict(context.invocation_metadata())
+            async with self._router.generate(_as_body(request), metadata) as generation:
+                await context.send_initial_metadata(tuple(generation.headers.items()))
+                async for output in generation:
+                    await context.write(self._response(generation, output))
+        except ApiError as error:
+            await context.abort(STATUS_CODES[error.status], str(error))
+
+    def _response(self, generation: Generation, output: Output) -> GenerateResponse:
+        token = output.token
+        response = GenerateResponse(
+            text=output.text, token_id=token.id, finish_reason=output.finish_reason
+        )
+        if token.HasField("logprob"):
+            response.logprob = token.logprob
+        for token_id, logprob in zip(token.top_ids, token.top_logprobs, strict=True):
+            text = self._router.intake.text.token_text(token_id)
+            response.top_logprobs.add(token_id=token_id, text=text, logprob=logprob)
+        if output.finish_reason:
+            response.usage.prompt_tokens = len(generation.request.prompt_ids)
+            response.usage.completion_tokens = generation.output_tokens
+        return response
+
+
+def _as_body(request: GenerateRequest) -> Body:
+    """Validated like an HTTP body, whose field names it shares."""
+    if request.HasField("prompt") == bool(request.messages):
+        raise ApiError("messages, prompt: give exactly one of the two.")
+    fields = {field.name: value for field, value in request.ListFields()}
+    fields["stop"] = list(request.stop)
+    if request.HasField("prompt"):
+        return CompletionBody.parse(fields)
+    fields["messages"] = [{"role": m.role, "content": m.content} for m in request.messages]
+    fields |= {"logprobs": request.HasField("logprobs"), "top_logprobs": request.logprobs}
+    return ChatBody.parse(fields)

@@ -1,0 +1,106 @@
+"""Turns a valid body into a request: classified, tokenized, and checked against the model."""
+
+import asyncio
+import secrets
+from collections.abc import Mapping
+
+from hotstage.protos.worker_pb2 import Sampling
+from hotstage.router.classify import classify
+from hotstage.router.request import ApiError, Request
+from hotstage.router.schemas import ChatBody, CompletionBody
+from hotstage.router.text import Text
+from hotstage.settings import ClusterSettings
+
+Body = ChatBody | CompletionBody
+
+# A shorter prompt is tokenized sooner than a thread would wake up.
+INLINE_CHARACTERS = 1000
+
+
+class Intake:
+    def __init__(self, settings: ClusterSettings) -> None:
+        self.text = Text(settings.checkpoint.folder, settings.policy.model.chat_template)
+        self._settings = settings
+        eos_ids = {*settings.checkpoint.eos_ids, self.text.eos_id}
+        self._eos_ids = tuple(token_id for token_id in eos_ids if token_id is not None)
+
+    async def prepare(self, body: Body, headers: Mapping[str, str]) -> Request:
+        self.check_model(body.model)
+        if _characters(body) <= INLINE_CHARACTERS:
+            prompt_ids = self._tokenize(body)
+        else:
+            prompt_ids = await asyncio.to_thread(self._tokenize, body)
+        continues = prompt_ids if isinstance(body, CompletionBody) else []
+        return Request(
+            id=secrets.token_hex(12),
+            traffic_class=classify(headers, body.service_tier, self._settings.policy.classes),
+            prompt_ids=prompt_ids,
+            max_tokens=self._output_limit(body, len(prompt_ids)),
+            stop_ids=() if body.ignore_eos else self._eos_ids,
+            sampling=_sampling(body),
+            text=self.text.detokenizer(body.stop, continues),
+        )
+
+    def check_model(self, model: str | None) -> None:
+        served = self._settings.served_name
+        if model not in (None, served):
+            message = f"model: {model!r:.200} is not served here. Ask for {served!r}."
+            raise ApiError(message, status=404, param="model", code="model_not_found")
+
+    def _tokenize(self, body: Body) -> list[int]:
+        if isinstance(body, ChatBody):
+            ids = self.text.encode_chat([message.for_template() for message in body.messages])
+        elif isinstance(body.prompt, str):
+            ids = self.text.encode_prompt(body.prompt)
+        else:
+            ids = body.prompt
+        field, vocabulary = _prompt_field(body), self._settings.checkpoint.architecture.vocabulary
+        if not ids:
+            raise ApiError(f"{field}: comes to no tokens. Give some text.", param=field)
+        if min(ids) < 0 or max(ids) >= vocabulary:
+            raise ApiError(f"{field}: token ids go from 0 to {vocabulary - 1}.", param=field)
+        return ids
+
+    def _output_limit(self, body: Body, prompt_tokens: int) -> int:
+        field, asked = "max_tokens", body.max_tokens
+        if isinstance(body, ChatBody) and body.max_completion_tokens:
+            field, asked = "max_completion_tokens", body.max_completion_tokens
+        context = self._settings.max_context
+        room = context - prompt_tokens
+        if room < 1:
+            field, cure = _prompt_field(body), "Shorten the prompt."
+        elif asked and asked > room:
+            cure = f"That leaves {room} for the answer, not {asked}."
+        else:
+            return asked or room
+        raise ApiError(
+            f"{field}: this model's maximum context length is {context} tokens, and the prompt "
+            f"has {prompt_tokens}. {cure}",
+            param=field,
+            code="context_length_exceeded",
+        )
+
+
+def _prompt_field(body: Body) -> str:
+    return "messages" if isinstance(body, ChatBody) else "prompt"
+
+
+def _characters(body: Body) -> int:
+    if isinstance(body, CompletionBody):
+        return len(body.prompt)
+    return sum(len(message.role) + len(message.content) for message in body.messages)
+
+
+def _sampling(body: Body) -> Sampling:
+    if isinstance(body, CompletionBody):
+        logprobs = body.logprobs
+    else:
+        logprobs = body.top_logprobs if body.logprobs else None
+    return Sampling(
+        temperature=body.temperature,
+        top_p=body.top_p,
+        top_k=max(body.top_k, 0),
+        # Drawn here, so that every worker that takes this request samples alike.
+        seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
+        logprobs=logprobs,
+    )

@@ -1,0 +1,41 @@
+"""A request once it is valid and tokenized, whichever front end it came through."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from hotstage.protos.worker_pb2 import Sampling
+
+
+class ApiError(Exception):
+    """A request cannot be served. `status` is an HTTP status; gRPC translates it."""
+
+    def __init__(
+        self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+
+class TextStream(Protocol):
+    """Turns one request's tokens into text."""
+
+    stopped: bool  # A stop string has appeared.
+
+    def push(self, token_id: int) -> str:
+        """The text that this token makes certain."""
+
+    def flush(self) -> str:
+        """What was being held back, now that nothing follows."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    id: str
+    traffic_class: str
+    prompt_ids: list[int]
+    max_tokens: int
+    stop_ids: tuple[int, ...]
+    sampling: Sampling
+    text: TextStream

@@ -1,0 +1,75 @@
+"""The model's tokenizer and chat template."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast  # AutoTokenizer would import torch.
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from hotstage.router.detokenizer import Detokenizer
+from hotstage.router.request import ApiError
+
+BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+CONTEXT_TOKENS = 4  # Enough to hold the prompt's last character.
+
+
+class Text:
+    def __init__(self, folder: Path, chat_template: str | None) -> None:
+        self._templates = PreTrainedTokenizerFast.from_pretrained(folder)
+        self._templates.chat_template = chat_template or self._templates.chat_template
+        self._tokenizer: Tokenizer = self._templates.backend_tokenizer
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._is_byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self.eos_id: int | None = self._templates.eos_token_id
+
+    def encode_prompt(self, prompt: str) -> list[int]:
+        return self._encode(prompt, add_special_tokens=True)
+
+    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+        if not self._templates.chat_template:
+            raise ApiError(
+                "messages: this model has no chat template. Use /v1/completions, or set "
+                "model.chat_template in the policy file.",
+                param="messages",
+            )
+        try:
+            rendered = self._templates.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            message = f"messages: the chat template refused them: {error}"
+            raise ApiError(message, param="messages") from None
+        return self._encode(str(rendered), add_special_tokens=False)  # The template wrote any BOS.
+
+    def detokenizer(self, stops: Sequence[str], continues: list[int]) -> Detokenizer:
+        context = continues[-CONTEXT_TOKENS:]
+        # A prompt of token ids may end inside a character, which must not leak into the answer.
+        if self._tokenizer.decode(context).endswith("\N{REPLACEMENT CHARACTER}"):
+            context = []
+        return Detokenizer(self._tokenizer, stops, context)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token stands for, which may be part of a character."""
+        piece: str = self._tokenizer.id_to_token(token_id) or ""
+        if token_id in self._added:
+            return piece.encode()
+        if self._is_byte_level:
+            return bytes(BYTE_OF_CHARACTER[character] for character in piece)
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="backslashreplace")
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        (encoding,) = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return list(encoding.ids)
