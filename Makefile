@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet
 INSTALLED := .venv/.installed
+PROTOC := PATH=.venv/protoc/bin:$$PATH python -m grpc_tools.protoc --proto_path=.
 TORCH := $(shell grep '^torch==' constraints.txt)
 
 .PHONY: serve test lint protos
@@ -34,5 +35,5 @@ $(INSTALLED): pyproject.toml constraints.txt
 protos: $(INSTALLED)
 	@test -d .venv/protoc || { $(PYTHON) -m venv .venv/protoc \
 		&& .venv/protoc/bin/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0; }
-	PATH=.venv/protoc/bin:$$PATH python -m grpc_tools.protoc --proto_path=. \
-		--python_out=. --grpc_python_out=. --mypy_out=quiet:. --mypy_grpc_out=quiet:. hotstage/protos/*.proto
+	$(PROTOC) --python_out=. --mypy_out=quiet:. hotstage/protos/*.proto
+	$(PROTOC) --grpc_python_out=. --mypy_grpc_out=quiet:. hotstage/protos/inference.proto

@@ -23,9 +23,10 @@ class Lane:
         """When this much work is worth a step: once the batch is full, or has waited enough."""
         if not chunks:
             return math.inf
-        tokens = sum(chunk.tokens for chunk in chunks)
-        is_full = len(chunks) >= self.capacity or tokens >= self.limits.max_batch_tokens
         # A lane under way never pauses, and a prompt to be handed off waits at its decoder.
-        if is_full or any(sequence.has_stepped or sequence.hand_off for sequence, _ in chunks):
+        if any(chunk.sequence.has_stepped or chunk.sequence.hand_off for chunk in chunks):
             return -math.inf
-        return min(sequence.arrived_at for sequence, _ in chunks) + self.limits.max_wait_s
+        tokens = sum(chunk.tokens for chunk in chunks)
+        if len(chunks) >= self.capacity or tokens >= self.limits.max_batch_tokens:
+            return -math.inf
+        return min(chunk.sequence.arrived_at for chunk in chunks) + self.limits.max_wait_s

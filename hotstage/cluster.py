@@ -6,6 +6,7 @@ Ray reads its settings when it is imported, so it is imported only after they ar
 import contextlib
 import logging
 import os
+import secrets
 import shutil
 import signal
 import site
@@ -29,18 +30,22 @@ KEEP_RAY_LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Use loopback, without probing for an address.
 }
 TUNING = {
-    # Our gRPC servers must share the event loop of Serve's own.
+    # Our gRPC server must share the event loop of Serve's own.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     # Idle, these would take cycles from the model.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_worker_prestart": "0",  # An idle process for each core.
-    "RAY_COLOR_PREFIX": "0",
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",
 }
-QUIET = {"log_level": "ERROR", "enable_access_log": False}
+# Keeps Ray's chatter off the terminal; the workers' own warnings still reach it.
+QUIET_RAY = {
+    "RAY_COLOR_PREFIX": "0",
+    "PYTHONWARNINGS": "ignore:This API is deprecated",
+}
+QUIET_SERVE = {"log_level": "ERROR", "enable_access_log": False}
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum. Neither tokens nor KV go through it.
 LINK_TIMEOUT_S = 60.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -63,7 +68,10 @@ def running_cluster(settings: ClusterSettings, state_dir: Path) -> Iterator[None
         announce(f"Loading the model{compiling}")
         try:
             router = serve.run(
-                _application(settings), name="hotstage", route_prefix=None, logging_config=QUIET
+                _application(settings),
+                name="hotstage",
+                route_prefix=None,
+                logging_config=QUIET_SERVE,
             )
             router.until_complete.remote().result(timeout_s=LINK_TIMEOUT_S)
         except (RuntimeError, TimeoutError) as error:
@@ -92,7 +100,7 @@ def local_ray(state_dir: Path, cpus: int) -> Iterator[None]:
                 logging_level=logging.ERROR,
                 _temp_dir=scratch,
             )
-            serve.start(proxy_location="Disabled", logging_config=QUIET)
+            serve.start(proxy_location="Disabled", logging_config=QUIET_SERVE)
             _interrupt_on_stop_signals()  # Ray has put in a handler of its own.
             yield
         finally:
@@ -140,7 +148,8 @@ def _environment(state_dir: Path, scratch: str) -> dict[str, str]:
         "XDG_CACHE_HOME": str(cache_home()),
         "PYTHONUSERBASE": site.getuserbase(),
     }
-    return TUNING | KEEP_RAY_LOCAL | private_folders
+    token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}  # Good for this run only.
+    return TUNING | QUIET_RAY | KEEP_RAY_LOCAL | private_folders | token
 
 
 def _interrupt_on_stop_signals() -> None:

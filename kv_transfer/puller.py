@@ -5,11 +5,14 @@ means that it is on this host, and follow each frame otherwise.
 """
 
 import asyncio
+import contextlib
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from hotstage.core.sequence import Key
+from hotstage.kv_transfer.frames import deadline, expect
 from hotstage.kv_transfer.handoff import (
     HandoffEvent,
     PullFailed,
@@ -20,8 +23,11 @@ from hotstage.kv_transfer.handoff import (
 from hotstage.kv_transfer.layout import Bytes, KVMemory
 from hotstage.kv_transfer.pieces import checksum, layers_of
 from hotstage.kv_transfer.shm import SharedKV
-from hotstage.kv_transfer.wire import SILENCE_LIMIT_S, TransferError, Wire
-from hotstage.protos.worker_pb2 import Address, Frame, Offer, Piece, PullRequest
+from hotstage.net import Connection, PeerError, connect
+from hotstage.protos.worker_pb2 import Frame, Offer, Piece, PullRequest
+
+# A mapping is costly to make, but keeps a holder's memory alive even after that holder has died.
+MAPPING_LIFE_S = 10.0
 
 
 class Puller:
@@ -29,6 +35,7 @@ class Puller:
         self._kv = kv
         self._notify = notify
         self._tasks: dict[Key, asyncio.Task[str]] = {}
+        self._mapped: dict[str, SharedKV] = {}  # By the path of the holder's socket.
 
     def start(self, order: StartPull) -> None:
         key = Key.of(order.offer)
@@ -50,44 +57,44 @@ class Puller:
     async def _pull(self, offer: Offer, blocks: list[int]) -> str:
         """Returns the name of the transport. Writes nothing once it has returned or raised."""
         layout = self._kv.layout
-        shared = await self._attach(offer.holder)
-        async with asyncio.timeout(SILENCE_LIMIT_S):
-            wire = Wire(*await asyncio.open_connection(offer.holder.host, offer.holder.port))
+        shared = await self._attach(offer.holder.pool_socket)
+        connection = await connect(offer.holder.host, offer.holder.port)
         try:
             request = PullRequest(offer=offer, layout=str(layout), shared_memory=bool(shared))
-            await wire.send(Frame(request=request))
+            connection.send(Frame(request=request))
             missing = np.ones((layout.layers, len(blocks)), dtype=bool)
             while missing.any():
-                piece = (await wire.receive("piece")).piece
+                piece = (await expect(connection, "piece")).piece
                 columns = slice(piece.first_block, piece.first_block + len(piece.holder_blocks))
                 slots = missing[layers_of(piece), columns]
                 if slots.shape != (piece.layers, len(piece.holder_blocks)) or not slots.all():
-                    raise TransferError("a piece is repeated or out of range")
-                data = await self._fetch(piece, wire, shared)
+                    raise PeerError("a piece is repeated or out of range")
+                data = await self._fetch(piece, connection, shared)
                 self._kv.write(layers_of(piece), blocks[columns], data)
                 slots[:] = False
                 await asyncio.sleep(0)  # Let steps and other pulls in between pieces.
-            await wire.send(Frame(copied=True))
-            await wire.receive("confirmed")
+            connection.send(Frame(copied=True))
+            await expect(connection, "confirmed")
         finally:
-            wire.close()
+            connection.close()
         return "shm" if shared else "tcp"
 
-    async def _attach(self, holder: Address) -> SharedKV | None:
-        """Mapped for one pull only, so that a dead holder's memory is not kept alive."""
-        if not holder.pool_socket:
-            return None
-        try:
-            return await asyncio.to_thread(SharedKV.attach, self._kv.layout, holder.pool_socket)
-        except (OSError, ValueError):  # Another host, or another layout, which it will refuse.
-            return None
+    async def _attach(self, path: str) -> SharedKV | None:
+        if path and path not in self._mapped:
+            # It fails if the holder is on another host, or has a layout that it will refuse.
+            with contextlib.suppress(OSError, ValueError):
+                self._mapped[path] = await asyncio.to_thread(SharedKV.attach, self._kv.layout, path)
+                asyncio.get_running_loop().call_later(MAPPING_LIFE_S, self._mapped.pop, path, None)
+        return self._mapped.get(path)
 
-    async def _fetch(self, piece: Piece, wire: Wire, shared: SharedKV | None) -> Bytes:
+    async def _fetch(self, piece: Piece, connection: Connection, shared: SharedKV | None) -> Bytes:
         if shared:
             data = shared.read(layers_of(piece), list(piece.holder_blocks))
         else:
             shape = (piece.layers, len(piece.holder_blocks), self._kv.layout.block_bytes)
-            data = np.frombuffer(await wire.read(int(np.prod(shape))), np.uint8).reshape(shape)
+            async with deadline():
+                payload = await connection.read(math.prod(shape))
+            data = np.frombuffer(payload, np.uint8).reshape(shape)
         if checksum(piece, data) != piece.checksum:
-            raise TransferError(f"layer {piece.first_layer} failed its checksum")
+            raise PeerError(f"layer {piece.first_layer} failed its checksum")
         return data

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from hotstage.kv_transfer.frames import expect
 from hotstage.kv_transfer.handoff import (
     HandoffEvent,
     ReadEnded,
@@ -15,15 +16,17 @@ from hotstage.kv_transfer.handoff import (
 )
 from hotstage.kv_transfer.layout import KVMemory
 from hotstage.kv_transfer.pieces import checksum, cut, layers_of
-from hotstage.kv_transfer.wire import HEARTBEAT_S, TransferError, Wire
+from hotstage.net import Connection, PeerError
 from hotstage.protos.worker_pb2 import Frame
 
 log = logging.getLogger(__name__)
 
+HEARTBEAT_S = 1.0
+
 
 @dataclass(slots=True)
 class _Read:
-    wire: Wire
+    connection: Connection
     task: asyncio.Task[None] = field(init=False)
     orders: asyncio.Queue[SendLayers] = field(default_factory=asyncio.Queue)  # One a layer at most.
 
@@ -38,7 +41,7 @@ class Sender:
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """The callback for `asyncio.start_server`."""
         read_id = next(self._read_ids)
-        read = self._reads[read_id] = _Read(Wire(reader, writer))
+        read = self._reads[read_id] = _Read(Connection(reader, writer))
         read.task = asyncio.create_task(self._serve(read_id, read))
 
     def send(self, order: SendLayers) -> None:
@@ -46,21 +49,21 @@ class Sender:
 
     def stop(self, order: StopRead) -> None:
         read = self._reads[order.read_id]
-        read.wire.write(Frame(refusal=order.reason))
+        read.connection.send(Frame(refusal=order.reason))
         read.task.cancel()
 
     async def _serve(self, read_id: int, read: _Read) -> None:
         try:
-            request = (await read.wire.receive("request")).request
+            request = (await expect(read.connection, "request")).request
             self._notify(ReadRequested(read_id, request))
             await self._send_layers(read, request.shared_memory)
-            await read.wire.receive("copied")
+            await expect(read.connection, "copied")
             # The core keeps the blocks until ReadEnded, so what was copied was still this KV.
-            await read.wire.send(Frame(confirmed=True))
-        except TransferError as error:
+            read.connection.send(Frame(confirmed=True))
+        except PeerError as error:
             log.debug("A read ended early: %s", error)  # The receiver reports it, if it matters.
         finally:
-            read.wire.close()
+            read.connection.close()
             del self._reads[read_id]
             self._notify(ReadEnded(read_id))
 
@@ -72,7 +75,8 @@ class Sender:
                 data = self._kv.read(layers_of(piece), list(piece.holder_blocks))
                 piece.checksum = checksum(piece, data)
                 payload = b"" if shared_memory else data.ravel().data
-                await read.wire.send(Frame(piece=piece), payload)
+                read.connection.send(Frame(piece=piece), payload)
+                await read.connection.drain()
                 await asyncio.sleep(0)  # Let steps and other reads in between pieces.
             sent = order.layers.stop
 
@@ -84,4 +88,5 @@ async def _next_order(read: _Read) -> SendLayers:
             async with asyncio.timeout(HEARTBEAT_S):
                 return await read.orders.get()
         except TimeoutError:
-            await read.wire.send(Frame())
+            read.connection.send(Frame())
+            await read.connection.drain()  # Notices a receiver that has gone.

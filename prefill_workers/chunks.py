@@ -12,6 +12,6 @@ def plan_chunks(prompts: Iterable[Sequence], budget_tokens: int) -> list[Chunk]:
         if budget_tokens <= 0:
             break
         tokens = min(sequence.tokens_to_compute, budget_tokens)
-        chunks.append(Chunk(sequence, tokens))
+        chunks.append(Chunk(sequence, tokens, is_sampled=tokens == sequence.tokens_to_compute))
         budget_tokens -= tokens
     return chunks

@@ -24,47 +24,43 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1chotstage/protos/worker.proto\x12\x11hotstage.internal\"8\n\x08\x43ommands\x12,\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1a.hotstage.internal.Command\"\x94\x01\n\x07\x43ommand\x12%\n\x03run\x18\x01 \x01(\x0b\x32\x16.hotstage.internal.RunH\x00\x12-\n\x07proceed\x18\x02 \x01(\x0b\x32\x1a.hotstage.internal.ProceedH\x00\x12+\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x19.hotstage.internal.CancelH\x00\x42\x06\n\x04kind\"\xfa\x01\n\x03Run\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x15\n\rtraffic_class\x18\x03 \x01(\t\x12\x12\n\nprompt_ids\x18\x04 \x03(\r\x12\x12\n\noutput_ids\x18\x05 \x03(\r\x12\x12\n\nmax_tokens\x18\x06 \x01(\r\x12\x10\n\x08stop_ids\x18\x07 \x03(\r\x12-\n\x08sampling\x18\x08 \x01(\x0b\x32\x1b.hotstage.internal.Sampling\x12\x10\n\x08hand_off\x18\t \x01(\x08\x12(\n\x06source\x18\n \x01(\x0b\x32\x18.hotstage.internal.Offer\"o\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x15\n\x08logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x0b\n\t_logprobs\"@\n\x07Proceed\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x10\n\x08token_id\x18\x03 \x01(\r\"-\n\x06\x43\x61ncel\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\"\x8c\x02\n\x06Report\x12-\n\x08identity\x18\x01 \x01(\x0b\x32\x1b.hotstage.internal.Identity\x12%\n\x04load\x18\x02 \x01(\x0b\x32\x17.hotstage.internal.Load\x12(\n\x06tokens\x18\x03 \x03(\x0b\x32\x18.hotstage.internal.Token\x12(\n\x06offers\x18\x04 \x03(\x0b\x32\x18.hotstage.internal.Offer\x12*\n\x07\x63ommits\x18\x05 \x03(\x0b\x32\x19.hotstage.internal.Commit\x12,\n\x08\x66\x61ilures\x18\x06 \x03(\x0b\x32\x1a.hotstage.internal.Failure\"c\n\x08Identity\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\"n\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x16\n\x0ekv_blocks_used\x18\x03 \x01(\r\x12\x17\n\x0fkv_blocks_total\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\"\xaa\x01\n\x05Token\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x10\n\x08position\x18\x03 \x01(\r\x12\n\n\x02id\x18\x04 \x01(\r\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\x12\x14\n\x07logprob\x18\x06 \x01(\x02H\x00\x88\x01\x01\x12\x0f\n\x07top_ids\x18\x07 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x08 \x03(\x02\x42\n\n\x08_logprob\"h\n\x05Offer\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12*\n\x06holder\x18\x04 \x01(\x0b\x32\x1a.hotstage.internal.Address\"M\n\x07\x41\x64\x64ress\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\r\x12\x13\n\x0bpool_socket\x18\x04 \x01(\t\"T\n\x06\x43ommit\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x11\n\ttransport\x18\x04 \x01(\t\">\n\x07\x46\x61ilure\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x0e\n\x06reason\x18\x03 \x01(\t\"]\n\x0bPullRequest\x12\'\n\x05offer\x18\x01 \x01(\x0b\x32\x18.hotstage.internal.Offer\x12\x0e\n\x06layout\x18\x02 \x01(\t\x12\x15\n\rshared_memory\x18\x03 \x01(\x08\"\xa7\x01\n\x05\x46rame\x12\x31\n\x07request\x18\x01 \x01(\x0b\x32\x1e.hotstage.internal.PullRequestH\x00\x12)\n\x05piece\x18\x02 \x01(\x0b\x32\x18.hotstage.internal.PieceH\x00\x12\x10\n\x06\x63opied\x18\x03 \x01(\x08H\x00\x12\x13\n\tconfirmed\x18\x04 \x01(\x08H\x00\x12\x11\n\x07refusal\x18\x05 \x01(\tH\x00\x42\x06\n\x04kind\"j\n\x05Piece\x12\x13\n\x0b\x66irst_layer\x18\x01 \x01(\r\x12\x0e\n\x06layers\x18\x02 \x01(\r\x12\x13\n\x0b\x66irst_block\x18\x03 \x01(\r\x12\x15\n\rholder_blocks\x18\x04 \x03(\r\x12\x10\n\x08\x63hecksum\x18\x05 \x01(\x06\x32L\n\x06Worker\x12\x42\n\x04Link\x12\x1b.hotstage.internal.Commands\x1a\x19.hotstage.internal.Report(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1chotstage/protos/worker.proto\x12\x11hotstage.internal\"\x94\x01\n\x07\x43ommand\x12%\n\x03run\x18\x01 \x01(\x0b\x32\x16.hotstage.internal.RunH\x00\x12-\n\x07proceed\x18\x02 \x01(\x0b\x32\x1a.hotstage.internal.ProceedH\x00\x12+\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x19.hotstage.internal.CancelH\x00\x42\x06\n\x04kind\"\xfa\x01\n\x03Run\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x15\n\rtraffic_class\x18\x03 \x01(\t\x12\x12\n\nprompt_ids\x18\x04 \x03(\r\x12\x12\n\noutput_ids\x18\x05 \x03(\r\x12\x12\n\nmax_tokens\x18\x06 \x01(\r\x12\x10\n\x08stop_ids\x18\x07 \x03(\r\x12-\n\x08sampling\x18\x08 \x01(\x0b\x32\x1b.hotstage.internal.Sampling\x12\x10\n\x08hand_off\x18\t \x01(\x08\x12(\n\x06source\x18\n \x01(\x0b\x32\x18.hotstage.internal.Offer\"o\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x15\n\x08logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x0b\n\t_logprobs\"@\n\x07Proceed\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x10\n\x08token_id\x18\x03 \x01(\r\"-\n\x06\x43\x61ncel\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\"\x8c\x02\n\x06Report\x12-\n\x08identity\x18\x01 \x01(\x0b\x32\x1b.hotstage.internal.Identity\x12%\n\x04load\x18\x02 \x01(\x0b\x32\x17.hotstage.internal.Load\x12(\n\x06tokens\x18\x03 \x03(\x0b\x32\x18.hotstage.internal.Token\x12(\n\x06offers\x18\x04 \x03(\x0b\x32\x18.hotstage.internal.Offer\x12*\n\x07\x63ommits\x18\x05 \x03(\x0b\x32\x19.hotstage.internal.Commit\x12,\n\x08\x66\x61ilures\x18\x06 \x03(\x0b\x32\x1a.hotstage.internal.Failure\"c\n\x08Identity\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\"n\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x16\n\x0ekv_blocks_used\x18\x03 \x01(\r\x12\x17\n\x0fkv_blocks_total\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\"\xaa\x01\n\x05Token\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x10\n\x08position\x18\x03 \x01(\r\x12\n\n\x02id\x18\x04 \x01(\r\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\x12\x14\n\x07logprob\x18\x06 \x01(\x02H\x00\x88\x01\x01\x12\x0f\n\x07top_ids\x18\x07 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x08 \x03(\x02\x42\n\n\x08_logprob\"h\n\x05Offer\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12*\n\x06holder\x18\x04 \x01(\x0b\x32\x1a.hotstage.internal.Address\"M\n\x07\x41\x64\x64ress\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\r\x12\x13\n\x0bpool_socket\x18\x04 \x01(\t\"T\n\x06\x43ommit\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x11\n\ttransport\x18\x04 \x01(\t\">\n\x07\x46\x61ilure\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x0e\n\x06reason\x18\x03 \x01(\t\"]\n\x0bPullRequest\x12\'\n\x05offer\x18\x01 \x01(\x0b\x32\x18.hotstage.internal.Offer\x12\x0e\n\x06layout\x18\x02 \x01(\t\x12\x15\n\rshared_memory\x18\x03 \x01(\x08\"\xa7\x01\n\x05\x46rame\x12\x31\n\x07request\x18\x01 \x01(\x0b\x32\x1e.hotstage.internal.PullRequestH\x00\x12)\n\x05piece\x18\x02 \x01(\x0b\x32\x18.hotstage.internal.PieceH\x00\x12\x10\n\x06\x63opied\x18\x03 \x01(\x08H\x00\x12\x13\n\tconfirmed\x18\x04 \x01(\x08H\x00\x12\x11\n\x07refusal\x18\x05 \x01(\tH\x00\x42\x06\n\x04kind\"j\n\x05Piece\x12\x13\n\x0b\x66irst_layer\x18\x01 \x01(\r\x12\x0e\n\x06layers\x18\x02 \x01(\r\x12\x13\n\x0b\x66irst_block\x18\x03 \x01(\r\x12\x15\n\rholder_blocks\x18\x04 \x03(\r\x12\x10\n\x08\x63hecksum\x18\x05 \x01(\x06\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hotstage.protos.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_COMMANDS']._serialized_start=51
-  _globals['_COMMANDS']._serialized_end=107
-  _globals['_COMMAND']._serialized_start=110
-  _globals['_COMMAND']._serialized_end=258
-  _globals['_RUN']._serialized_start=261
-  _globals['_RUN']._serialized_end=511
-  _globals['_SAMPLING']._serialized_start=513
-  _globals['_SAMPLING']._serialized_end=624
-  _globals['_PROCEED']._serialized_start=626
-  _globals['_PROCEED']._serialized_end=690
-  _globals['_CANCEL']._serialized_start=692
-  _globals['_CANCEL']._serialized_end=737
-  _globals['_REPORT']._serialized_start=740
-  _globals['_REPORT']._serialized_end=1008
-  _globals['_IDENTITY']._serialized_start=1010
-  _globals['_IDENTITY']._serialized_end=1109
-  _globals['_LOAD']._serialized_start=1111
-  _globals['_LOAD']._serialized_end=1221
-  _globals['_TOKEN']._serialized_start=1224
-  _globals['_TOKEN']._serialized_end=1394
-  _globals['_OFFER']._serialized_start=1396
-  _globals['_OFFER']._serialized_end=1500
-  _globals['_ADDRESS']._serialized_start=1502
-  _globals['_ADDRESS']._serialized_end=1579
-  _globals['_COMMIT']._serialized_start=1581
-  _globals['_COMMIT']._serialized_end=1665
-  _globals['_FAILURE']._serialized_start=1667
-  _globals['_FAILURE']._serialized_end=1729
-  _globals['_PULLREQUEST']._serialized_start=1731
-  _globals['_PULLREQUEST']._serialized_end=1824
-  _globals['_FRAME']._serialized_start=1827
-  _globals['_FRAME']._serialized_end=1994
-  _globals['_PIECE']._serialized_start=1996
-  _globals['_PIECE']._serialized_end=2102
-  _globals['_WORKER']._serialized_start=2104
-  _globals['_WORKER']._serialized_end=2180
+  _globals['_COMMAND']._serialized_start=52
+  _globals['_COMMAND']._serialized_end=200
+  _globals['_RUN']._serialized_start=203
+  _globals['_RUN']._serialized_end=453
+  _globals['_SAMPLING']._serialized_start=455
+  _globals['_SAMPLING']._serialized_end=566
+  _globals['_PROCEED']._serialized_start=568
+  _globals['_PROCEED']._serialized_end=632
+  _globals['_CANCEL']._serialized_start=634
+  _globals['_CANCEL']._serialized_end=679
+  _globals['_REPORT']._serialized_start=682
+  _globals['_REPORT']._serialized_end=950
+  _globals['_IDENTITY']._serialized_start=952
+  _globals['_IDENTITY']._serialized_end=1051
+  _globals['_LOAD']._serialized_start=1053
+  _globals['_LOAD']._serialized_end=1163
+  _globals['_TOKEN']._serialized_start=1166
+  _globals['_TOKEN']._serialized_end=1336
+  _globals['_OFFER']._serialized_start=1338
+  _globals['_OFFER']._serialized_end=1442
+  _globals['_ADDRESS']._serialized_start=1444
+  _globals['_ADDRESS']._serialized_end=1521
+  _globals['_COMMIT']._serialized_start=1523
+  _globals['_COMMIT']._serialized_end=1607
+  _globals['_FAILURE']._serialized_start=1609
+  _globals['_FAILURE']._serialized_end=1671
+  _globals['_PULLREQUEST']._serialized_start=1673
+  _globals['_PULLREQUEST']._serialized_end=1766
+  _globals['_FRAME']._serialized_start=1769
+  _globals['_FRAME']._serialized_end=1936
+  _globals['_PIECE']._serialized_start=1938
+  _globals['_PIECE']._serialized_end=2044
 # @@protoc_insertion_point(module_scope)

@@ -13,25 +13,11 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
-class Commands(google.protobuf.message.Message):
-    """---- Router to worker"""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    COMMANDS_FIELD_NUMBER: builtins.int
-    @property
-    def commands(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Command]: ...
-    def __init__(
-        self,
-        *,
-        commands: collections.abc.Iterable[global___Command] | None = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["commands", b"commands"]) -> None: ...
-
-global___Commands = Commands
-
-@typing.final
 class Command(google.protobuf.message.Message):
+    """---- Router to worker
+    A router keeps one link to each worker. When it closes, the worker drops that router's work.
+    """
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RUN_FIELD_NUMBER: builtins.int
@@ -58,7 +44,7 @@ global___Command = Command
 
 @typing.final
 class Run(google.protobuf.message.Message):
-    """Starts, takes over or resumes a request. It replaces any earlier attempt on that worker."""
+    """Starts, takes over or resumes a request."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

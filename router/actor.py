@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 from typing import Any
 
@@ -31,6 +32,7 @@ class RouterActor:
         self._front_ends = contextlib.AsyncExitStack()
         await self._front_ends.enter_async_context(open_front_ends(self._router))
         self._watchers = [asyncio.create_task(self._watch(*pool)) for pool in pools.items()]
+        gc.freeze()  # A full collection would walk every library, and stall every stream.
 
     async def until_complete(self) -> None:
         """Returns once every worker is linked."""
@@ -49,11 +51,11 @@ class RouterActor:
         return len(self._router.core.pool(role)) >= self._router.settings.pools[role].workers
 
 
-async def _addresses(pool: DeploymentHandle[Any]) -> list[str]:
+async def _addresses(pool: DeploymentHandle[Any]) -> list[tuple[str, int]]:
     try:
         async with asyncio.timeout(DISCOVERY_TIMEOUT_S):
             answers = await pool.broadcast("address").results_async(return_exceptions=True)
     except (TimeoutError, RayError, RayServeException) as error:
         log.debug("The pool did not answer: %r", error)
         return []
-    return [answer for answer in answers if isinstance(answer, str)]
+    return [answer for answer in answers if isinstance(answer, tuple)]

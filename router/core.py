@@ -142,6 +142,9 @@ class RouterCore:
         self._actions.append(Output(request.id, token, text, finish_reason))
 
         if finish_reason:
+            if token.finish_reason and worker is entry.decoder:
+                worker.unplace(request.id)  # It has ended the request itself.
+                entry.decoder = None
             self._end(entry)
         elif worker is entry.holder and entry.decoder:
             worker.unplace(request.id)

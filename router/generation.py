@@ -1,8 +1,8 @@
 """A running request, as a front end sees it."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import Callable
 
-from hotstage.net import Mailbox
 from hotstage.router.classify import CLASS_HEADER
 from hotstage.router.events import Output
 from hotstage.router.request import ApiError, Request
@@ -16,18 +16,16 @@ class Generation:
         self.output_tokens = 0
         self.finish_reason = ""
         self.error: ApiError | None = None
-        # Holds max_tokens outputs at most, however slowly the caller reads.
-        self._unread: Mailbox[Output | ApiError] = Mailbox()
+        # A front end may pass an output on in here, and return True, to save waking its reader.
+        self.shortcut: Callable[[Output], bool] = lambda output: False
+        self._unread: list[Output] = []  # At most max_tokens, however slowly the caller reads.
+        self._waiting_reader: asyncio.Future[None] | None = None
 
     @property
     def headers(self) -> dict[str, str]:
-        traffic_class = self.request.traffic_class
         # Each class is reached by a built-in route of the same name.
-        return {
-            "x-request-id": self.request.id,
-            "x-route": traffic_class,
-            CLASS_HEADER: traffic_class,
-        }
+        route = self.request.traffic_class
+        return {"x-request-id": self.request.id, "x-route": route, CLASS_HEADER: route}
 
     def deliver(self, output: Output, now: float) -> None:
         if self.output_tokens == 0:
@@ -35,17 +33,26 @@ class Generation:
         self.last_token_at = now
         self.output_tokens += 1
         self.finish_reason = output.finish_reason
-        self._unread.put(output)
+        # Only while the reader waits is nothing ahead of this output.
+        if not (self._waiting_reader and self.shortcut(output)):
+            self._unread.append(output)
+            self._wake_reader()
 
     def fail(self, error: ApiError) -> None:
         self.error = error
-        self._unread.put(error)
+        self._wake_reader()
 
-    async def __aiter__(self) -> AsyncIterator[Output]:
-        while True:
-            for output in await self._unread.take_all():
-                if isinstance(output, ApiError):
-                    raise output
-                yield output
-                if output.finish_reason:
-                    return
+    async def read(self) -> list[Output]:
+        """Wait for outputs, and take all that there are. Empty once the last has been read."""
+        while not (self._unread or self.finish_reason):
+            if self.error:
+                raise self.error
+            self._waiting_reader = asyncio.get_running_loop().create_future()
+            await self._waiting_reader
+        outputs, self._unread = self._unread, []
+        return outputs
+
+    def _wake_reader(self) -> None:
+        reader, self._waiting_reader = self._waiting_reader, None
+        if reader and not reader.cancelled():
+            reader.set_result(None)

@@ -31,8 +31,9 @@ class InferenceService(InferenceServicer):
             metadata = dict(context.invocation_metadata())
             async with self._router.generate(_as_body(request), metadata) as generation:
                 await context.send_initial_metadata(tuple(generation.headers.items()))
-                async for output in generation:
-                    await context.write(self._response(generation, output))
+                while outputs := await generation.read():
+                    for output in outputs:
+                        await context.write(self._response(generation, output))
         except ApiError as error:
             await context.abort(STATUS_CODES[error.status], str(error))
 

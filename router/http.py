@@ -12,16 +12,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from hotstage.router.generation import Generation
 from hotstage.router.intake import Body
 from hotstage.router.loop import Router
 from hotstage.router.metrics import cluster_status
-from hotstage.router.replies import ChatReply, CompletionReply, Json, Reply, error_reply
+from hotstage.router.replies import ChatReply, CompletionReply, Json, error_reply
 from hotstage.router.request import ApiError
 from hotstage.router.schemas import MAX_BODY_BYTES, ChatBody, CompletionBody
+from hotstage.router.sse import stream_reply
 
 BODY_TIMEOUT_S = 60.0
-STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
 
 def build_app(router: Router) -> FastAPI:
@@ -101,24 +100,12 @@ class Answer(Response):
             reply_type = ChatReply if isinstance(body, ChatBody) else CompletionReply
             reply = reply_type(generation, router.settings.served_name, router.intake.text)
             if body.stream:
-                await _stream(generation, reply, body.stream_options.include_usage, send)
+                await stream_reply(generation, reply, body.stream_options.include_usage, send)
             else:
-                whole = reply.whole([output async for output in generation])
-                await _json(whole, headers=generation.headers)(scope, receive, send)
-
-
-async def _stream(generation: Generation, reply: Reply, include_usage: bool, send: Send) -> None:
-    headers = [(k.encode(), v.encode()) for k, v in (STREAM_HEADERS | generation.headers).items()]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    try:
-        async for output in generation:
-            if output.text or output.finish_reason or reply.has_logprobs:
-                event = _event(reply.chunk(output))
-                await send({"type": "http.response.body", "body": event, "more_body": True})
-        ending = _event(reply.usage_chunk()) if include_usage else b""
-    except ApiError as error:
-        ending = _event(error_reply(error))  # A stream that just ended would look like success.
-    await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+                outputs = []
+                while more := await generation.read():
+                    outputs += more
+                await _json(reply.whole(outputs), headers=generation.headers)(scope, receive, send)
 
 
 async def _read_json(request: Request) -> object:
@@ -136,10 +123,6 @@ async def _read_json(request: Request) -> object:
         return pydantic_core.from_json(body)
     except ValueError as error:
         raise ApiError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
-
-
-def _event(content: Json) -> bytes:
-    return b"data: %s\n\n" % orjson.dumps(content)
 
 
 def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

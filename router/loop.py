@@ -5,13 +5,9 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Mapping
-from typing import Any
 
-import grpc
-
-from hotstage.net import LINK_OPTIONS, Mailbox
-from hotstage.protos.worker_pb2 import Command, Commands
-from hotstage.protos.worker_pb2_grpc import WorkerStub
+from hotstage.net import Connection, PeerError, connect
+from hotstage.protos.worker_pb2 import Report
 from hotstage.router.core import RouterCore
 from hotstage.router.events import (
     Abandoned,
@@ -41,8 +37,8 @@ class Router:
         self.core = RouterCore(settings.placement)
         self.intake = Intake(settings)
         self.metrics = Metrics(self.core)
-        self.links: dict[str, asyncio.Task[None]] = {}  # By address.
-        self._outboxes: dict[str, Mailbox[Command]] = {}  # By worker id.
+        self._link_tasks: dict[tuple[str, int], asyncio.Task[None]] = {}  # By address.
+        self._links: dict[str, Connection] = {}  # By worker id.
         self._generations: dict[str, Generation] = {}
         self._open_requests = 0
 
@@ -64,9 +60,9 @@ class Router:
                 raise generation.error
             yield generation
 
-    def link_to(self, address: str) -> None:
-        if address not in self.links:
-            self.links[address] = asyncio.create_task(self._keep_link(address))
+    def link_to(self, address: tuple[str, int]) -> None:
+        if address not in self._link_tasks:
+            self._link_tasks[address] = asyncio.create_task(self._keep_link(address))
 
     def _free_place(self) -> None:
         self._open_requests -= 1
@@ -76,24 +72,26 @@ class Router:
         del self._generations[generation.request.id]
         self.metrics.record(generation)
 
-    async def _keep_link(self, address: str) -> None:
-        outbox: Mailbox[Command] = Mailbox()
-        worker_id = ""
+    async def _keep_link(self, address: tuple[str, int]) -> None:
         try:
-            async with grpc.aio.insecure_channel(address, options=LINK_OPTIONS) as channel:
-                stub: Any = WorkerStub(channel)  # Its annotations are for blocking channels.
-                async for report in stub.Link(_batched(outbox)):
-                    if not worker_id:
-                        worker_id = report.identity.id
-                        self._outboxes[worker_id] = outbox
-                    self._dispatch(Reported(worker_id, report))
-        except grpc.aio.AioRpcError as error:
-            log.debug("The link to %s ended: %s", address, error.details())
+            with contextlib.closing(await connect(*address)) as link:
+                await self._listen(link)
+        except PeerError as error:
+            log.debug("The link to %s ended: %s", address, error)
         finally:
-            del self.links[address]
-            if worker_id:
-                del self._outboxes[worker_id]
-                self._dispatch(WorkerLost(worker_id))
+            del self._link_tasks[address]
+
+    async def _listen(self, link: Connection) -> None:
+        report = await link.receive(Report)
+        worker_id = report.identity.id
+        self._links[worker_id] = link
+        try:
+            while True:
+                self._dispatch(Reported(worker_id, report))
+                report = await link.receive(Report)
+        finally:
+            del self._links[worker_id]
+            self._dispatch(WorkerLost(worker_id))
 
     def _dispatch(self, event: Event) -> None:
         now = time.monotonic()
@@ -102,13 +100,8 @@ class Router:
                 case Output():
                     self._generations[action.request_id].deliver(action, now)
                 case Send(worker_id, command):
-                    self._outboxes[worker_id].put(command)
+                    self._links[worker_id].send(command)
                 case Failed(request_id, error):
                     self._generations[request_id].fail(error)
                 case Warn(message):
                     log.warning("%s", message)
-
-
-async def _batched(outbox: Mailbox[Command]) -> AsyncIterator[Commands]:
-    while True:
-        yield Commands(commands=await outbox.take_all())

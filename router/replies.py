@@ -2,7 +2,10 @@
 
 import time
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
+
+import orjson
 
 from hotstage.router.events import Output
 from hotstage.router.generation import Generation
@@ -10,6 +13,10 @@ from hotstage.router.request import ApiError
 from hotstage.router.text import Text
 
 Json = dict[str, Any]
+
+
+def as_event(content: Json) -> bytes:
+    return b"data: %s\n\n" % orjson.dumps(content)
 
 
 def error_reply(error: ApiError) -> Json:
@@ -27,7 +34,8 @@ class Reply(ABC):
     def __init__(self, generation: Generation, model: str, text: Text) -> None:
         self._generation = generation
         self._text = text
-        self.has_logprobs = generation.request.sampling.HasField("logprobs")
+        self._has_logprobs = generation.request.sampling.HasField("logprobs")
+        self._is_under_way = False
         self._head = {
             "id": f"{self.id_prefix}-{generation.request.id}",
             "object": self.chunk_object,
@@ -41,18 +49,35 @@ class Reply(ABC):
         rest = {"object": self.whole_object, "choices": [choice], "usage": self._usage()}
         return self._head | rest
 
-    def chunk(self, output: Output) -> Json:
-        return {**self._head, "choices": [self._choice(self._chunk_text(output.text), [output])]}
+    def event(self, output: Output) -> bytes:
+        """One token of a stream. Empty if it has nothing to say."""
+        if self.is_plain(output):
+            before, _, after = self._empty_event
+            return before + orjson.dumps(output.text) + after if output.text else b""
+        event = as_event(self._chunk(output.text, [output]))
+        self._is_under_way = True
+        return event
 
-    def usage_chunk(self) -> Json:
-        return self._head | {"choices": [], "usage": self._usage()}
+    def is_plain(self, output: Output) -> bool:
+        """Most events differ only in their text, so the rest of them is encoded once."""
+        return self._is_under_way and not (output.finish_reason or self._has_logprobs)
+
+    @cached_property
+    def _empty_event(self) -> tuple[bytes, bytes, bytes]:
+        return as_event(self._chunk("", outputs=[])).rpartition(b'""')
+
+    def _chunk(self, text: str, outputs: list[Output]) -> Json:
+        return self._head | {"choices": [self._choice(self._chunk_text(text), outputs)]}
+
+    def usage_event(self) -> bytes:
+        return as_event(self._head | {"choices": [], "usage": self._usage()})
 
     def _choice(self, text_fields: Json, outputs: list[Output]) -> Json:
         return {
             "index": 0,
             **text_fields,
-            "logprobs": self._logprobs(outputs) if self.has_logprobs else None,
-            "finish_reason": outputs[-1].finish_reason or None,
+            "logprobs": self._logprobs(outputs) if self._has_logprobs else None,
+            "finish_reason": "".join(output.finish_reason for output in outputs) or None,
         }
 
     def _usage(self) -> Json:
@@ -80,15 +105,13 @@ class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    _has_named_role = False
 
     def _whole_text(self, text: str) -> Json:
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
     def _chunk_text(self, text: str) -> Json:
-        if self._has_named_role:
+        if self._is_under_way:
             return {"delta": {"content": text}}
-        self._has_named_role = True
         return {"delta": {"role": "assistant", "content": text}}
 
     def _logprobs(self, outputs: list[Output]) -> Json:

@@ -2,6 +2,7 @@
 
 import copy
 import time
+import warnings
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ DECODE_STEPS = 4
 
 class Baseline:
     def __init__(self, folder: Path, dtype: str, prompt_ids: list[int]) -> None:
+        # Its new name is unknown to older versions.
+        warnings.filterwarnings("ignore", message="`past_key_values` is deprecated")
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)

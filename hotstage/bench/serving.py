@@ -18,10 +18,10 @@ from hotstage.launch.options import Options
 from hotstage.launch.prepare import prepare
 from hotstage.progress import announce
 
-STREAM_COUNTS = (8, 64)
-ANSWER_TOKENS = 128
+STREAMS = 64
+ANSWER_TOKENS = (64, 256, 1024)  # Shorter answers share a request's fixed cost among fewer tokens.
 FIRST_TOKEN_SAMPLES = 100
-IDLE_S, WARM_UP_S, LOADED_S = 10.0, 4.0, 20.0
+IDLE_S, LOADED_S = 10.0, 20.0
 CHAT = {"messages": [{"role": "user", "content": "Tell me about the history of the telescope."}]}
 
 
@@ -32,7 +32,7 @@ def report() -> None:
         running_cluster(replace(settings, load_engine=NoopEngine), Path(state_dir)),
     ):
         rows = asyncio.run(_measure(f"http://127.0.0.1:{settings.port}/v1/chat/completions"))
-    title = f"A no-op engine with {STEP_S * 1000:.0f} ms steps, and {ANSWER_TOKENS}-token answers"
+    title = f"A no-op engine with {STEP_S * 1000:.0f} ms steps, and {STREAMS} streams"
     print_table(title, ["measure", "result"], rows)
 
 
@@ -46,11 +46,11 @@ async def _measure(url: str) -> list[list[str]]:
         announce("Measuring the idle cluster")
         idle_cores = await _cores_used(IDLE_S)
         rows.append(["CPU when idle", f"{idle_cores:.3f} cores"])
-        for streams in STREAM_COUNTS:
-            announce(f"Running {streams} streams")
-            cores, rate = await _under_load(http, url, streams)
+        for length in ANSWER_TOKENS:
+            announce(f"Streaming {length}-token answers")
+            cores, rate = await _under_load(http, url, length)
             cost = f"{(cores - idle_cores) / rate * 1e6:.0f} µs above idle, at {rate:.0f} tokens/s"
-            rows.append([f"CPU for each token, {streams} streams", cost])
+            rows.append([f"CPU for each token, {length}-token answers", cost])
     return rows
 
 
@@ -60,7 +60,7 @@ async def _first_token_s(http: aiohttp.ClientSession, url: str) -> float:
     return times[0] - sent_at
 
 
-async def _under_load(http: aiohttp.ClientSession, url: str, streams: int) -> tuple[float, float]:
+async def _under_load(http: aiohttp.ClientSession, url: str, length: int) -> tuple[float, float]:
     """The server's cores in use, and its tokens a second."""
     tokens = 0
 
@@ -68,13 +68,13 @@ async def _under_load(http: aiohttp.ClientSession, url: str, streams: int) -> tu
         nonlocal tokens
         await asyncio.sleep(delay_s)  # Callers do not arrive in step with each other.
         while True:
-            async for event in stream_events(http, url, CHAT | {"max_tokens": ANSWER_TOKENS}):
+            async for event in stream_events(http, url, CHAT | {"max_tokens": length}):
                 tokens += len(event["choices"])
 
     async with asyncio.TaskGroup() as group:
-        spacing_s = ANSWER_TOKENS * STEP_S / streams
-        callers = [group.create_task(keep_asking(index * spacing_s)) for index in range(streams)]
-        await asyncio.sleep(WARM_UP_S)
+        spacing_s = length * STEP_S / STREAMS
+        callers = [group.create_task(keep_asking(index * spacing_s)) for index in range(STREAMS)]
+        await asyncio.sleep(length * STEP_S + 1)
         tokens, started_at = 0, time.perf_counter()
         cores = await _cores_used(LOADED_S)
         rate = tokens / (time.perf_counter() - started_at)

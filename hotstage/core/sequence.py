@@ -1,5 +1,6 @@
 """One attempt at a request, as the worker that runs it sees it."""
 
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, Self
 
@@ -81,13 +82,10 @@ class Sequence:
         return "length" if len(self.token_ids) == self.max_length else ""
 
 
-class Chunk(NamedTuple):
+@dataclass(slots=True)
+class Chunk:
     """A sequence's share of one step."""
 
     sequence: Sequence
     tokens: int
-
-    @property
-    def new_blocks(self) -> int:
-        needed = blocks_for(self.sequence.computed + self.tokens)
-        return max(0, needed - len(self.sequence.blocks))
+    is_sampled: bool  # Whether it reaches the sequence's end, so that a new token follows.

@@ -156,7 +156,7 @@ class SimCluster:
             match action:
                 case Send(worker_id, command):
                     worker = self.fabric.workers[worker_id]
-                    worker.from_router.send(partial(worker.dispatch, Commanded(ROUTER, [command])))
+                    worker.from_router.send(partial(worker.dispatch, Commanded(ROUTER, command)))
                 case Output(request_id, token, text, finish_reason):
                     caller = self.callers[request_id]
                     assert not caller.outcome, f"{request_id} got a token after it had ended."

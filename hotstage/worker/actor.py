@@ -1,6 +1,7 @@
 """A worker as a Ray Serve replica. Ray starts, watches and restarts it; no token passes Ray."""
 
 import asyncio
+import gc
 from typing import ClassVar
 
 from ray.util import get_node_ip_address
@@ -22,9 +23,10 @@ class WorkerActor:
         await asyncio.wrap_future(engine.submit(warm_up, lambda layers: None))
         self._worker = Worker(engine)
         await self._worker.start(self.role, get_node_ip_address(), settings.policy.classes)
+        gc.freeze()  # A full collection would walk all of torch, and stall every stream.
 
-    async def address(self) -> str:
-        return self._worker.address
+    async def address(self) -> tuple[str, int]:
+        return self._worker.link_address
 
     async def check_health(self) -> None:
         if self._worker.failure:

@@ -59,14 +59,16 @@ class WorkerCore:
         self._routers: set[int] = set()
         self._reported_load = self.scheduler.load()
         self._wake_at = math.inf
-        # Filled while one event is handled.
         self._actions: list[Action] = []
-        self._reports: defaultdict[int, Report] = defaultdict(Report)
+        self._reports: defaultdict[int, Report] = defaultdict(Report)  # Unsent, by router.
 
     def handle(self, event: Event, now: float) -> list[Action]:
+        was_stepping = bool(self.scheduler.in_flight)
         self._apply(event, now)
         self._start_work(now)
-        self._send_reports()
+        # News that nobody waits for rides along with the report at the end of the step.
+        if not was_stepping or isinstance(event, StepDone) or self._has_urgent_news():
+            self._send_reports()
         actions, self._actions = self._actions, []
         return actions
 
@@ -78,9 +80,8 @@ class WorkerCore:
                     self._take(sequence, sample)
             case LayersStored(layers):
                 self._layers_stored(layers)
-            case Commanded(router, commands):
-                for command in commands:
-                    self._obey(command, router, now)
+            case Commanded(router, command):
+                self._obey(command, router, now)
             case ReadRequested(read_id, request):
                 self._actions += self.holder.begin_read(read_id, request)
             case ReadEnded(read_id):
@@ -92,6 +93,7 @@ class WorkerCore:
                 self._reports[router].identity.CopyFrom(self._identity)
             case RouterLeft(router):
                 self._routers.remove(router)
+                self._reports.pop(router, None)
                 self._drop_work_of(router)
             case Woken():
                 self._wake_at = math.inf
@@ -163,6 +165,8 @@ class WorkerCore:
             self.scheduler.end(sequence)
 
     def _layers_stored(self, layers: int) -> None:
+        if not self.holder.leases:
+            return
         for sequence, span in self.scheduler.in_flight[0]:
             if sequence.hand_off and span.sampling is not None:
                 self._actions += self.holder.layers_stored(sequence.key, layers)
@@ -208,6 +212,10 @@ class WorkerCore:
         layers_per_report = math.ceil(MIN_SEND_BYTES / layer_bytes) if layer_bytes else 0
         step = Step(spans=[span for _, span in scheduled], layers_per_report=layers_per_report)
         self._actions.append(Submit(step))
+
+    def _has_urgent_news(self) -> bool:
+        reports = self._reports.values()
+        return any(r.offers or r.failures or r.HasField("identity") for r in reports)
 
     def _send_reports(self) -> None:
         load = self.scheduler.load()

@@ -1,6 +1,5 @@
 """What happens to a worker's core, and what it asks for in return."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hotstage.core.step import Sample, Step
@@ -21,7 +20,7 @@ class RouterLeft:
 @dataclass(frozen=True, slots=True)
 class Commanded:
     router: int
-    commands: Iterable[Command]
+    command: Command
 
 
 @dataclass(frozen=True, slots=True)

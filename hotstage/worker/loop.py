@@ -6,11 +6,7 @@ import itertools
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterator
 from concurrent.futures import Future
-from typing import Any
-
-import grpc
 
 from hotstage.core.step import Sample, Step
 from hotstage.engine.interface import Engine
@@ -18,10 +14,9 @@ from hotstage.kv_transfer.handoff import SendLayers, StartPull, StopPull, StopRe
 from hotstage.kv_transfer.puller import Puller
 from hotstage.kv_transfer.sender import Sender
 from hotstage.kv_transfer.shm import SharedKV
-from hotstage.net import LINK_OPTIONS, Mailbox, host_and_port
+from hotstage.net import Connection, PeerError
 from hotstage.policy.types import Batching
-from hotstage.protos import worker_pb2_grpc
-from hotstage.protos.worker_pb2 import Address, Commands, Identity, Report
+from hotstage.protos.worker_pb2 import Address, Command, Identity
 from hotstage.worker.core import WorkerCore
 from hotstage.worker.events import (
     Action,
@@ -40,15 +35,14 @@ from hotstage.worker.events import (
 log = logging.getLogger(__name__)
 
 
-class Worker(worker_pb2_grpc.WorkerServicer):
+class Worker:
     def __init__(self, engine: Engine) -> None:
-        self.address = ""  # Where routers link to it, once started.
         self.failure: BaseException | None = None
         self._engine = engine
         self._loop = asyncio.get_running_loop()
         self._sender = Sender(engine.kv, self._dispatch)
         self._puller = Puller(engine.kv, self._dispatch)
-        self._outboxes: dict[int, Mailbox[Report]] = {}
+        self._links: dict[int, Connection] = {}
         self._router_ids = itertools.count()
         self._servers = contextlib.AsyncExitStack()
 
@@ -64,9 +58,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         )
         kv_server = await asyncio.start_server(self._sender.accept, host, port=0)
         self._servers.callback(kv_server.close)
-        address = Address(
-            worker_id=identity.id, host=host, port=kv_server.sockets[0].getsockname()[1]
-        )
+        address = Address(worker_id=identity.id, host=host, port=_port(kv_server))
         if isinstance(engine.kv, SharedKV):
             address.pool_socket = await self._servers.enter_async_context(engine.kv.shared())
         self.core = WorkerCore(
@@ -77,33 +69,24 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             kv_blocks=engine.kv.blocks,
         )
 
-        link_server = grpc.aio.server(options=LINK_OPTIONS)
-        worker_pb2_grpc.add_WorkerServicer_to_server(self, link_server)
-        self.address = host_and_port(host, link_server.add_insecure_port(host_and_port(host, 0)))
-        await link_server.start()
-        self._servers.push_async_callback(link_server.stop, grace=None)
+        link_server = await asyncio.start_server(self._serve_link, host, port=0)
+        self._servers.callback(link_server.close)
+        self.link_address = (host, _port(link_server))
 
     async def stop(self) -> None:
+        for link in self._links.values():
+            link.close()
         await self._servers.aclose()
 
-    async def Link(  # noqa: N802
-        self, request_iterator: AsyncIterator[Commands], context: Any
-    ) -> AsyncIterator[Report]:
+    async def _serve_link(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         router = next(self._router_ids)
-        outbox = self._outboxes[router] = Mailbox()
+        link = self._links[router] = Connection(reader, writer)
         self._dispatch(RouterJoined(router))
-        listening = asyncio.create_task(self._listen(router, request_iterator))
-        try:
+        with contextlib.suppress(PeerError):
             while True:
-                yield _merged(await outbox.take_all())
-        finally:
-            listening.cancel()
-            del self._outboxes[router]
-            self._dispatch(RouterLeft(router))
-
-    async def _listen(self, router: int, messages: AsyncIterator[Commands]) -> None:
-        async for message in messages:
-            self._dispatch(Commanded(router, message.commands))
+                self._dispatch(Commanded(router, await link.receive(Command)))
+        self._links.pop(router).close()
+        self._dispatch(RouterLeft(router))
 
     def _dispatch(self, event: Event) -> None:
         if self.failure:
@@ -117,7 +100,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     def _perform(self, action: Action) -> None:
         match action:
             case Tell(router, report):
-                self._outboxes[router].put(report)
+                self._links[router].send(report)
             case Submit(step):
                 self._submit(step)
             case SendLayers():
@@ -154,9 +137,5 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             self._stopping = asyncio.create_task(self.stop())
 
 
-def _merged(reports: list[Report]) -> Report:
-    merged = reports[0]
-    for report in reports[1:]:
-        merged.ClearField("load")  # Merging would keep old counts wherever the new ones are 0.
-        merged.MergeFrom(report)
-    return merged
+def _port(server: asyncio.Server) -> int:
+    return int(server.sockets[0].getsockname()[1])

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.core.sequence import Chunk, Sequence, Stage
 from hotstage.decode_workers.lanes import Lane
 from hotstage.prefill_workers.chunks import plan_chunks
@@ -10,13 +11,20 @@ from hotstage.prefill_workers.chunks import plan_chunks
 @dataclass(frozen=True, slots=True)
 class Plan:
     chunks: list[Chunk]
+    growing: list[Sequence]  # Each needs one more block. Prompts got all theirs when admitted.
     due_at: float  # When some lane wants this step to run. The other lanes then ride along.
 
 
 def plan_step(lanes: list[Lane]) -> Plan:
     shares = [_plan_lane(lane) for lane in lanes]
+    chunks = [chunk for share in shares for chunk in share]
     return Plan(
-        chunks=[chunk for share in shares for chunk in share],
+        chunks=chunks,
+        growing=[
+            chunk.sequence
+            for chunk in chunks
+            if chunk.sequence.computed == len(chunk.sequence.blocks) * BLOCK_TOKENS
+        ],
         due_at=min(lane.due_at(share) for lane, share in zip(lanes, shares, strict=True)),
     )
 
@@ -27,7 +35,7 @@ def _plan_lane(lane: Lane) -> list[Chunk]:
     for sequence in lane.admitted:
         tokens = sequence.tokens_to_compute
         if tokens == 1:
-            decodes.append(Chunk(sequence, 1))
+            decodes.append(Chunk(sequence, 1, is_sampled=True))
         elif tokens > 1:
             prompts.append(sequence)
     return decodes + plan_chunks(prompts, lane.limits.max_batch_tokens - len(decodes))

@@ -83,7 +83,9 @@ class Scheduler:
             if plan.due_at > now:
                 self.due_at = plan.due_at
                 break
-            if sum(chunk.new_blocks for chunk in plan.chunks) <= self._pool.free:
+            if len(plan.growing) <= self._pool.free:
+                for sequence in plan.growing:
+                    sequence.blocks += self._pool.allocate(1)
                 self.in_flight.append(self._schedule(plan.chunks))
                 return self.in_flight[-1]
             if self.in_flight:
@@ -107,18 +109,16 @@ class Scheduler:
         scheduled = []
         samples = 0
         for chunk in chunks:
-            sequence, tokens = chunk
-            if new_blocks := chunk.new_blocks:
-                sequence.blocks += self._pool.allocate(new_blocks)
+            sequence, tokens = chunk.sequence, chunk.tokens
             start = sequence.computed
             span = Span(
                 start=start,
                 token_ids=sequence.token_ids[start : start + tokens],
                 blocks=sequence.blocks,
-                sampling=sequence.sampling if tokens == sequence.tokens_to_compute else None,
+                sampling=sequence.sampling if chunk.is_sampled else None,
                 pending_sample=sequence.pending_sample if sequence.pending_tokens else None,
             )
-            if span.sampling is not None:
+            if chunk.is_sampled:
                 sequence.pending_tokens += 1
                 sequence.pending_sample = samples
                 samples += 1
