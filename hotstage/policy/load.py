@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -42,11 +43,16 @@ def _seconds(duration: object) -> float:
     return float(parts[1]) * SECONDS_PER_UNIT[parts[2]]
 
 
+def _class_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9_-]*", name):  # It goes into headers and metric labels.
+        raise ValueError("a class's name is a lower-case word; it may have digits, - and _")
+    return name
+
+
 Duration = Annotated[float, BeforeValidator(_seconds)]
 Count = Annotated[int, Field(gt=0, strict=True)]
 Text = Annotated[str, StringConstraints(min_length=1)]
-# A class's name goes into headers and metric labels.
-ClassName = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_-]*$")]
+ClassName = Annotated[str, AfterValidator(_class_name)]
 
 
 class _UnknownKeyError(ValueError):

@@ -14,7 +14,7 @@ from numba.core import cgutils
 
 from hotstage.engine.cpu import codegen
 from hotstage.engine.cpu.codegen import I32, Builder, NumbaType, Value, VectorType, intrinsic
-from hotstage.engine.cpu.target import HAS_BF16_DOT, TILE_ROWS, inline
+from hotstage.engine.cpu.target import TILE_ROWS, inline
 
 Tile = Any
 
@@ -95,7 +95,7 @@ def add_two_terms(
         starts = _row_starts(builder, at, stride, len(tile))
         if codegen.is_bf16(panel):
             pairs = codegen.read(builder, panel_data, panel_at, ir.VectorType(I32, lanes))
-            if codegen.is_bf16(left) and HAS_BF16_DOT:
+            if codegen.is_bf16(left):
                 factors = [codegen.read(builder, data, start, I32) for start in starts]
                 return _add_dots(builder, sums, factors, pairs)
             rights = [codegen.low_bf16(builder, pairs), codegen.high_bf16(builder, pairs)]

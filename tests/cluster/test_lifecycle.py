@@ -1,0 +1,107 @@
+import os
+import re
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from tests.support.needs import program
+from tests.support.server import HOTSTAGE, serving, wait_for
+
+
+def leftovers():
+    return {*Path("/dev/shm").glob("*"), *Path("/tmp").glob("hotstage-*")}
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_several_workers_serve_a_policy_outlive_a_kill_and_leave_nothing_behind(tiny, tmp_path):
+    policy = tmp_path / "policy.yaml"
+    policy.write_text(
+        "model: {id: overridden/by-the-flag, served_name: little, max_context: 400}\n"
+        "workers: {kv_tokens: 2048}\n"
+        "classes: {interactive: {batching: {max_batch_size: 2}}}\n"
+    )
+    before = leftovers()
+    flags = ["--config", policy, "--model", tiny.folder, "--prefill", "2", "--decode", "2"]
+    with serving(tmp_path, *flags, "--device", "cpu") as server, ThreadPoolExecutor(8) as callers:
+
+        def ask(seed):
+            reply = server.client.completions.create(
+                model="little", prompt="Hi", seed=seed, extra_body={"ignore_eos": True}
+            )
+            assert reply.usage.total_tokens == 400
+            return reply.choices[0].text
+
+        workers = server.status()["workers"]
+        assert [worker["role"] for worker in workers] == ["decode"] * 2 + ["prefill"] * 2
+        assert {worker["kv_blocks_total"] for worker in workers} == {128}
+        calm = list(callers.map(ask, range(8)))
+
+        victim = psutil.Process(workers[0]["pid"])
+        victim.suspend()  # So that it surely holds requests when it dies.
+        disturbed = callers.map(ask, range(8))
+        wait_for(lambda: server.status()["kv_transfers"] > 8)
+        victim.kill()
+        assert list(disturbed) == calm
+        wait_for(lambda: f"Lost {workers[0]['id']}" in server.output)
+        wait_for(lambda: len(server.status()["workers"]) == 4)
+        assert list(callers.map(ask, range(8))) == calm
+        wait_for(lambda: server.total("kv_blocks_used") == 0)
+
+        processes = server.process.children(recursive=True)
+        assert server.press_ctrl_c() == 0
+    assert not [process for process in processes if is_alive(process)]
+    assert leftovers() <= before
+    assert list((tmp_path / "state/logs").iterdir())
+
+
+def test_with_the_model_cached_nothing_beyond_loopback_is_contacted(smollm, tmp_path):
+    trace = tmp_path / "trace.txt"
+    strace = [program("strace"), "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", trace]
+    with serving(tmp_path, "--device", "cpu", under=strace) as server:
+        assert server.client.completions.create(model=server.model, prompt="Hi", max_tokens=2).usage
+        server.process.children()[0].terminate()
+        assert server.process.wait(60) == 0
+
+    calls = trace.read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(.+?)"', calls))
+    assert "127.0.0.1" in addresses
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert "htons(53)" not in calls  # No name was looked up either.
+    assert "Traceback" not in server.output
+
+
+def test_ctrl_c_while_ray_is_starting_leaves_nothing_behind(tiny, tmp_path):
+    before = leftovers()
+    flags = ["--model", tiny.folder, "--port", "0", "--grpc-port", "0", "--state-dir", tmp_path]
+    with psutil.Popen(
+        [*HOTSTAGE, "serve", *flags], stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as launcher:
+        wait_for(lambda: len(launcher.children()) >= 3)
+        os.killpg(launcher.pid, signal.SIGINT)
+        assert "Traceback" not in launcher.stderr.read()
+        assert launcher.wait(60) == 0
+    assert not [p for p in psutil.process_iter() if is_alive(p) and in_session(p, launcher.pid)]
+    assert leftovers() <= before
+
+
+def in_session(process, session):
+    try:
+        return os.getsid(process.pid) == session
+    except ProcessLookupError:
+        return False
+
+
+def test_chat_with_no_server_says_how_to_start_one():
+    command = [*HOTSTAGE, "chat", "Hello", "--url", "127.0.0.1:1"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: No answer from http://127.0.0.1:1. Start `hotstage")

@@ -1,0 +1,50 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.errors import SetupError
+from hotstage.launch import hub
+from hotstage.launch.prepare import fetch_weights
+from hotstage.policy.types import Model
+from tests.support.models import save_tiny_model
+from tests.support.needs import lacking
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    save_tiny_model(folder)
+    return open_checkpoint(folder, "tiny")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    try:
+        checkpoint = hub.find_model(Model())
+        fetch_weights(checkpoint)
+    except SetupError as error:
+        lacking(f"the default model: {error}")
+    return checkpoint
+
+
+@pytest.fixture(scope="session")
+def mt_bench():
+    """Twenty first turns, from all eight categories."""
+    folder = os.environ.get("HOTSTAGE_TEST_DATA")
+    if not folder:
+        lacking("HOTSTAGE_TEST_DATA, a folder that holds prompts/mt_bench_question.jsonl")
+    lines = Path(folder, "prompts/mt_bench_question.jsonl").read_text().splitlines()
+    return [json.loads(line)["turns"][0] for line in lines[::4]]

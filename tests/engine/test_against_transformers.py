@@ -1,0 +1,56 @@
+import json
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from hotstage.engine.checkpoint import open_checkpoint
+from tests.support.models import Scorer, logits_of, mean_kl, save_tiny_model
+
+TEXT = random.Random(0).choices(range(259), k=150)
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+SHAPES = {
+    "odd sizes": {},
+    "tied head": {"tie_word_embeddings": True},
+    "no grouping": {"num_key_value_heads": 6},
+    "a group larger than a tile": {"num_attention_heads": 9, "num_key_value_heads": 1},
+    "heads wider than hidden": {"head_dim": 48},
+    "llama 3 rope": {"rope_parameters": LLAMA_3_ROPE},
+    "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
+}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_float32_logits_match(tmp_path, backend, shape):
+    model = save_tiny_model(tmp_path, **SHAPES[shape])
+    ours = Scorer(open_checkpoint(tmp_path, shape), backend=backend, dtype="float32")
+    torch.testing.assert_close(ours(TEXT), logits_of(model, TEXT), atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("backend", "allowance"), [("cpu", 1.0), ("reference", 1.5)])
+def test_bfloat16_is_as_close_to_float32_as_transformers_own(tiny, backend, allowance):
+    true, theirs = (
+        logits_of(AutoModelForCausalLM.from_pretrained(tiny.folder, dtype=dtype), TEXT)
+        for dtype in ("float32", "bfloat16")
+    )
+    ours = Scorer(tiny, backend=backend)(TEXT)
+    assert 0 < mean_kl(true, ours) <= allowance * mean_kl(true, theirs)
+
+
+def test_rope_settings_saved_by_transformers_4_read_the_same(tmp_path):
+    save_tiny_model(tmp_path, rope_parameters=dict(LLAMA_3_ROPE))
+    new = open_checkpoint(tmp_path, "new").architecture
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert open_checkpoint(tmp_path, "old").architecture == new

@@ -1,0 +1,121 @@
+"""A request gets the same bits however it is served. Real kernels run under the real cores."""
+
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hotstage.engine.engine import load_engine
+from hotstage.policy.types import INTERACTIVE, Batching
+from hotstage.protos.worker_pb2 import Sampling
+from hotstage.router.text import Text
+from hotstage.sim.cluster import SimCluster
+from tests.support.models import engine_settings
+
+
+def cluster_of(checkpoint, placement, chunk_tokens, seed=0, **engine):
+    def make_engine(role):
+        loaded = load_engine(checkpoint, engine_settings(**engine))
+        loaded.kv.data[:] = 0xFF  # NaNs, which spoil any answer that reads a slot it should not.
+        return loaded
+
+    return SimCluster(
+        prefill=1 if placement == "split" else 0,
+        placement=placement,
+        classes={INTERACTIVE: Batching(max_batch_tokens=chunk_tokens)},
+        make_engine=make_engine,
+        seed=seed,
+    )
+
+
+def serve(cluster, requests):
+    callers = [cluster.submit(**request) for request in requests]
+    cluster.run_until_idle()
+    cluster.assert_no_leaks()
+    return [bits_of(caller) for caller in callers]
+
+
+def serve_alone(checkpoint, requests, **engine):
+    cluster = cluster_of(checkpoint, "colocated", chunk_tokens=512, **engine)
+    return [serve(cluster, [request])[0] for request in requests]
+
+
+def bits_of(caller):
+    assert caller.outcome == "length"
+    assert np.isfinite([token.logprob for token in caller.tokens]).all()
+    return [(t.id, t.logprob, list(t.top_ids), list(t.top_logprobs)) for t in caller.tokens]
+
+
+def random_sampling(rng):
+    return Sampling(
+        temperature=rng.choice([0, 0.7, 1.3]),
+        top_p=rng.choice([1, 0.9]),
+        top_k=rng.choice([0, 40]),
+        seed=rng.getrandbits(64),
+        logprobs=3,
+    )
+
+
+def random_requests(rng, count):
+    return [
+        {
+            "prompt_ids": rng.choices(range(259), k=rng.randint(1, 90)),
+            "max_tokens": rng.randint(1, 50),
+            "sampling": random_sampling(rng),
+        }
+        for _ in range(count)
+    ]
+
+
+@settings(max_examples=30)
+@given(
+    seed=st.integers(0, 2**32),
+    dtype=st.sampled_from(["bfloat16", "float32"]),
+    crowd=st.sampled_from([32, 7, 2]),
+    placement=st.sampled_from(["split", "colocated"]),
+    chunk_tokens=st.integers(1, 200),
+    threads=st.integers(1, 4),
+    kv_blocks=st.sampled_from([9, 24, 512]),
+)
+def test_any_way_of_serving_gives_the_same_bits(
+    tiny, seed, dtype, crowd, placement, chunk_tokens, threads, kv_blocks
+):
+    requests = random_requests(random.Random(seed), crowd)
+    cluster = cluster_of(
+        tiny, placement, chunk_tokens, seed, dtype=dtype, threads=threads, kv_blocks=kv_blocks
+    )
+    assert serve(cluster, requests) == serve_alone(tiny, requests, dtype=dtype)
+
+
+@pytest.mark.parametrize("placement", ["split", "colocated"])
+def test_preemption_changes_no_bit(tiny, placement):
+    requests = [request | {"max_tokens": 120} for request in random_requests(random.Random(1), 8)]
+    cluster = cluster_of(tiny, placement, chunk_tokens=37, threads=3, kv_blocks=24)
+    assert serve(cluster, requests) == serve_alone(tiny, requests)
+    assert cluster.decode[0].core.scheduler.load().preemptions > 0
+
+
+def test_the_real_model_is_exact_in_a_crowd_split_chunked_threaded_and_preempted(smollm):
+    rng, text = random.Random(0), Text(smollm.folder, None)
+    requests = [
+        {
+            "prompt_ids": text.encode_prompt(
+                f"Fact {number} about the {'deep ' * (number % 9)}sea"
+            ),
+            "max_tokens": 44,
+            "sampling": random_sampling(rng),
+        }
+        for number in range(32)
+    ]
+    cluster = cluster_of(smollm, "split", chunk_tokens=53, threads=2, kv_blocks=100)
+    crowded = serve(cluster, requests)
+
+    decoder = cluster.decode[0]
+    assert max(len(step.spans) for step in decoder.steps) == 32
+    assert decoder.core.scheduler.load().preemptions > 0
+    assert cluster.router.transfers.total() == 32
+    watched = [0, 15, 30, 31]  # The youngest are the ones preempted.
+    alone = serve_alone(smollm, [requests[index] for index in watched])
+    assert [crowded[index] for index in watched] == alone

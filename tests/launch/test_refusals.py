@@ -1,0 +1,128 @@
+"""`hotstage serve` ends with one line, and before any weight is downloaded."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.hub import local_hub
+from tests.support.server import HOTSTAGE
+
+PREPARE = """
+from hotstage.launch.options import Options
+from hotstage.launch.prepare import prepare
+settings = prepare(Options(model="some/model", port=0, grpc_port=0))
+print(*sorted(file.name for file in settings.checkpoint.folder.iterdir()))
+"""
+
+
+@pytest.fixture
+def model(tiny, tmp_path):
+    return shutil.copytree(tiny.folder, tmp_path / "model")
+
+
+@pytest.fixture
+def hub(model):
+    with local_hub(model) as hub:
+        yield hub
+
+
+@pytest.fixture
+def run(hub, tmp_path):
+    environment = os.environ | {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HOME": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": "0",
+    }
+    return lambda *command: subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=120
+    )
+
+
+@pytest.fixture
+def refusal(run, hub, tmp_path):
+    def refusal(*flags):
+        ports = ["--port", "0", "--grpc-port", "0"]
+        result = run(*HOTSTAGE, "serve", *ports, "--state-dir", tmp_path / "state", *flags)
+        assert (result.returncode, result.stdout) == (1, "")
+        assert not [path for path in hub.asked if path.endswith(".safetensors")]
+        (line,) = result.stderr.splitlines()
+        return line
+
+    return refusal
+
+
+def edit_config(model, **changes):
+    path = model / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_port_in_use(refusal, flag):
+    with socket.create_server(("127.0.0.1", 0)) as occupant:
+        port = occupant.getsockname()[1]
+        line = refusal(flag, str(port))
+    assert line == f"error: Port {port} is in use. Stop what is using it, or give another {flag}."
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("some/unknown", "Check its spelling"),
+        ("./no/such/folder", "neither a folder nor a model on the hub"),
+        ("some/gated", "is gated. Accept its terms"),
+    ],
+)
+def test_a_model_that_cannot_be_had(refusal, name, message):
+    assert message in refusal("--model", name)
+
+
+def test_an_unknown_revision(refusal, tmp_path):
+    (tmp_path / "policy.yaml").write_text("model: {id: some/model, revision: no-such-revision}")
+    assert "Correct model.revision" in refusal("--config", tmp_path / "policy.yaml")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "uses the architecture 'mamba'"),
+        ({"quantization_config": {"bits": 4}}, "uses quantized weights"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "uses the rope scaling 'yarn'"),
+        ({"hidden_size": 60_000, "intermediate_size": 10**7}, "choose a smaller model"),
+    ],
+)
+def test_a_model_that_cannot_run(refusal, model, changes, message):
+    edit_config(model, **changes)
+    assert message in refusal("--model", "some/model")
+
+
+def test_weights_that_do_not_match_the_config(refusal, model):
+    edit_config(model, num_hidden_layers=4)
+    assert "lacks the weight model.layers.3." in refusal("--model", model)
+
+
+def test_a_weights_file_cut_short(refusal, model):
+    shard = next(model.glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-10])
+    assert f"Cannot read {shard.name}" in refusal("--model", model)
+
+
+def test_a_broken_chat_template(refusal, tmp_path):
+    (tmp_path / "policy.yaml").write_text("model: {id: some/model, chat_template: '{% for %}'}")
+    assert "model.chat_template fails" in refusal("--config", tmp_path / "policy.yaml")
+
+
+def test_shards_are_downloaded_once_and_the_hub_is_then_left_alone(run, hub, model):
+    (model / "pytorch_model.bin").write_text("not wanted")
+    first = run(sys.executable, "-c", PREPARE)
+    assert set(first.stdout.split()) == {f.name for f in model.iterdir()} - {"pytorch_model.bin"}
+    assert first.stdout.count(".safetensors ") > 1
+    assert "Downloading the weights" in first.stderr
+
+    hub.asked.clear()
+    assert run(sys.executable, "-c", PREPARE).stdout == first.stdout
+    assert hub.asked == []

@@ -1,0 +1,114 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from hotstage.router.request import ApiError
+from hotstage.router.text import Text
+from tests.support.models import BOS
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def text(tiny):
+    return Text(tiny.folder, None)
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    pieces = ["<unk>", "▁Hello", "▁world", "s", "▁stop", "ping", "<0xC3>", "<0xA9>"]
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return Text(folder, None)
+
+
+def stream(detokenizer, token_ids):
+    pieces = []
+    for token_id in token_ids:
+        pieces.append(detokenizer.push(token_id))
+        if detokenizer.stopped:
+            return pieces
+    return [*pieces, detokenizer.flush()]
+
+
+def ids_of(text, string):
+    return text.encode_prompt(string)[1:]
+
+
+def test_a_character_split_over_tokens_comes_out_whole(text):
+    assert stream(text.detokenizer([], []), ids_of(text, "a😸b")) == [
+        "a",
+        "",
+        "",
+        "",
+        "😸",
+        "b",
+        "",
+    ]
+
+
+def test_an_answer_cut_inside_a_character_ends_with_a_replacement_mark(text):
+    assert "".join(stream(text.detokenizer([], []), ids_of(text, "a😸")[:-1])) == "a\ufffd"
+
+
+def test_text_is_held_back_only_while_it_could_be_a_stop_string(text):
+    pieces = stream(text.detokenizer(["END"], []), ids_of(text, "xENy EN"))
+    assert pieces == ["x", "", "", "ENy", " ", "", "", "EN"]
+
+
+@given(st.text("ab😸", max_size=20), st.lists(st.text("ab😸", min_size=1, max_size=4), max_size=3))
+def test_the_stream_is_the_text_up_to_the_first_stop_string_completed(text, answer, stops):
+    expected = answer
+    for end in range(len(answer) + 1):
+        if starts := [answer[:end].index(stop) for stop in stops if stop in answer[:end]]:
+            expected = answer[: min(starts)]
+            break
+    assert "".join(stream(text.detokenizer(stops, []), ids_of(text, answer))) == expected
+
+
+def test_a_stop_string_may_end_inside_a_token(sentencepiece):
+    assert "".join(stream(sentencepiece.detokenizer(["oppi"], []), [1, 4, 5, 2])) == "Hello st"
+
+
+def test_a_completion_keeps_its_leading_space_and_a_chat_does_not(sentencepiece):
+    assert "".join(stream(sentencepiece.detokenizer([], continues=[1]), [2, 3])) == " worlds"
+    assert "".join(stream(sentencepiece.detokenizer([], continues=[]), [2, 3])) == "worlds"
+
+
+def test_none_of_the_prompt_leaks_into_a_completion(text):
+    for prompt in (ids_of(text, "a😸"), ids_of(text, "😸ab"), ids_of(text, "a😸")[:-1], [BOS]):
+        assert "".join(stream(text.detokenizer([], prompt), ids_of(text, " ok"))) == " ok"
+
+
+def test_tokens_know_their_bytes(text, sentencepiece):
+    assert b"".join(map(text.token_bytes, text.encode_prompt(" é"))) == "<s> é".encode()
+    assert b"".join(map(sentencepiece.token_bytes, [2, 6, 7])) == " worldé".encode()
+
+
+def test_a_chat_has_the_ids_that_transformers_gives_it_with_one_bos(tiny, text):
+    tokenizer = AutoTokenizer.from_pretrained(tiny.folder)
+    expected = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    assert text.encode_chat(HELLO) == expected
+    assert expected.count(BOS) == 1
+
+
+def test_the_policys_template_replaces_the_models(tiny, text):
+    own = Text(tiny.folder, "Q: {{ messages[0].content }}")
+    assert own.encode_chat(HELLO) == ids_of(text, "Q: Hello")
+
+
+def test_a_model_with_no_template_says_what_to_do(sentencepiece):
+    with pytest.raises(ApiError, match=r"model\.chat_template"):
+        sentencepiece.encode_chat(HELLO)

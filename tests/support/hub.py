@@ -1,0 +1,55 @@
+"""A model hub on loopback that serves one folder under any name, and notes what it was asked."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "1" * 40
+
+
+@contextlib.contextmanager
+def local_hub(folder):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = self.path.partition("?")[0]
+            server.asked.append(path)
+            files = [
+                {"type": "file", "path": f.name, "size": f.stat().st_size} for f in folder.iterdir()
+            ]
+            if "/unknown" in path:
+                self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+            elif "/no-such-revision" in path:
+                self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+            elif "/gated/resolve/" in path:  # As on the real hub, only its listing is public.
+                self.answer(401, b"{}", {"X-Error-Code": "GatedRepo"})
+            elif "/resolve/" in path:
+                content = (folder / path.rpartition("/")[2]).read_bytes()
+                etag = hashlib.sha1(content).hexdigest()
+                self.answer(200, content, {"X-Repo-Commit": COMMIT, "ETag": f'"{etag}"'})
+            elif "/tree/" in path:
+                self.answer(200, json.dumps([file | {"oid": "0"} for file in files]).encode(), {})
+            else:
+                siblings = [{"rfilename": file["path"]} for file in files]
+                info = {"id": "some/model", "sha": COMMIT, "siblings": siblings}
+                self.answer(200, json.dumps(info).encode(), {})
+
+        do_HEAD = do_GET  # noqa: N815
+
+        def answer(self, status, content, headers):
+            self.send_response(status)
+            for name, value in {**headers, "Content-Length": len(content)}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(content)
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked = []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()

@@ -1,0 +1,98 @@
+"""A cluster without Ray: the real loops, sockets and front ends, on the test's event loop."""
+
+import asyncio
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import aiohttp
+import grpc
+
+from hotstage.engine.engine import load_engine
+from hotstage.launch.options import Options
+from hotstage.launch.prepare import prepare
+from hotstage.protos.inference_pb2_grpc import InferenceStub
+from hotstage.router.front_ends import open_front_ends
+from hotstage.router.loop import Router
+from hotstage.worker.loop import Worker
+
+PATIENCE_S = 60
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE_S):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+class GatedEngine:
+    """A real engine whose steps a test can hold back, or break."""
+
+    def __init__(self, engine):
+        self.kv, self.exact, self.fingerprint = engine.kv, engine.exact, engine.fingerprint
+        self.submitted = 0
+        self.fault = None
+        self.gate = threading.Event()
+        self.gate.set()
+        self._engine = engine
+        self._thread = ThreadPoolExecutor(max_workers=1)
+
+    def submit(self, step, on_layers):
+        self.submitted += 1
+        return self._thread.submit(self._run, step, on_layers)
+
+    def _run(self, step, on_layers):
+        self.gate.wait(PATIENCE_S)
+        if self.fault:
+            raise self.fault
+        return self._engine.submit(step, on_layers).result()
+
+
+class LocalCluster:
+    def __init__(self, settings):
+        self.router = Router(settings)
+        self.url = f"http://127.0.0.1:{settings.port}"
+        self.engines = {}
+        self.workers = {}
+        self.http = aiohttp.ClientSession(self.url)
+        self.channel = grpc.aio.insecure_channel(f"127.0.0.1:{settings.grpc_port}")
+        self.grpc = InferenceStub(self.channel)
+
+    async def get(self, path):
+        async with self.http.get(path) as response:
+            return await response.json()
+
+    async def post(self, path, body, **options):
+        async with self.http.post(path, json=body, **options) as response:
+            return response.status, await response.json()
+
+    def holds_nothing(self):
+        cores = [worker.core for worker in self.workers.values() if not worker.failure]
+        records = self.router.core.workers.values()
+        return not (
+            self.router.core.entries
+            or any(record.load.kv_blocks_used or record.placed for record in records)
+            or any(core.pool.used or core.scheduler.sequences for core in cores)
+        )
+
+
+@contextlib.asynccontextmanager
+async def local_cluster(checkpoint, wrap=lambda engine: engine, kv_blocks=128, **options):
+    """Ends with a leak audit."""
+    model = str(checkpoint.folder)
+    settings = prepare(Options(model=model, port=0, grpc_port=0, device="cpu", **options))
+    cluster = LocalCluster(replace(settings, served_name="tiny"))
+    async with cluster.http, cluster.channel, contextlib.AsyncExitStack() as stack:
+        await stack.enter_async_context(open_front_ends(cluster.router))
+        for role, pool in settings.pools.items():
+            engine = load_engine(checkpoint, replace(pool.engine, kv_blocks=kv_blocks, threads=1))
+            engine = cluster.engines[role] = GatedEngine(wrap(engine))
+            worker = cluster.workers[role] = Worker(engine)
+            await worker.start(role, "127.0.0.1", settings.policy.classes)
+            stack.push_async_callback(worker.stop)
+            stack.callback(engine.gate.set)
+            cluster.router.link_to(worker.link_address)
+        await until(lambda: len(cluster.router.core.workers) == len(settings.pools))
+        yield cluster
+        await until(cluster.holds_nothing)

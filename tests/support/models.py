@@ -1,0 +1,92 @@
+"""Small random models, and engines for them."""
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from hotstage.core.blocks import blocks_for
+from hotstage.core.step import Span
+from hotstage.engine.batch import flatten
+from hotstage.engine.engine import load_backend
+from hotstage.engine.interface import EngineSettings
+from hotstage.engine.model import describe
+from hotstage.protos.worker_pb2 import Sampling
+
+BOS, EOS, SECOND_EOS = 256, 257, 258
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}"
+    "{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
+)
+# No size is a multiple of a vector's, and the weights are large enough for attention to matter.
+TINY = {
+    "hidden_size": 72,
+    "intermediate_size": 101,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "vocab_size": 259,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "bos_token_id": BOS,
+    "eos_token_id": [EOS, SECOND_EOS],
+}
+
+
+def save_tiny_model(folder, **changes):
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**TINY | changes))
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data.uniform_(0.5, 1.5)
+    model.save_pretrained(folder, max_shard_size="200KB")
+    _byte_tokenizer().save_pretrained(folder)
+    return model
+
+
+def _byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>", "<end>"])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def engine_settings(**changes):
+    defaults = {"backend": "cpu", "device": "cpu", "dtype": "bfloat16", "threads": 1}
+    return EngineSettings(**defaults | {"kv_blocks": 256, "max_context": 512} | changes)
+
+
+class Scorer:
+    """The logits after every token of a text, from one of our back ends."""
+
+    def __init__(self, checkpoint, **settings):
+        self.backend = load_backend(checkpoint, engine_settings(**settings))
+        self._ops = range(len(describe(checkpoint.architecture)))
+
+    def __call__(self, token_ids):
+        blocks = list(reversed(range(blocks_for(len(token_ids)))))
+        spans = [
+            Span(start=position, token_ids=[token_id], blocks=blocks, sampling=Sampling())
+            for position, token_id in enumerate(token_ids)
+        ]
+        self.backend.begin(flatten(spans, []))
+        self.backend.run(self._ops)
+        return torch.from_numpy(np.array(self.backend.logits()))
+
+
+def logits_of(model, token_ids):
+    with torch.no_grad():
+        return model(torch.tensor([token_ids])).logits[0].float()
+
+
+def mean_kl(true_logits, logits):
+    true, other = true_logits.double().log_softmax(1), logits.double().log_softmax(1)
+    return float((true.exp() * (true - other)).sum(1).mean())

@@ -1,0 +1,15 @@
+"""What a test needs from outside the project."""
+
+import os
+import shutil
+
+import pytest
+
+
+def lacking(what):
+    """Skip the test, or fail it where everything is meant to be at hand."""
+    (pytest.fail if os.environ.get("HOTSTAGE_TEST_NO_SKIPS") else pytest.skip)(f"needs {what}")
+
+
+def program(name):
+    return shutil.which(name) or lacking(f"the program {name}")

@@ -1,0 +1,37 @@
+"""Helpers for stories told on a SimCluster."""
+
+from hotstage.sim.toy import ToyEngine, next_token
+
+
+def prompt(length, first=0):
+    return list(range(first, first + length))
+
+
+def pools(blocks=256, **by_role):
+    return lambda role: ToyEngine(by_role.get(role, blocks))
+
+
+def right_answer(caller):
+    tokens = list(caller.request.prompt_ids)
+    for _ in range(caller.request.max_tokens):
+        tokens.append(next_token(tokens))
+    return tokens[len(caller.request.prompt_ids) :]
+
+
+def finish(cluster):
+    """Run to the end, then audit: nothing is held, and every token is the right one."""
+    cluster.run_until_idle()
+    cluster.assert_no_leaks()
+    for caller in cluster.callers.values():
+        answer = right_answer(caller)
+        assert caller.token_ids == answer[: len(caller.tokens)]
+        assert caller.outcome != "length" or caller.token_ids == answer
+
+
+def stage_of(caller, worker):
+    sequences = worker.core.scheduler.sequences.values()
+    return next((s.stage for s in sequences if s.key.request_id == caller.request.id), None)
+
+
+def tokens_in(step):
+    return sum(len(span.token_ids) or 1 for span in step.spans)

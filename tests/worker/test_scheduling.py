@@ -1,0 +1,151 @@
+import pytest
+
+from hotstage.core.sequence import Stage
+from hotstage.policy.types import BATCH, INTERACTIVE, Batching
+from hotstage.sim.cluster import SimCluster
+from hotstage.worker import scheduler
+from tests.support.scenarios import finish, pools, prompt, stage_of, tokens_in
+
+LONG_WAIT = Batching(max_batch_size=4, max_wait_s=5.0)
+
+
+def lanes(interactive=None, batch=None):
+    return {INTERACTIVE: interactive or Batching(), BATCH: batch or Batching()}
+
+
+def colocated(**settings):
+    return SimCluster(prefill=0, placement="colocated", **settings)
+
+
+def test_a_long_prompt_is_computed_in_chunks_with_logits_for_the_last_only():
+    cluster = SimCluster(classes=lanes(Batching(max_batch_tokens=40)))
+    cluster.submit(prompt(100))
+    finish(cluster)
+    steps = cluster.prefill[0].steps
+    assert [tokens_in(step) for step in steps] == [40, 40, 20]
+    assert [step.spans[0].sampling is not None for step in steps] == [False, False, True]
+
+
+def test_an_answer_goes_on_at_every_step_while_a_long_prompt_is_chunked():
+    cluster = colocated(classes=lanes(Batching(max_batch_tokens=32)))
+    talker = cluster.submit(prompt(5), max_tokens=40)
+    cluster.run_until(lambda: talker.tokens)
+    cluster.submit(prompt(300), max_tokens=1)
+    finish(cluster)
+    steps = cluster.decode[0].steps
+    assert len(steps) == 40
+    assert max(map(tokens_in, steps)) == 32
+
+
+def test_a_newcomer_joins_a_running_batch():
+    cluster = SimCluster()
+    first = cluster.submit(prompt(5), max_tokens=60)
+    cluster.run_until(lambda: len(first.tokens) == 10)
+    second = cluster.submit(prompt(5, first=9), max_tokens=5)
+    finish(cluster)
+    assert second.times[-1] < first.times[-1]
+
+
+def test_the_next_step_is_submitted_while_one_runs_and_none_is_wasted_at_the_limit():
+    cluster = colocated()
+    cluster.submit(prompt(5), max_tokens=10)
+    cluster.run_until(lambda: cluster.decode[0].steps)
+    assert len(cluster.decode[0].core.scheduler.in_flight) == 2
+    finish(cluster)
+    assert len(cluster.decode[0].steps) == 10
+
+
+@pytest.mark.parametrize("limit", ["max_batch_size", "max_batch_tokens"])
+def test_each_class_decodes_within_its_own_limit_in_a_shared_step(limit):
+    cluster = SimCluster(classes=lanes(Batching(**{limit: 2}), Batching(**{limit: 5})))
+    for number in range(8):
+        for traffic_class in (INTERACTIVE, BATCH):
+            cluster.submit(prompt(3, number), max_tokens=30, traffic_class=traffic_class)
+    in_flight = cluster.decode[0].core.scheduler.in_flight
+    seen = set()
+
+    def note_steps():
+        for step in in_flight:
+            classes = [sequence.traffic_class for sequence, _ in step]
+            seen.add((classes.count(INTERACTIVE), classes.count(BATCH)))
+        return cluster.clock.is_idle
+
+    cluster.run_until(note_steps)
+    finish(cluster)
+    assert (2, 5) in seen
+    assert all(interactive <= 2 and batch <= 5 for interactive, batch in seen)
+
+
+def test_a_lone_request_waits_out_its_window_once():
+    cluster = SimCluster(classes=lanes(batch=LONG_WAIT))
+    caller = cluster.submit(prompt(5), traffic_class=BATCH)
+    finish(cluster)
+    assert caller.times[0] < 0.1  # The prefill worker does not wait.
+    assert 5.0 < caller.times[1] < caller.times[-1] < 5.2
+
+
+def test_a_full_lane_starts_at_once():
+    cluster = SimCluster(classes=lanes(batch=LONG_WAIT))
+    callers = [cluster.submit(prompt(5, first), traffic_class=BATCH) for first in range(4)]
+    finish(cluster)
+    assert all(caller.times[-1] < 0.5 for caller in callers)
+    assert len(cluster.decode[0].steps[0].spans) == 4
+
+
+def test_a_window_delays_no_other_class_and_its_lane_rides_along():
+    cluster = SimCluster(classes=lanes(batch=LONG_WAIT))
+    waiting = cluster.submit(prompt(5), traffic_class=BATCH)
+    cluster.run_for(1.0)
+    urgent = cluster.submit(prompt(6), max_tokens=2)
+    finish(cluster)
+    assert urgent.times[-1] < 1.1
+    assert 1.0 < waiting.times[1] < waiting.times[-1] < 1.3
+
+
+def test_an_interactive_prompt_does_not_queue_behind_batch_prompts():
+    cluster = SimCluster(make_engine=pools(prefill=100, decode=2000))
+    backlog = [cluster.submit(prompt(400, first), traffic_class=BATCH) for first in range(20)]
+    cluster.run_for(0.05)
+    urgent = cluster.submit(prompt(20))
+    finish(cluster)
+    assert urgent.times[0] < backlog[2].times[0]
+
+
+def test_when_kv_runs_out_batch_gives_way_and_still_gets_its_answer():
+    cluster = SimCluster(classes=lanes(), make_engine=pools(decode=10))
+    older = cluster.submit(prompt(10), max_tokens=120, traffic_class=BATCH)
+    cluster.run_until(lambda: older.tokens)
+    younger = cluster.submit(prompt(11), max_tokens=120)
+
+    decoder = cluster.decode[0]
+    cluster.run_until(lambda: decoder.core.scheduler.load().preemptions)
+    assert stage_of(older, decoder) is Stage.WAITING
+    assert stage_of(younger, decoder) is Stage.RUNNING
+    finish(cluster)
+    assert older.outcome == younger.outcome == "length"
+    assert decoder.core.scheduler.load().preemptions == 1
+
+
+def test_a_request_that_needs_the_whole_pool_is_not_starved_by_small_ones():
+    cluster = colocated(make_engine=pools(8))
+    cluster.submit(prompt(5), max_tokens=20)
+    large = cluster.submit(prompt(120), max_tokens=9)
+    small = [cluster.submit(prompt(5, first), max_tokens=20) for first in range(6)]
+    finish(cluster)
+    assert large.times[-1] < small[0].times[0]
+
+
+def test_a_request_larger_than_the_pool_fails_alone():
+    cluster = colocated(make_engine=pools(4))
+    large, small = cluster.submit(prompt(100)), cluster.submit(prompt(10))
+    finish(cluster)
+    assert (large.outcome, small.outcome) == ("failed", "length")
+    assert "needs 7 KV blocks of 4" in cluster.warnings[0]
+
+
+def test_a_lanes_queue_is_bounded(monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_WAITING", 2)
+    cluster = colocated(classes=lanes(Batching(max_batch_size=1)))
+    callers = [cluster.submit(prompt(5, first), max_tokens=20) for first in range(4)]
+    finish(cluster)
+    assert [caller.outcome for caller in callers] == ["length"] * 3 + ["failed"]
