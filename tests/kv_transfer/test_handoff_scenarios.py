@@ -71,7 +71,8 @@ def test_a_request_that_stops_at_its_first_token_commits_nothing(how, seed):
     finish(cluster)
     assert (caller.text, caller.outcome) == ("", "stop")
     assert cluster.fabric.transfers
-    assert not (cluster.router.transfers or cluster.decode[0].steps or cluster.warnings)
+    assert not cluster.router.transfers
+    assert cluster.decode[0].steps == cluster.warnings == []
 
 
 def test_blocks_outlive_a_cancel_until_the_step_and_the_copy_have_ended():

@@ -113,12 +113,12 @@ async def test_without_max_tokens_an_answer_may_fill_the_context(cluster):
 
 async def test_chat_logprobs_describe_every_token(client):
     reply = await client.chat.completions.create(
-        model="tiny", messages=HELLO, max_tokens=9, temperature=0, logprobs=True, top_logprobs=4
+        model="tiny", messages=HELLO, temperature=0, logprobs=True, top_logprobs=4
     )
     entries = reply.choices[0].logprobs.content
     spoken = bytes(byte for entry in entries for byte in entry.bytes)
-    assert spoken.decode(errors="replace") == reply.choices[0].message.content
-    assert len(entries) == 9
+    assert spoken.decode(errors="replace") == reply.choices[0].message.content + "</s>"
+    assert len(entries) == reply.usage.completion_tokens
     for entry in entries:
         ranked = [top.logprob for top in entry.top_logprobs]
         assert ranked == sorted(ranked, reverse=True)
