@@ -50,7 +50,7 @@ def _class_name(name: str) -> str:
 
 
 Duration = Annotated[float, BeforeValidator(_seconds)]
-Count = Annotated[int, Field(gt=0, strict=True)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(str)]  # By way of text, true is no number.
 Text = Annotated[str, StringConstraints(min_length=1)]
 ClassName = Annotated[str, AfterValidator(_class_name)]
 
@@ -139,7 +139,7 @@ def _parse(path: Path) -> Any:
         raise SetupError(f"Cannot read {path}: {error.strerror}. Check --config.") from None
     except MarkedYAMLError as error:
         where = f"{path}, line {error.problem_mark.line + 1}"
-        cure = "Check the colons and quotes, and indent with spaces."
+        cure = "Check the colons and quotes, and use plain spaces, not tabs."
         raise SetupError(f"{where}: not valid YAML: {error.problem}. {cure}") from None
     except YAMLError:
         raise SetupError(f"{path} is not plain text in UTF-8. Save it as UTF-8.") from None

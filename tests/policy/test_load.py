@@ -59,7 +59,7 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
 
 
 def test_json_reads_the_same(load):
-    assert load('{"model": {"max_context": 64}}') == load("model:\n  max_context: 64")
+    assert load('{"model": {"max_context": "64"}}') == load("model:\n  max_context: 64")
 
 
 def test_a_template_is_given_in_place_or_in_a_file_beside_the_policy(load, tmp_path):
@@ -83,6 +83,8 @@ def test_a_template_is_given_in_place_or_in_a_file_beside_the_policy(load, tmp_p
             "line 3: classes.batch.batching.max_batch_size: Input should be greater than 0",
         ),
         ("classes:\n  My Class: {}", "line 2: classes.My Class: a class's name"),
+        ("workers: {kv_tokens: true}", "workers.kv_tokens: Input should be a valid integer"),
+        ("workers: {kv_tokens: 15}", "workers.kv_tokens: Input should be greater than or equal"),
         ("- model", "line 1: the file: expected keys with values"),
         ("model: a\nmodel: b", "line 2: not valid YAML: found duplicate key"),
         ("classes:\n\tbatch: {}", "line 2: not valid YAML"),
