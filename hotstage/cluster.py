@@ -47,6 +47,7 @@ QUIET_RAY = {
 }
 QUIET_SERVE = {"log_level": "ERROR", "enable_access_log": False}
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum. Neither tokens nor KV go through it.
+LOGS_FOLDER = "ray-logs"  # In the state directory. Each run replaces it.
 LINK_TIMEOUT_S = 60.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -76,7 +77,7 @@ def running_cluster(settings: ClusterSettings, state_dir: Path) -> Iterator[None
             router.until_complete.remote().result(timeout_s=LINK_TIMEOUT_S)
         except (RuntimeError, TimeoutError) as error:
             cause = str(error).strip().rpartition("\n")[2]
-            logs = state_dir / "logs"
+            logs = state_dir / LOGS_FOLDER
             raise SetupError(f"The cluster did not start ({cause}). See {logs}.") from None
         yield
 
@@ -84,6 +85,7 @@ def running_cluster(settings: ClusterSettings, state_dir: Path) -> Iterator[None
 @contextlib.contextmanager
 def local_ray(state_dir: Path, cpus: int) -> Iterator[None]:
     """Ray and Serve on loopback. However the block ends, none of their processes is left."""
+    _on_stop_signals(signal.default_int_handler)
     # Not under the state directory: Ray's socket paths would exceed the 104 bytes allowed.
     with tempfile.TemporaryDirectory(prefix="hotstage-", dir="/tmp") as scratch:
         os.environ.update(_environment(state_dir, scratch))
@@ -101,17 +103,14 @@ def local_ray(state_dir: Path, cpus: int) -> Iterator[None]:
                 _temp_dir=scratch,
             )
             serve.start(proxy_location="Disabled", logging_config=QUIET_SERVE)
-            _interrupt_on_stop_signals()  # Ray has put in a handler of its own.
+            _on_stop_signals(signal.default_int_handler)  # In place of Ray's own handler.
             yield
         finally:
-            for stop_signal in STOP_SIGNALS:
-                signal.signal(
-                    stop_signal, signal.SIG_IGN
-                )  # A second Ctrl-C must not cut this short.
+            _on_stop_signals(signal.SIG_IGN)  # A second Ctrl-C must not cut this short.
             descendants = psutil.Process().children(recursive=True)
             ray.shutdown()
             _end(descendants)
-            _keep_logs(Path(scratch, "session_latest", "logs"), state_dir / "logs")
+            _keep_logs(Path(scratch, "session_latest", "logs"), state_dir / LOGS_FOLDER)
 
 
 def _application(settings: ClusterSettings) -> Any:
@@ -152,9 +151,9 @@ def _environment(state_dir: Path, scratch: str) -> dict[str, str]:
     return TUNING | QUIET_RAY | KEEP_RAY_LOCAL | private_folders | token
 
 
-def _interrupt_on_stop_signals() -> None:
+def _on_stop_signals(handler: Any) -> None:
     for stop_signal in STOP_SIGNALS:
-        signal.signal(stop_signal, signal.default_int_handler)
+        signal.signal(stop_signal, handler)
 
 
 def _end(processes: list[psutil.Process]) -> None:

@@ -5,7 +5,9 @@ spends several times as much CPU on a message, mostly in waking its threads.
 """
 
 import asyncio
+import contextlib
 import socket
+from collections.abc import AsyncIterator
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -81,3 +83,12 @@ async def connect(host: str, port: int) -> Connection:
             return Connection(*await asyncio.open_connection(host, port))
     except OSError as error:
         raise PeerError(f"cannot connect to {host_and_port(host, port)} ({error!r})") from None
+
+
+@contextlib.asynccontextmanager
+async def deadline() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(SILENCE_LIMIT_S):
+            yield
+    except TimeoutError:
+        raise PeerError(f"the peer was silent for {SILENCE_LIMIT_S:g} s") from None

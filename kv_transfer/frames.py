@@ -1,11 +1,6 @@
 """Reading a pull's connection. Every wait has a deadline, which a heartbeat renews."""
 
-import asyncio
-import contextlib
-from collections.abc import AsyncIterator
-
-from hotstage import net
-from hotstage.net import Connection, PeerError
+from hotstage.net import Connection, PeerError, deadline
 from hotstage.protos.worker_pb2 import Frame
 
 
@@ -21,12 +16,3 @@ async def expect(connection: Connection, kind: str) -> Frame:
             raise PeerError(frame.refusal)
         if received is not None:
             raise PeerError(f"expected a {kind} frame and got a {received} frame")
-
-
-@contextlib.asynccontextmanager
-async def deadline() -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(net.SILENCE_LIMIT_S):
-            yield
-    except TimeoutError:
-        raise PeerError(f"the peer was silent for {net.SILENCE_LIMIT_S:g} s") from None

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hotstage.core.sequence import Key
-from hotstage.kv_transfer.frames import deadline, expect
+from hotstage.kv_transfer.frames import expect
 from hotstage.kv_transfer.handoff import (
     HandoffEvent,
     PullFailed,
@@ -23,7 +23,7 @@ from hotstage.kv_transfer.handoff import (
 from hotstage.kv_transfer.layout import Bytes, KVMemory
 from hotstage.kv_transfer.pieces import checksum, layers_of
 from hotstage.kv_transfer.shm import SharedKV
-from hotstage.net import Connection, PeerError, connect
+from hotstage.net import Connection, PeerError, connect, deadline
 from hotstage.protos.worker_pb2 import Frame, Offer, Piece, PullRequest
 
 # A mapping is costly to make, but keeps a holder's memory alive even after that holder has died.
@@ -72,7 +72,9 @@ class Puller:
                 data = await self._fetch(piece, connection, shared)
                 self._kv.write(layers_of(piece), blocks[columns], data)
                 slots[:] = False
-                await asyncio.sleep(0)  # Let steps and other pulls in between pieces.
+                if missing.any():
+                    connection.send(Frame())  # The holder may have sent all, and be waiting.
+                    await asyncio.sleep(0)  # Let steps and other pulls in between pieces.
             connection.send(Frame(copied=True))
             await expect(connection, "confirmed")
         finally:

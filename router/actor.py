@@ -30,14 +30,20 @@ class RouterActor:
 
         self._router = Router(settings)
         self._front_ends = contextlib.AsyncExitStack()
-        await self._front_ends.enter_async_context(open_front_ends(self._router))
-        self._watchers = [asyncio.create_task(self._watch(*pool)) for pool in pools.items()]
+        serving = await self._front_ends.enter_async_context(open_front_ends(self._router))
+        watchers = [asyncio.create_task(self._watch(*pool)) for pool in pools.items()]
+        self._tasks = [serving, *watchers]
         gc.freeze()  # A full collection would walk every library, and stall every stream.
 
     async def until_complete(self) -> None:
         """Returns once every worker is linked."""
         while not all(map(self._is_complete, self._router.settings.pools)):
             await asyncio.sleep(0.02)
+
+    async def check_health(self) -> None:
+        for task in self._tasks:
+            if task.done():
+                raise RuntimeError("A part of the router has stopped.") from task.exception()
 
     async def _watch(self, role: str, pool: DeploymentHandle[Any]) -> None:
         """While a pool is short of workers, ask its replicas where they listen."""

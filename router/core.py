@@ -135,10 +135,10 @@ class RouterCore:
         request, finish_reason = entry.request, token.finish_reason
         entry.output_ids.append(token.id)
         text = "" if finish_reason == "stop" else request.text.push(token.id)
+        if finish_reason and not request.text.stopped:
+            text += request.text.flush()
         if request.text.stopped:
             finish_reason = "stop"
-        elif finish_reason:
-            text += request.text.flush()
         self._actions.append(Output(request.id, token, text, finish_reason))
 
         if finish_reason:

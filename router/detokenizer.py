@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+CONTEXT_LENGTHS = range(4, 8)  # A character is four tokens at most, so one of these starts on one.
+
 
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], context: list[int]) -> None:
@@ -15,16 +17,19 @@ class Detokenizer:
         self.stopped = False
         self._tokenizer = tokenizer
         self._stops = stops
-        self._stream = DecodeStream(skip_special_tokens=True)
-        if context:
-            self._stream.step(tokenizer, context)
+        self._stream = self._stream_after(context)
         self._undecoded: list[int] = []
         self._held = ""
 
     def push(self, token_id: int) -> str:
-        piece: str | None = self._stream.step(self._tokenizer, token_id)
+        self._undecoded.append(token_id)
+        try:
+            piece: str | None = self._stream.step(self._tokenizer, token_id)
+        except Exception:  # tokenizers raises nothing narrower.
+            # SentencePiece spoils a whole run of bytes if one is invalid, even those already sent.
+            piece = self._tokenizer.decode(self._undecoded)
+            self._stream = self._stream_after([token_id])
         if piece is None:
-            self._undecoded.append(token_id)
             return ""
         self._undecoded.clear()
         return self._release(piece) if self._stops else piece
@@ -32,6 +37,16 @@ class Detokenizer:
     def flush(self) -> str:
         text = self._release(self._tokenizer.decode(self._undecoded))
         return text if self.stopped else text + self._held
+
+    def _stream_after(self, context: list[int]) -> DecodeStream:
+        stream = DecodeStream(skip_special_tokens=True)
+        # Start from whole characters, or the context's stray bytes would leak into the text.
+        for length in CONTEXT_LENGTHS:
+            tail = context[-length:]
+            if tail and "\N{REPLACEMENT CHARACTER}" not in self._tokenizer.decode(tail):
+                stream.step(self._tokenizer, tail)
+                break
+        return stream
 
     def _release(self, piece: str) -> str:
         text = self._held + piece

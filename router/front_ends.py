@@ -28,7 +28,8 @@ class _GuestServer(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def open_front_ends(router: Router) -> AsyncIterator[None]:
+async def open_front_ends(router: Router) -> AsyncIterator[asyncio.Task[None]]:
+    """Yields the HTTP server's task, which ends early only if that server fails."""
     host, port, grpc_port = router.settings.host, router.settings.port, router.settings.grpc_port
     grpc_server = grpc.aio.server(options=GRPC_OPTIONS)
     add_InferenceServicer_to_server(InferenceService(router), grpc_server)
@@ -47,7 +48,7 @@ async def open_front_ends(router: Router) -> AsyncIterator[None]:
     http_server = _GuestServer(config)
     serving = asyncio.create_task(http_server.serve(sockets=[listen(host, port)]))
     try:
-        yield
+        yield serving
     finally:
         http_server.should_exit = True
         await grpc_server.stop(grace=None)

@@ -19,7 +19,9 @@ INLINE_CHARACTERS = 1000
 
 class Intake:
     def __init__(self, settings: ClusterSettings) -> None:
-        self.text = Text(settings.checkpoint.folder, settings.policy.model.chat_template)
+        self._far_too_long = 2 * settings.max_context  # Counting a prompt's tokens stops here.
+        template = settings.policy.model.chat_template
+        self.text = Text(settings.checkpoint.folder, template, self._far_too_long)
         self._settings = settings
         eos_ids = {*settings.checkpoint.eos_ids, self.text.eos_id}
         self._eos_ids = tuple(token_id for token_id in eos_ids if token_id is not None)
@@ -73,9 +75,10 @@ class Intake:
             cure = f"That leaves {room} for the answer, not {asked}."
         else:
             return asked or room
+        at_least = "at least " if prompt_tokens >= self._far_too_long else ""
         raise ApiError(
             f"{field}: this model's maximum context length is {context} tokens, and the prompt "
-            f"has {prompt_tokens}. {cure}",
+            f"has {at_least}{prompt_tokens}. {cure}",
             param=field,
             code="context_length_exceeded",
         )

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Mapping
 
-from hotstage.net import Connection, PeerError, connect
+from hotstage.net import Connection, PeerError, connect, deadline
 from hotstage.protos.worker_pb2 import Report
 from hotstage.router.core import RouterCore
 from hotstage.router.events import (
@@ -82,7 +82,8 @@ class Router:
             del self._link_tasks[address]
 
     async def _listen(self, link: Connection) -> None:
-        report = await link.receive(Report)
+        async with deadline():
+            report = await link.receive(Report)
         worker_id = report.identity.id
         self._links[worker_id] = link
         try:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from hotstage.router.request import ApiError
 
 MAX_BODY_BYTES = 8 << 20
+MAX_MESSAGES = 4096
 
 # Fields that we cannot honour, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -118,7 +119,7 @@ class GenerationBody(_Schema):
 
 
 class ChatBody(GenerationBody):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0

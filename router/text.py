@@ -1,5 +1,6 @@
 """The model's tokenizer and chat template."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,11 +14,15 @@ from hotstage.router.detokenizer import Detokenizer
 from hotstage.router.request import ApiError
 
 BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
-CONTEXT_TOKENS = 4  # Enough to hold the prompt's last character.
+FIRST_PREFIX_CHARACTERS = 1 << 16
 
 
 class Text:
-    def __init__(self, folder: Path, chat_template: str | None) -> None:
+    def __init__(
+        self, folder: Path, chat_template: str | None, too_many_tokens: float = math.inf
+    ) -> None:
+        """A text is encoded only in part once that part is known to have too many tokens."""
+        self._too_many_tokens = too_many_tokens
         self._templates = PreTrainedTokenizerFast.from_pretrained(folder)
         self._templates.chat_template = chat_template or self._templates.chat_template
         self._tokenizer: Tokenizer = self._templates.backend_tokenizer
@@ -47,11 +52,7 @@ class Text:
         return self._encode(str(rendered), add_special_tokens=False)  # The template wrote any BOS.
 
     def detokenizer(self, stops: Sequence[str], continues: list[int]) -> Detokenizer:
-        context = continues[-CONTEXT_TOKENS:]
-        # A prompt of token ids may end inside a character, which must not leak into the answer.
-        if self._tokenizer.decode(context).endswith("\N{REPLACEMENT CHARACTER}"):
-            context = []
-        return Detokenizer(self._tokenizer, stops, context)
+        return Detokenizer(self._tokenizer, stops, continues)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token stands for, which may be part of a character."""
@@ -68,8 +69,13 @@ class Text:
         return self.token_bytes(token_id).decode(errors="backslashreplace")
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch call releases the GIL.
-        (encoding,) = self._tokenizer.encode_batch_fast(
-            [text], add_special_tokens=add_special_tokens
-        )
-        return list(encoding.ids)
+        # Megabytes of text would take seconds and gigabytes, so try ever longer prefixes.
+        length = FIRST_PREFIX_CHARACTERS
+        while True:
+            # Unlike `encode`, the batch call releases the GIL.
+            (encoding,) = self._tokenizer.encode_batch_fast(
+                [text[:length]], add_special_tokens=add_special_tokens
+            )
+            if length >= len(text) or len(encoding) >= self._too_many_tokens:
+                return list(encoding.ids)
+            length *= 4

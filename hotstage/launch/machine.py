@@ -13,7 +13,7 @@ CGROUP = Path("/sys/fs/cgroup")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Machine:
     cores: int
-    memory_bytes: int  # Free to use now.
+    memory_bytes: int  # Free now, or the container's limit if that is less.
     gpu_memory_bytes: tuple[int, ...] = ()  # Free on each GPU.
 
 

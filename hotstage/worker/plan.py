@@ -41,11 +41,12 @@ def _plan_lane(lane: Lane) -> list[Chunk]:
     return decodes + plan_chunks(prompts, lane.limits.max_batch_tokens - len(decodes))
 
 
-def plan_admission(lanes: list[Lane], free_blocks: int) -> list[Sequence]:
+def plan_admission(lanes: list[Lane], free_blocks: int, total_blocks: int) -> list[Sequence]:
     """The waiting sequences that get their blocks now."""
     chosen: list[Sequence] = []
     # Leave each sequence a block to grow into, or admitting one would soon preempt another.
     spare_blocks = free_blocks - sum(len(lane.admitted) for lane in lanes)
+    half_pool = total_blocks // 2
     for lane in lanes:
         if not lane.waiting:
             continue
@@ -54,7 +55,9 @@ def plan_admission(lanes: list[Lane], free_blocks: int) -> list[Sequence]:
         for sequence in lane.waiting:
             # A prompt that the next step has no room for would only keep blocks from others.
             is_early = sequence.source is None and backlog >= lane.limits.max_batch_tokens
-            if places == 0 or is_early:
+            # So would offers that queue for a decoder: the lower classes' get half of the pool.
+            is_crowding = sequence.hand_off and lane is not lanes[0] and spare_blocks < half_pool
+            if places == 0 or is_early or is_crowding:
                 break
             if sequence.blocks_to_start > spare_blocks:
                 return chosen  # Skipping ahead would let short prompts starve a long one.

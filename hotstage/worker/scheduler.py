@@ -66,7 +66,7 @@ class Scheduler:
             self._release(sequence)
 
     def admit(self) -> list[Sequence]:
-        admitted = plan_admission(self._by_urgency, self._pool.free)
+        admitted = plan_admission(self._by_urgency, self._pool.free, self._pool.total)
         for sequence in admitted:
             lane = self._lanes[sequence.traffic_class]
             lane.waiting.remove(sequence)
@@ -78,7 +78,7 @@ class Scheduler:
     def next_step(self, now: float) -> Scheduled:
         """The step to submit now. It is empty if there is none."""
         self.due_at = math.inf
-        while len(self.in_flight) < MAX_STEPS_IN_FLIGHT:
+        while self._can_submit():
             plan = plan_step(self._by_urgency)
             if plan.due_at > now:
                 self.due_at = plan.due_at
@@ -104,6 +104,13 @@ class Scheduler:
                     self._release(sequence)
             elif sample is not None:
                 yield sequence, sample
+
+    def _can_submit(self) -> bool:
+        if len(self.in_flight) >= MAX_STEPS_IN_FLIGHT:
+            return False
+        # A step with a prompt in it is long. Planning past it would save little, and would make
+        # an urgent request wait for two such steps.
+        return not any(len(span.token_ids) > 1 for step in self.in_flight for _, span in step)
 
     def _schedule(self, chunks: list[Chunk]) -> Scheduled:
         scheduled = []

@@ -11,8 +11,12 @@ from tests.support.needs import program
 from tests.support.server import HOTSTAGE, serving, wait_for
 
 
-def leftovers():
-    return {*Path("/dev/shm").glob("*"), *Path("/tmp").glob("hotstage-*")}
+def files_of(processes):
+    """Their shared-memory segments and their temporary folder."""
+    mapped = {Path(region.path) for process in processes for region in process.memory_maps()}
+    scratch = Path(processes[0].environ()["TMPDIR"])
+    assert scratch.is_dir()
+    return [scratch, *(path for path in mapped if path.is_relative_to("/dev/shm"))]
 
 
 def is_alive(process):
@@ -29,7 +33,6 @@ def test_several_workers_serve_a_policy_outlive_a_kill_and_leave_nothing_behind(
         "workers: {kv_tokens: 2048}\n"
         "classes: {interactive: {batching: {max_batch_size: 2}}}\n"
     )
-    before = leftovers()
     flags = ["--config", policy, "--model", tiny.folder, "--prefill", "2", "--decode", "2"]
     with serving(tmp_path, *flags, "--device", "cpu") as server, ThreadPoolExecutor(8) as callers:
 
@@ -57,10 +60,11 @@ def test_several_workers_serve_a_policy_outlive_a_kill_and_leave_nothing_behind(
         wait_for(lambda: server.total("kv_blocks_used") == 0)
 
         processes = server.process.children(recursive=True)
+        files = files_of(processes)
         assert server.press_ctrl_c() == 0
     assert not [process for process in processes if is_alive(process)]
-    assert leftovers() <= before
-    assert list((tmp_path / "state/logs").iterdir())
+    assert not [path for path in files if path.exists()]
+    assert list((tmp_path / "state/ray-logs").iterdir())
 
 
 def test_with_the_model_cached_nothing_beyond_loopback_is_contacted(smollm, tmp_path):
@@ -80,17 +84,17 @@ def test_with_the_model_cached_nothing_beyond_loopback_is_contacted(smollm, tmp_
 
 
 def test_ctrl_c_while_ray_is_starting_leaves_nothing_behind(tiny, tmp_path):
-    before = leftovers()
     flags = ["--model", tiny.folder, "--port", "0", "--grpc-port", "0", "--state-dir", tmp_path]
     with psutil.Popen(
         [*HOTSTAGE, "serve", *flags], stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as launcher:
         wait_for(lambda: len(launcher.children()) >= 3)
+        files = files_of(launcher.children()[:1])
         os.killpg(launcher.pid, signal.SIGINT)
         assert "Traceback" not in launcher.stderr.read()
         assert launcher.wait(60) == 0
     assert not [p for p in psutil.process_iter() if is_alive(p) and in_session(p, launcher.pid)]
-    assert leftovers() <= before
+    assert not [path for path in files if path.exists()]
 
 
 def in_session(process, session):

@@ -15,6 +15,7 @@ BAD_FIELDS = [
     (CHAT, {"messages": None}, "messages"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": {"role": "user"}}, "messages"),
+    (CHAT, {"messages": [{"role": "assistant"}] * 4097}, "messages"),
     (CHAT, {"messages": ["Hi"]}, "messages[0]"),
     (CHAT, {"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
     (CHAT, {"messages": [{"role": "user", "content": None}]}, "messages[0]"),
@@ -71,6 +72,8 @@ async def test_a_request_past_the_context_gets_both_counts(cluster):
     _, reply = await cluster.post(COMPLETE, {"prompt": [5] * 500, "max_tokens": 13})
     assert reply["error"]["code"] == "context_length_exceeded"
     assert "is 512 tokens, and the prompt has 500" in reply["error"]["message"]
+    _, reply = await cluster.post(COMPLETE, {"prompt": "x" * 500_000})
+    assert "the prompt has at least 65537" in reply["error"]["message"]
 
 
 async def test_an_unknown_model_is_not_found(cluster):

@@ -11,7 +11,7 @@ from hotstage.core.sequence import Stage
 from hotstage.protos.inference_pb2 import GenerateRequest
 from tests.support.local import local_cluster, until
 
-REQUEST = {"prompt": "x" * 300, "max_tokens": 200, "ignore_eos": True}  # Two chunks.
+REQUEST = {"prompt": "x" * 300, "max_tokens": 200, "ignore_eos": True}
 
 
 async def call(cluster, front_end, request=REQUEST):
@@ -39,8 +39,8 @@ def stages(cluster, role):
 async def test_leaving_stops_the_work_and_frees_both_pools(
     tiny, tmp_path, front_end, held_back, watched, stage, reads
 ):
-    # With small chunks, the offer is still far off when the first two steps are held back.
-    chunk_tokens = 32 if watched == "prefill" else 256
+    # With small chunks, the offer is still far off when the first step is held back.
+    chunk_tokens = 32 if watched == "prefill" else 512
     policy = tmp_path / "policy.yaml"
     policy.write_text(
         f"classes: {{interactive: {{batching: {{max_batch_tokens: {chunk_tokens}}}}}}}"

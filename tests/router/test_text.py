@@ -1,5 +1,7 @@
+import re
+
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -19,6 +21,7 @@ def text(tiny):
 @pytest.fixture(scope="module")
 def sentencepiece(tmp_path_factory):
     pieces = ["<unk>", "▁Hello", "▁world", "s", "▁stop", "ping", "<0xC3>", "<0xA9>"]
+    pieces += ["<0x0A>", "<0xE2>", "<0x82>", "<0xAC>"]
     tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
     tokenizer.decoder = decoders.Sequence(
@@ -85,6 +88,25 @@ def test_a_stop_string_may_end_inside_a_token(sentencepiece):
 def test_a_completion_keeps_its_leading_space_and_a_chat_does_not(sentencepiece):
     assert "".join(stream(sentencepiece.detokenizer([], continues=[1]), [2, 3])) == " worlds"
     assert "".join(stream(sentencepiece.detokenizer([], continues=[]), [2, 3])) == "worlds"
+
+
+def test_a_completion_keeps_its_leading_space_after_characters_spelt_in_bytes(sentencepiece):
+    two_euro_signs = [1, 9, 10, 11, 9, 10, 11]
+    assert "".join(stream(sentencepiece.detokenizer([], two_euro_signs), [2])) == " world"
+
+
+@given(st.lists(st.integers(1, 11), max_size=8), st.lists(st.integers(1, 11), max_size=12))
+@example([], [8, 9, 2])
+def test_invalid_bytes_never_cost_a_word(sentencepiece, prompt, answer):
+    spoken = "".join(stream(sentencepiece.detokenizer([], prompt), answer))
+    words = {1: "Hello", 2: "world", 4: "stop", 5: "ping"}
+    assert re.findall("|".join(words.values()), spoken) == [words[i] for i in answer if i in words]
+
+
+def test_a_text_far_too_long_is_encoded_only_in_part(tiny):
+    limited = Text(tiny.folder, None, too_many_tokens=100_000)
+    assert len(limited.encode_prompt("x" * 99_000)) == 99_001
+    assert 100_000 <= len(limited.encode_prompt("x" * 8_000_000)) < 500_000
 
 
 def test_none_of_the_prompt_leaks_into_a_completion(text):

@@ -46,11 +46,14 @@ def test_a_newcomer_joins_a_running_batch():
     assert second.times[-1] < first.times[-1]
 
 
-def test_the_next_step_is_submitted_while_one_runs_and_none_is_wasted_at_the_limit():
+def test_the_next_decode_is_submitted_while_one_runs_and_none_is_wasted_at_the_limit():
     cluster = colocated()
-    cluster.submit(prompt(5), max_tokens=10)
-    cluster.run_until(lambda: cluster.decode[0].steps)
-    assert len(cluster.decode[0].core.scheduler.in_flight) == 2
+    caller = cluster.submit(prompt(5), max_tokens=10)
+    in_flight = cluster.decode[0].core.scheduler.in_flight
+    cluster.run_until(lambda: in_flight)
+    assert len(in_flight) == 1  # Nothing is queued behind a prompt.
+    cluster.run_until(lambda: caller.tokens)
+    assert len(in_flight) == 2
     finish(cluster)
     assert len(cluster.decode[0].steps) == 10
 
@@ -109,6 +112,17 @@ def test_an_interactive_prompt_does_not_queue_behind_batch_prompts():
     urgent = cluster.submit(prompt(20))
     finish(cluster)
     assert urgent.times[0] < backlog[2].times[0]
+
+
+def test_batch_offers_that_queue_for_a_decoder_leave_room_for_interactive_prompts():
+    cluster = SimCluster(classes=lanes(batch=Batching(max_batch_size=4)))
+    for first in range(40):
+        cluster.submit(prompt(160, first), max_tokens=150, traffic_class=BATCH)
+    cluster.run_for(1.5)
+    assert len(cluster.prefill[0].core.holder.leases) > 10
+    sent_at, urgent = cluster.clock.now, cluster.submit(prompt(160))
+    finish(cluster)
+    assert urgent.times[0] - sent_at < 0.1
 
 
 def test_when_kv_runs_out_batch_gives_way_and_still_gets_its_answer():
