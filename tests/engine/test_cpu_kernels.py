@@ -14,25 +14,6 @@ from hotstage.engine.cpu.target import LANES
 
 HERE = Path(__file__).parent
 
-PRINT_THE_DOT_LOOP = """
-import numba, re
-from hotstage.engine.cpu.simd import store
-from hotstage.engine.cpu.tile import add_two_terms, for_any_height
-from hotstage.engine.cpu.target import PANEL, inline
-
-@inline
-def multiply(sums, left, panel, result):
-    for k in range(0, len(left), 2):
-        sums = add_two_terms(sums, left, k, len(result), panel, k * PANEL)
-    for row in range(len(sums)):
-        store(result, row * PANEL, sums[row])
-
-tile = for_any_height(multiply, PANEL)
-compiled = numba.njit("(u2[::1], u2[::1], f4[::1])")(lambda a, b, c: tile(6, a, b, c))
-blocks = re.split(r"\\n\\.LBB", compiled.inspect_asm(compiled.signatures[0]))
-print(max(blocks, key=lambda block: block.count("vdpbf16ps")).partition("\\tj")[0])
-"""
-
 
 @numba.njit
 def apply_exp(source, target):
@@ -79,12 +60,13 @@ def test_the_avx512_layout_is_right_and_exact_with_its_instruction_emulated(tmp_
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM is set up for this processor only")
-def test_the_dot_loop_compiles_for_avx512_with_all_its_sums_in_registers():
+def test_the_dot_loop_compiles_for_avx512_with_all_its_sums_in_registers(tiny):
     features = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16"
-    loop = subprocess.check_output(
-        [sys.executable, "-c", PRINT_THE_DOT_LOOP],
-        env=os.environ | {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": features},
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.support.dot_loops", tiny.folder],
+        env=os.environ | {"NUMBA_CPU_NAME": "znver5", "NUMBA_CPU_FEATURES": features},
         text=True,
     )
-    assert loop.count("vdpbf16ps") in (24, 48, 96)
-    assert not [line for line in loop.splitlines() if "zmm" in line and "%rsp" in line]
+    loops = [tuple(map(int, line.split())) for line in output.splitlines()]
+    assert max(loops) == (24, 0)  # Six rows of four registers.
+    assert not any(spills for _, spills in loops)

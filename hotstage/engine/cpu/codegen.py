@@ -117,6 +117,11 @@ def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
+def keep_loads_below(builder: Builder) -> None:
+    """No instruction; it only stops the compiler from moving memory accesses across it."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
 def multiply_add(builder: Builder, left: Value, right: Value, addend: Value) -> Value:
     """Rounded once, on every processor."""
     return call(builder, f"llvm.fma.v{left.type.count}f32", left.type, left, right, addend)

@@ -14,7 +14,7 @@ BF16_PER_LINE = 32
 def _multiply(
     sums: Tile, work: Workspace, op: Instruction, row: int, column: int, ahead: int, pace: int
 ) -> None:
-    """One tile of the product. Meanwhile, prefetch weights from `ahead`, `pace` for each line."""
+    """One tile of the product. Meanwhile, prefetch weights from `ahead`, `pace` more each turn."""
     stride = work.sizes.operand_stride
     operand_at = row * stride
     panel_at = op.at + column * op.inner
@@ -22,9 +22,9 @@ def _multiply(
         sums = add_two_terms(
             sums, work.operand, operand_at + k, stride, work.weights, panel_at + k * PANEL
         )
-        for _ in range(2 * PANEL // BF16_PER_LINE):
-            prefetch(work.weights, ahead)
-            ahead += pace
+        for line in range(0, 2 * PANEL, BF16_PER_LINE):
+            prefetch(work.weights, ahead + line)
+        ahead += pace
 
     for offset in range(len(sums)):
         at = (row + offset) * op.columns + column
@@ -44,7 +44,7 @@ def project(work: Workspace, op: Instruction, rows: int, first_panel: int, end_p
         height = min(ROW_BLOCK, rows - first_row)
         tiles = -(-height // TILE_ROWS)
         # The tiles share out the fetching of the next panel, so that memory is never idle.
-        pace = -(-BF16_PER_LINE // tiles)
+        pace = -(-2 * PANEL // tiles)
         for panel in range(first_panel, end_panel):
             next_panel_at = op.at + (panel + 1) * panel_size
             for tile in range(tiles):

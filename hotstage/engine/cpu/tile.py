@@ -92,19 +92,24 @@ def add_two_terms(
         panel_data: Value,
         panel_at: Value,
     ) -> Value:
+        def read_pairs() -> Value:
+            return codegen.read(builder, panel_data, panel_at, ir.VectorType(I32, lanes))
+
+        def read_panel_row(term: int) -> Value:
+            if codegen.is_bf16(panel):
+                return (codegen.high_bf16 if term else codegen.low_bf16)(builder, read_pairs())
+            row_at = builder.add(panel_at, panel_at.type(term * lanes))
+            return codegen.read_floats(builder, panel, panel_data, row_at, lanes)
+
+        # The registers are full: were LLVM to load a later term early, the sums would spill.
         starts = _row_starts(builder, at, stride, len(tile))
-        if codegen.is_bf16(panel):
-            pairs = codegen.read(builder, panel_data, panel_at, ir.VectorType(I32, lanes))
-            if codegen.is_bf16(left):
-                factors = [codegen.read(builder, data, start, I32) for start in starts]
-                return _add_dots(builder, sums, factors, pairs)
-            rights = [codegen.low_bf16(builder, pairs), codegen.high_bf16(builder, pairs)]
-        else:
-            rights = [
-                codegen.read_floats(builder, panel, panel_data, start, lanes)
-                for start in _row_starts(builder, panel_at, panel_at.type(lanes), 2)
-            ]
-        for term, right in enumerate(rights):
+        if codegen.is_bf16(left):
+            codegen.keep_loads_below(builder)
+            factors = [codegen.read(builder, data, start, I32) for start in starts]
+            return _add_dots(builder, sums, factors, read_pairs())
+        for term in range(2):
+            codegen.keep_loads_below(builder)
+            right = read_panel_row(term)
             indices = [builder.add(start, start.type(term)) for start in starts]
             factors = [codegen.read_floats(builder, left, data, index, 1) for index in indices]
             sums = _add_scaled(builder, sums, factors, right)

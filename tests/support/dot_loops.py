@@ -1,0 +1,26 @@
+"""Compiles the matrix product for the model in a folder, without running it.
+
+Prints each loop that has bf16 dot instructions: how many, and its vector accesses to the stack.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+import numba
+
+from hotstage.core.step import Span
+from hotstage.engine.batch import flatten
+from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.engine.cpu.matmul import project
+from hotstage.engine.engine import load_backend
+from tests.support.models import engine_settings
+
+backend = load_backend(open_checkpoint(Path(sys.argv[1]), "any"), engine_settings())
+backend.begin(flatten([Span(start=0, token_ids=[0], blocks=[0], sampling=None)], []))
+signature = tuple(map(numba.typeof, (backend._work, backend.program[0], 1, 0, 1)))
+project.compile(signature)
+for block in project.inspect_asm(signature).split("\n.LBB"):
+    loop = block.partition("\tj")[0]
+    if "vdpbf16ps" in loop:
+        print(loop.count("vdpbf16ps"), len(re.findall(r"zmm.*%rsp|%rsp.*zmm", loop)))
