@@ -8,7 +8,11 @@ import orjson
 
 
 class RefusedError(Exception):
-    """The server answered with an error, whose message this carries."""
+    """The server answered with an error."""
+
+    def __init__(self, reply: dict[str, Any]) -> None:
+        super().__init__(reply["error"]["message"])
+        self.code = reply["error"]["code"]
 
 
 async def stream_events(
@@ -17,10 +21,10 @@ async def stream_events(
     streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
     async with http.post(url, json=streamed) as response:
         if response.status != 200:
-            raise RefusedError((await response.json())["error"]["message"])
+            raise RefusedError(await response.json())
         async for line in response.content:
             if line.startswith(b"data: {"):
                 event = orjson.loads(line.removeprefix(b"data: "))
                 if "error" in event:
-                    raise RefusedError(event["error"]["message"])
+                    raise RefusedError(event)
                 yield event

@@ -65,8 +65,8 @@ def running_cluster(settings: ClusterSettings, state_dir: Path) -> Iterator[None
     with local_ray(state_dir, cpus=sum(pool.workers * pool.engine.threads for pool in pools)):
         from ray import serve
 
-        compiling = ", and compiling kernels for this processor (once)" if must_compile else ""
-        announce(f"Loading the model{compiling}")
+        compiling = " and compiling kernels (the first time only; about a minute)"
+        announce("Loading the model" + (compiling if must_compile else ""))
         try:
             router = serve.run(
                 _application(settings),
@@ -89,6 +89,7 @@ def local_ray(state_dir: Path, cpus: int) -> Iterator[None]:
     # Not under the state directory: Ray's socket paths would exceed the 104 bytes allowed.
     with tempfile.TemporaryDirectory(prefix="hotstage-", dir="/tmp") as scratch:
         os.environ.update(_environment(state_dir, scratch))
+        ray_folder = Path(scratch, "ray")  # Ray opens its folder to every user, but not ours.
         import ray
         from ray import serve
 
@@ -100,7 +101,7 @@ def local_ray(state_dir: Path, cpus: int) -> Iterator[None]:
                 include_dashboard=False,
                 object_store_memory=OBJECT_STORE_BYTES,
                 logging_level=logging.ERROR,
-                _temp_dir=scratch,
+                _temp_dir=str(ray_folder),
             )
             serve.start(proxy_location="Disabled", logging_config=QUIET_SERVE)
             _on_stop_signals(signal.default_int_handler)  # In place of Ray's own handler.
@@ -110,7 +111,7 @@ def local_ray(state_dir: Path, cpus: int) -> Iterator[None]:
             descendants = psutil.Process().children(recursive=True)
             ray.shutdown()
             _end(descendants)
-            _keep_logs(Path(scratch, "session_latest", "logs"), state_dir / LOGS_FOLDER)
+            _keep_logs(ray_folder / "session_latest/logs", state_dir / LOGS_FOLDER)
 
 
 def _application(settings: ClusterSettings) -> Any:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import itertools
 import logging
 from typing import Any
 
@@ -47,11 +48,15 @@ class RouterActor:
 
     async def _watch(self, role: str, pool: DeploymentHandle[Any]) -> None:
         """While a pool is short of workers, ask its replicas where they listen."""
-        while True:
-            if not self._is_complete(role):
+        for losses in itertools.count():
+            while not self._is_complete(role):
                 for address in await _addresses(pool):
                     self._router.link_to(address)
-            await asyncio.sleep(DISCOVERY_INTERVAL_S)
+                await asyncio.sleep(DISCOVERY_INTERVAL_S)
+            if losses:
+                log.warning("The %s pool is whole again.", role)
+            while self._is_complete(role):
+                await asyncio.sleep(DISCOVERY_INTERVAL_S)
 
     def _is_complete(self, role: str) -> bool:
         return len(self._router.core.pool(role)) >= self._router.settings.pools[role].workers

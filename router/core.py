@@ -159,7 +159,7 @@ class RouterCore:
 
     def _lose(self, worker: WorkerRecord) -> None:
         stranded = [e for e in self.entries.values() if worker in (e.holder, e.decoder)]
-        self._actions.append(Warn(f"Lost {worker.identity.id}, with {len(stranded)} requests."))
+        self._actions.append(Warn(f"Lost {worker.identity.id}; requests to move: {len(stranded)}"))
         for entry in stranded:
             self._retry(entry, f"{worker.identity.id} was lost")
 

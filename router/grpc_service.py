@@ -3,6 +3,7 @@
 from typing import Any
 
 import grpc
+from pydantic import Field
 
 from hotstage.protos.inference_pb2 import GenerateRequest, GenerateResponse
 from hotstage.protos.inference_pb2_grpc import InferenceServicer
@@ -11,7 +12,7 @@ from hotstage.router.generation import Generation
 from hotstage.router.intake import Body
 from hotstage.router.loop import Router
 from hotstage.router.request import ApiError
-from hotstage.router.schemas import ChatBody, CompletionBody
+from hotstage.router.schemas import Alternatives, ChatBody, CompletionBody
 
 STATUS_CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -19,6 +20,13 @@ STATUS_CODES = {
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
+
+
+class _GrpcChatBody(ChatBody):
+    """Here `logprobs` is a count, as it is in a text completion."""
+
+    logprobs: bool = Field(validation_alias="wants_logprobs")
+    top_logprobs: Alternatives = Field(default=0, validation_alias="logprobs")
 
 
 class InferenceService(InferenceServicer):
@@ -62,5 +70,4 @@ def _as_body(request: GenerateRequest) -> Body:
     if request.HasField("prompt"):
         return CompletionBody.parse(fields)
     fields["messages"] = [{"role": m.role, "content": m.content} for m in request.messages]
-    fields |= {"logprobs": request.HasField("logprobs"), "top_logprobs": request.logprobs}
-    return ChatBody.parse(fields)
+    return _GrpcChatBody.parse(fields | {"wants_logprobs": request.HasField("logprobs")})

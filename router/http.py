@@ -45,7 +45,7 @@ def build_app(router: Router) -> FastAPI:
         router.intake.check_model(model_id)
         return _json(model)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if not router.core.workers:
             raise ApiError("No worker is running.", status=503, code="unavailable")
@@ -66,7 +66,7 @@ def build_app(router: Router) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.url.path}"
+        message = f"{error.detail}: {request.method} {request.url.path}. The API is under /v1."
         refusal = ApiError(message, status=error.status_code)
         return _json(error_reply(refusal), refusal.status, error.headers)
 

@@ -153,5 +153,5 @@ def _explain(invalid: ValidationError) -> ApiError:
     error = invalid.errors(include_input=False)[0]
     path = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"])
     param = "".join(path).removeprefix(".")
-    cause = error.get("ctx", {}).get("error", error["msg"])
+    cause = str(error.get("ctx", {}).get("error", error["msg"])).replace(" after validation", "")
     return ApiError(f"{param}: {cause}.", param=param, code="invalid_value")

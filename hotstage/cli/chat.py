@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import readline  # noqa: F401  # Gives `input` line editing and a history.
 import sys
 import time
 
@@ -39,6 +40,9 @@ def _take_turn(url: str, history: Messages, message: str) -> Messages:
     try:
         return [*asked, {"role": "assistant", "content": _ask(url, asked)}]
     except RefusedError as error:
+        if history and error.code == "context_length_exceeded":
+            print("[the context is full, so the oldest turn is forgotten]", file=sys.stderr)
+            return _take_turn(url, history[2:], message)
         print(f"error: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         print()
@@ -48,6 +52,11 @@ def _take_turn(url: str, history: Messages, message: str) -> Messages:
 def _ask(url: str, messages: Messages) -> str:
     try:
         return asyncio.run(_print_answer(url, messages))
+    except aiohttp.ClientPayloadError:
+        print()
+        raise SetupError(
+            f"{url} stopped in the middle of the answer. Is it still running?"
+        ) from None
     except (aiohttp.ClientError, TimeoutError):
         raise SetupError(
             f"No answer from {url}. Start `hotstage serve`, or give its address with --url."
@@ -58,6 +67,7 @@ async def _print_answer(url: str, messages: Messages) -> str:
     answer = ""
     times = []
     tokens = 0
+    is_cut_off = False
     # Small models ramble at the API's default temperature of 1.
     body = {"messages": messages, "temperature": 0.3}
     async with aiohttp.ClientSession(timeout=TIMEOUT) as http:
@@ -68,11 +78,14 @@ async def _print_answer(url: str, messages: Messages) -> str:
                 text = event["choices"][0]["delta"]["content"]
                 print(text, end="", flush=True)
                 answer += text
+                is_cut_off = event["choices"][0]["finish_reason"] == "length"
             else:
                 tokens = event["usage"]["completion_tokens"]
     print()
     figures = [f"first token {(times[0] - sent_at) * 1000:.0f} ms", f"{tokens} tokens"]
     if len(times) > 1:
         figures.append(f"{(tokens - 1) / (times[-1] - times[0]):.1f} tokens/s")
+    if is_cut_off:
+        figures.append("cut off at the end of the context")
     print(f"[{', '.join(figures)}]", file=sys.stderr)
     return answer

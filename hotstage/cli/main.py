@@ -46,7 +46,9 @@ def serve(
     ] = "auto",
     state_dir: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="For logs.", show_default="~/.local/state/hotstage"),
+        typer.Option(
+            metavar="DIR", help="Where Ray's logs are kept.", show_default="~/.local/state/hotstage"
+        ),
     ] = None,
 ) -> None:
     """Start a cluster, and serve until Ctrl-C. Flags override the policy file."""

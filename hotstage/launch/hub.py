@@ -4,10 +4,11 @@ The description comes first and the weights later, so that a model that cannot r
 before the long download. A model that is wholly cached causes no network traffic.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -53,7 +54,9 @@ def has_weights(checkpoint: Checkpoint) -> bool:
 
 def download_weights(checkpoint: Checkpoint) -> None:
     commit = checkpoint.folder.name  # The same one that the description came from.
-    _download(checkpoint.name, commit, checkpoint.weight_files)
+    with _explaining_errors(checkpoint.name, revision=None):
+        for name in checkpoint.weight_files:  # On this thread, so that Ctrl-C stops it.
+            hf_hub_download(checkpoint.name, name, revision=commit)
 
 
 def _cached(model: Model) -> Checkpoint | None:
@@ -71,13 +74,17 @@ def _cached(model: Model) -> Checkpoint | None:
 
 
 def _describe(model: Model) -> Checkpoint:
-    with disable_progress_bars():
-        return open_checkpoint(_download(model.id, model.revision, DESCRIPTION_FILES), model.id)
+    with _explaining_errors(model.id, model.revision), disable_progress_bars():
+        folder = snapshot_download(
+            model.id, revision=model.revision, allow_patterns=list(DESCRIPTION_FILES)
+        )
+    return open_checkpoint(Path(folder), model.id)
 
 
-def _download(model_id: str, revision: str | None, files: Sequence[str]) -> Path:
+@contextlib.contextmanager
+def _explaining_errors(model_id: str, revision: str | None) -> Iterator[None]:
     try:
-        return Path(snapshot_download(model_id, revision=revision, allow_patterns=list(files)))
+        yield
     except GatedRepoError:
         raise SetupError(
             f"{model_id} is gated. Accept its terms at https://huggingface.co/{model_id}, then "
@@ -94,7 +101,8 @@ def _download(model_id: str, revision: str | None, files: Sequence[str]) -> Path
         ) from None
     except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        spelling = "its spelling, model.revision" if revision else "its spelling"
         raise SetupError(
-            f"Cannot download {model_id} ({cause}). Check its spelling, the network and the "
+            f"Cannot download {model_id} ({cause}). Check {spelling}, the network and the "
             "free disk space, or give --model a folder."
         ) from None

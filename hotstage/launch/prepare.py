@@ -49,7 +49,7 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
 
 def _policy(options: Options) -> Policy:
     policy = load_policy(options.config) if options.config else Policy()
-    if options.model is None or options.model == policy.model.id:
+    if not options.model or options.model == policy.model.id:
         return policy
     # A revision belongs to the model that the file names.
     model: Model = replace(policy.model, id=options.model, revision=None)
@@ -58,6 +58,8 @@ def _policy(options: Options) -> Policy:
 
 def _check_ports(options: Options) -> list[int]:
     """The two ports, with 0 replaced by a free one."""
+    if options.port == options.grpc_port != 0:
+        raise SetupError(f"--port and --grpc-port are both {options.port}. Change one of them.")
     ports = []
     with contextlib.ExitStack() as sockets:
         for flag, port in (("--port", options.port), ("--grpc-port", options.grpc_port)):
@@ -84,5 +86,5 @@ def _check_template(checkpoint: Checkpoint, template: str) -> None:
     try:
         Text(checkpoint.folder, template).encode_chat([{"role": "user", "content": "Hello"}])
     except ApiError as error:
-        cause = error.__context__
+        cause = str(error.__context__).rstrip(".")
         raise SetupError(f"model.chat_template fails on a simple chat: {cause}. Mend it.") from None

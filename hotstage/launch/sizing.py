@@ -123,8 +123,9 @@ def _size_kv(
             cures.append("run one worker (--placement colocated --prefill 0)")
         if dtype == "float32":
             cures.append("use --dtype bfloat16")
-        if asked_tokens or asked_context:
-            cures.append("lower " + ("workers.kv_tokens" if asked_tokens else "model.max_context"))
+        if fitting_tokens > 0 and (asked_tokens or asked_context):
+            key = "workers.kv_tokens" if asked_tokens else "model.max_context"
+            cures.insert(0, f"lower {key} to {fitting_tokens}")
         raise SetupError(
             f"{checkpoint.name} does not fit in {'GPU ' if on_gpu else ''}memory: each worker "
             f"needs {_gb(weight_bytes)} for weights and {_gb(least_tokens * token_bytes)} for KV, "

@@ -1,5 +1,6 @@
 """The main job: real Ray, the real model, the real clients."""
 
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,18 +79,11 @@ def test_callers_who_leave_stop_their_work(server):
     assert 'requests_total{outcome="cancelled",traffic_class="interactive"} 3.0' in metrics
 
 
-def test_chat_holds_a_conversation_and_shows_its_speed(server):
-    result = subprocess.run(
-        [*HOTSTAGE, "chat", "--url", server.url],
-        input=f"{'word ' * 9000}\n\n{QUESTION[0]['content']}\n",
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    assert "maximum context length" in result.stderr
-    assert result.stdout.strip("> \n")
-    assert "first token" in result.stderr
-    assert "tokens/s" in result.stderr
+def test_chat_answers_and_shows_its_speed(server):
+    command = [*HOTSTAGE, "chat", QUESTION[0]["content"], "--url", server.url]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stdout.strip()
+    assert re.fullmatch(r"\[first token \d+ ms, \d+ tokens, [\d.]+ tokens/s\]\n", result.stderr)
 
 
 def test_only_serves_own_port_on_each_replica_is_open_beyond_loopback(server):

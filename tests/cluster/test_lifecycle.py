@@ -55,7 +55,8 @@ def test_several_workers_serve_a_policy_outlive_a_kill_and_leave_nothing_behind(
         victim.kill()
         assert list(disturbed) == calm
         wait_for(lambda: f"Lost {workers[0]['id']}" in server.output)
-        wait_for(lambda: len(server.status()["workers"]) == 4)
+        wait_for(lambda: "The decode pool is whole again." in server.output)
+        assert len(server.status()["workers"]) == 4
         assert list(callers.map(ask, range(8))) == calm
         wait_for(lambda: server.total("kv_blocks_used") == 0)
 
@@ -102,10 +103,3 @@ def in_session(process, session):
         return os.getsid(process.pid) == session
     except ProcessLookupError:
         return False
-
-
-def test_chat_with_no_server_says_how_to_start_one():
-    command = [*HOTSTAGE, "chat", "Hello", "--url", "127.0.0.1:1"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 1
-    assert result.stderr.startswith("error: No answer from http://127.0.0.1:1. Start `hotstage")

@@ -101,3 +101,8 @@ def test_the_context_shrinks_to_the_kv_that_fits(large):
 def test_what_cannot_work_is_refused_with_a_cure(large, policy, options, message):
     with pytest.raises(SetupError, match=message):
         size_pools(large, policy, options, LAPTOP)
+
+
+def test_a_pool_that_is_too_large_is_told_what_would_fit(tiny):
+    with pytest.raises(SetupError, match=r"To go on, lower workers\.kv_tokens to \d+"):
+        size_pools(tiny, Policy(workers=Workers(kv_tokens=10**9)), Options(), LAPTOP)

@@ -51,4 +51,4 @@ async def test_bad_input_gets_a_status_that_names_the_field(cluster, fields, cod
     with pytest.raises(grpc.aio.AioRpcError) as refusal:
         await cluster.grpc.Generate(GenerateRequest(**fields)).read()
     assert refusal.value.code().name == code
-    assert f"{named}: " in refusal.value.details()
+    assert refusal.value.details().startswith(f"{named}: ")

@@ -1,0 +1,30 @@
+import asyncio
+import subprocess
+
+from tests.support.local import local_cluster
+from tests.support.server import HOTSTAGE
+
+
+def chat(*arguments, typed=""):
+    command = [*HOTSTAGE, "chat", *arguments]
+    return subprocess.run(command, input=typed, capture_output=True, text=True, timeout=120)
+
+
+async def test_a_conversation_outlives_a_refusal_and_a_full_context(tiny):
+    too_long, nearly_full = "x" * 600, "y" * 485
+    typed = f"{too_long}\n\n{nearly_full}\nHello again\n"
+    async with local_cluster(tiny) as cluster:
+        result = await asyncio.to_thread(chat, "--url", f"{cluster.url}/v1/", typed=typed)
+
+    _, refusal, first, forgotten, second = result.stderr.splitlines()
+    assert refusal.startswith("error: messages: this model's maximum context length is 512")
+    assert first.startswith("[first token")
+    assert forgotten == "[the context is full, so the oldest turn is forgotten]"
+    assert second.startswith("[first token")
+    assert result.returncode == 0
+
+
+def test_with_no_server_it_says_how_to_start_one():
+    result = chat("Hello", "--url", "127.0.0.1:1")
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: No answer from http://127.0.0.1:1. Start `hotstage")
