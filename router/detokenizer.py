@@ -1,52 +1,35 @@
 """Streams a request's text, holding back what is not yet certain.
 
 That is the bytes of an incomplete character, and whatever could be the start of a stop string.
+It works on each token's bytes, since the tokenizer's own stream decodes several tokens for
+each new one, and fails on some invalid bytes that a model can sample.
 """
 
-from collections.abc import Sequence
-
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
-
-CONTEXT_LENGTHS = range(4, 8)  # A character is four tokens at most, so one of these starts on one.
+import codecs
+from collections.abc import Callable, Sequence
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], context: list[int]) -> None:
-        """`context` is tokens that the text continues, which decide on a leading space."""
+    def __init__(
+        self, bytes_of: Callable[[int], bytes], stops: Sequence[str], drops_leading_space: bool
+    ) -> None:
         self.stopped = False
-        self._tokenizer = tokenizer
+        self._bytes_of = bytes_of
         self._stops = stops
-        self._stream = self._stream_after(context)
-        self._undecoded: list[int] = []
+        self._drops_space = drops_leading_space
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
     def push(self, token_id: int) -> str:
-        self._undecoded.append(token_id)
-        try:
-            piece: str | None = self._stream.step(self._tokenizer, token_id)
-        except Exception:  # tokenizers raises nothing narrower.
-            # SentencePiece spoils a whole run of bytes if one is invalid, even those already sent.
-            piece = self._tokenizer.decode(self._undecoded)
-            self._stream = self._stream_after([token_id])
-        if piece is None:
-            return ""
-        self._undecoded.clear()
+        piece = self._decoder.decode(self._bytes_of(token_id))
+        if self._drops_space and piece:
+            self._drops_space = False
+            piece = piece.removeprefix(" ")
         return self._release(piece) if self._stops else piece
 
     def flush(self) -> str:
-        text = self._release(self._tokenizer.decode(self._undecoded))
+        text = self._release(self._decoder.decode(b"", final=True))
         return text if self.stopped else text + self._held
-
-    def _stream_after(self, context: list[int]) -> DecodeStream:
-        stream = DecodeStream(skip_special_tokens=True)
-        # Start from whole characters, or the context's stray bytes would leak into the text.
-        for length in CONTEXT_LENGTHS:
-            tail = context[-length:]
-            if tail and "\N{REPLACEMENT CHARACTER}" not in self._tokenizer.decode(tail):
-                stream.step(self._tokenizer, tail)
-                break
-        return stream
 
     def _release(self, piece: str) -> str:
         text = self._held + piece

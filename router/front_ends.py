@@ -17,6 +17,7 @@ from hotstage.router.grpc_service import InferenceService
 from hotstage.router.http import build_app
 from hotstage.router.loop import Router
 from hotstage.router.schemas import MAX_BODY_BYTES
+from hotstage.router.sse import StreamingProtocol
 
 GRPC_OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)]
 
@@ -38,6 +39,7 @@ async def open_front_ends(router: Router) -> AsyncIterator[asyncio.Task[None]]:
 
     config = uvicorn.Config(
         build_app(router),
+        http=StreamingProtocol,
         lifespan="off",
         log_config=None,
         access_log=False,

@@ -100,7 +100,9 @@ class Answer(Response):
             reply_type = ChatReply if isinstance(body, ChatBody) else CompletionReply
             reply = reply_type(generation, router.settings.served_name, router.intake.text)
             if body.stream:
-                await stream_reply(generation, reply, body.stream_options.include_usage, send)
+                await stream_reply(
+                    generation, reply, body.stream_options.include_usage, scope, send
+                )
             else:
                 outputs = []
                 while more := await generation.read():

@@ -32,7 +32,6 @@ class Intake:
             prompt_ids = self._tokenize(body)
         else:
             prompt_ids = await asyncio.to_thread(self._tokenize, body)
-        continues = prompt_ids if isinstance(body, CompletionBody) else []
         return Request(
             id=secrets.token_hex(12),
             traffic_class=classify(headers, body.service_tier, self._settings.policy.classes),
@@ -40,7 +39,7 @@ class Intake:
             max_tokens=self._output_limit(body, len(prompt_ids)),
             stop_ids=() if body.ignore_eos else self._eos_ids,
             sampling=_sampling(body),
-            text=self.text.detokenizer(body.stop, continues),
+            text=self.text.detokenizer(body.stop, continues_text=isinstance(body, CompletionBody)),
         )
 
     def check_model(self, model: str | None) -> None:

@@ -51,16 +51,13 @@ class Reply(ABC):
 
     def event(self, output: Output) -> bytes:
         """One token of a stream. Empty if it has nothing to say."""
-        if self.is_plain(output):
+        if self._is_under_way and not (output.finish_reason or self._has_logprobs):
+            # Most events differ only in their text, so the rest of them is encoded once.
             before, _, after = self._empty_event
             return before + orjson.dumps(output.text) + after if output.text else b""
         event = as_event(self._chunk(output.text, [output]))
         self._is_under_way = True
         return event
-
-    def is_plain(self, output: Output) -> bool:
-        """Most events differ only in their text, so the rest of them is encoded once."""
-        return self._is_under_way and not (output.finish_reason or self._has_logprobs)
 
     @cached_property
     def _empty_event(self) -> tuple[bytes, bytes, bytes]:

@@ -1,52 +1,58 @@
-"""Streams a reply as server-sent events."""
+"""Streams a reply as server-sent events.
 
-from collections.abc import Coroutine
-from typing import Any, cast
+Most events go straight to the socket as their token arrives. Waking the request's task and
+passing through the ASGI layers would double the cost of sending each one.
+"""
 
-from starlette.types import Message, Send
+import asyncio
+
+from starlette.types import Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from hotstage.router.events import Output
 from hotstage.router.generation import Generation
 from hotstage.router.replies import Reply, as_event, error_reply
 from hotstage.router.request import ApiError
 
-HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "transfer-encoding": "chunked",
+}
+TRANSPORT = "hotstage.transport"
+
+
+class StreamingProtocol(HttpToolsProtocol):
+    """uvicorn's HTTP, with the connection's transport in each request's scope."""
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self.scope["state"][TRANSPORT] = self.transport
 
 
 async def stream_reply(
-    generation: Generation, reply: Reply, include_usage: bool, send: Send
+    generation: Generation, reply: Reply, include_usage: bool, scope: Scope, send: Send
 ) -> None:
-    def send_at_once(output: Output) -> bool:
-        return reply.is_plain(output) and _try_now(send, _part(reply.event(output)))
+    transport: asyncio.Transport = scope["state"][TRANSPORT]
+
+    def write_at_once(output: Output) -> bool:
+        # A slow reader's events take the long way, where they wait for it.
+        if transport.is_closing() or transport.get_write_buffer_size():
+            return False
+        if output.finish_reason:
+            return False  # The task has to wake, to end the response.
+        if event := reply.event(output):
+            transport.write(b"%x\r\n%s\r\n" % (len(event), event))
+        return True
 
     headers = [(k.encode(), v.encode()) for k, v in (HEADERS | generation.headers).items()]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    generation.shortcut = send_at_once
+    generation.shortcut = write_at_once
     try:
         while outputs := await generation.read():
-            await send(_part(b"".join(map(reply.event, outputs))))
+            events = b"".join(map(reply.event, outputs))
+            await send({"type": "http.response.body", "body": events, "more_body": True})
         ending = reply.usage_event() if include_usage else b""
     except ApiError as error:
         ending = as_event(error_reply(error))  # A stream that just ended would look like success.
     await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
-
-
-def _part(body: bytes) -> Message:
-    return {"type": "http.response.body", "body": body, "more_body": True}
-
-
-def _try_now(send: Send, message: Message) -> bool:
-    """Send without a task switch, which would be a fifth of the router's cost for a token.
-
-    uvicorn suspends only for a slow reader, and before it writes anything, so a send that is
-    given up has had no effect.
-    """
-    sending = cast(Coroutine[Any, None, None], send(message))
-    try:
-        sending.send(None)
-    except StopIteration:
-        return True
-    except (OSError, RuntimeError):
-        return False  # The connection is closing. Its own task meets that, and nobody else's.
-    sending.close()
-    return False

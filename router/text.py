@@ -1,5 +1,6 @@
 """The model's tokenizer and chat template."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from hotstage.router.detokenizer import Detokenizer
 from hotstage.router.request import ApiError
 
-BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 FIRST_PREFIX_CHARACTERS = 1 << 16
 
 
@@ -30,6 +31,7 @@ class Text:
         self._tokenizer.no_padding()
         self._is_byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
         self._added = self._tokenizer.get_added_tokens_decoder()
+        self._visible_bytes = functools.cache(self._bytes_unless_special)
         self.eos_id: int | None = self._templates.eos_token_id
 
     def encode_prompt(self, prompt: str) -> list[int]:
@@ -51,8 +53,10 @@ class Text:
             raise ApiError(message, param="messages") from None
         return self._encode(str(rendered), add_special_tokens=False)  # The template wrote any BOS.
 
-    def detokenizer(self, stops: Sequence[str], continues: list[int]) -> Detokenizer:
-        return Detokenizer(self._tokenizer, stops, continues)
+    def detokenizer(self, stops: Sequence[str], continues_text: bool) -> Detokenizer:
+        # SentencePiece puts a space before the first word of a text, which is no part of it.
+        drops_leading_space = not (continues_text or self._is_byte_level)
+        return Detokenizer(self._visible_bytes, stops, drops_leading_space)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token stands for, which may be part of a character."""
@@ -60,13 +64,17 @@ class Text:
         if token_id in self._added:
             return piece.encode()
         if self._is_byte_level:
-            return bytes(BYTE_OF_CHARACTER[character] for character in piece)
+            return b"".join(BYTE_OF.get(character) or character.encode() for character in piece)
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(byte[1])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="backslashreplace")
+
+    def _bytes_unless_special(self, token_id: int) -> bytes:
+        is_special = token_id in self._added and self._added[token_id].special
+        return b"" if is_special else self.token_bytes(token_id)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Megabytes of text would take seconds and gigabytes, so try ever longer prefixes.

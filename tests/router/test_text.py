@@ -1,7 +1,5 @@
-import re
-
 import pytest
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -16,6 +14,11 @@ HELLO = [{"role": "user", "content": "Hello"}]
 @pytest.fixture(scope="module")
 def text(tiny):
     return Text(tiny.folder, None)
+
+
+@pytest.fixture(scope="module")
+def tiny_tokenizer(tiny):
+    return AutoTokenizer.from_pretrained(tiny.folder)
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +54,7 @@ def ids_of(text, string):
 
 
 def test_a_character_split_over_tokens_comes_out_whole(text):
-    assert stream(text.detokenizer([], []), ids_of(text, "a😸b")) == [
+    assert stream(text.detokenizer([], False), ids_of(text, "a😸b")) == [
         "a",
         "",
         "",
@@ -63,11 +66,11 @@ def test_a_character_split_over_tokens_comes_out_whole(text):
 
 
 def test_an_answer_cut_inside_a_character_ends_with_a_replacement_mark(text):
-    assert "".join(stream(text.detokenizer([], []), ids_of(text, "a😸")[:-1])) == "a\ufffd"
+    assert "".join(stream(text.detokenizer([], False), ids_of(text, "a😸")[:-1])) == "a\ufffd"
 
 
 def test_text_is_held_back_only_while_it_could_be_a_stop_string(text):
-    pieces = stream(text.detokenizer(["END"], []), ids_of(text, "xENy EN"))
+    pieces = stream(text.detokenizer(["END"], False), ids_of(text, "xENy EN"))
     assert pieces == ["x", "", "", "ENy", " ", "", "", "EN"]
 
 
@@ -78,29 +81,33 @@ def test_the_stream_is_the_text_up_to_the_first_stop_string_completed(text, answ
         if starts := [answer[:end].index(stop) for stop in stops if stop in answer[:end]]:
             expected = answer[: min(starts)]
             break
-    assert "".join(stream(text.detokenizer(stops, []), ids_of(text, answer))) == expected
+    assert "".join(stream(text.detokenizer(stops, False), ids_of(text, answer))) == expected
 
 
 def test_a_stop_string_may_end_inside_a_token(sentencepiece):
-    assert "".join(stream(sentencepiece.detokenizer(["oppi"], []), [1, 4, 5, 2])) == "Hello st"
+    assert "".join(stream(sentencepiece.detokenizer(["oppi"], False), [1, 4, 5, 2])) == "Hello st"
 
 
 def test_a_completion_keeps_its_leading_space_and_a_chat_does_not(sentencepiece):
-    assert "".join(stream(sentencepiece.detokenizer([], continues=[1]), [2, 3])) == " worlds"
-    assert "".join(stream(sentencepiece.detokenizer([], continues=[]), [2, 3])) == "worlds"
+    assert "".join(stream(sentencepiece.detokenizer([], continues_text=True), [2, 3])) == " worlds"
+    assert "".join(stream(sentencepiece.detokenizer([], continues_text=False), [2, 3])) == "worlds"
 
 
-def test_a_completion_keeps_its_leading_space_after_characters_spelt_in_bytes(sentencepiece):
-    two_euro_signs = [1, 9, 10, 11, 9, 10, 11]
-    assert "".join(stream(sentencepiece.detokenizer([], two_euro_signs), [2])) == " world"
+@given(st.lists(st.integers(0, 258), max_size=12))
+def test_any_tokens_read_as_the_tokenizer_decodes_them(tiny_tokenizer, text, answer):
+    expected = tiny_tokenizer.decode(answer, skip_special_tokens=True)
+    assert "".join(stream(text.detokenizer([], False), answer)) == expected
 
 
-@given(st.lists(st.integers(1, 11), max_size=8), st.lists(st.integers(1, 11), max_size=12))
-@example([], [8, 9, 2])
-def test_invalid_bytes_never_cost_a_word(sentencepiece, prompt, answer):
-    spoken = "".join(stream(sentencepiece.detokenizer([], prompt), answer))
-    words = {1: "Hello", 2: "world", 4: "stop", 5: "ping"}
-    assert re.findall("|".join(words.values()), spoken) == [words[i] for i in answer if i in words]
+@given(st.lists(st.sampled_from([[1], [2], [3], [6, 7], [8], [9, 10, 11]]), max_size=8))
+def test_sentencepiece_reads_as_its_tokenizer_decodes_it(sentencepiece, characters):
+    answer = [token_id for character in characters for token_id in character]
+    expected = sentencepiece._tokenizer.decode(answer)
+    assert "".join(stream(sentencepiece.detokenizer([], False), answer)) == expected
+
+
+def test_an_invalid_byte_spoils_nothing_around_it(sentencepiece):
+    assert "".join(stream(sentencepiece.detokenizer([], False), [8, 9, 2])) == "\n\ufffd world"
 
 
 def test_a_text_far_too_long_is_encoded_only_in_part(tiny):
@@ -109,19 +116,13 @@ def test_a_text_far_too_long_is_encoded_only_in_part(tiny):
     assert 100_000 <= len(limited.encode_prompt("x" * 8_000_000)) < 500_000
 
 
-def test_none_of_the_prompt_leaks_into_a_completion(text):
-    for prompt in (ids_of(text, "a😸"), ids_of(text, "😸ab"), ids_of(text, "a😸")[:-1], [BOS]):
-        assert "".join(stream(text.detokenizer([], prompt), ids_of(text, " ok"))) == " ok"
-
-
 def test_tokens_know_their_bytes(text, sentencepiece):
     assert b"".join(map(text.token_bytes, text.encode_prompt(" é"))) == "<s> é".encode()
     assert b"".join(map(sentencepiece.token_bytes, [2, 6, 7])) == " worldé".encode()
 
 
-def test_a_chat_has_the_ids_that_transformers_gives_it_with_one_bos(tiny, text):
-    tokenizer = AutoTokenizer.from_pretrained(tiny.folder)
-    expected = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+def test_a_chat_has_the_ids_that_transformers_gives_it_with_one_bos(tiny_tokenizer, text):
+    expected = tiny_tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
     assert text.encode_chat(HELLO) == expected
     assert expected.count(BOS) == 1
 
