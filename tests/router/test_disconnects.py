@@ -16,7 +16,11 @@ REQUEST = {"prompt": "x" * 300, "max_tokens": 200, "ignore_eos": True}
 
 async def call(cluster, front_end, request=REQUEST):
     if front_end == "grpc":
-        return [response async for response in cluster.grpc.Generate(GenerateRequest(**request))]
+        stream = cluster.grpc.Generate(GenerateRequest(**request))
+        try:
+            return [response async for response in stream]
+        finally:
+            stream.cancel()  # Cancelling the task just as the headers arrive leaves the call open.
     body = request | {"stream": front_end == "stream"}
     async with cluster.http.post("/v1/completions", json=body) as response:
         return await response.read()
