@@ -1,7 +1,7 @@
 """Streams a reply as server-sent events.
 
 Most events go straight to the socket as their token arrives. Waking the request's task and
-passing through the ASGI layers would double the cost of sending each one.
+passing through the ASGI layers would nearly double the cost of sending each one.
 """
 
 import asyncio
