@@ -137,7 +137,7 @@ def _least_work(checkpoint: Checkpoint, size: int) -> tuple[int, int]:
     head = shape.vocabulary * shape.hidden
     layers = model.parameter_count(shape) - head * (1 if shape.tied_head else 2)
     rows, sequences, context = (size, size, CONTEXT) if size else (CONTEXT, 1, CONTEXT // 2)
-    kv = 2 * shape.layers * shape.kv_heads * shape.head_dim * CONTEXT * sequences
+    kv = shape.layers * shape.kv_numbers * CONTEXT * sequences
     attention = 2 * shape.layers * shape.heads * shape.head_dim * context
     numbers_read = layers + head + kv
     return numbers_read * DTYPE_BYTES["bfloat16"], 2 * (

@@ -24,7 +24,7 @@ class NoopEngine:
 
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
         shape = checkpoint.architecture
-        token_bytes = 2 * shape.kv_heads * shape.head_dim * DTYPE_BYTES[settings.dtype]
+        token_bytes = shape.kv_numbers * DTYPE_BYTES[settings.dtype]
         layout = KVLayout(
             layers=shape.layers, block_bytes=BLOCK_TOKENS * token_bytes, contents="no-op"
         )

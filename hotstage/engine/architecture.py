@@ -29,6 +29,11 @@ class Architecture:
     tied_head: bool
     rope_frequencies: tuple[float, ...]  # Radians per position, for each pair of dimensions.
 
+    @property
+    def kv_numbers(self) -> int:
+        """In one token's keys and values, in one layer."""
+        return 2 * self.kv_heads * self.head_dim
+
 
 def read_architecture(config: dict[str, Any], model: str) -> Architecture:
     unsupported = _unsupported_feature(config)

@@ -114,7 +114,7 @@ def _size_kv(
         )
 
     weight_bytes = parameter_count(model) * DTYPE_BYTES[dtype]
-    token_bytes = 2 * model.layers * model.kv_heads * model.head_dim * DTYPE_BYTES[dtype]
+    token_bytes = model.layers * model.kv_numbers * DTYPE_BYTES[dtype]
     fitting_tokens = (memory_each - weight_bytes) // token_bytes
     least_tokens = asked_tokens or asked_context or min(MIN_CONTEXT, model.max_positions)
     if fitting_tokens < least_tokens:
