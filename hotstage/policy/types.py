@@ -1,5 +1,6 @@
 """A policy after loading: checked, and with every default filled in."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,15 +11,78 @@ INTERACTIVE = "interactive"
 BATCH = "batch"
 PREFILL = "prefill"
 DECODE = "decode"
+CLASS_HEADER = "x-traffic-class"
 
-Placement = Literal["split", "colocated"]
+Placement = Literal["adaptive", "split", "colocated"]
+Scheduling = Literal["chunked", "prefill-first", "decode-first"]
+Order = Literal["arrival", "deadline", "shortest"]
+OnOverload = Literal["refuse", "demote", "queue"]
+Endpoint = Literal["chat", "completions"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Slo:
+    """Latency targets. One that is not set is infinite."""
+
+    ttft_s: float = math.inf
+    ttft_per_1k_tokens_s: float = 0.0
+    tpot_s: float = math.inf
+    max_gap_s: float = math.inf
+    completion_s: float = math.inf
+    percentile: float = 95.0
+
+    def first_token_s(self, prompt_tokens: int) -> float:
+        return self.ttft_s + self.ttft_per_1k_tokens_s * prompt_tokens / 1000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Batching:
-    max_batch_size: int = 64
-    max_batch_tokens: int = 256  # Computed in one step: one for a decode, many for a prompt.
-    max_wait_s: float = 0.0
+    """A class's limits on each worker. None is `auto`."""
+
+    max_batch_size: int | None = None
+    max_batch_tokens: int | None = None  # In one step: one for a decode, many for a prompt.
+    max_kv_share: float = 1.0
+    max_wait_s: float | None = None
+    order: Order = "deadline"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TrafficClass:
+    slo: Slo = Slo()
+    batching: Batching = Batching()
+    min_share: float = 0.0
+    max_requests: int = 4096  # Open at once, on each router.
+    on_overload: OnOverload = "queue"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Match:
+    """Every condition must hold. A tuple lists alternatives, and an empty one is no condition."""
+
+    endpoints: tuple[Endpoint, ...] = ()
+    headers: dict[str, tuple[str, ...]] = field(default_factory=dict)  # All in lower case.
+    key_digests: tuple[str, ...] = ()  # SHA-256 of API keys, in hex.
+    tenants: tuple[str, ...] = ()
+    service_tiers: tuple[str, ...] = ()  # In lower case.
+    stream: bool | None = None
+    min_prompt_tokens: int = 0
+    max_prompt_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Route:
+    name: str
+    match: Match | None = None  # With none, only its URL leads here.
+    traffic_class: str = INTERACTIVE
+    slo: Slo = Slo()
+    max_output_tokens: int | None = None
+    on_overload: OnOverload = "queue"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tenant:
+    weight: float = 1.0
+    key_digests: tuple[str, ...] = ()  # SHA-256 of API keys, in hex.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,14 +98,36 @@ class Model:
 class Workers:
     backend: BackendName | None = None
     kv_tokens: int | None = None
+    scheduling: Scheduling = "chunked"
 
 
-def built_in_classes() -> dict[str, Batching]:
-    return {INTERACTIVE: Batching(), BATCH: Batching(max_batch_size=128, max_wait_s=0.05)}
+def built_in_classes() -> dict[str, TrafficClass]:
+    return {
+        INTERACTIVE: TrafficClass(slo=Slo(ttft_s=0.4, tpot_s=0.033, max_gap_s=0.25)),
+        BATCH: TrafficClass(
+            slo=Slo(completion_s=600.0), batching=Batching(order="shortest"), min_share=0.05
+        ),
+    }
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Policy:
     model: Model = Model()
-    classes: dict[str, Batching] = field(default_factory=built_in_classes)  # Most urgent first.
+    # Most urgent first: interactive, the file's own, and then batch.
+    classes: dict[str, TrafficClass] = field(default_factory=built_in_classes)
+    routes: tuple[Route, ...] = ()  # The file's own. No route has the name of a class.
+    tenants: dict[str, Tenant] = field(default_factory=dict)
     workers: Workers = Workers()
+
+    def class_route(self, name: str) -> Route:
+        """Each class has a route of its own name, for requests that match none of the file's."""
+        traffic_class = self.classes[name]
+        return Route(
+            name=name,
+            traffic_class=name,
+            slo=traffic_class.slo,
+            on_overload=traffic_class.on_overload,
+        )
+
+    def all_routes(self) -> list[Route]:
+        return [*self.routes, *map(self.class_route, self.classes)]
