@@ -83,6 +83,14 @@ def chat(
     converse(url, message)
 
 
+@app.command()
+def check(file: Annotated[Path, typer.Argument(metavar="FILE", help="A policy file.")]) -> None:
+    """Validate a policy file, and print each route and class as resolved."""
+    from hotstage.cli.check import check_policy
+
+    check_policy(file)
+
+
 @bench.command("engine")
 def bench_engine(
     model: Model = None,

@@ -1,34 +1,51 @@
+import hashlib
+import json
+import pickle
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 
-from hotstage.errors import SetupError
 from hotstage.policy.load import load_policy
-from hotstage.policy.types import Batching, Model, Policy
+from hotstage.policy.types import Batching, Match, Model, Policy, Route, Slo, Tenant, Workers
 
-EXAMPLE = Path(__file__).parents[2] / "deploy/policy.yaml"
+EXAMPLE = Path(__file__).parents[2] / "deploy/chat.yaml"
 
 
-@pytest.fixture
-def load(tmp_path):
-    def load(content):
-        path = tmp_path / "policy.yaml"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_policy(path)
-
-    return load
+def digest(key):
+    return hashlib.sha256(key.encode()).hexdigest()
 
 
 def test_the_example_reads_as_written():
     policy = load_policy(EXAMPLE)
     assert policy.model == Model(served_name="smol", max_context=4096)
-    assert policy.classes == {
-        "interactive": Batching(max_batch_size=8, max_batch_tokens=128, max_wait_s=0),
-        "batch": Batching(max_batch_size=64, max_batch_tokens=256, max_wait_s=0.2),
+    assert policy.classes["interactive"].slo == Slo(
+        ttft_s=0.4, ttft_per_1k_tokens_s=1, tpot_s=0.033, max_gap_s=0.25
+    )
+    assert policy.routes == (
+        Route(
+            name="whole-answer",
+            match=Match(stream=False, headers={"x-app": ("titles", "suggestions")}),
+            slo=Slo(completion_s=10),
+            max_output_tokens=128,
+            on_overload="demote",
+        ),
+    )
+    assert policy.tenants == {
+        "paid": Tenant(weight=4, key_digests=(digest("example-paid-key"),)),
+        "free": Tenant(),
     }
 
 
-@pytest.mark.parametrize("content", ["", "# nothing\n", "classes:\n", "classes:\n  batch:\n"])
+def test_a_loaded_policy_can_be_sent_to_a_process_that_has_no_parser():
+    sent = pickle.dumps(load_policy(EXAMPLE))
+    assert b"ruamel" not in sent
+    assert b"pydantic" not in sent
+
+
+@pytest.mark.parametrize(
+    "content", ["", "{}", "# nothing\n", "classes:\nroutes:\n", "classes:\n  batch:\n    slo:\n"]
+)
 def test_what_is_left_out_has_its_default(load, content):
     assert load(content) == Policy()
 
@@ -37,9 +54,31 @@ def test_a_model_may_be_just_its_id(load):
     assert load("model: some/model").model == Model(id="some/model")
 
 
+def test_a_template_is_given_in_place_or_in_a_file_beside_the_policy(load, tmp_path):
+    (tmp_path / "chat.jinja").write_text("{{ messages }}")
+    assert load("model: {chat_template: chat.jinja}").model.chat_template == "{{ messages }}"
+    assert load("model: {chat_template: '{{ 1 }}'}").model.chat_template == "{{ 1 }}"
+
+
 def test_one_limit_leaves_the_classs_other_defaults(load):
     batch = load("classes: {batch: {batching: {max_batch_size: 3}}}").classes["batch"]
-    assert batch == Batching(max_batch_size=3, max_wait_s=0.05)
+    assert batch.batching == Batching(max_batch_size=3, order="shortest")
+    assert (batch.slo, batch.min_share) == (Slo(completion_s=600), 0.05)
+
+
+def test_every_key_of_a_class(load):
+    batch = load("""
+        classes:
+          batch:
+            batching:
+              {max_batch_size: AUTO, max_batch_tokens: 1_024, max_wait: 0ms, max_kv_share: 7%}
+            min_share: 0
+            max_requests: 9
+    """).classes["batch"]
+    assert batch.batching == Batching(
+        max_batch_tokens=1024, max_wait_s=0, max_kv_share=0.07, order="shortest"
+    )
+    assert (batch.min_share, batch.max_requests) == (0, 9)
 
 
 def test_further_classes_rank_between_the_built_in_two(load):
@@ -47,10 +86,104 @@ def test_further_classes_rank_between_the_built_in_two(load):
     assert list(classes) == ["interactive", "voice", "code", "batch"]
 
 
-@pytest.mark.parametrize("duration", ["1500ms", "1500 ms", "1.5s", "1.5 S", "0.025m"])
+@pytest.mark.parametrize(("slo", "expected"), [("{tpot: 1s}", Slo(tpot_s=1)), ("None", Slo())])
+def test_a_classs_slo_replaces_the_built_in_one_whole(load, slo, expected):
+    assert load(f"classes: {{interactive: {{slo: {slo}}}}}").classes["interactive"].slo == expected
+
+
+@pytest.mark.parametrize(
+    ("slo", "expected"),
+    [
+        ("{ttft: 2s, tpot: none}", Slo(ttft_s=2, ttft_per_1k_tokens_s=3, percentile=99)),
+        ("{ttft: none, percentile: 50}", Slo(tpot_s=1, percentile=50)),
+        ("{ttft_per_1k_tokens: none}", Slo(ttft_s=1, tpot_s=1, percentile=99)),
+        ("none", Slo(percentile=99)),
+    ],
+)
+def test_a_routes_slo_overrides_its_classs_key_by_key(load, slo, expected):
+    policy = load(f"""
+        classes: {{own: {{slo: {{ttft: 1s, ttft_per_1k_tokens: 3s, tpot: 1s, percentile: 99}}}}}}
+        routes: [{{name: a, class: own, slo: {slo}}}]
+    """)
+    assert policy.routes[0].slo == expected
+
+
+@pytest.mark.parametrize(
+    ("in_class", "in_route", "of_class", "of_route"),
+    [
+        ("", "", "queue", "queue"),
+        ("", "slo: {ttft: 1s}", "queue", "refuse"),
+        ("slo: {ttft: 1s}", "", "refuse", "refuse"),
+        ("slo: none", "", "queue", "queue"),
+        ("slo: {ttft: 1s}", "slo: none", "refuse", "queue"),
+        ("on_overload: queue", "slo: {ttft: 1s}", "queue", "queue"),
+        ("on_overload: demote", "", "demote", "demote"),
+        ("on_overload: demote", "on_overload: refuse", "demote", "refuse"),
+    ],
+)
+def test_only_stated_targets_refuse_by_default(load, in_class, in_route, of_class, of_route):
+    policy = load(f"classes: {{interactive: {{{in_class}}}}}\nroutes: [{{name: a, {in_route}}}]")
+    assert policy.classes["interactive"].on_overload == of_class
+    assert policy.routes[0].on_overload == of_route
+
+
+def test_every_condition(load):
+    policy = load(f"""
+        routes:
+          - name: a
+            match:
+              endpoint: [Chat, /v1/completions]
+              header: {{X-App: Voice, x-version: [1.10, 007, 2025-01-01], x-beta: True}}
+              api_key: [0123, "SHA256:{digest("b").upper()}"]
+              tenant: Acme
+              service_tier: Priority
+              stream: yes
+              min_prompt_tokens: 5
+              max_prompt_tokens: 5
+          - {{name: b, match: ALL}}
+          - {{name: c}}
+    """)
+    everything = Match(
+        endpoints=("chat", "completions"),
+        headers={
+            "x-app": ("voice",),
+            "x-version": ("1.10", "007", "2025-01-01"),
+            "x-beta": ("true",),
+        },
+        key_digests=(digest("0123"), digest("b")),
+        tenants=("acme",),
+        service_tiers=("priority",),
+        stream=True,
+        min_prompt_tokens=5,
+        max_prompt_tokens=5,
+    )
+    assert [route.match for route in policy.routes] == [everything, Match(), None]
+
+
+def test_choices_and_class_references_read_alike_in_any_spelling(load):
+    policy = load("""
+        workers: {scheduling: Prefill_First, backend: CPU}
+        classes: {long-form: {batching: {order: ARRIVAL}}}
+        routes: [{name: a, class: Long_Form}]
+    """)
+    assert policy.workers == Workers(scheduling="prefill-first", backend="cpu")
+    assert policy.classes["long-form"].batching.order == "arrival"
+    assert policy.routes[0].traffic_class == "long-form"
+
+
+@pytest.mark.parametrize("duration", ["33ms", "33 MS", "33\u00a0ms", ".033s", "0.00055 min"])
 def test_durations(load, duration):
     policy = load(f"classes: {{batch: {{batching: {{max_wait: {duration}}}}}}}")
-    assert policy.classes["batch"].max_wait_s == 1.5
+    assert policy.classes["batch"].batching.max_wait_s == 0.033
+
+
+def test_anchors_and_merges(load):
+    classes = load("""
+        classes:
+          a: &shared {min_share: 10%, max_requests: 7}
+          b: {<<: *shared, max_requests: 8}
+    """).classes
+    assert (classes["b"].min_share, classes["b"].max_requests) == (0.1, 8)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -58,43 +191,6 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
     assert load(EXAMPLE.read_text().replace("\n", "\r\n").encode(encoding)) == load_policy(EXAMPLE)
 
 
-def test_json_reads_the_same(load):
-    assert load('{"model": {"max_context": "64"}}') == load("model:\n  max_context: 64")
-
-
-def test_a_template_is_given_in_place_or_in_a_file_beside_the_policy(load, tmp_path):
-    (tmp_path / "chat.jinja").write_text("{{ messages }}")
-    assert load("model: {chat_template: chat.jinja}").model.chat_template == "{{ messages }}"
-    assert load("model: {chat_template: '{{ 1 }}'}").model.chat_template == "{{ 1 }}"
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("model: x\nclases: {}", "line 2: clases: unknown key; did you mean classes?"),
-        ("\nModel: x", "line 2: Model: unknown key; did you mean model?"),
-        ("zzz: 1", "the keys here are model, classes, workers"),
-        (
-            "classes:\n  batch:\n    batching:\n      max_wait: 50",
-            "line 4: classes.batch.batching.max_wait: 50 is no duration",
-        ),
-        (
-            "classes:\n  batch:\n    batching: {max_batch_size: 0}",
-            "line 3: classes.batch.batching.max_batch_size: Input should be greater than 0",
-        ),
-        ("classes:\n  My Class: {}", "line 2: classes.My Class: a class's name"),
-        ("workers: {kv_tokens: true}", "workers.kv_tokens: Input should be a valid integer"),
-        ("workers: {kv_tokens: 15}", "workers.kv_tokens: Input should be greater than or equal"),
-        ("- model", "line 1: the file: expected keys with values"),
-        ("model: a\nmodel: b", "line 2: not valid YAML: found duplicate key"),
-        ("classes:\n\tbatch: {}", "line 2: not valid YAML"),
-        ("model: {chat_template: gone.jinja}", "model.chat_template: cannot read"),
-        ("model: café".encode("cp1252"), "Save it as UTF-8"),
-    ],
-)
-def test_an_error_is_one_line_that_says_where_and_why(load, content, message):
-    with pytest.raises(SetupError) as error:
-        load(content)
-    assert message in str(error.value)
-    assert "policy.yaml" in str(error.value)
-    assert "\n" not in str(error.value)
+@pytest.mark.parametrize("indent", [None, 2, "\t"])
+def test_json_reads_the_same(load, indent):
+    assert load(json.dumps(YAML(typ="safe").load(EXAMPLE), indent=indent)) == load_policy(EXAMPLE)

@@ -1,0 +1,16 @@
+"""`hotstage check`."""
+
+import io
+import sys
+from pathlib import Path
+
+from hotstage.policy.describe import describe
+from hotstage.policy.load import load_policy
+
+
+def check_policy(path: Path) -> None:
+    description = describe(load_policy(path))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII terminal cannot show all text.
+    print(description)
+    print("\nThe policy is valid.")

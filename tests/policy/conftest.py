@@ -1,0 +1,13 @@
+import pytest
+
+from hotstage.policy.load import load_policy
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        path = tmp_path / "policy.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_policy(path)
+
+    return load
