@@ -12,6 +12,7 @@ import signal
 import site
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,7 @@ QUIET_RAY = {
 QUIET_SERVE = {"log_level": "ERROR", "enable_access_log": False}
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum. Neither tokens nor KV go through it.
 LOGS_FOLDER = "ray-logs"  # In the state directory. Each run replaces it.
+REQUEST_LOG = "requests.jsonl"
 LINK_TIMEOUT_S = 60.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -69,7 +71,7 @@ def running_cluster(settings: ClusterSettings, state_dir: Path) -> Iterator[None
         announce("Loading the model" + (compiling if must_compile else ""))
         try:
             router = serve.run(
-                _application(settings),
+                _application(replace(settings, request_log=state_dir.resolve() / REQUEST_LOG)),
                 name="hotstage",
                 route_prefix=None,
                 logging_config=QUIET_SERVE,

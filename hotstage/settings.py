@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.interface import Engine, EngineSettings
@@ -18,8 +19,16 @@ class Pool:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class PolicyFile:
+    path: Path
+    policy: Policy  # As it read at start-up, before flags overrode any of it.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ClusterSettings:
     policy: Policy
+    policy_file: PolicyFile | None
+    request_log: Path | None = None
     checkpoint: Checkpoint
     served_name: str
     max_context: int

@@ -1,17 +1,19 @@
-"""How a step takes prompts: in order, and in chunks, so that no step grows without bound."""
+"""How a step takes prompts: in turn, and in chunks, so that a newcomer never waits long."""
 
-from collections.abc import Iterable
-
+from hotstage.core.fairness import Fairness
 from hotstage.core.sequence import Chunk, Sequence
+from hotstage.core.step_time import StepCosts
 
 
-def plan_chunks(prompts: Iterable[Sequence], budget_tokens: int) -> list[Chunk]:
-    """Fill the budget, splitting the last prompt if it does not fit."""
-    chunks = []
-    for sequence in prompts:
-        if budget_tokens <= 0:
-            break
-        tokens = min(sequence.tokens_to_compute, budget_tokens)
-        chunks.append(Chunk(sequence, tokens, is_sampled=tokens == sequence.tokens_to_compute))
-        budget_tokens -= tokens
-    return chunks
+def turn_of(prompt: Sequence, order: str, fairness: Fairness, now: float) -> tuple[float, ...]:
+    """Lower goes first. It is the queue's order, so a newcomer can overtake a half-done prompt."""
+    ticket = prompt.ticket
+    passed_over_at = min(ticket.passed_over_at(order), now)
+    return fairness.rank(ticket.tenant), passed_over_at, ticket.place_in(order), ticket.arrived_at
+
+
+def cut_chunk(prompt: Sequence, costs: StepCosts, room_s: float, least: int, most: int) -> Chunk:
+    """As much of the prompt as fits the time, within a least and a most number of tokens."""
+    fitting = max(costs.tokens_within(prompt.computed, room_s), least)
+    tokens = min(fitting, most, prompt.tokens_to_compute)
+    return Chunk(prompt, tokens, is_sampled=tokens == prompt.tokens_to_compute)

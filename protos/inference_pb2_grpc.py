@@ -46,7 +46,7 @@ class InferenceServicer(object):
 
     def Generate(self, request, context):
         """Streams the answer to a chat (`messages`) or the continuation of a text (`prompt`).
-        The metadata `x-traffic-class: batch` marks background work.
+        The metadata `x-traffic-class: batch` marks background work, and `x-route` names a route.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

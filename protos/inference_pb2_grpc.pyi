@@ -24,7 +24,7 @@ class InferenceStub:
         hotstage.protos.inference_pb2.GenerateResponse,
     ]
     """Streams the answer to a chat (`messages`) or the continuation of a text (`prompt`).
-    The metadata `x-traffic-class: batch` marks background work.
+    The metadata `x-traffic-class: batch` marks background work, and `x-route` names a route.
     """
 
 class InferenceAsyncStub:
@@ -33,7 +33,7 @@ class InferenceAsyncStub:
         hotstage.protos.inference_pb2.GenerateResponse,
     ]
     """Streams the answer to a chat (`messages`) or the continuation of a text (`prompt`).
-    The metadata `x-traffic-class: batch` marks background work.
+    The metadata `x-traffic-class: batch` marks background work, and `x-route` names a route.
     """
 
 class InferenceServicer(metaclass=abc.ABCMeta):
@@ -44,7 +44,7 @@ class InferenceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[hotstage.protos.inference_pb2.GenerateResponse], collections.abc.AsyncIterator[hotstage.protos.inference_pb2.GenerateResponse]]:
         """Streams the answer to a chat (`messages`) or the continuation of a text (`prompt`).
-        The metadata `x-traffic-class: batch` marks background work.
+        The metadata `x-traffic-class: batch` marks background work, and `x-route` names a route.
         """
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -23,24 +23,91 @@ class Command(google.protobuf.message.Message):
     RUN_FIELD_NUMBER: builtins.int
     PROCEED_FIELD_NUMBER: builtins.int
     CANCEL_FIELD_NUMBER: builtins.int
+    CONFIGURE_FIELD_NUMBER: builtins.int
     @property
     def run(self) -> global___Run: ...
     @property
     def proceed(self) -> global___Proceed: ...
     @property
     def cancel(self) -> global___Cancel: ...
+    @property
+    def configure(self) -> global___Configure: ...
     def __init__(
         self,
         *,
         run: global___Run | None = ...,
         proceed: global___Proceed | None = ...,
         cancel: global___Cancel | None = ...,
+        configure: global___Configure | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "kind", b"kind", "proceed", b"proceed", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "kind", b"kind", "proceed", b"proceed", "run", b"run"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["run", "proceed", "cancel"] | None: ...
+    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "kind", b"kind", "proceed", b"proceed", "run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "kind", b"kind", "proceed", b"proceed", "run", b"run"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["run", "proceed", "cancel", "configure"] | None: ...
 
 global___Command = Command
+
+@typing.final
+class Configure(google.protobuf.message.Message):
+    """The policy, as far as a worker needs it. Sent before any Run, and again after each edit."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LANES_FIELD_NUMBER: builtins.int
+    RESPONSIVE_STEP_S_FIELD_NUMBER: builtins.int
+    SCHEDULING_FIELD_NUMBER: builtins.int
+    responsive_step_s: builtins.float
+    """A newcomer can afford to wait for a step this long."""
+    scheduling: builtins.str
+    @property
+    def lanes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LaneRules]:
+        """Most urgent first."""
+
+    def __init__(
+        self,
+        *,
+        lanes: collections.abc.Iterable[global___LaneRules] | None = ...,
+        responsive_step_s: builtins.float = ...,
+        scheduling: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lanes", b"lanes", "responsive_step_s", b"responsive_step_s", "scheduling", b"scheduling"]) -> None: ...
+
+global___Configure = Configure
+
+@typing.final
+class LaneRules(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRAFFIC_CLASS_FIELD_NUMBER: builtins.int
+    MAX_BATCH_SIZE_FIELD_NUMBER: builtins.int
+    MAX_BATCH_TOKENS_FIELD_NUMBER: builtins.int
+    MAX_KV_SHARE_FIELD_NUMBER: builtins.int
+    MAX_WAIT_S_FIELD_NUMBER: builtins.int
+    ORDER_FIELD_NUMBER: builtins.int
+    MIN_SHARE_FIELD_NUMBER: builtins.int
+    traffic_class: builtins.str
+    max_batch_size: builtins.int
+    max_batch_tokens: builtins.int
+    max_kv_share: builtins.float
+    max_wait_s: builtins.float
+    """Unset is auto."""
+    order: builtins.str
+    min_share: builtins.float
+    def __init__(
+        self,
+        *,
+        traffic_class: builtins.str = ...,
+        max_batch_size: builtins.int = ...,
+        max_batch_tokens: builtins.int = ...,
+        max_kv_share: builtins.float = ...,
+        max_wait_s: builtins.float | None = ...,
+        order: builtins.str = ...,
+        min_share: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_wait_s", b"_max_wait_s", "max_wait_s", b"max_wait_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_wait_s", b"_max_wait_s", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_kv_share", b"max_kv_share", "max_wait_s", b"max_wait_s", "min_share", b"min_share", "order", b"order", "traffic_class", b"traffic_class"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_wait_s", b"_max_wait_s"]) -> typing.Literal["max_wait_s"] | None: ...
+
+global___LaneRules = LaneRules
 
 @typing.final
 class Run(google.protobuf.message.Message):
@@ -58,6 +125,7 @@ class Run(google.protobuf.message.Message):
     SAMPLING_FIELD_NUMBER: builtins.int
     HAND_OFF_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
+    TERMS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     attempt: builtins.int
     """Tells a retry from a late duplicate."""
@@ -80,6 +148,8 @@ class Run(google.protobuf.message.Message):
     def source(self) -> global___Offer:
         """Where to pull KV from instead of computing it."""
 
+    @property
+    def terms(self) -> global___Terms: ...
     def __init__(
         self,
         *,
@@ -93,11 +163,56 @@ class Run(google.protobuf.message.Message):
         sampling: global___Sampling | None = ...,
         hand_off: builtins.bool = ...,
         source: global___Offer | None = ...,
+        terms: global___Terms | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["sampling", b"sampling", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "hand_off", b"hand_off", "max_tokens", b"max_tokens", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "sampling", b"sampling", "source", b"source", "stop_ids", b"stop_ids", "traffic_class", b"traffic_class"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["sampling", b"sampling", "source", b"source", "terms", b"terms"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "hand_off", b"hand_off", "max_tokens", b"max_tokens", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "sampling", b"sampling", "source", b"source", "stop_ids", b"stop_ids", "terms", b"terms", "traffic_class", b"traffic_class"]) -> None: ...
 
 global___Run = Run
+
+@typing.final
+class Terms(google.protobuf.message.Message):
+    """What a request is owed. Times are durations, since hosts share no clock; no target is infinity."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AGE_S_FIELD_NUMBER: builtins.int
+    TTFT_S_FIELD_NUMBER: builtins.int
+    TPOT_S_FIELD_NUMBER: builtins.int
+    MAX_GAP_S_FIELD_NUMBER: builtins.int
+    COMPLETION_S_FIELD_NUMBER: builtins.int
+    HEADROOM_FIELD_NUMBER: builtins.int
+    EXPECTED_TOKENS_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    WEIGHT_FIELD_NUMBER: builtins.int
+    age_s: builtins.float
+    """Since it reached the router."""
+    ttft_s: builtins.float
+    tpot_s: builtins.float
+    max_gap_s: builtins.float
+    completion_s: builtins.float
+    headroom: builtins.float
+    """In standard deviations of a step's time."""
+    expected_tokens: builtins.int
+    """Of output still to come."""
+    tenant: builtins.str
+    weight: builtins.float
+    def __init__(
+        self,
+        *,
+        age_s: builtins.float = ...,
+        ttft_s: builtins.float = ...,
+        tpot_s: builtins.float = ...,
+        max_gap_s: builtins.float = ...,
+        completion_s: builtins.float = ...,
+        headroom: builtins.float = ...,
+        expected_tokens: builtins.int = ...,
+        tenant: builtins.str = ...,
+        weight: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_s", b"age_s", "completion_s", b"completion_s", "expected_tokens", b"expected_tokens", "headroom", b"headroom", "max_gap_s", b"max_gap_s", "tenant", b"tenant", "tpot_s", b"tpot_s", "ttft_s", b"ttft_s", "weight", b"weight"]) -> None: ...
+
+global___Terms = Terms
 
 @typing.final
 class Sampling(google.protobuf.message.Message):
@@ -187,6 +302,8 @@ class Report(google.protobuf.message.Message):
     OFFERS_FIELD_NUMBER: builtins.int
     COMMITS_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    COSTS_FIELD_NUMBER: builtins.int
     @property
     def identity(self) -> global___Identity:
         """In the first report only."""
@@ -201,6 +318,12 @@ class Report(google.protobuf.message.Message):
     def commits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Commit]: ...
     @property
     def failures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Failure]: ...
+    @property
+    def progress(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Progress]: ...
+    @property
+    def costs(self) -> global___Costs:
+        """In the first report, and whenever the step-time model is fitted again."""
+
     def __init__(
         self,
         *,
@@ -210,11 +333,68 @@ class Report(google.protobuf.message.Message):
         offers: collections.abc.Iterable[global___Offer] | None = ...,
         commits: collections.abc.Iterable[global___Commit] | None = ...,
         failures: collections.abc.Iterable[global___Failure] | None = ...,
+        progress: collections.abc.Iterable[global___Progress] | None = ...,
+        costs: global___Costs | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["identity", b"identity", "load", b"load"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["commits", b"commits", "failures", b"failures", "identity", b"identity", "load", b"load", "offers", b"offers", "tokens", b"tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["costs", b"costs", "identity", b"identity", "load", b"load"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["commits", b"commits", "costs", b"costs", "failures", b"failures", "identity", b"identity", "load", b"load", "offers", b"offers", "progress", b"progress", "tokens", b"tokens"]) -> None: ...
 
 global___Report = Report
+
+@typing.final
+class Costs(google.protobuf.message.Message):
+    """The step-time model; see hotstage/core/step_time.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_S_FIELD_NUMBER: builtins.int
+    TOKEN_S_FIELD_NUMBER: builtins.int
+    SAMPLE_S_FIELD_NUMBER: builtins.int
+    CONTEXT_S_FIELD_NUMBER: builtins.int
+    PAIR_S_FIELD_NUMBER: builtins.int
+    SPREAD_FIELD_NUMBER: builtins.int
+    step_s: builtins.float
+    token_s: builtins.float
+    sample_s: builtins.float
+    context_s: builtins.float
+    pair_s: builtins.float
+    spread: builtins.float
+    def __init__(
+        self,
+        *,
+        step_s: builtins.float = ...,
+        token_s: builtins.float = ...,
+        sample_s: builtins.float = ...,
+        context_s: builtins.float = ...,
+        pair_s: builtins.float = ...,
+        spread: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_s", b"context_s", "pair_s", b"pair_s", "sample_s", b"sample_s", "spread", b"spread", "step_s", b"step_s", "token_s", b"token_s"]) -> None: ...
+
+global___Costs = Costs
+
+@typing.final
+class Progress(google.protobuf.message.Message):
+    """A prompt is computed this far, and has more to go."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    attempt: builtins.int
+    tokens: builtins.int
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        attempt: builtins.int = ...,
+        tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "request_id", b"request_id", "tokens", b"tokens"]) -> None: ...
+
+global___Progress = Progress
 
 @typing.final
 class Identity(google.protobuf.message.Message):
@@ -287,6 +467,7 @@ class Token(google.protobuf.message.Message):
     LOGPROB_FIELD_NUMBER: builtins.int
     TOP_IDS_FIELD_NUMBER: builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
+    PREFILL_S_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     attempt: builtins.int
     position: builtins.int
@@ -295,6 +476,8 @@ class Token(google.protobuf.message.Message):
     finish_reason: builtins.str
     """"stop", "length", or empty."""
     logprob: builtins.float
+    prefill_s: builtins.float
+    """At position 0: since the prompt's first step was submitted."""
     @property
     def top_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -310,9 +493,10 @@ class Token(google.protobuf.message.Message):
         logprob: builtins.float | None = ...,
         top_ids: collections.abc.Iterable[builtins.int] | None = ...,
         top_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
+        prefill_s: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprob", b"_logprob", "attempt", b"attempt", "finish_reason", b"finish_reason", "id", b"id", "logprob", b"logprob", "position", b"position", "request_id", b"request_id", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_logprob", b"_logprob", "attempt", b"attempt", "finish_reason", b"finish_reason", "id", b"id", "logprob", b"logprob", "position", b"position", "prefill_s", b"prefill_s", "request_id", b"request_id", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_logprob", b"_logprob"]) -> typing.Literal["logprob"] | None: ...
 
 global___Token = Token
@@ -380,10 +564,16 @@ class Commit(google.protobuf.message.Message):
     ATTEMPT_FIELD_NUMBER: builtins.int
     SIZE_BYTES_FIELD_NUMBER: builtins.int
     TRANSPORT_FIELD_NUMBER: builtins.int
+    DELAY_S_FIELD_NUMBER: builtins.int
+    COPY_S_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     attempt: builtins.int
     size_bytes: builtins.int
     transport: builtins.str
+    delay_s: builtins.float
+    """From the first token's arrival here until now."""
+    copy_s: builtins.float
+    """The part of that delay in which the KV was being copied."""
     def __init__(
         self,
         *,
@@ -391,8 +581,10 @@ class Commit(google.protobuf.message.Message):
         attempt: builtins.int = ...,
         size_bytes: builtins.int = ...,
         transport: builtins.str = ...,
+        delay_s: builtins.float = ...,
+        copy_s: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "request_id", b"request_id", "size_bytes", b"size_bytes", "transport", b"transport"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "copy_s", b"copy_s", "delay_s", b"delay_s", "request_id", b"request_id", "size_bytes", b"size_bytes", "transport", b"transport"]) -> None: ...
 
 global___Commit = Commit
 

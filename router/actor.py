@@ -28,12 +28,17 @@ class RouterActor:
         # Imported here, since the launcher imports this file but needs no tokenizer or server.
         from hotstage.router.front_ends import open_front_ends
         from hotstage.router.loop import Router
+        from hotstage.router.reload import follow_policy
 
         self._router = Router(settings)
         self._front_ends = contextlib.AsyncExitStack()
         serving = await self._front_ends.enter_async_context(open_front_ends(self._router))
         watchers = [asyncio.create_task(self._watch(*pool)) for pool in pools.items()]
         self._tasks = [serving, *watchers]
+        if file := settings.policy_file:
+            router = self._router
+            edits = follow_policy(file.path, file.policy, router.apply_policy, router.refuse_edit)
+            self._tasks.append(asyncio.create_task(edits))
         gc.freeze()  # A full collection would walk every library, and stall every stream.
 
     async def until_complete(self) -> None:

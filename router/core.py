@@ -14,71 +14,115 @@ tokens on a single worker.
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
 
-from hotstage.policy.types import DECODE, PREFILL, Placement
-from hotstage.protos.worker_pb2 import Cancel, Command, Commit, Offer, Proceed, Report, Run, Token
+from hotstage.core.step_time import StepCosts
+from hotstage.policy.types import Placement, Policy
+from hotstage.protos.worker_pb2 import (
+    Cancel,
+    Command,
+    Commit,
+    Costs,
+    Offer,
+    Proceed,
+    Report,
+    Run,
+    Token,
+)
+from hotstage.router.dispatcher import Dispatcher
+from hotstage.router.entry import Entry
 from hotstage.router.events import (
     Abandoned,
     Action,
+    Ended,
     Event,
     Failed,
     Output,
+    PolicyEdited,
     Reported,
     Send,
     Submitted,
     Warn,
     WorkerLost,
 )
-from hotstage.router.ledger import WorkerRecord, best_for_decode, best_for_prefill
+from hotstage.router.ledger import WorkerRecord
+from hotstage.router.placement import Path
 from hotstage.router.request import ApiError, Request
 
 MAX_ATTEMPTS = 3
-
-
-@dataclass(slots=True)
-class Entry:
-    request: Request
-    output_ids: list[int] = field(default_factory=list)
-    attempt: int = 0
-    holder: WorkerRecord | None = None  # Computes the prompt, and holds its KV until the commit.
-    decoder: WorkerRecord | None = None
+NO_WORKER = "No worker is running. Try again when /health answers 200."
 
 
 class RouterCore:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, policy: Policy, placement: Placement) -> None:
         self.workers: dict[str, WorkerRecord] = {}
         self.entries: dict[str, Entry] = {}
+        self.dispatcher = Dispatcher(policy, placement, self.workers)
         self.transfers: Counter[str] = Counter()  # By transport.
         self.transfer_bytes: Counter[str] = Counter()
-        self._placement = placement
+        self._now = 0.0
         self._actions: list[Action] = []
 
     def handle(self, event: Event, now: float) -> list[Action]:
+        self._now = now
         match event:
             case Reported(worker_id, report):
                 self._read(worker_id, report)
             case Submitted(request):
-                self.entries[request.id] = Entry(request)
-                self._start(self.entries[request.id])
+                self._submit(request)
             case Abandoned(request_id):
                 if entry := self.entries.get(request_id):
-                    self._end(entry)
+                    self._end(entry, "cancelled")
             case WorkerLost(worker_id):
                 self._lose(self.workers.pop(worker_id))
+            case PolicyEdited(policy):
+                self.dispatcher.follow(policy)
+                for worker in self.workers.values():
+                    self._configure(worker)
+        for entry, path in self.dispatcher.releases(now):
+            self._start(entry, path)
         actions, self._actions = self._actions, []
         return actions
 
+    def pool(self, role: str) -> list[WorkerRecord]:
+        return [worker for worker in self.workers.values() if worker.identity.role == role]
+
+    def _submit(self, request: Request) -> None:
+        entry = self.dispatcher.enter(request)
+        if not self.workers:
+            self._turn_away(entry, ApiError(NO_WORKER, status=503, code="unavailable"), "failed")
+        elif refusal := self.dispatcher.admit(entry, self._now):
+            error = ApiError(
+                f"The route {request.route.name} is overloaded: {refusal.reason}. "
+                f"Try again in {refusal.retry_after_s} s.",
+                status=429,
+                code="rate_limit_exceeded",
+                retry_after_s=refusal.retry_after_s,
+            )
+            self._turn_away(entry, error, "refused")
+        else:
+            self.entries[request.id] = entry
+            if not self.dispatcher.hold_if_it_can_wait(entry, self._now):
+                self._start(entry, self.dispatcher.path_now(entry, self._now))
+
     def _read(self, worker_id: str, report: Report) -> None:
         if report.HasField("identity"):
-            self.workers[worker_id] = WorkerRecord(report.identity, report.load)
+            record = WorkerRecord(report.identity, report.load, _step_costs(report.costs))
+            self.workers[worker_id] = record
+            self._configure(record)
         worker = self.workers[worker_id]
         worker.load = report.load
+        if report.HasField("costs"):
+            worker.costs = _step_costs(report.costs)
+        for progress in report.progress:
+            entry = self._current(progress.request_id, progress.attempt)
+            if entry and worker is entry.prefiller:
+                amount = entry.prompt_amount(progress.tokens)
+                worker.prompts.put(progress.request_id, entry.group, amount)
         for offer in report.offers:
             if entry := self._current(offer.request_id, offer.attempt):
-                self._place_decode(entry, offer)
+                self._hand_off(entry, offer)
         for commit in report.commits:
-            self._note_commit(commit)
+            self._note_commit(commit, worker)
         for token in report.tokens:
             entry = self._current(token.request_id, token.attempt)
             if entry and token.position == len(entry.output_ids):
@@ -94,23 +138,24 @@ class RouterCore:
         entry = self.entries.get(request_id)
         return entry if entry and entry.attempt == attempt else None
 
-    def _start(self, entry: Entry) -> None:
-        everyone = list(self.workers.values())
-        prefillers, decoders = self.pool(PREFILL), self.pool(DECODE)
-        is_split = self._placement == "split"
-        if not everyone:
-            self._fail(entry, "No worker is running. Try again when /health answers 200.")
-        elif is_split and prefillers and decoders and entry.attempt == 0:
-            entry.holder = best_for_prefill(prefillers)
-            self._run(entry, entry.holder)
-        else:
-            entry.decoder = best_for_decode(decoders if is_split and decoders else everyone)
-            self._run(entry, entry.decoder)
+    def _start(self, entry: Entry, path: Path) -> None:
+        for target, seconds in self.dispatcher.newly_unreachable(entry, path).items():
+            message = (
+                f"Route {entry.route.name}: this hardware cannot meet the {target} target for a "
+                f"prompt of {entry.length} tokens; alone it would take {seconds:.3g} s. Such "
+                "requests are served as fast as they can be. Loosen the target in the policy file."
+            )
+            self._actions.append(Warn(message))
+        entry.claim_prompt(path.prefill.worker)
+        entry.claim_decode(path.decode.worker)
+        entry.holder = path.prefill.worker if path.is_split else None
+        self._run(entry, path.prefill.worker)
 
-    def _place_decode(self, entry: Entry, offer: Offer) -> None:
-        if decoders := self.pool(DECODE):
-            entry.decoder = best_for_decode(decoders)
-            self._run(entry, entry.decoder, source=offer)
+    def _hand_off(self, entry: Entry, offer: Offer) -> None:
+        entry.claim_decode(None)  # The decoder that was best when the prompt began may not be now.
+        if decoder := self.dispatcher.decoder_for(entry):
+            entry.claim_decode(decoder)
+            self._run(entry, decoder, source=offer)
         else:
             self._retry(entry, "no decode worker is running")
 
@@ -119,7 +164,7 @@ class RouterCore:
         run = Run(
             request_id=request.id,
             attempt=entry.attempt,
-            traffic_class=request.traffic_class,
+            traffic_class=entry.route.traffic_class,
             prompt_ids=request.prompt_ids,
             output_ids=entry.output_ids,
             max_tokens=request.max_tokens,
@@ -127,13 +172,19 @@ class RouterCore:
             sampling=request.sampling,
             hand_off=worker is entry.holder,
             source=source,
+            terms=entry.terms(self._now),
         )
-        worker.place(request.id, len(request.prompt_ids) + len(entry.output_ids))
+        entry.runs_on.append(worker)
+        entry.timeline.workers.append(worker.identity.id)
         self._send(worker, Command(run=run))
 
     def _take(self, entry: Entry, token: Token, worker: WorkerRecord) -> None:
         request, finish_reason = entry.request, token.finish_reason
         entry.output_ids.append(token.id)
+        entry.timeline.note_token(self._now)
+        if entry.prefiller:
+            entry.claim_prompt(None)
+            entry.timeline.prefill_s += token.prefill_s
         text = "" if finish_reason == "stop" else request.text.push(token.id)
         if finish_reason and not request.text.stopped:
             text += request.text.flush()
@@ -143,22 +194,26 @@ class RouterCore:
 
         if finish_reason:
             if token.finish_reason and worker is entry.decoder:
-                worker.unplace(request.id)  # It has ended the request itself.
-                entry.decoder = None
-            self._end(entry)
+                entry.runs_on.remove(worker)  # It has ended the request itself.
+            self.dispatcher.lengths.learn(request, len(entry.output_ids))
+            self._end(entry, finish_reason)
         elif worker is entry.holder and entry.decoder:
-            worker.unplace(request.id)
             proceed = Proceed(request_id=request.id, attempt=entry.attempt, token_id=token.id)
             self._send(entry.decoder, Command(proceed=proceed))
 
-    def _note_commit(self, commit: Commit) -> None:
+    def _note_commit(self, commit: Commit, worker: WorkerRecord) -> None:
         self.transfers[commit.transport] += 1
         self.transfer_bytes[commit.transport] += commit.size_bytes
-        if entry := self._current(commit.request_id, commit.attempt):
+        entry = self._current(commit.request_id, commit.attempt)
+        if entry and entry.holder:
+            worker.note_copy(entry.length, commit.copy_s, self._now)
+            entry.timeline.transfer_s = commit.delay_s
+            entry.runs_on.remove(entry.holder)
             entry.holder = None
 
     def _lose(self, worker: WorkerRecord) -> None:
-        stranded = [e for e in self.entries.values() if worker in (e.holder, e.decoder)]
+        # With no worker left, those that wait here are stranded too.
+        stranded = [e for e in self.entries.values() if worker in e.runs_on or not self.workers]
         self._actions.append(Warn(f"Lost {worker.identity.id}; requests to move: {len(stranded)}"))
         for entry in stranded:
             self._retry(entry, f"{worker.identity.id} was lost")
@@ -166,31 +221,46 @@ class RouterCore:
     def _retry(self, entry: Entry, reason: str) -> None:
         self._withdraw(entry)
         entry.attempt += 1
-        if entry.attempt < MAX_ATTEMPTS:
-            self._start(entry)
+        if not self.workers:
+            self._fail(entry, NO_WORKER)
+        elif entry.attempt < MAX_ATTEMPTS:
+            self._start(entry, self.dispatcher.path_now(entry, self._now))
         else:
             self._fail(entry, f"The request failed {MAX_ATTEMPTS} times. The last time, {reason}.")
 
     def _fail(self, entry: Entry, message: str) -> None:
         error = ApiError(message, status=503, code="unavailable")
         self._actions.append(Failed(entry.request.id, error))
-        self._end(entry)
+        self._end(entry, "failed")
 
-    def _end(self, entry: Entry) -> None:
+    def _turn_away(self, entry: Entry, error: ApiError, ending: str) -> None:
+        self._actions += [Failed(entry.request.id, error), Ended(entry.conclude(ending))]
+
+    def _end(self, entry: Entry, ending: str) -> None:
         self._withdraw(entry)
+        self.dispatcher.close(entry)
         del self.entries[entry.request.id]
+        self._actions.append(Ended(entry.conclude(ending)))
 
     def _withdraw(self, entry: Entry) -> None:
         """Cancel this attempt wherever it may still be."""
         cancel = Cancel(request_id=entry.request.id, attempt=entry.attempt)
-        for worker in (entry.decoder, entry.holder):
-            if worker and worker.identity.id in self.workers:
-                worker.unplace(entry.request.id)
+        for worker in reversed(entry.runs_on):
+            if worker.identity.id in self.workers:
                 self._send(worker, Command(cancel=cancel))
-        entry.decoder = entry.holder = None
+        entry.runs_on.clear()
+        entry.claim_prompt(None)
+        entry.claim_decode(None)
+        entry.holder = None
 
-    def pool(self, role: str) -> list[WorkerRecord]:
-        return [worker for worker in self.workers.values() if worker.identity.role == role]
+    def _configure(self, worker: WorkerRecord) -> None:
+        self._send(worker, Command(configure=self.dispatcher.rules.for_workers))
 
     def _send(self, worker: WorkerRecord, command: Command) -> None:
         self._actions.append(Send(worker.identity.id, command))
+
+
+def _step_costs(costs: Costs) -> StepCosts:
+    return StepCosts(
+        costs.step_s, costs.token_s, costs.sample_s, costs.context_s, costs.pair_s, costs.spread
+    )

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from hotstage.policy.types import Policy
 from hotstage.protos.worker_pb2 import Command, Report, Token
+from hotstage.router.outcome import Outcome
 from hotstage.router.request import ApiError, Request
 
 
@@ -32,6 +34,11 @@ class WorkerLost:
 
 
 @dataclass(frozen=True, slots=True)
+class PolicyEdited:
+    policy: Policy
+
+
+@dataclass(frozen=True, slots=True)
 class Send:
     worker_id: str
     command: Command
@@ -54,11 +61,18 @@ class Failed:
 
 
 @dataclass(frozen=True, slots=True)
+class Ended:
+    """Once for every request, whatever became of it."""
+
+    outcome: Outcome
+
+
+@dataclass(frozen=True, slots=True)
 class Warn:
     """Something for the operator's log."""
 
     message: str
 
 
-Event = Submitted | Abandoned | Reported | WorkerLost
-Action = Send | Output | Failed | Warn
+Event = Submitted | Abandoned | Reported | WorkerLost | PolicyEdited
+Action = Send | Output | Failed | Ended | Warn

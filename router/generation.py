@@ -3,16 +3,15 @@
 import asyncio
 from collections.abc import Callable
 
-from hotstage.router.classify import CLASS_HEADER
+from hotstage.policy.types import CLASS_HEADER
 from hotstage.router.events import Output
 from hotstage.router.request import ApiError, Request
 
 
 class Generation:
-    def __init__(self, request: Request, arrived_at: float) -> None:
+    def __init__(self, request: Request) -> None:
         self.request = request
-        self.arrived_at = arrived_at
-        self.first_token_at = self.last_token_at = arrived_at
+        self.traffic_class = request.route.traffic_class  # Until it is demoted.
         self.output_tokens = 0
         self.finish_reason = ""
         self.error: ApiError | None = None
@@ -23,14 +22,13 @@ class Generation:
 
     @property
     def headers(self) -> dict[str, str]:
-        # Each class is reached by a built-in route of the same name.
-        route = self.request.traffic_class
-        return {"x-request-id": self.request.id, "x-route": route, CLASS_HEADER: route}
+        return {
+            "x-request-id": self.request.id,
+            "x-route": self.request.route.name,
+            CLASS_HEADER: self.traffic_class,
+        }
 
-    def deliver(self, output: Output, now: float) -> None:
-        if self.output_tokens == 0:
-            self.first_token_at = now
-        self.last_token_at = now
+    def deliver(self, output: Output) -> None:
         self.output_tokens += 1
         self.finish_reason = output.finish_reason
         # Only while the reader waits is nothing ahead of this output.
@@ -39,6 +37,7 @@ class Generation:
             self._wake_reader()
 
     def fail(self, error: ApiError) -> None:
+        error.headers |= self.headers
         self.error = error
         self._wake_reader()
 

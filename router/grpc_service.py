@@ -9,13 +9,14 @@ from hotstage.protos.inference_pb2 import GenerateRequest, GenerateResponse
 from hotstage.protos.inference_pb2_grpc import InferenceServicer
 from hotstage.router.events import Output
 from hotstage.router.generation import Generation
-from hotstage.router.intake import Body
+from hotstage.router.intake import Body, envelope_of
 from hotstage.router.loop import Router
 from hotstage.router.request import ApiError
 from hotstage.router.schemas import Alternatives, ChatBody, CompletionBody
 
 STATUS_CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
+    403: grpc.StatusCode.PERMISSION_DENIED,
     404: grpc.StatusCode.NOT_FOUND,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
@@ -36,14 +37,17 @@ class InferenceService(InferenceServicer):
     async def Generate(self, request: GenerateRequest, context: Any) -> None:  # type: ignore[override]  # noqa: N802
         # Writing, rather than yielding, lets a cancelled call unwind this block at once.
         try:
-            metadata = dict(context.invocation_metadata())
-            async with self._router.generate(_as_body(request), metadata) as generation:
+            body, metadata = _as_body(request), dict(context.invocation_metadata())
+            envelope = envelope_of(body, metadata, route_name=metadata.get("x-route"))
+            async with self._router.generate(body, envelope) as generation:
                 await context.send_initial_metadata(tuple(generation.headers.items()))
                 while outputs := await generation.read():
                     for output in outputs:
                         await context.write(self._response(generation, output))
         except ApiError as error:
-            await context.abort(STATUS_CODES[error.status], str(error))
+            await context.abort(
+                STATUS_CODES[error.status], str(error), tuple(error.headers.items())
+            )
 
     def _response(self, generation: Generation, output: Output) -> GenerateResponse:
         token = output.token
@@ -66,7 +70,7 @@ def _as_body(request: GenerateRequest) -> Body:
     if request.HasField("prompt") == bool(request.messages):
         raise ApiError("messages, prompt: give exactly one of the two.")
     fields = {field.name: value for field, value in request.ListFields()}
-    fields["stop"] = list(request.stop)
+    fields |= {"stop": list(request.stop), "stream": True}
     if request.HasField("prompt"):
         return CompletionBody.parse(fields)
     fields["messages"] = [{"role": m.role, "content": m.content} for m in request.messages]

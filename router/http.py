@@ -6,19 +6,19 @@ from collections.abc import Mapping
 
 import orjson
 import pydantic_core
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from hotstage.router.intake import Body
+from hotstage.router.intake import Body, envelope_of
 from hotstage.router.loop import Router
-from hotstage.router.metrics import cluster_status
 from hotstage.router.replies import ChatReply, CompletionReply, Json, error_reply
 from hotstage.router.request import ApiError
 from hotstage.router.schemas import MAX_BODY_BYTES, ChatBody, CompletionBody
 from hotstage.router.sse import stream_reply
+from hotstage.router.status import cluster_status
 
 BODY_TIMEOUT_S = 60.0
 
@@ -28,22 +28,27 @@ def build_app(router: Router) -> FastAPI:
     name = router.settings.served_name
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "hotstage"}
 
-    @app.post("/v1/chat/completions")
+    api = APIRouter()
+
+    @api.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return Answer(router, ChatBody.parse(await _read_json(request)), request.headers)
+        return Answer(router, ChatBody.parse(await _read_json(request)), request)
 
-    @app.post("/v1/completions")
+    @api.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return Answer(router, CompletionBody.parse(await _read_json(request)), request.headers)
+        return Answer(router, CompletionBody.parse(await _read_json(request)), request)
 
-    @app.get("/v1/models")
+    @api.get("/v1/models")
     async def list_models() -> Response:
         return _json({"object": "list", "data": [model]})
 
-    @app.get("/v1/models/{model_id:path}")
+    @api.get("/v1/models/{model_id:path}")
     async def get_model(model_id: str) -> Response:
         router.intake.check_model(model_id)
         return _json(model)
+
+    app.include_router(api)
+    app.include_router(api, prefix="/routes/{route}")
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -53,7 +58,7 @@ def build_app(router: Router) -> FastAPI:
 
     @app.get("/status")
     async def status() -> Response:
-        return _json(cluster_status(router.core))
+        return _json(cluster_status(router.core, router.refused_edit))
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -61,8 +66,7 @@ def build_app(router: Router) -> FastAPI:
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
-        headers = {"retry-after": "1"} if error.status in (429, 503) else {}
-        return _json(error_reply(error), error.status, headers)
+        return _json(error_reply(error), error.status, error.headers)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
@@ -76,11 +80,11 @@ def build_app(router: Router) -> FastAPI:
 class Answer(Response):
     """Generates while it responds, so that the work lasts exactly as long as the connection."""
 
-    def __init__(self, router: Router, body: Body, request_headers: Mapping[str, str]) -> None:
+    def __init__(self, router: Router, body: Body, request: Request) -> None:
         super().__init__()
         self._router = router
         self._body = body
-        self._request_headers = request_headers
+        self._envelope = envelope_of(body, request.headers, request.path_params.get("route"))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.create_task(self._answer(scope, receive, send))
@@ -96,7 +100,7 @@ class Answer(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         router, body = self._router, self._body
-        async with router.generate(body, self._request_headers) as generation:
+        async with router.generate(body, self._envelope) as generation:
             reply_type = ChatReply if isinstance(body, ChatBody) else CompletionReply
             reply = reply_type(generation, router.settings.served_name, router.intake.text)
             if body.stream:

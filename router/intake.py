@@ -2,10 +2,13 @@
 
 import asyncio
 import secrets
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
+from hotstage.policy.types import Policy
 from hotstage.protos.worker_pb2 import Sampling
-from hotstage.router.classify import classify
+from hotstage.router.classify import Classifier, Envelope
 from hotstage.router.request import ApiError, Request
 from hotstage.router.schemas import ChatBody, CompletionBody
 from hotstage.router.text import Text
@@ -15,6 +18,7 @@ Body = ChatBody | CompletionBody
 
 # A shorter prompt is tokenized sooner than a thread would wake up.
 INLINE_CHARACTERS = 1000
+CHARACTERS_PER_TOKEN = 4  # A guess, good enough to choose whose thread counts the tokens.
 
 
 class Intake:
@@ -25,18 +29,33 @@ class Intake:
         self._settings = settings
         eos_ids = {*settings.checkpoint.eos_ids, self.text.eos_id}
         self._eos_ids = tuple(token_id for token_id in eos_ids if token_id is not None)
+        # A thread for each class, so that a flood of documents holds up no other class's prompt.
+        self._threads: defaultdict[str, ThreadPoolExecutor] = defaultdict(
+            lambda: ThreadPoolExecutor(max_workers=1, thread_name_prefix="tokenizer")
+        )
+        self._tokenizing: Counter[str] = Counter()
+        self.follow(settings.policy)
 
-    async def prepare(self, body: Body, headers: Mapping[str, str]) -> Request:
+    def follow(self, policy: Policy) -> None:
+        self._classes = policy.classes
+        self._classifier = Classifier(policy)
+
+    async def prepare(self, body: Body, envelope: Envelope, arrived_at: float) -> Request:
         self.check_model(body.model)
-        if _characters(body) <= INLINE_CHARACTERS:
+        tenant, characters = self._classifier.tenant(envelope), _characters(body)
+        if characters <= INLINE_CHARACTERS:
             prompt_ids = self._tokenize(body)
         else:
-            prompt_ids = await asyncio.to_thread(self._tokenize, body)
+            likely = self._classifier.route(envelope, tenant, characters // CHARACTERS_PER_TOKEN)
+            prompt_ids = await self._tokenize_in_turn(body, likely.traffic_class)
+        route = self._classifier.route(envelope, tenant, len(prompt_ids))
         return Request(
             id=secrets.token_hex(12),
-            traffic_class=classify(headers, body.service_tier, self._settings.policy.classes),
+            arrived_at=arrived_at,
+            route=route,
+            tenant=tenant,
             prompt_ids=prompt_ids,
-            max_tokens=self._output_limit(body, len(prompt_ids)),
+            max_tokens=self._output_limit(body, len(prompt_ids), route.max_output_tokens),
             stop_ids=() if body.ignore_eos else self._eos_ids,
             sampling=_sampling(body),
             text=self.text.detokenizer(body.stop, continues_text=isinstance(body, CompletionBody)),
@@ -47,6 +66,18 @@ class Intake:
         if model not in (None, served):
             message = f"model: {model!r:.200} is not served here. Ask for {served!r}."
             raise ApiError(message, status=404, param="model", code="model_not_found")
+
+    async def _tokenize_in_turn(self, body: Body, traffic_class: str) -> list[int]:
+        waiting = self._tokenizing[traffic_class]
+        if waiting >= self._classes[traffic_class].max_requests:
+            message = f"{waiting} {traffic_class} prompts wait to be read. Try again in 1 s."
+            raise ApiError(message, status=429, code="rate_limit_exceeded")
+        self._tokenizing[traffic_class] += 1
+        try:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._threads[traffic_class], self._tokenize, body)
+        finally:
+            self._tokenizing[traffic_class] -= 1
 
     def _tokenize(self, body: Body) -> list[int]:
         if isinstance(body, ChatBody):
@@ -62,10 +93,12 @@ class Intake:
             raise ApiError(f"{field}: token ids go from 0 to {vocabulary - 1}.", param=field)
         return ids
 
-    def _output_limit(self, body: Body, prompt_tokens: int) -> int:
+    def _output_limit(self, body: Body, prompt_tokens: int, cap: int | None) -> int:
         field, asked = "max_tokens", body.max_tokens
         if isinstance(body, ChatBody) and body.max_completion_tokens:
             field, asked = "max_completion_tokens", body.max_completion_tokens
+        if asked and cap:
+            asked = min(asked, cap)
         context = self._settings.max_context
         room = context - prompt_tokens
         if room < 1:
@@ -73,7 +106,7 @@ class Intake:
         elif asked and asked > room:
             cure = f"That leaves {room} for the answer, not {asked}."
         else:
-            return asked or room
+            return asked or min(cap or room, room)
         at_least = "at least " if prompt_tokens >= self._far_too_long else ""
         raise ApiError(
             f"{field}: this model's maximum context length is {context} tokens, and the prompt "
@@ -81,6 +114,16 @@ class Intake:
             param=field,
             code="context_length_exceeded",
         )
+
+
+def envelope_of(body: Body, headers: Mapping[str, str], route_name: str | None) -> Envelope:
+    return Envelope(
+        endpoint="chat" if isinstance(body, ChatBody) else "completions",
+        headers=headers,
+        route_name=route_name,
+        service_tier=body.service_tier,
+        stream=body.stream,
+    )
 
 
 def _prompt_field(body: Body) -> str:

@@ -1,30 +1,78 @@
-"""The router's own record of its workers, and of what it has placed on each."""
+"""The router's own record of its workers, and of what it has placed on each.
 
+Reports lag behind placements, so forecasts rest on this. A request counts against its decode
+worker from the moment that it is placed, while its prompt is still being computed.
+"""
+
+import statistics
+from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from hotstage.core.step_time import StepCosts
 from hotstage.protos.worker_pb2 import Identity, Load
+
+COPY_SAMPLES = 15
+COPY_MEMORY_S = 60.0  # After that a link that was found slow is tried again.
+
+
+class Group(NamedTuple):
+    """Requests that a forecast need not tell apart."""
+
+    traffic_class: str
+    tenant: str
+    weight: float
+    ttft_s: float
+    pace_s: float
+
+
+@dataclass(slots=True)
+class Amount:
+    requests: float = 0
+    tokens: float = 0  # To compute.
+    context: float = 0  # For prompts, pairs of tokens to attend; for decodes, a step's KV.
+
+    def add(self, other: "Amount", times: float) -> None:
+        self.requests += times * other.requests
+        self.tokens += times * other.tokens
+        self.context += times * other.context
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.groups: dict[Group, Amount] = {}
+        self._claims: dict[str, tuple[Group, Amount]] = {}
+
+    def __len__(self) -> int:
+        return len(self._claims)
+
+    def put(self, request_id: str, group: Group, amount: Amount) -> None:
+        self.drop(request_id)
+        self._claims[request_id] = group, amount
+        self.groups.setdefault(group, Amount()).add(amount, 1)
+
+    def drop(self, request_id: str) -> None:
+        if claim := self._claims.pop(request_id, None):
+            group, amount = claim
+            self.groups[group].add(amount, -1)
+            if self.groups[group].requests == 0:
+                del self.groups[group]
 
 
 @dataclass(slots=True, eq=False)
 class WorkerRecord:
     identity: Identity
-    load: Load  # As last reported. For people only: it lags behind what has been placed.
-    placed: dict[str, int] = field(default_factory=dict)  # Tokens when placed, by request id.
-    placed_tokens: int = 0
+    load: Load  # As last reported.
+    costs: StepCosts
+    prompts: Tally = field(default_factory=Tally)
+    decodes: Tally = field(default_factory=Tally)
+    _copies: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=COPY_SAMPLES))
 
-    def place(self, request_id: str, tokens: int) -> None:
-        self.placed[request_id] = tokens
-        self.placed_tokens += tokens
+    def note_copy(self, tokens: int, seconds: float, now: float) -> None:
+        self._copies.append((now, seconds / tokens))
 
-    def unplace(self, request_id: str) -> None:
-        self.placed_tokens -= self.placed.pop(request_id, 0)
-
-
-def best_for_prefill(workers: list[WorkerRecord]) -> WorkerRecord:
-    """A prompt waits for the tokens ahead of it."""
-    return min(workers, key=lambda worker: worker.placed_tokens)
-
-
-def best_for_decode(workers: list[WorkerRecord]) -> WorkerRecord:
-    """A step's time grows with its sequences first, and with their contexts second."""
-    return min(workers, key=lambda worker: (len(worker.placed), worker.placed_tokens))
+    def copy_s(self, tokens: int, now: float) -> float:
+        """How long after the first token a hand-off to this worker is still copying."""
+        rates = [rate for at, rate in self._copies if at > now - COPY_MEMORY_S]
+        # A new pair's first copy is slow, and says little.
+        return tokens * statistics.median_low(rates) if len(rates) >= 3 else 0.0

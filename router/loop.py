@@ -4,16 +4,20 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 
 from hotstage.net import Connection, PeerError, connect, deadline
+from hotstage.policy.types import Policy
 from hotstage.protos.worker_pb2 import Report
+from hotstage.router.classify import Envelope
 from hotstage.router.core import RouterCore
 from hotstage.router.events import (
     Abandoned,
+    Ended,
     Event,
     Failed,
     Output,
+    PolicyEdited,
     Reported,
     Send,
     Submitted,
@@ -23,54 +27,53 @@ from hotstage.router.events import (
 from hotstage.router.generation import Generation
 from hotstage.router.intake import Body, Intake
 from hotstage.router.metrics import Metrics
-from hotstage.router.request import ApiError
+from hotstage.router.request_log import RequestLog
 from hotstage.settings import ClusterSettings
 
 log = logging.getLogger(__name__)
-
-MAX_OPEN_REQUESTS = 4096
 
 
 class Router:
     def __init__(self, settings: ClusterSettings) -> None:
         self.settings = settings
-        self.core = RouterCore(settings.placement)
+        self.core = RouterCore(settings.policy, settings.placement)
         self.intake = Intake(settings)
         self.metrics = Metrics(self.core)
+        self.refused_edit: str | None = None  # Why the policy file is not the policy in force.
+        self._request_log = RequestLog(settings.request_log) if settings.request_log else None
         self._link_tasks: dict[tuple[str, int], asyncio.Task[None]] = {}  # By address.
         self._links: dict[str, Connection] = {}  # By worker id.
         self._generations: dict[str, Generation] = {}
-        self._open_requests = 0
 
     @contextlib.asynccontextmanager
-    async def generate(self, body: Body, headers: Mapping[str, str]) -> AsyncIterator[Generation]:
+    async def generate(self, body: Body, envelope: Envelope) -> AsyncIterator[Generation]:
         """Start a request. Leaving the block, for any reason, stops it and frees its KV."""
-        if self._open_requests >= MAX_OPEN_REQUESTS:
-            message = f"{MAX_OPEN_REQUESTS} requests are open already. Try again shortly."
-            raise ApiError(message, status=429, code="rate_limit_exceeded")
-        arrived_at = time.monotonic()
-        with contextlib.ExitStack() as cleanup:
-            self._open_requests += 1
-            cleanup.callback(self._free_place)
-            request = await self.intake.prepare(body, headers)
-            generation = self._generations[request.id] = Generation(request, arrived_at)
-            cleanup.callback(self._close, generation)
+        request = await self.intake.prepare(body, envelope, arrived_at=time.monotonic())
+        generation = self._generations[request.id] = Generation(request)
+        try:
             self._dispatch(Submitted(request))
             if generation.error:
                 raise generation.error
+            generation.traffic_class = self.core.entries[request.id].route.traffic_class
             yield generation
+        finally:
+            self._dispatch(Abandoned(request.id))
+            del self._generations[request.id]
+
+    def apply_policy(self, policy: Policy) -> None:
+        """Open requests keep their routes and targets."""
+        self.intake.follow(policy)
+        self._dispatch(PolicyEdited(policy))
+        self.refused_edit = None
+        log.warning("The edited policy is in force.")
+
+    def refuse_edit(self, reason: str) -> None:
+        self.refused_edit = reason
+        log.warning("The policy stays as it was. %s", reason)
 
     def link_to(self, address: tuple[str, int]) -> None:
         if address not in self._link_tasks:
             self._link_tasks[address] = asyncio.create_task(self._keep_link(address))
-
-    def _free_place(self) -> None:
-        self._open_requests -= 1
-
-    def _close(self, generation: Generation) -> None:
-        self._dispatch(Abandoned(generation.request.id))
-        del self._generations[generation.request.id]
-        self.metrics.record(generation)
 
     async def _keep_link(self, address: tuple[str, int]) -> None:
         try:
@@ -95,14 +98,17 @@ class Router:
             self._dispatch(WorkerLost(worker_id))
 
     def _dispatch(self, event: Event) -> None:
-        now = time.monotonic()
-        for action in self.core.handle(event, now):
+        for action in self.core.handle(event, time.monotonic()):
             match action:
                 case Output():
-                    self._generations[action.request_id].deliver(action, now)
+                    self._generations[action.request_id].deliver(action)
                 case Send(worker_id, command):
                     self._links[worker_id].send(command)
                 case Failed(request_id, error):
                     self._generations[request_id].fail(error)
+                case Ended(outcome):
+                    self.metrics.record(outcome)
+                    if self._request_log:
+                        self._request_log.write(outcome)
                 case Warn(message):
                     log.warning("%s", message)

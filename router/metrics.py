@@ -1,4 +1,4 @@
-"""What /metrics and /status say. No label is ever a caller's text."""
+"""What /metrics says. No label is ever a caller's text."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,32 +8,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hotstage.router.core import RouterCore
-from hotstage.router.generation import Generation
+from hotstage.router.outcome import FINISHED, Outcome
+from hotstage.router.status import WORKER_GAUGES, class_status, worker_status
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 3, 6, 12, 30, 60, 150, 600)
-
-WORKER_GAUGES = {
-    "running": "Sequences that hold KV blocks.",
-    "waiting": "Sequences that wait for a place or for blocks.",
-    "kv_blocks_used": "KV blocks that live requests hold.",
-    "kv_blocks_total": "KV blocks in the pool.",
-}
-
-
-def cluster_status(core: RouterCore) -> dict[str, Any]:
-    records = sorted(core.workers.values(), key=lambda worker: worker.identity.id)
-    workers = [
-        {name: getattr(worker.identity, name) for name in ("id", "role", "host", "pid")}
-        | {name: getattr(worker.load, name) for name in (*WORKER_GAUGES, "preemptions")}
-        for worker in records
-    ]
-    fingerprints = {worker.identity.fingerprint for worker in records}
-    return {
-        "workers": workers,
-        "kv_transfers": core.transfers.total(),
-        "kv_transfer_bytes": core.transfer_bytes.total(),
-        "exact": len(fingerprints) == 1 and all(worker.identity.exact for worker in records),
-    }
 
 
 class Metrics(Collector):
@@ -42,35 +20,51 @@ class Metrics(Collector):
         self._registry = CollectorRegistry()
         self._registry.register(self)
         common: dict[str, Any] = {"namespace": "hotstage", "registry": self._registry}
-        by_class = {"labelnames": ["traffic_class"], **common}
-        self._requests = Counter(
-            "requests", "Requests that have ended.", ["traffic_class", "outcome"], **common
-        )
-        self._prompt_tokens = Counter("prompt_tokens", "Of ended requests.", **by_class)
-        self._output_tokens = Counter("output_tokens", "Of ended requests.", **by_class)
-        self._first_token = Histogram(
-            "first_token_seconds", "Time to the first token.", buckets=SECONDS, **by_class
-        )
-        self._completion = Histogram(
-            "completion_seconds", "Time to the last token.", buckets=SECONDS, **by_class
-        )
 
-    def record(self, ended: Generation) -> None:
-        traffic_class = ended.request.traffic_class
-        outcome = "failed" if ended.error else ended.finish_reason or "cancelled"
-        self._requests.labels(traffic_class, outcome).inc()
-        self._prompt_tokens.labels(traffic_class).inc(len(ended.request.prompt_ids))
-        self._output_tokens.labels(traffic_class).inc(ended.output_tokens)
-        if ended.output_tokens:
-            self._first_token.labels(traffic_class).observe(ended.first_token_at - ended.arrived_at)
-        if ended.finish_reason:
-            self._completion.labels(traffic_class).observe(ended.last_token_at - ended.arrived_at)
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, ["route", *labels], **common)
+
+        def histogram(name: str, meaning: str, *labels: str) -> Histogram:
+            return Histogram(
+                f"{name}_seconds", meaning, ["route", *labels], buckets=SECONDS, **common
+            )
+
+        self._requests = counter("requests", "Ended requests.", "traffic_class", "outcome", "path")
+        self._good = counter("good_requests", "Requests that finished within their targets.")
+        self._missed = counter("missed_targets", "Targets that requests exceeded.", "target")
+        self._prompt_tokens = counter("prompt_tokens", "Of ended requests that reached a worker.")
+        self._output_tokens = counter("output_tokens", "Of ended requests.")
+        self._first_token = histogram("first_token", "Time to the first token.")
+        self._per_token = histogram("per_token", "A request's mean time for each later token.")
+        self._worst_gap = histogram("worst_gap", "A request's longest wait between tokens.")
+        self._completion = histogram("completion", "Time to the last token.")
+        self._phases = histogram("phase", "Where a finished request's time went.", "phase")
+
+    def record(self, ended: Outcome) -> None:
+        route, timings = ended.request.route.name, ended.timings
+        self._requests.labels(route, ended.traffic_class, ended.ending, ended.path).inc()
+        self._good.labels(route).inc(ended.is_good)
+        for target in ended.missed:
+            self._missed.labels(route, target).inc()
+        if ended.workers:
+            self._prompt_tokens.labels(route).inc(len(ended.request.prompt_ids))
+        if timings is None:
+            return
+        self._output_tokens.labels(route).inc(ended.output_tokens)
+        self._first_token.labels(route).observe(timings.ttft_s)
+        if ended.output_tokens > 1:
+            self._per_token.labels(route).observe(timings.tpot_s)
+            self._worst_gap.labels(route).observe(timings.max_gap_s)
+        if ended.ending in FINISHED:
+            self._completion.labels(route).observe(timings.completion_s)
+            for phase in ("queue", "prefill", "transfer", "decode"):
+                self._phases.labels(route, phase).observe(getattr(timings, f"{phase}_s"))
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        workers = cluster_status(self._core)["workers"]
+        workers = worker_status(self._core)
         labels = ["worker", "role"]
         families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {
             name: GaugeMetricFamily(f"hotstage_worker_{name}", meaning, labels=labels)
@@ -83,6 +77,13 @@ class Metrics(Collector):
             for worker in workers:
                 family.add_metric([worker["id"], worker["role"]], worker[name])
             yield family
+
+        waiting = GaugeMetricFamily(
+            "hotstage_router_waiting", "Requests that wait for a worker.", labels=["traffic_class"]
+        )
+        for traffic_class in class_status(self._core):
+            waiting.add_metric([traffic_class["name"]], traffic_class["waiting"])
+        yield waiting
 
         for name, meaning, totals in (
             ("kv_transfers", "Committed hand-offs.", self._core.transfers),

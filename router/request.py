@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from hotstage.policy.types import Route
 from hotstage.protos.worker_pb2 import Sampling
 
 
@@ -10,12 +11,19 @@ class ApiError(Exception):
     """A request cannot be served. `status` is an HTTP status; gRPC translates it."""
 
     def __init__(
-        self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None
+        self,
+        message: str,
+        *,
+        status: int = 400,
+        param: str | None = None,
+        code: str | None = None,
+        retry_after_s: int = 1,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
         self.code = code
+        self.headers = {"retry-after": str(retry_after_s)} if status in (429, 503) else {}
 
 
 class TextStream(Protocol):
@@ -33,7 +41,9 @@ class TextStream(Protocol):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     id: str
-    traffic_class: str
+    arrived_at: float
+    route: Route
+    tenant: str
     prompt_ids: list[int]
     max_tokens: int
     stop_ids: tuple[int, ...]

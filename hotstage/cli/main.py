@@ -34,9 +34,9 @@ def serve(
     prefill: Annotated[int, typer.Option(min=0, help="Prefill workers.")] = 1,
     decode: Annotated[int, typer.Option(min=0, help="Decode workers.")] = 1,
     placement: Annotated[
-        Literal["split", "colocated"],
-        typer.Option(help="Hand each request's KV to a decode worker, or keep it on one worker."),
-    ] = "split",
+        Literal["adaptive", "split", "colocated"],
+        typer.Option(help="Hand a request's KV to a decode worker: when it pays, always or never."),
+    ] = "adaptive",
     device: Annotated[
         Literal["auto", "cpu", "cuda"], typer.Option(help="auto takes the GPUs if there are any.")
     ] = "auto",
@@ -47,7 +47,7 @@ def serve(
     state_dir: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR", help="Where Ray's logs are kept.", show_default="~/.local/state/hotstage"
+            metavar="DIR", help="Where the logs are kept.", show_default="~/.local/state/hotstage"
         ),
     ] = None,
 ) -> None:

@@ -5,6 +5,8 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol, Self
 
 from hotstage.core.blocks import BLOCK_TOKENS, blocks_for
+from hotstage.core.step_time import StepCosts
+from hotstage.core.ticket import Standing, Ticket
 from hotstage.protos.worker_pb2 import Offer, Run
 
 
@@ -48,10 +50,13 @@ class Sequence:
         # The length at which this worker's part is done.
         self.final_length = len(self.token_ids) + 1 if run.hand_off else self.max_length
 
+        self.ticket = Ticket(run.terms, len(self.token_ids), now)
+
         self.stage = Stage.WAITING
+        self.admitted_at = now
+        self.first_step_at: float | None = None
         self.blocks: list[int] = []
         self.computed = 0  # Tokens whose KV is stored, or will be by a submitted step.
-        self.has_stepped = False
         self.steps_in_flight = 0
         self.pending_tokens = 0  # To be sampled by submitted steps.
         self.pending_sample = 0  # The newest one's index among its step's samples.
@@ -73,10 +78,22 @@ class Sequence:
     def blocks_to_finish(self) -> int:
         return blocks_for(self.final_length - 1)  # The last token is never fed back.
 
-    def append(self, token_id: int) -> str:
-        """Take a sampled token. Returns why the request is finished, or an empty string."""
-        self.pending_tokens -= 1
+    @property
+    def expected_growth(self) -> int:
+        """How many more tokens it is likely to hold KV for."""
+        return min(self.ticket.tokens_left, self.final_length - len(self.token_ids))
+
+    def standing(self, now: float, costs: StepCosts) -> Standing:
+        shortest_s = work_s = costs.shortest_s
+        tokens = len(self.token_ids) - self.computed
+        if tokens > 1 and self.source is None:
+            work_s += costs.chunk_s(self.computed, tokens)
+        return self.ticket.standing(now, work_s, shortest_s)
+
+    def append(self, token_id: int, now: float) -> str:
+        """Take its next token. Returns why the request is finished, or an empty string."""
         self.token_ids.append(token_id)
+        self.ticket.note_token(now)
         if token_id in self.stop_ids:
             return "stop"
         return "length" if len(self.token_ids) == self.max_length else ""

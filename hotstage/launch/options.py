@@ -20,6 +20,6 @@ class Options:
     grpc_port: int = 9000
     prefill: int = 1
     decode: int = 1
-    placement: Placement = "split"
+    placement: Placement = "adaptive"
     device: DeviceChoice = "auto"
     dtype: DtypeChoice = "auto"

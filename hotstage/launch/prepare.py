@@ -15,11 +15,14 @@ from hotstage.net import listen
 from hotstage.policy.load import load_policy
 from hotstage.policy.types import Model, Policy
 from hotstage.progress import announce
-from hotstage.settings import ClusterSettings
+from hotstage.settings import ClusterSettings, PolicyFile
 
 
 def prepare(options: Options) -> ClusterSettings:
-    policy = _policy(options)
+    file = None
+    if options.config:
+        file = PolicyFile(path=options.config.absolute(), policy=load_policy(options.config))
+    policy = _with_flags(file.policy if file else Policy(), options)
     port, grpc_port = _check_ports(options)
     checkpoint = hub.find_model(policy.model)
     pools = size_pools(checkpoint, policy, options, survey(look_for_gpus=options.device != "cpu"))
@@ -28,6 +31,7 @@ def prepare(options: Options) -> ClusterSettings:
     fetch_weights(checkpoint)
     return ClusterSettings(
         policy=policy,
+        policy_file=file,
         checkpoint=checkpoint,
         served_name=policy.model.served_name or policy.model.id,
         max_context=min(pool.engine.max_context for pool in pools.values()),
@@ -47,8 +51,7 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
     check_weights(checkpoint)
 
 
-def _policy(options: Options) -> Policy:
-    policy = load_policy(options.config) if options.config else Policy()
+def _with_flags(policy: Policy, options: Options) -> Policy:
     if not options.model or options.model == policy.model.id:
         return policy
     # A revision belongs to the model that the file names.

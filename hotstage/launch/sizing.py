@@ -63,7 +63,7 @@ def _worker_counts(options: Options) -> dict[str, int]:
         raise SetupError("There would be no worker. Give --decode 1 or more.")
     if options.placement == "split" and not all(counts.values()):
         raise SetupError(
-            "Split placement needs a worker of each role. Add one, or use --placement colocated."
+            "Split placement needs a worker of each role. Add one, or leave --placement out."
         )
     return {role: count for role, count in counts.items() if count}
 
@@ -120,7 +120,7 @@ def _size_kv(
     if fitting_tokens < least_tokens:
         cures = ["choose a smaller model"]
         if workers > 1:
-            cures.append("run one worker (--placement colocated --prefill 0)")
+            cures.append("run one worker (--prefill 0)")
         if dtype == "float32":
             cures.append("use --dtype bfloat16")
         if fitting_tokens > 0 and (asked_tokens or asked_context):

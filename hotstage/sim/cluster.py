@@ -4,31 +4,28 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from hotstage.core.step_time import StepCosts
 from hotstage.engine.interface import Engine
-from hotstage.policy.types import (
-    DECODE,
-    INTERACTIVE,
-    PREFILL,
-    Batching,
-    Placement,
-    built_in_classes,
-)
+from hotstage.policy.types import DECODE, INTERACTIVE, PREFILL, Placement, Policy
 from hotstage.protos.worker_pb2 import Identity, Report, Sampling, Token
 from hotstage.router.core import RouterCore
 from hotstage.router.events import (
     Abandoned,
+    Ended,
     Event,
     Failed,
     Output,
+    PolicyEdited,
     Reported,
     Send,
     Submitted,
     Warn,
     WorkerLost,
 )
-from hotstage.router.request import Request, TextStream
+from hotstage.router.outcome import Outcome
+from hotstage.router.request import ApiError, Request, TextStream
 from hotstage.sim.toy import ToyEngine, ToyText
-from hotstage.sim.worker import Fabric, SimWorker
+from hotstage.sim.worker import QUICK, Fabric, SimWorker
 from hotstage.worker.events import Commanded, RouterJoined
 
 ROUTER = 0
@@ -43,7 +40,9 @@ class Caller:
     tokens: list[Token] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
     text: str = ""
-    outcome: str = ""  # A finish reason, "cancelled" or "failed".
+    outcome: str = ""  # A finish reason, "cancelled", "refused" or "failed".
+    error: ApiError | None = None
+    record: Outcome | None = None
 
     @property
     def token_ids(self) -> list[int]:
@@ -57,16 +56,18 @@ class SimCluster:
         prefill: int = 1,
         decode: int = 1,
         placement: Placement = "split",
-        classes: dict[str, Batching] | None = None,
+        policy: Policy | None = None,
+        hardware: StepCosts = QUICK,
         make_engine: Callable[[str], Engine] = lambda role: ToyEngine(kv_blocks=256),
         seed: int = 0,
     ) -> None:
         self.fabric = Fabric(seed)
         self.clock = self.fabric.clock
-        self.router = RouterCore(placement)
+        self.policy = policy or Policy()
+        self.router = RouterCore(self.policy, placement)
         self.callers: dict[str, Caller] = {}
         self.warnings: list[str] = []
-        self._classes = classes or built_in_classes()
+        self._hardware = hardware
         self._make_engine = make_engine
         self.prefill = [self.add_worker(PREFILL) for _ in range(prefill)]
         self.decode = [self.add_worker(DECODE) for _ in range(decode)]
@@ -82,7 +83,7 @@ class SimCluster:
         def on_report(report: Report) -> None:
             self._dispatch(Reported(worker_id, report))
 
-        worker = SimWorker(identity, engine, self._classes, self.fabric, on_report)
+        worker = SimWorker(identity, engine, self._hardware, self.fabric, on_report)
         self.fabric.workers[worker_id] = worker
         worker.dispatch(RouterJoined(ROUTER))
         return worker
@@ -92,14 +93,17 @@ class SimCluster:
         prompt_ids: list[int],
         *,
         max_tokens: int = 8,
-        traffic_class: str = INTERACTIVE,
+        route: str = INTERACTIVE,
+        tenant: str = "anonymous",
         stop_ids: tuple[int, ...] = (),
         sampling: Sampling | None = None,
         text: TextStream | None = None,
     ) -> Caller:
         request = Request(
             id=f"request-{len(self.callers)}",
-            traffic_class=traffic_class,
+            arrived_at=self.clock.now,
+            route=next(r for r in self.policy.all_routes() if r.name == route),
+            tenant=tenant,
             prompt_ids=prompt_ids,
             max_tokens=max_tokens,
             stop_ids=stop_ids,
@@ -111,8 +115,11 @@ class SimCluster:
         return self.callers[request.id]
 
     def cancel(self, caller: Caller) -> None:
-        caller.outcome = caller.outcome or "cancelled"
         self._dispatch(Abandoned(caller.request.id))
+
+    def edit_policy(self, policy: Policy) -> None:
+        self.policy = policy
+        self._dispatch(PolicyEdited(policy))
 
     def kill(self, worker: SimWorker) -> None:
         worker.kill()
@@ -138,10 +145,11 @@ class SimCluster:
         """Every request has ended, and nothing is held anywhere."""
         assert all(caller.outcome for caller in self.callers.values()), "A request never ended."
         assert not self.router.entries
+        assert not any(b.open_requests or b.queue for b in self.router.dispatcher.backlogs.values())
         for worker_id, record in self.router.workers.items():
             core = self.fabric.workers[worker_id].core
             held = {
-                "placements": record.placed or record.placed_tokens,
+                "placements": record.prompts.groups or record.decodes.groups,
                 "reported blocks": record.load.kv_blocks_used,
                 "blocks": core.pool.total - core.pool.free,
                 "sequences": core.scheduler.sequences,
@@ -157,14 +165,17 @@ class SimCluster:
                 case Send(worker_id, command):
                     worker = self.fabric.workers[worker_id]
                     worker.from_router.send(partial(worker.dispatch, Commanded(ROUTER, command)))
-                case Output(request_id, token, text, finish_reason):
+                case Output(request_id, token, text):
                     caller = self.callers[request_id]
                     assert not caller.outcome, f"{request_id} got a token after it had ended."
                     caller.tokens.append(token)
                     caller.times.append(self.clock.now)
                     caller.text += text
-                    caller.outcome = finish_reason
-                case Failed(request_id):
-                    self.callers[request_id].outcome = "failed"
+                case Failed(request_id, error):
+                    self.callers[request_id].error = error
+                case Ended(record):
+                    caller = self.callers[record.request.id]
+                    assert caller.record is None, f"{record.request.id} ended twice."
+                    caller.record, caller.outcome = record, record.ending
                 case Warn(message):
                     self.warnings.append(message)

@@ -5,12 +5,13 @@ from functools import partial
 
 from hotstage.core.sequence import Key
 from hotstage.core.step import Step
+from hotstage.core.step_time import StepCosts, Work
 from hotstage.engine.interface import Engine
 from hotstage.kv_transfer.handoff import SendLayers, StartPull, StopPull, StopRead
-from hotstage.policy.types import Batching
 from hotstage.protos.worker_pb2 import Address, Identity, Report
 from hotstage.sim.clock import Clock, Link
 from hotstage.sim.transfer import End, SimTransfer
+from hotstage.worker.calibration import MAX_CONTEXT, calibrate
 from hotstage.worker.core import WorkerCore
 from hotstage.worker.events import (
     Action,
@@ -23,8 +24,8 @@ from hotstage.worker.events import (
     Woken,
 )
 
-STEP_S = 0.01
-TOKEN_S = 0.0002
+# With no spread, every step takes exactly the time that these give.
+QUICK = StepCosts(step_s=0.01, token_s=0.0002, sample_s=0, context_s=0, pair_s=0, spread=0)
 
 
 class Fabric:
@@ -41,24 +42,26 @@ class SimWorker:
         self,
         identity: Identity,
         engine: Engine,
-        classes: dict[str, Batching],
+        hardware: StepCosts,
         fabric: Fabric,
         on_report: Callable[[Report], None],
     ) -> None:
         self.id = identity.id
         self.is_alive = True
+        self.hardware = hardware  # The truth, which the worker's core has to learn.
+        self.busy_s = 0.0
         self.steps: list[Step] = []  # Every one submitted.
         self.from_router, self.to_router = Link(fabric.clock), Link(fabric.clock)
+        self._clock = fabric.clock
         self.core = WorkerCore(
             identity=identity,
             address=Address(worker_id=identity.id),
-            classes=classes,
+            model=calibrate(self._duration_s, engine.kv.blocks, MAX_CONTEXT),
             layout=engine.kv.layout,
             kv_blocks=engine.kv.blocks,
         )
         self._engine = engine
         self._fabric = fabric
-        self._clock = fabric.clock
         self._on_report = on_report
         self._pulls: dict[Key, SimTransfer] = {}
         self._busy_until = 0.0
@@ -107,11 +110,16 @@ class SimWorker:
 
     def _submit(self, step: Step) -> None:
         self.steps.append(step)
-        duration = STEP_S + TOKEN_S * sum(len(span.token_ids) or 1 for span in step.spans)
+        duration = self._duration_s(step)
+        self.busy_s += duration
         self._busy_until = max(self._busy_until, self._clock.now) + duration
         # The engine runs halfway through, so that touching its blocks early or late is noticed.
         halfway = self._busy_until - duration / 2
         self._clock.call_at(halfway, partial(self._run, step, self._busy_until))
+
+    def _duration_s(self, step: Step) -> float:
+        noise = self._clock.random.lognormvariate(0, self.hardware.spread)
+        return self.hardware.total_s(Work.of(step.spans)) * noise
 
     def _run(self, step: Step, done_at: float) -> None:
         stored: list[int] = []

@@ -6,8 +6,6 @@ from typing import ClassVar
 
 from ray.util import get_node_ip_address
 
-from hotstage.core.step import Span, Step
-from hotstage.protos.worker_pb2 import Sampling
 from hotstage.settings import ClusterSettings
 from hotstage.worker.loop import Worker
 
@@ -18,11 +16,8 @@ class WorkerActor:
     async def __init__(self, settings: ClusterSettings) -> None:  # type: ignore[misc]
         pool = settings.pools[self.role]
         engine = await asyncio.to_thread(settings.load_engine, settings.checkpoint, pool.engine)
-        # The first step loads or compiles the kernels. No request should wait for that.
-        warm_up = Step(spans=[Span(start=0, token_ids=[0], blocks=[0], sampling=Sampling())])
-        await asyncio.wrap_future(engine.submit(warm_up, lambda layers: None))
         self._worker = Worker(engine)
-        await self._worker.start(self.role, get_node_ip_address(), settings.policy.classes)
+        await self._worker.start(self.role, get_node_ip_address(), settings.max_context)
         gc.freeze()  # A full collection would walk all of torch, and stall every stream.
 
     async def address(self) -> tuple[str, int]:

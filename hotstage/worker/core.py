@@ -6,10 +6,12 @@ compute the prompt and offer the KV, pull the KV and decode, or do it all.
 
 import math
 from collections import defaultdict
+from dataclasses import asdict
 
 from hotstage.core.blocks import BlockPool, blocks_for
 from hotstage.core.sequence import Key, Sequence, Stage
 from hotstage.core.step import Sample, Step
+from hotstage.core.step_time import StepTimeModel
 from hotstage.kv_transfer.handoff import (
     Holder,
     PullFailed,
@@ -19,8 +21,7 @@ from hotstage.kv_transfer.handoff import (
     Receiver,
 )
 from hotstage.kv_transfer.layout import KVLayout
-from hotstage.policy.types import Batching
-from hotstage.protos.worker_pb2 import Address, Command, Identity, Proceed, Report, Run
+from hotstage.protos.worker_pb2 import Address, Command, Costs, Identity, Proceed, Report, Run
 from hotstage.worker.events import (
     Action,
     Commanded,
@@ -34,7 +35,7 @@ from hotstage.worker.events import (
     WakeAt,
     Woken,
 )
-from hotstage.worker.scheduler import Scheduled, Scheduler
+from hotstage.worker.scheduler import Flight, Scheduler
 
 # Sending layers early costs a wake-up on both sides, which less KV than this does not repay.
 MIN_SEND_BYTES = 1 << 20
@@ -46,28 +47,31 @@ class WorkerCore:
         *,
         identity: Identity,
         address: Address,
-        classes: dict[str, Batching],
+        model: StepTimeModel,
         layout: KVLayout,
         kv_blocks: int,
     ) -> None:
         self.pool = BlockPool(kv_blocks)
-        self.scheduler = Scheduler(classes, self.pool)
+        self.scheduler = Scheduler(self.pool, model)
         self.holder = Holder(address, layout, self.pool)
         self.receiver = Receiver(self.pool)
         self._identity = identity
         self._layout = layout
+        self._model = model
         self._routers: set[int] = set()
         self._reported_load = self.scheduler.load()
+        self._reported_costs = model.costs
         self._wake_at = math.inf
+        self._must_report = False
         self._actions: list[Action] = []
         self._reports: defaultdict[int, Report] = defaultdict(Report)  # Unsent, by router.
 
     def handle(self, event: Event, now: float) -> list[Action]:
-        was_stepping = bool(self.scheduler.in_flight)
+        # News that nobody waits for rides along with the report at the end of the step.
+        self._must_report = isinstance(event, StepDone) or not self.scheduler.in_flight
         self._apply(event, now)
         self._start_work(now)
-        # News that nobody waits for rides along with the report at the end of the step.
-        if not was_stepping or isinstance(event, StepDone) or self._has_urgent_news():
+        if self._must_report:
             self._send_reports()
         actions, self._actions = self._actions, []
         return actions
@@ -76,8 +80,12 @@ class WorkerCore:
         match event:
             case StepDone(samples):
                 self._layers_stored(self._layout.layers)
-                for sequence, sample in self.scheduler.collect(samples):
-                    self._take(sequence, sample)
+                for sequence, sample in self.scheduler.collect(samples, now):
+                    if sample is None:
+                        progress = self._reports[sequence.router].progress
+                        progress.add(**sequence.key._asdict(), tokens=sequence.computed)
+                    else:
+                        self._take(sequence, sample, now)
             case LayersStored(layers):
                 self._layers_stored(layers)
             case Commanded(router, command):
@@ -87,10 +95,12 @@ class WorkerCore:
             case ReadEnded(read_id):
                 self.holder.end_read(read_id)
             case PullSucceeded() | PullFailed():
-                self._pull_ended(event)
+                self._pull_ended(event, now)
             case RouterJoined(router):
                 self._routers.add(router)
-                self._reports[router].identity.CopyFrom(self._identity)
+                costs = Costs(**asdict(self._model.costs))
+                self._reports[router] = Report(identity=self._identity, costs=costs)
+                self._must_report = True
             case RouterLeft(router):
                 self._routers.remove(router)
                 self._reports.pop(router, None)
@@ -103,37 +113,42 @@ class WorkerCore:
             case "run":
                 self._accept(command.run, router, now)
             case "proceed":
-                self._proceed(command.proceed)
+                self._proceed(command.proceed, now)
             case "cancel":
                 self._drop(Key.of(command.cancel))
+            case "configure":
+                self.scheduler.configure(command.configure)
 
     def _accept(self, run: Run, router: int, now: float) -> None:
         sequence = Sequence(run, router, now)
         if objection := self.scheduler.objection(sequence):
-            self._reports[router].failures.add(**sequence.key._asdict(), reason=objection)
+            self._report_failure(sequence, objection)
         else:
             self.scheduler.add(sequence)
 
-    def _proceed(self, proceed: Proceed) -> None:
-        if sequence := self.scheduler.sequences.get(Key.of(proceed)):
-            sequence.token_ids.append(proceed.token_id)
-            self._commit_if_ready(sequence)
+    def _report_failure(self, sequence: Sequence, reason: str) -> None:
+        self._reports[sequence.router].failures.add(**sequence.key._asdict(), reason=reason)
+        self._must_report = True
 
-    def _pull_ended(self, outcome: PullSucceeded | PullFailed) -> None:
+    def _proceed(self, proceed: Proceed, now: float) -> None:
+        if sequence := self.scheduler.sequences.get(Key.of(proceed)):
+            sequence.append(proceed.token_id, now)
+            self._commit_if_ready(sequence, now)
+
+    def _pull_ended(self, outcome: PullSucceeded | PullFailed, now: float) -> None:
         self.receiver.end(outcome.key)
         sequence = self.scheduler.sequences.get(outcome.key)
         if sequence is None:
             return  # It was cancelled.
         if isinstance(outcome, PullFailed):
-            reason = f"its KV did not arrive: {outcome.reason}"
-            self._reports[sequence.router].failures.add(**outcome.key._asdict(), reason=reason)
+            self._report_failure(sequence, f"its KV did not arrive: {outcome.reason}")
             self.scheduler.end(sequence)
         else:
             sequence.stage = Stage.PULLED
             sequence.transport = outcome.transport
-            self._commit_if_ready(sequence)
+            self._commit_if_ready(sequence, now)
 
-    def _commit_if_ready(self, sequence: Sequence) -> None:
+    def _commit_if_ready(self, sequence: Sequence, now: float) -> None:
         """It takes both the KV and the token after it, which may come in either order."""
         if sequence.stage is not Stage.PULLED or sequence.source is None:
             return
@@ -141,15 +156,18 @@ class WorkerCore:
         if len(sequence.token_ids) > pulled:
             sequence.stage = Stage.RUNNING
             sequence.computed = pulled
+            first_token_at = sequence.ticket.last_token_at
             self._reports[sequence.router].commits.add(
                 **sequence.key._asdict(),
                 size_bytes=self._layout.size_bytes(blocks_for(pulled)),
                 transport=sequence.transport,
+                delay_s=now - first_token_at,
+                copy_s=now - max(first_token_at, sequence.admitted_at),
             )
 
-    def _take(self, sequence: Sequence, sample: Sample) -> None:
+    def _take(self, sequence: Sequence, sample: Sample, now: float) -> None:
         position = len(sequence.token_ids) - sequence.prompt_tokens
-        finish_reason = sequence.append(sample.token_id)
+        finish_reason = sequence.append(sample.token_id, now)
         token = self._reports[sequence.router].tokens.add(
             request_id=sequence.key.request_id,
             attempt=sequence.key.attempt,
@@ -157,6 +175,8 @@ class WorkerCore:
             id=sample.token_id,
             finish_reason=finish_reason,
         )
+        if position == 0 and sequence.first_step_at is not None:
+            token.prefill_s = now - sequence.first_step_at
         if sample.logprob is not None:
             token.logprob = sample.logprob
             token.top_ids.extend(sample.top_ids)
@@ -167,7 +187,7 @@ class WorkerCore:
     def _layers_stored(self, layers: int) -> None:
         if not self.holder.leases:
             return
-        for sequence, span in self.scheduler.in_flight[0]:
+        for sequence, span in self.scheduler.in_flight[0].spans:
             if sequence.hand_off and span.sampling is not None:
                 self._actions += self.holder.layers_stored(sequence.key, layers)
 
@@ -186,39 +206,40 @@ class WorkerCore:
 
     def _start_work(self, now: float) -> None:
         while True:
-            for sequence in self.scheduler.admit():
+            for sequence in self.scheduler.admit(now):
                 if sequence.source is not None:
                     blocks = sequence.blocks[: blocks_for(sequence.source.tokens)]
                     self._actions += self.receiver.start(sequence.source, blocks)
-            scheduled = self.scheduler.next_step(now)
-            if not scheduled:
+            flight = self.scheduler.next_step(now)
+            if flight is None:
                 break
-            self._submit(scheduled)
+            self._submit(flight)
         if self.scheduler.due_at < self._wake_at:
             self._wake_at = self.scheduler.due_at
             self._actions.append(WakeAt(self._wake_at))
 
-    def _submit(self, scheduled: Scheduled) -> None:
+    def _submit(self, flight: Flight) -> None:
         most_blocks = 0
-        for sequence, span in scheduled:
+        for sequence, span in flight.spans:
             completes_prompt = sequence.hand_off and span.sampling is not None
             if completes_prompt and sequence.final_length < sequence.max_length:
                 offer = self.holder.offer(
                     sequence.key, sequence.router, sequence.computed, sequence.blocks
                 )
                 self._reports[sequence.router].offers.append(offer)
+                self._must_report = True
                 most_blocks = max(most_blocks, len(sequence.blocks))
         layer_bytes = most_blocks * self._layout.block_bytes
         layers_per_report = math.ceil(MIN_SEND_BYTES / layer_bytes) if layer_bytes else 0
-        step = Step(spans=[span for _, span in scheduled], layers_per_report=layers_per_report)
+        step = Step(spans=[span for _, span in flight.spans], layers_per_report=layers_per_report)
         self._actions.append(Submit(step))
-
-    def _has_urgent_news(self) -> bool:
-        reports = self._reports.values()
-        return any(r.offers or r.failures or r.HasField("identity") for r in reports)
 
     def _send_reports(self) -> None:
         load = self.scheduler.load()
+        if self._model.costs is not self._reported_costs:
+            self._reported_costs = self._model.costs
+            for router in self._routers:
+                self._reports[router].costs.CopyFrom(Costs(**asdict(self._model.costs)))
         audience = self._routers if load != self._reported_load else self._reports.keys()
         for router in sorted(audience):
             self._reports[router].load.CopyFrom(load)

@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import secrets
+import time
 from concurrent.futures import Future
 
 from hotstage.core.step import Sample, Step
@@ -15,8 +16,8 @@ from hotstage.kv_transfer.puller import Puller
 from hotstage.kv_transfer.sender import Sender
 from hotstage.kv_transfer.shm import SharedKV
 from hotstage.net import Connection, PeerError
-from hotstage.policy.types import Batching
 from hotstage.protos.worker_pb2 import Address, Command, Identity
+from hotstage.worker.calibration import calibrate
 from hotstage.worker.core import WorkerCore
 from hotstage.worker.events import (
     Action,
@@ -46,8 +47,10 @@ class Worker:
         self._router_ids = itertools.count()
         self._servers = contextlib.AsyncExitStack()
 
-    async def start(self, role: str, host: str, classes: dict[str, Batching]) -> None:
+    async def start(self, role: str, host: str, max_context: int) -> None:
         engine = self._engine
+        # This also loads or compiles the kernels. No request should wait for that.
+        model = await asyncio.to_thread(calibrate, self._time_step, engine.kv.blocks, max_context)
         identity = Identity(
             id=f"{role}-{secrets.token_hex(4)}",
             role=role,
@@ -64,7 +67,7 @@ class Worker:
         self.core = WorkerCore(
             identity=identity,
             address=address,
-            classes=classes,
+            model=model,
             layout=engine.kv.layout,
             kv_blocks=engine.kv.blocks,
         )
@@ -77,6 +80,11 @@ class Worker:
         for link in self._links.values():
             link.close()
         await self._servers.aclose()
+
+    def _time_step(self, step: Step) -> float:
+        began_at = time.perf_counter()
+        self._engine.submit(step, lambda layers: None).result()
+        return time.perf_counter() - began_at
 
     async def _serve_link(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         router = next(self._router_ids)
@@ -92,7 +100,7 @@ class Worker:
         if self.failure:
             return
         try:
-            for action in self.core.handle(event, self._loop.time()):
+            for action in self.core.handle(event, time.monotonic()):
                 self._perform(action)
         except Exception as error:
             self._fail(error)
@@ -111,8 +119,8 @@ class Worker:
                 self._puller.start(action)
             case StopPull():
                 self._puller.stop(action)
-            case WakeAt(time):
-                self._loop.call_at(time, self._dispatch, Woken())
+            case WakeAt(moment):
+                self._loop.call_later(moment - time.monotonic(), self._dispatch, Woken())
 
     def _submit(self, step: Step) -> None:
         from_engine = self._loop.call_soon_threadsafe

@@ -7,30 +7,57 @@ are therefore freed only after the last step that uses them has been collected.
 import math
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from hotstage.core.blocks import BlockPool
-from hotstage.core.sequence import Chunk, Key, Sequence, Stage
+from hotstage.core.fairness import Fairness
+from hotstage.core.sequence import Key, Sequence, Stage
 from hotstage.core.step import Sample, Span
+from hotstage.core.step_time import StepTimeModel, Work
 from hotstage.decode_workers.lanes import Lane
-from hotstage.policy.types import Batching
-from hotstage.protos.worker_pb2 import Load
-from hotstage.worker.plan import choose_victim, plan_admission, plan_step
+from hotstage.protos.worker_pb2 import Configure, Load
+from hotstage.worker.memory import choose_victim, next_admission
+from hotstage.worker.plan import Conditions, Plan, plan_step
 
 MAX_STEPS_IN_FLIGHT = 2
 MAX_WAITING = 16_384
 
-Scheduled = list[tuple[Sequence, Span]]
+
+@dataclass(slots=True, kw_only=True)
+class Flight:
+    """A step that has been submitted."""
+
+    spans: list[tuple[Sequence, Span]]
+    work: Work
+    predicted_s: float
+    began_at: float  # Or when it was submitted, while it waits behind another.
 
 
 class Scheduler:
-    def __init__(self, classes: dict[str, Batching], pool: BlockPool) -> None:
+    def __init__(self, pool: BlockPool, model: StepTimeModel) -> None:
         self.sequences: dict[Key, Sequence] = {}
-        self.in_flight: deque[Scheduled] = deque()
+        self.in_flight: deque[Flight] = deque()
         self.due_at = math.inf  # When work that is being held back for a fuller batch must run.
         self._pool = pool
-        self._lanes = {name: Lane(limits) for name, limits in classes.items()}
-        self._by_urgency = list(self._lanes.values())
+        self._model = model
+        self._rules = Configure()
+        self._lanes: dict[str, Lane] = {}
+        self._by_urgency: list[Lane] = []
+        self._last_step_s = 0.0
         self._preemptions = 0
+        self._wants_to_preempt = False
+
+    def configure(self, rules: Configure) -> None:
+        if rules == self._rules:
+            return
+        earlier, self._lanes, self._rules = self._lanes, {}, rules
+        for lane_rules in rules.lanes:
+            name = lane_rules.traffic_class
+            fairness = earlier[name].fairness if name in earlier else Fairness()
+            self._lanes[name] = Lane(lane_rules, fairness)
+        self._by_urgency = list(self._lanes.values())
+        for sequence in self.sequences.values():
+            self._lane_of(sequence).add(sequence)
 
     def load(self) -> Load:
         running = sum(len(lane.admitted) for lane in self._by_urgency)
@@ -44,10 +71,7 @@ class Scheduler:
 
     def objection(self, sequence: Sequence) -> str | None:
         """Why this worker cannot take the sequence, if it cannot."""
-        lane = self._lanes.get(sequence.traffic_class)
-        if lane is None:
-            return f"it has no lane for the class {sequence.traffic_class}"
-        if len(lane.waiting) >= MAX_WAITING:
+        if self._lane_of(sequence).waiting >= MAX_WAITING:
             return f"its queue for {sequence.traffic_class} is full"
         if sequence.blocks_to_finish > self._pool.total:
             return f"the request needs {sequence.blocks_to_finish} KV blocks of {self._pool.total}"
@@ -55,67 +79,111 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.key] = sequence
-        self._lanes[sequence.traffic_class].waiting.append(sequence)
+        lane = self._lane_of(sequence)
+        lane.add(sequence)
+        lane.note_arrival(sequence.arrived_at)
 
     def end(self, sequence: Sequence) -> None:
-        lane = self._lanes[sequence.traffic_class]
-        (lane.waiting if sequence.stage is Stage.WAITING else lane.admitted).remove(sequence)
+        self._lane_of(sequence).remove(sequence)
         del self.sequences[sequence.key]
         sequence.stage = Stage.ENDED
         if sequence.steps_in_flight == 0:
             self._release(sequence)
 
-    def admit(self) -> list[Sequence]:
-        admitted = plan_admission(self._by_urgency, self._pool.free, self._pool.total)
-        for sequence in admitted:
-            lane = self._lanes[sequence.traffic_class]
-            lane.waiting.remove(sequence)
-            lane.admitted.append(sequence)
+    def admit(self, now: float) -> Iterator[Sequence]:
+        """Give blocks to those whose turn it is."""
+        self._wants_to_preempt = False
+        while any(lane.waiting for lane in self._by_urgency):
+            admission = next_admission(self._by_urgency, self._pool, self._conditions(now))
+            if admission is None:
+                return
+            if any(victim.steps_in_flight for victim in admission.victims):
+                self._wants_to_preempt = True
+                return
+            for victim in admission.victims:
+                self._preempt(victim, now)
+            sequence = admission.sequence
+            self._move(sequence, Stage.RUNNING if sequence.source is None else Stage.PULLING)
             sequence.blocks = self._pool.allocate(sequence.blocks_to_start)
-            sequence.stage = Stage.RUNNING if sequence.source is None else Stage.PULLING
-        return admitted
+            sequence.admitted_at = now
+            yield sequence
 
-    def next_step(self, now: float) -> Scheduled:
-        """The step to submit now. It is empty if there is none."""
+    def next_step(self, now: float) -> Flight | None:
+        """The step to submit now, if there is one."""
         self.due_at = math.inf
-        while self._can_submit():
-            plan = plan_step(self._by_urgency)
+        while self.sequences and self._can_submit():
+            plan = plan_step(self._by_urgency, self._conditions(now))
             if plan.due_at > now:
                 self.due_at = plan.due_at
                 break
             if len(plan.growing) <= self._pool.free:
-                for sequence in plan.growing:
-                    sequence.blocks += self._pool.allocate(1)
-                self.in_flight.append(self._schedule(plan.chunks))
+                self.in_flight.append(self._schedule(plan, now))
                 return self.in_flight[-1]
             if self.in_flight:
                 break  # That step may free blocks, and it may be reading a victim's.
-            self._preempt(choose_victim(self._by_urgency))
-        return []
+            self._preempt(choose_victim(self._by_urgency), now)
+        return None
 
-    def collect(self, samples: list[Sample]) -> Iterator[tuple[Sequence, Sample]]:
-        """Retire the oldest step. Yields its samples, less those of sequences that have ended."""
+    def collect(
+        self, samples: list[Sample], now: float
+    ) -> Iterator[tuple[Sequence, Sample | None]]:
+        """Retire the oldest step. Yields what it did for each sequence that has not ended."""
+        flight = self.in_flight.popleft()
+        self._last_step_s = now - flight.began_at
+        self._model.observe(flight.work, self._last_step_s)
+        if self.in_flight:
+            self.in_flight[0].began_at = now
         remaining = iter(samples)
-        for sequence, span in self.in_flight.popleft():
+        for sequence, span in flight.spans:
             sequence.steps_in_flight -= 1
-            sample = None if span.sampling is None else next(remaining)
-            if sequence.stage is Stage.ENDED:
-                if sequence.steps_in_flight == 0:
-                    self._release(sequence)
-            elif sample is not None:
+            sample = None
+            if span.sampling is not None:
+                sequence.pending_tokens -= 1
+                sample = next(remaining)
+            if sequence.stage is not Stage.ENDED:
                 yield sequence, sample
+            elif sequence.steps_in_flight == 0:
+                self._release(sequence)
+
+    def _lane_of(self, sequence: Sequence) -> Lane:
+        """A class that an edit has removed finishes in the least urgent lane."""
+        return self._lanes.get(sequence.traffic_class) or self._by_urgency[-1]
+
+    def _conditions(self, now: float) -> Conditions:
+        busy_until = max((f.began_at + f.predicted_s for f in self.in_flight), default=now)
+        return Conditions(
+            start=max(now, busy_until),
+            costs=self._model.costs,
+            fill_s=self._model.costs.fill_s(self._rules.responsive_step_s),
+            last_step_s=self._last_step_s,
+            scheduling=self._rules.scheduling,
+        )
 
     def _can_submit(self) -> bool:
-        if len(self.in_flight) >= MAX_STEPS_IN_FLIGHT:
+        if not self.in_flight:
+            return True
+        if len(self.in_flight) >= MAX_STEPS_IN_FLIGHT or self._wants_to_preempt:
             return False
-        # A step with a prompt in it is long. Planning past it would save little, and would make
-        # an urgent request wait for two such steps.
-        return not any(len(span.token_ids) > 1 for step in self.in_flight for _, span in step)
+        # Planning past a long step would save little, and make a newcomer wait for two of them.
+        flight = self.in_flight[0]
+        is_short = flight.predicted_s < self._model.costs.efficient_s / 2
+        return is_short and flight.work.tokens == len(flight.spans)
 
-    def _schedule(self, chunks: list[Chunk]) -> Scheduled:
-        scheduled = []
+    def _schedule(self, plan: Plan, now: float) -> Flight:
+        for sequence in plan.growing:
+            sequence.blocks += self._pool.allocate(1)
+        own_s = {share.lane: share.seconds for share in plan.shares}
+        scale = plan.seconds / max(sum(own_s.values()), 1e-12)  # Lanes share the fixed cost.
+        for lane in self._by_urgency:
+            lane.note_step(plan.seconds, scale * own_s.get(lane, 0.0))
+        for share in plan.shares:
+            for chunk in share.chunks:
+                ticket = chunk.sequence.ticket
+                share.lane.fairness.charge(ticket.tenant, chunk.tokens, ticket.weight)
+
+        spans = []
         samples = 0
-        for chunk in chunks:
+        for chunk in plan.chunks:
             sequence, tokens = chunk.sequence, chunk.tokens
             start = sequence.computed
             span = Span(
@@ -131,20 +199,26 @@ class Scheduler:
                 samples += 1
             sequence.computed += tokens
             sequence.steps_in_flight += 1
-            sequence.has_stepped = True
-            scheduled.append((sequence, span))
-        return scheduled
+            if sequence.first_step_at is None:
+                sequence.first_step_at = now
+            spans.append((sequence, span))
+        work = Work.of(span for _, span in spans)
+        return Flight(spans=spans, work=work, predicted_s=plan.seconds, began_at=now)
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence, now: float) -> None:
         """Drop its KV. It is recomputed from its tokens when there is room again."""
-        lane = self._lanes[sequence.traffic_class]
-        lane.admitted.remove(sequence)
-        lane.waiting.appendleft(sequence)
-        sequence.stage = Stage.WAITING
         sequence.computed = 0
         sequence.source = None
+        self._move(sequence, Stage.WAITING)
         self._release(sequence)
+        self._lane_of(sequence).gave_way_at = now
         self._preemptions += 1
+
+    def _move(self, sequence: Sequence, stage: Stage) -> None:
+        lane = self._lane_of(sequence)
+        lane.remove(sequence)
+        sequence.stage = stage
+        lane.add(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)

@@ -8,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotstage.engine.engine import load_engine
-from hotstage.policy.types import INTERACTIVE, Batching
+from hotstage.policy.types import Batching
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.router.text import Text
 from hotstage.sim.cluster import SimCluster
 from tests.support.models import engine_settings
+from tests.support.scenarios import lanes
 
 
 def cluster_of(checkpoint, placement, chunk_tokens, seed=0, **engine):
@@ -24,7 +25,7 @@ def cluster_of(checkpoint, placement, chunk_tokens, seed=0, **engine):
     return SimCluster(
         prefill=1 if placement == "split" else 0,
         placement=placement,
-        classes={INTERACTIVE: Batching(max_batch_tokens=chunk_tokens)},
+        policy=lanes(Batching(max_batch_tokens=chunk_tokens)),
         make_engine=make_engine,
         seed=seed,
     )

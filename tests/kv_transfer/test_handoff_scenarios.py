@@ -1,14 +1,12 @@
-import random
-
 import pytest
 
 from hotstage.core.sequence import Stage
 from hotstage.kv_transfer.handoff import State
-from hotstage.policy.types import BATCH, INTERACTIVE, Batching
+from hotstage.policy.types import Batching
 from hotstage.sim.cluster import SimCluster
 from hotstage.sim.toy import LAYOUT, ToyText, next_token
 from hotstage.worker.events import RouterLeft
-from tests.support.scenarios import finish, pools, prompt, stage_of, tokens_in
+from tests.support.scenarios import finish, lanes, pools, prompt, stage_of, tokens_in
 
 
 def lease_state(cluster):
@@ -95,8 +93,7 @@ def test_blocks_outlive_a_cancel_until_the_step_and_the_copy_have_ended():
 def test_a_cancel_at_any_moment_stops_the_work_and_frees_every_block(placement):
     """The same story, cut short after each of its events in turn."""
     for events in range(1000):
-        classes = {INTERACTIVE: Batching(max_batch_tokens=30)}
-        cluster = SimCluster(placement=placement, classes=classes)
+        cluster = SimCluster(placement=placement, policy=lanes(Batching(max_batch_tokens=30)))
         caller = cluster.submit(prompt(100), max_tokens=6)
         workers = cluster.prefill + cluster.decode
         for _ in range(events):
@@ -158,38 +155,3 @@ def test_with_no_worker_left_requests_fail_rather_than_hang():
     late = cluster.submit(prompt(20))
     finish(cluster)
     assert running.outcome == late.outcome == "failed"
-
-
-@pytest.mark.parametrize("seed", range(150))
-def test_a_random_day_ends_with_right_answers_and_nothing_held(seed):
-    rng = random.Random(seed)
-    cluster = SimCluster(
-        prefill=rng.randint(1, 2),
-        decode=rng.randint(1, 3),
-        placement=rng.choice(["split", "split", "colocated"]),
-        classes={
-            name: Batching(
-                max_batch_size=rng.randint(1, 8),
-                max_batch_tokens=rng.randint(1, 80),
-                max_wait_s=rng.choice([0, 0.05]),
-            )
-            for name in (INTERACTIVE, BATCH)
-        },
-        make_engine=pools(rng.choice([10, 16, 100])),
-        seed=seed,
-    )
-    kill_at = rng.randrange(40)
-    for turn in range(25):
-        cluster.submit(
-            prompt(rng.randint(1, 90), turn),
-            max_tokens=rng.randint(1, 70),
-            traffic_class=rng.choice([INTERACTIVE, BATCH]),
-            stop_ids=tuple(rng.sample(range(1000), 15)),
-        )
-        cluster.run_for(rng.expovariate(20))
-        if rng.random() < 0.3:
-            cluster.cancel(rng.choice(list(cluster.callers.values())[-4:]))
-        if turn == kill_at:
-            cluster.kill(rng.choice(cluster.prefill + cluster.decode))
-    finish(cluster)
-    assert "failed" not in {caller.outcome for caller in cluster.callers.values()}

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hotstage.router import loop
+from hotstage.policy.types import Policy, TrafficClass, built_in_classes
 from tests.support.local import until
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
@@ -103,8 +103,9 @@ async def test_a_bad_body_or_path_gets_an_error_of_the_same_shape(cluster, path,
         assert set((await response.json())["error"]) == {"message", "type", "param", "code"}
 
 
-async def test_a_full_router_says_when_to_come_back(cluster, monkeypatch):
-    monkeypatch.setattr(loop, "MAX_OPEN_REQUESTS", 1)
+async def test_a_full_router_says_when_to_come_back(cluster):
+    classes = built_in_classes() | {"interactive": TrafficClass(max_requests=1)}
+    cluster.router.apply_policy(Policy(classes=classes))
     body = {"prompt": "Hi", "max_tokens": 2}
     cluster.engines["prefill"].gate.clear()
     first = asyncio.create_task(cluster.post(COMPLETE, body))

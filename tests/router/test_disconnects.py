@@ -8,8 +8,10 @@ import grpc
 import pytest
 
 from hotstage.core.sequence import Stage
+from hotstage.policy.types import Batching
 from hotstage.protos.inference_pb2 import GenerateRequest
 from tests.support.local import local_cluster, until
+from tests.support.scenarios import lanes
 
 REQUEST = {"prompt": "x" * 300, "max_tokens": 200, "ignore_eos": True}
 
@@ -41,15 +43,12 @@ def stages(cluster, role):
     ids=["prefilling", "in transfer", "decoding"],
 )
 async def test_leaving_stops_the_work_and_frees_both_pools(
-    tiny, tmp_path, front_end, held_back, watched, stage, reads
+    tiny, front_end, held_back, watched, stage, reads
 ):
     # With small chunks, the offer is still far off when the first step is held back.
     chunk_tokens = 32 if watched == "prefill" else 512
-    policy = tmp_path / "policy.yaml"
-    policy.write_text(
-        f"classes: {{interactive: {{batching: {{max_batch_tokens: {chunk_tokens}}}}}}}"
-    )
-    async with local_cluster(tiny, config=policy) as cluster:
+    async with local_cluster(tiny) as cluster:
+        cluster.router.apply_policy(lanes(Batching(max_batch_tokens=chunk_tokens)))
         cluster.engines[held_back].gate.clear()
         caller = asyncio.create_task(call(cluster, front_end))
         await until(lambda: stages(cluster, watched) == [stage])
@@ -67,6 +66,7 @@ async def test_leaving_stops_the_work_and_frees_both_pools(
 @pytest.mark.parametrize("front_end", ["stream", "whole", "grpc"])
 async def test_a_queued_request_is_never_started_once_its_caller_has_left(tiny, front_end):
     async with local_cluster(tiny, kv_blocks=32) as cluster:  # Room for one at a time.
+        cluster.router.apply_policy(lanes(Batching(max_batch_tokens=256)))
         cluster.engines["prefill"].gate.clear()
         ahead = asyncio.create_task(call(cluster, "whole"))
         await until(lambda: stages(cluster, "prefill"))
@@ -100,7 +100,8 @@ async def test_a_caller_that_stops_reading_holds_nobody_up_and_later_gets_every_
         _, neighbour = await cluster.post("/v1/completions", body)
         await until(cluster.holds_nothing)
         assert (
-            b'outcome="length",traffic_class="interactive"} 1.0' in cluster.router.metrics.render()
+            b'hotstage_completion_seconds_count{route="interactive"} 2.0'
+            in cluster.router.metrics.render()
         )
         received = await asyncio.to_thread(sleepy.makefile("rb").read)
 

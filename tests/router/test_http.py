@@ -195,7 +195,7 @@ async def test_status_and_metrics_count_the_hand_off(cluster):
         families = text_string_to_metric_families(await response.text())
     values = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
     assert values["hotstage_kv_transfer_bytes_total", "shm"] == size
-    assert values["hotstage_requests_total", "length", "interactive"] == 1
+    assert values["hotstage_requests_total", "length", "split", "interactive", "interactive"] == 1
     assert values["hotstage_output_tokens_total", "interactive"] == 40
     assert values["hotstage_first_token_seconds_count", "interactive"] == 1
 

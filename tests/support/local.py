@@ -72,7 +72,9 @@ class LocalCluster:
         records = self.router.core.workers.values()
         return not (
             self.router.core.entries
-            or any(record.load.kv_blocks_used or record.placed for record in records)
+            or any(
+                record.load.kv_blocks_used or record.prompts or record.decodes for record in records
+            )
             or any(core.pool.used or core.scheduler.sequences for core in cores)
         )
 
@@ -81,6 +83,7 @@ class LocalCluster:
 async def local_cluster(checkpoint, wrap=lambda engine: engine, kv_blocks=128, **options):
     """Ends with a leak audit."""
     model = str(checkpoint.folder)
+    options = {"placement": "split"} | options
     settings = prepare(Options(model=model, port=0, grpc_port=0, device="cpu", **options))
     cluster = LocalCluster(replace(settings, served_name="tiny"))
     async with cluster.http, cluster.channel, contextlib.AsyncExitStack() as stack:
@@ -89,7 +92,8 @@ async def local_cluster(checkpoint, wrap=lambda engine: engine, kv_blocks=128, *
             engine = load_engine(checkpoint, replace(pool.engine, kv_blocks=kv_blocks, threads=1))
             engine = cluster.engines[role] = GatedEngine(wrap(engine))
             worker = cluster.workers[role] = Worker(engine)
-            await worker.start(role, "127.0.0.1", settings.policy.classes)
+            await worker.start(role, "127.0.0.1", settings.max_context)
+            engine.submitted = 0
             stack.push_async_callback(worker.stop)
             stack.callback(engine.gate.set)
             cluster.router.link_to(worker.link_address)

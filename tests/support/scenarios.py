@@ -1,5 +1,6 @@
 """Helpers for stories told on a SimCluster."""
 
+from hotstage.policy.types import BATCH, INTERACTIVE, Batching, Policy, TrafficClass
 from hotstage.sim.toy import ToyEngine, next_token
 
 
@@ -9,6 +10,16 @@ def prompt(length, first=0):
 
 def pools(blocks=256, **by_role):
     return lambda role: ToyEngine(by_role.get(role, blocks))
+
+
+def lanes(interactive=None, batch=None):
+    """A policy with no targets, so that only its fixed limits size the steps."""
+    return Policy(
+        classes={
+            INTERACTIVE: TrafficClass(batching=interactive or Batching()),
+            BATCH: TrafficClass(batching=batch or Batching()),
+        }
+    )
 
 
 def right_answer(caller):

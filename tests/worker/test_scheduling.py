@@ -4,13 +4,9 @@ from hotstage.core.sequence import Stage
 from hotstage.policy.types import BATCH, INTERACTIVE, Batching
 from hotstage.sim.cluster import SimCluster
 from hotstage.worker import scheduler
-from tests.support.scenarios import finish, pools, prompt, stage_of, tokens_in
+from tests.support.scenarios import finish, lanes, pools, prompt, stage_of, tokens_in
 
 LONG_WAIT = Batching(max_batch_size=4, max_wait_s=5.0)
-
-
-def lanes(interactive=None, batch=None):
-    return {INTERACTIVE: interactive or Batching(), BATCH: batch or Batching()}
 
 
 def colocated(**settings):
@@ -18,7 +14,7 @@ def colocated(**settings):
 
 
 def test_a_long_prompt_is_computed_in_chunks_with_logits_for_the_last_only():
-    cluster = SimCluster(classes=lanes(Batching(max_batch_tokens=40)))
+    cluster = SimCluster(policy=lanes(Batching(max_batch_tokens=40)))
     cluster.submit(prompt(100))
     finish(cluster)
     steps = cluster.prefill[0].steps
@@ -27,7 +23,7 @@ def test_a_long_prompt_is_computed_in_chunks_with_logits_for_the_last_only():
 
 
 def test_an_answer_goes_on_at_every_step_while_a_long_prompt_is_chunked():
-    cluster = colocated(classes=lanes(Batching(max_batch_tokens=32)))
+    cluster = colocated(policy=lanes(Batching(max_batch_tokens=32)))
     talker = cluster.submit(prompt(5), max_tokens=40)
     cluster.run_until(lambda: talker.tokens)
     cluster.submit(prompt(300), max_tokens=1)
@@ -60,16 +56,16 @@ def test_the_next_decode_is_submitted_while_one_runs_and_none_is_wasted_at_the_l
 
 @pytest.mark.parametrize("limit", ["max_batch_size", "max_batch_tokens"])
 def test_each_class_decodes_within_its_own_limit_in_a_shared_step(limit):
-    cluster = SimCluster(classes=lanes(Batching(**{limit: 2}), Batching(**{limit: 5})))
+    cluster = SimCluster(policy=lanes(Batching(**{limit: 2}), Batching(**{limit: 5})))
     for number in range(8):
         for traffic_class in (INTERACTIVE, BATCH):
-            cluster.submit(prompt(3, number), max_tokens=30, traffic_class=traffic_class)
+            cluster.submit(prompt(3, number), max_tokens=30, route=traffic_class)
     in_flight = cluster.decode[0].core.scheduler.in_flight
     seen = set()
 
     def note_steps():
         for step in in_flight:
-            classes = [sequence.traffic_class for sequence, _ in step]
+            classes = [sequence.traffic_class for sequence, _ in step.spans]
             seen.add((classes.count(INTERACTIVE), classes.count(BATCH)))
         return cluster.clock.is_idle
 
@@ -80,24 +76,24 @@ def test_each_class_decodes_within_its_own_limit_in_a_shared_step(limit):
 
 
 def test_a_lone_request_waits_out_its_window_once():
-    cluster = SimCluster(classes=lanes(batch=LONG_WAIT))
-    caller = cluster.submit(prompt(5), traffic_class=BATCH)
+    cluster = SimCluster(policy=lanes(batch=LONG_WAIT))
+    caller = cluster.submit(prompt(5), route=BATCH)
     finish(cluster)
     assert caller.times[0] < 0.1  # The prefill worker does not wait.
     assert 5.0 < caller.times[1] < caller.times[-1] < 5.2
 
 
 def test_a_full_lane_starts_at_once():
-    cluster = SimCluster(classes=lanes(batch=LONG_WAIT))
-    callers = [cluster.submit(prompt(5, first), traffic_class=BATCH) for first in range(4)]
+    cluster = SimCluster(policy=lanes(batch=LONG_WAIT))
+    callers = [cluster.submit(prompt(5, first), route=BATCH) for first in range(4)]
     finish(cluster)
     assert all(caller.times[-1] < 0.5 for caller in callers)
     assert len(cluster.decode[0].steps[0].spans) == 4
 
 
 def test_a_window_delays_no_other_class_and_its_lane_rides_along():
-    cluster = SimCluster(classes=lanes(batch=LONG_WAIT))
-    waiting = cluster.submit(prompt(5), traffic_class=BATCH)
+    cluster = SimCluster(policy=lanes(batch=LONG_WAIT))
+    waiting = cluster.submit(prompt(5), route=BATCH)
     cluster.run_for(1.0)
     urgent = cluster.submit(prompt(6), max_tokens=2)
     finish(cluster)
@@ -107,7 +103,7 @@ def test_a_window_delays_no_other_class_and_its_lane_rides_along():
 
 def test_an_interactive_prompt_does_not_queue_behind_batch_prompts():
     cluster = SimCluster(make_engine=pools(prefill=100, decode=2000))
-    backlog = [cluster.submit(prompt(400, first), traffic_class=BATCH) for first in range(20)]
+    backlog = [cluster.submit(prompt(400, first), route=BATCH) for first in range(20)]
     cluster.run_for(0.05)
     urgent = cluster.submit(prompt(20))
     finish(cluster)
@@ -115,9 +111,9 @@ def test_an_interactive_prompt_does_not_queue_behind_batch_prompts():
 
 
 def test_batch_offers_that_queue_for_a_decoder_leave_room_for_interactive_prompts():
-    cluster = SimCluster(classes=lanes(batch=Batching(max_batch_size=4)))
+    cluster = SimCluster(policy=lanes(batch=Batching(max_batch_size=4)))
     for first in range(40):
-        cluster.submit(prompt(160, first), max_tokens=150, traffic_class=BATCH)
+        cluster.submit(prompt(160, first), max_tokens=150, route=BATCH)
     cluster.run_for(1.5)
     assert len(cluster.prefill[0].core.holder.leases) > 10
     sent_at, urgent = cluster.clock.now, cluster.submit(prompt(160))
@@ -126,8 +122,8 @@ def test_batch_offers_that_queue_for_a_decoder_leave_room_for_interactive_prompt
 
 
 def test_when_kv_runs_out_batch_gives_way_and_still_gets_its_answer():
-    cluster = SimCluster(classes=lanes(), make_engine=pools(decode=10))
-    older = cluster.submit(prompt(10), max_tokens=120, traffic_class=BATCH)
+    cluster = SimCluster(policy=lanes(), make_engine=pools(decode=10))
+    older = cluster.submit(prompt(10), max_tokens=120, route=BATCH)
     cluster.run_until(lambda: older.tokens)
     younger = cluster.submit(prompt(11), max_tokens=120)
 
@@ -159,7 +155,7 @@ def test_a_request_larger_than_the_pool_fails_alone():
 
 def test_a_lanes_queue_is_bounded(monkeypatch):
     monkeypatch.setattr(scheduler, "MAX_WAITING", 2)
-    cluster = colocated(classes=lanes(Batching(max_batch_size=1)))
+    cluster = colocated(policy=lanes(Batching(max_batch_size=1)))
     callers = [cluster.submit(prompt(5, first), max_tokens=20) for first in range(4)]
     finish(cluster)
     assert [caller.outcome for caller in callers] == ["length"] * 3 + ["failed"]

@@ -1,0 +1,117 @@
+"""Decides which requests are taken, and when and where each one starts.
+
+A request with a deadline near goes to a worker at once. The others wait here, in their class's
+order, until a worker is about to run out of prompts.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from hotstage.core.step_time import StepCosts
+from hotstage.core.ticket import Standing
+from hotstage.policy.types import BATCH, DECODE, Placement, Policy, Tenant
+from hotstage.router.admission import Refusal, out_of_reach
+from hotstage.router.backlog import Backlog, standing
+from hotstage.router.entry import Entry
+from hotstage.router.forecast import Outlook, outlook
+from hotstage.router.ledger import WorkerRecord
+from hotstage.router.lengths import OutputLengths
+from hotstage.router.placement import Path, best_decoder, choose_path
+from hotstage.router.request import Request
+from hotstage.router.rules import Rules
+
+
+class Dispatcher:
+    def __init__(
+        self, policy: Policy, placement: Placement, workers: dict[str, WorkerRecord]
+    ) -> None:
+        self.lengths = OutputLengths()
+        self.backlogs: dict[str, Backlog] = {}  # By class, including those that edits removed.
+        self._placement = placement
+        self._workers = workers
+        self.follow(policy)
+
+    def follow(self, policy: Policy) -> None:
+        self.rules = Rules(policy)
+        self.unreachable: Counter[tuple[str, str]] = Counter()  # Requests, by route and target.
+        for name, traffic_class in policy.classes.items():
+            order = traffic_class.batching.order
+            self.backlogs.setdefault(name, Backlog(order)).reorder(order)
+
+    def enter(self, request: Request) -> Entry:
+        weight = self.rules.policy.tenants.get(request.tenant, Tenant()).weight
+        return Entry(request, weight, self.lengths.expect(request))
+
+    def admit(self, entry: Entry, now: float) -> Refusal | None:
+        """If it is taken, perhaps demoted, it counts as open until `close`."""
+        refusal = self._objection(entry, now)
+        if refusal and entry.route.on_overload == "demote":
+            entry.serve_by(self.rules.policy.class_route(BATCH))
+            refusal = self._objection(entry, now)
+        if refusal is None:
+            self._backlog(entry).open(entry)
+        return refusal
+
+    def close(self, entry: Entry) -> None:
+        self._backlog(entry).close(entry)
+
+    def newly_unreachable(self, entry: Entry, path: Path) -> dict[str, float]:
+        """Counts the targets that this hardware cannot meet; returns those not seen before."""
+        targets, route = out_of_reach(entry, path), entry.route.name
+        self.unreachable.update((route, target) for target in targets)
+        return {t: seconds for t, seconds in targets.items() if self.unreachable[route, t] == 1}
+
+    def hold_if_it_can_wait(self, entry: Entry, now: float) -> bool:
+        can_wait = self._can_wait(entry, now)
+        if can_wait:
+            self._backlog(entry).hold(entry)
+        return can_wait
+
+    def releases(self, now: float) -> Iterator[tuple[Entry, Path]]:
+        """The held requests that can start. Each must be placed before the next is asked for."""
+        waiting = [name for name, backlog in self.backlogs.items() if backlog.queue]
+        for name in sorted(waiting, key=self.rules.rank):
+            backlog = self.backlogs[name]
+            while backlog.queue and self._workers:
+                entry = backlog.first(self._typical_costs(), now)
+                outlooks = self._outlooks(entry)
+                path = choose_path(entry, outlooks, self._placement, now, may_wait=True)
+                if path is None:
+                    break
+                backlog.release(entry)
+                yield entry, path
+
+    def path_now(self, entry: Entry, now: float) -> Path:
+        path = choose_path(entry, self._outlooks(entry), self._placement, now, may_wait=False)
+        assert path is not None
+        return path
+
+    def decoder_for(self, entry: Entry) -> WorkerRecord | None:
+        decoders = [o for o in self._outlooks(entry) if o.worker.identity.role == DECODE]
+        return best_decoder(decoders).worker if decoders else None
+
+    def _objection(self, entry: Entry, now: float) -> Refusal | None:
+        backlog, name = self._backlog(entry), entry.route.traffic_class
+        if not backlog.has_place(entry.request.tenant, self.rules.of(name).max_requests):
+            return Refusal(f"{backlog.open_requests} {name} requests are open already", 1)
+        if entry.route.on_overload == "queue":
+            return None
+        waited_s = now - entry.request.arrived_at
+        if self._can_wait(entry, now):
+            work_s = backlog.work_ahead_s(entry, self._typical_costs(), self.rules)
+            waited_s += work_s / len(self._workers)
+        return backlog.gate.judge(entry, self.path_now(entry, now), waited_s, now)
+
+    def _can_wait(self, entry: Entry, now: float) -> bool:
+        if entry.has_token_targets:
+            return False
+        return standing(entry, self._typical_costs(), now) is Standing.RELAXED
+
+    def _outlooks(self, entry: Entry) -> list[Outlook]:
+        return [outlook(worker, entry, self.rules) for worker in self._workers.values()]
+
+    def _typical_costs(self) -> StepCosts:
+        return next(iter(self._workers.values())).costs
+
+    def _backlog(self, entry: Entry) -> Backlog:
+        return self.backlogs[entry.route.traffic_class]

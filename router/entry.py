@@ -1,0 +1,95 @@
+"""All that the router keeps about one open request."""
+
+import math
+from statistics import NormalDist
+
+from hotstage.core.step_time import attended_pairs
+from hotstage.core.ticket import Ticket
+from hotstage.policy.types import Route
+from hotstage.protos.worker_pb2 import Terms
+from hotstage.router.ledger import Amount, Group, WorkerRecord
+from hotstage.router.outcome import Outcome, Timeline
+from hotstage.router.request import Request
+
+
+class Entry:
+    def __init__(self, request: Request, weight: float, expected_tokens: int) -> None:
+        self.request = request
+        self.expected_tokens = expected_tokens
+        self.output_ids: list[int] = []
+        self.timeline = Timeline(request.arrived_at)
+        self.attempt = 0
+        self.prefiller: WorkerRecord | None = None  # Until the attempt's first token.
+        self.holder: WorkerRecord | None = None  # Of KV that is handed off, until the commit.
+        self.decoder: WorkerRecord | None = None  # Chosen at once, but told only with the offer.
+        self.runs_on: list[WorkerRecord] = []  # Those that were told of this attempt.
+        self._weight = weight
+        self.serve_by(request.route)
+
+    def serve_by(self, route: Route) -> None:
+        """At first the request's own route; another if it is demoted."""
+        request = self.request
+        self.route = route
+        self.ttft_s = route.slo.first_token_s(len(request.prompt_ids))
+        self.ticket = Ticket(self.terms(request.arrived_at), self.length, request.arrived_at)
+        self.group = Group(
+            route.traffic_class, request.tenant, self._weight, route.slo.ttft_s, self.ticket.pace_s
+        )
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt_ids) + len(self.output_ids)
+
+    @property
+    def has_token_targets(self) -> bool:
+        return self.ttft_s < math.inf or self.ticket.pace_s < math.inf
+
+    def terms(self, now: float) -> Terms:
+        slo, age_s = self.route.slo, now - self.request.arrived_at
+        return Terms(
+            age_s=age_s,
+            # A resumed stream's next token has as long again as its first had.
+            ttft_s=self.ttft_s + age_s if self.output_ids else self.ttft_s,
+            tpot_s=slo.tpot_s,
+            max_gap_s=slo.max_gap_s,
+            completion_s=slo.completion_s,
+            headroom=NormalDist().inv_cdf(slo.percentile / 100),
+            expected_tokens=max(self.expected_tokens - len(self.output_ids), 1),
+            tenant=self.request.tenant,
+            weight=self._weight,
+        )
+
+    def claim_prompt(self, worker: WorkerRecord | None) -> None:
+        """Count the prompt against this worker, and no longer against any other."""
+        if self.prefiller:
+            self.prefiller.prompts.drop(self.request.id)
+        self.prefiller = worker
+        if worker:
+            worker.prompts.put(self.request.id, self.group, self.prompt_amount())
+
+    def claim_decode(self, worker: WorkerRecord | None) -> None:
+        if self.decoder:
+            self.decoder.decodes.drop(self.request.id)
+        self.decoder = worker
+        if worker:
+            worker.decodes.put(self.request.id, self.group, self.decode_amount())
+
+    def conclude(self, ending: str) -> Outcome:
+        timeline = self.timeline
+        path = "colocated" if timeline.transfer_s is None else "split"
+        return Outcome(
+            request=self.request,
+            ending=ending,
+            traffic_class=self.route.traffic_class,
+            output_tokens=len(self.output_ids),
+            path=path if timeline.workers else "none",
+            workers=timeline.workers,
+            timings=timeline.timings(len(self.output_ids)),
+        )
+
+    def prompt_amount(self, computed: int = 0) -> Amount:
+        tokens = self.length - computed
+        return Amount(1, tokens, attended_pairs(computed, tokens))
+
+    def decode_amount(self) -> Amount:
+        return Amount(1, self.expected_tokens, self.length + self.expected_tokens // 2)

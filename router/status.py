@@ -1,0 +1,62 @@
+"""What /status says."""
+
+from dataclasses import asdict
+from typing import Any
+
+from hotstage.router.core import RouterCore
+
+WORKER_GAUGES = {
+    "running": "Sequences that hold KV blocks.",
+    "waiting": "Sequences that wait for a place or for blocks.",
+    "kv_blocks_used": "KV blocks that live requests hold.",
+    "kv_blocks_total": "KV blocks in the pool.",
+}
+
+
+def cluster_status(core: RouterCore, refused_edit: str | None) -> dict[str, Any]:
+    identities = [worker.identity for worker in core.workers.values()]
+    fingerprints = {identity.fingerprint for identity in identities}
+    return {
+        "workers": worker_status(core),
+        "classes": class_status(core),
+        "routes": _route_status(core),
+        "refused_edit": refused_edit,
+        "kv_transfers": core.transfers.total(),
+        "kv_transfer_bytes": core.transfer_bytes.total(),
+        "exact": len(fingerprints) == 1 and all(identity.exact for identity in identities),
+    }
+
+
+def worker_status(core: RouterCore) -> list[dict[str, Any]]:
+    return [
+        {name: getattr(worker.identity, name) for name in ("id", "role", "host", "pid")}
+        | {name: getattr(worker.load, name) for name in (*WORKER_GAUGES, "preemptions")}
+        | {"step_time": asdict(worker.costs)}
+        for _, worker in sorted(core.workers.items())
+    ]
+
+
+def class_status(core: RouterCore) -> list[dict[str, Any]]:
+    dispatcher = core.dispatcher
+    backlogs = {name: dispatcher.backlogs[name] for name in dispatcher.rules.policy.classes}
+    return [
+        {"name": name, "open": backlog.open_requests, "waiting": len(backlog.queue)}
+        for name, backlog in backlogs.items()
+    ]
+
+
+def _route_status(core: RouterCore) -> list[dict[str, Any]]:
+    dispatcher = core.dispatcher
+    return [
+        {
+            "name": route.name,
+            "class": route.traffic_class,
+            "typical_output_tokens": dispatcher.lengths.typical(route.name),
+            "unreachable_targets": {
+                target: requests
+                for (name, target), requests in dispatcher.unreachable.items()
+                if name == route.name
+            },
+        }
+        for route in dispatcher.rules.policy.all_routes()
+    ]
