@@ -16,10 +16,13 @@ class RefusedError(Exception):
 
 
 async def stream_events(
-    http: aiohttp.ClientSession, url: str, body: dict[str, Any]
+    http: aiohttp.ClientSession,
+    url: str,
+    body: dict[str, Any],
+    headers: dict[str, str] | None = None,
 ) -> AsyncIterator[dict[str, Any]]:
     streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
-    async with http.post(url, json=streamed) as response:
+    async with http.post(url, json=streamed, headers=headers) as response:
         if response.status != 200:
             raise RefusedError(await response.json())
         async for line in response.content:

@@ -10,8 +10,11 @@ from hotstage.router.placement import Path
 PRESSURE_MEMORY_S = 10.0
 PRESSURE_STEP = 0.1  # How far one decision moves the pressure.
 OVERLOADED = 0.15
-# Under overload every request is admitted at the very limit, so forecasts need more headroom.
-OVERLOAD_HEADROOM = 0.15
+# How much of a target a forecast may take. A refusal is a certain miss, so a calm cluster gives
+# the benefit of the doubt. An overloaded one admits everything at the limit, and needs headroom.
+USABLE_WHEN_CALM = 1.1
+USABLE_WHEN_OVERLOADED = 0.85
+OWN_TARGETS = ("ttft", "completion")  # Only these can be risked without making others late.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +55,8 @@ class Gate:
             # Refusing it helps nobody, unless it would take the place of one that can be on time.
             reason = "it could not meet its targets, and requests that could are being turned away"
             return Refusal(reason, retry_after_s=1) if overload == 1 else None
-        refusal = _first_miss(entry, path, waited_s, 1 - OVERLOAD_HEADROOM * overload)
+        usable = USABLE_WHEN_CALM + overload * (USABLE_WHEN_OVERLOADED - USABLE_WHEN_CALM)
+        refusal = _first_miss(entry, path, waited_s, usable)
         self._pressure += PRESSURE_STEP * (bool(refusal) - self._pressure)
         return refusal
 
@@ -60,10 +64,10 @@ class Gate:
 def _first_miss(entry: Entry, path: Path, waited_s: float, usable: float) -> Refusal | None:
     for name, (expected, limit) in path.forecasts(entry, waited_s).items():
         outlook = path.prefill if name == "ttft" else path.decode
-        allowed = limit if name == "room" else limit * usable
+        allowed = limit * (usable if name in OWN_TARGETS else min(usable, 1.0))
         if expected <= allowed or (outlook.is_idle and name != "completion"):
             continue
-        if name in ("ttft", "completion"):
+        if name in OWN_TARGETS:
             wait_s = min(expected - allowed, 60)
             return Refusal(f"it would miss its {name} target of {limit:.3g} s", math.ceil(wait_s))
         reason = "the workers are full" if name == "room" else "answers would stream too slowly"

@@ -13,9 +13,9 @@ from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.interface import DTYPE_BYTES, EngineSettings
 from hotstage.kv_transfer.layout import KVLayout, KVMemory
 from hotstage.kv_transfer.shm import SharedKV
+from hotstage.sim.scripted import FIRST_WORD, WORDS
 
 STEP_S = 0.02
-FIRST_WORD, WORDS = 1000, 100  # Ids of ordinary words, each of which is an event to stream.
 
 
 class NoopEngine:

@@ -110,6 +110,22 @@ def bench_serving() -> None:
     report()
 
 
+@bench.command("goodput")
+def bench_goodput(
+    experiment: Annotated[
+        Literal["tuning", "overload", "tenants"],
+        typer.Argument(help="auto against fixed limits; rising load; or one tenant's flood."),
+    ],
+    slow: Annotated[
+        float, typer.Option(min=0.1, help="Stretch every target and duration, for a slower CPU.")
+    ] = 1.0,
+) -> None:
+    """Requests served within their latency targets, by the default cluster."""
+    from hotstage.bench.goodput import report
+
+    report(experiment, slow)
+
+
 @bench.command("start")
 def bench_start() -> None:
     """Start-up time and memory, beside an empty Ray Serve application."""

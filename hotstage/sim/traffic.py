@@ -48,14 +48,7 @@ class Mix:
     output_tokens: Callable[[random.Random], int]
     sends_max_tokens: bool = True
 
-    def calls(
-        self,
-        rate: float,
-        seconds: float,
-        seed: int,
-        route: str = INTERACTIVE,
-        tenant: str = "anonymous",
-    ) -> list[Call]:
+    def calls(self, rate: float, seconds: float, seed: int) -> list[Call]:
         """Poisson arrivals, given their number."""
         rng = random.Random(seed)
         return [
@@ -64,8 +57,6 @@ class Mix:
                 prompt_tokens=self.prompt_tokens(rng),
                 output_tokens=self.output_tokens(rng),
                 sends_max_tokens=self.sends_max_tokens,
-                route=route,
-                tenant=tenant,
             )
             for at_s in sorted(rng.uniform(0, seconds) for _ in range(round(rate * seconds)))
         ]
