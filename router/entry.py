@@ -41,8 +41,12 @@ class Entry:
         return len(self.request.prompt_ids) + len(self.output_ids)
 
     @property
+    def is_paced(self) -> bool:
+        return self.ticket.pace_s < math.inf
+
+    @property
     def has_token_targets(self) -> bool:
-        return self.ttft_s < math.inf or self.ticket.pace_s < math.inf
+        return self.is_paced or self.ttft_s < math.inf
 
     def terms(self, now: float) -> Terms:
         slo, age_s = self.route.slo, now - self.request.arrived_at

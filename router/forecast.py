@@ -9,6 +9,7 @@ from hotstage.router.entry import Entry
 from hotstage.router.ledger import Amount, Group, Tally, WorkerRecord
 from hotstage.router.rules import Rules
 
+STEPS_IN_HAND = 3
 LEAST_PROMPT_SHARE = 0.02  # Of a worker's time. It keeps a hopeless forecast finite.
 
 
@@ -17,6 +18,8 @@ class Outlook:
     worker: WorkerRecord
     is_idle: bool  # Nothing there goes ahead of the request.
     queued_s: float  # The work in the prompts that do.
+    backlog_s: float  # The same, and in the answers.
+    needs_prompts: bool  # Of the request's class. With a few steps' worth it has enough.
     fill_s: float  # The longest step that it may have to wait for.
     first_token_s: float  # If its prompt is computed here.
     step_s: float  # If it decodes here.
@@ -26,18 +29,10 @@ class Outlook:
 
 def outlook(worker: WorkerRecord, entry: Entry, rules: Rules) -> Outlook:
     costs, own, lane = worker.costs, entry.group, rules.lane(entry.group.traffic_class)
-    prompts, decodes = Amount(), Amount()
-    for group, part in ahead_of(own, worker.prompts, rules).items():
-        # Of a looser route's prompts, only those that have waited long are due sooner.
-        is_looser = group.traffic_class == own.traffic_class and group.ttft_s > own.ttft_s
-        prompts.add(worker.prompts.groups[group], part * (own.ttft_s / group.ttft_s) ** is_looser)
-    pace_s = math.inf
-    classmates = 0.0
-    for group, part in ahead_of(own, worker.decodes, rules).items():
-        decodes.add(worker.decodes.groups[group], part)
-        pace_s = min(pace_s, _reachable(group.pace_s, costs))
-        if group.traffic_class == own.traffic_class:
-            classmates += part * worker.decodes.groups[group].requests
+    prompts, class_prompts = _amounts_ahead(own, worker.prompts, rules, by_deadline=True)
+    decodes, class_decodes = _amounts_ahead(own, worker.decodes, rules, by_deadline=False)
+    groups = ahead_of(own, worker.decodes, rules)
+    pace_s = min((_reachable(group.pace_s, costs) for group in groups), default=math.inf)
 
     available = 1 - _promised_below(own, worker, rules)
     fill_s = costs.fill_s(rules.responsive_step_s)
@@ -49,6 +44,7 @@ def outlook(worker: WorkerRecord, entry: Entry, rules: Rules) -> Outlook:
     queued_s = prompt_s(prompts, costs)
     work_s = queued_s + prompt_s(entry.prompt_amount(), costs)
     step_under_way_s = min(fill_s, pace_s) / 2 if worker.prompts or worker.decodes else 0.0
+    backlog_s = queued_s + answers_s(decodes, costs)
 
     decodes.add(entry.decode_amount(), 1)
     kv_tokens = lane.max_kv_share * worker.load.kv_blocks_total * BLOCK_TOKENS
@@ -57,11 +53,13 @@ def outlook(worker: WorkerRecord, entry: Entry, rules: Rules) -> Outlook:
         worker=worker,
         is_idle=prompts.requests == 0 and decodes.requests == 1,
         queued_s=queued_s,
+        backlog_s=backlog_s,
+        needs_prompts=prompt_s(class_prompts, costs) < STEPS_IN_HAND * fill_s,
         fill_s=fill_s,
         first_token_s=step_under_way_s + max(work_s / prompt_share, work_s + decoding_s),
         step_s=(costs.step_s + decode_s(decodes, costs)) / available,
         pace_s=min(pace_s, _reachable(own.pace_s, costs)),
-        fullness=max(decodes.context / kv_tokens, (classmates + 1) / places),
+        fullness=max(decodes.context / kv_tokens, (class_decodes.requests + 1) / places),
     )
 
 
@@ -85,6 +83,20 @@ def ahead_of(own: Group, tally: Tally, rules: Rules) -> dict[Group, float]:
     return parts
 
 
+def _amounts_ahead(
+    own: Group, tally: Tally, rules: Rules, *, by_deadline: bool
+) -> tuple[Amount, Amount]:
+    """In all, and in its own class."""
+    total, in_class = Amount(), Amount()
+    for group, part in ahead_of(own, tally, rules).items():
+        if group.traffic_class == own.traffic_class:
+            if by_deadline and group.ttft_s > own.ttft_s:
+                part *= own.ttft_s / group.ttft_s  # Only those that have waited long are due first.
+            in_class.add(tally.groups[group], part)
+        total.add(tally.groups[group], part)
+    return total, in_class
+
+
 def prompt_s(prompts: Amount, costs: StepCosts) -> float:
     return (
         prompts.tokens * costs.token_s
@@ -96,6 +108,11 @@ def prompt_s(prompts: Amount, costs: StepCosts) -> float:
 def decode_s(decodes: Amount, costs: StepCosts) -> float:
     """What they add to each step."""
     return decodes.requests * costs.decode_s(0) + decodes.context * costs.context_s
+
+
+def answers_s(decodes: Amount, costs: StepCosts) -> float:
+    """The work in their whole answers."""
+    return decode_s(decodes, costs) * decodes.tokens / decodes.requests if decodes.requests else 0.0
 
 
 def _reachable(pace_s: float, costs: StepCosts) -> float:

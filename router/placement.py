@@ -4,16 +4,14 @@ A prefill worker may hand a request to a decode worker, and never the other way 
 that waited for each other's blocks could deadlock.
 """
 
-import math
 from dataclasses import dataclass
 
 from hotstage.policy.types import DECODE, PREFILL, Placement
 from hotstage.router.entry import Entry
-from hotstage.router.forecast import Outlook
+from hotstage.router.forecast import Outlook, answers_s, prompt_s
 
 COMFORTABLE = 0.7  # `adaptive` splits as long as that takes no more of any target than this,
 WORTH_MIXING = 0.8  # or unless one worker would cut the strain to this part.
-CROWDED_STEPS = 2  # With no pace to keep, a step this many times the shortest counts as full.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +43,15 @@ class Path:
         """Above 1, a target is missed."""
         return max(expected / limit for expected, limit in self.forecasts(entry, waited_s).values())
 
+    def makespan_s(self, entry: Entry) -> float:
+        """When the busier of its workers would be through with its work, this request included."""
+        prefill, decode = self.prefill, self.decode
+        own_prompt_s = prompt_s(entry.prompt_amount(), prefill.worker.costs)
+        own_answer_s = answers_s(entry.decode_amount(), decode.worker.costs)
+        if not self.is_split:
+            return prefill.backlog_s + own_prompt_s + own_answer_s
+        return max(prefill.backlog_s + own_prompt_s, decode.backlog_s + own_answer_s + self.copy_s)
+
 
 def choose_path(
     entry: Entry, outlooks: list[Outlook], placement: Placement, now: float, *, may_wait: bool
@@ -55,11 +62,7 @@ def choose_path(
     can_split = placement != "colocated" and prefillers and decoders and entry.attempt == 0
 
     def open_among(candidates: list[Outlook]) -> list[Outlook]:
-        return [o for o in candidates if not (may_wait and _has_enough(o))]
-
-    def cost(path: Path) -> tuple[bool, float]:
-        strain = path.strain(entry, now - entry.request.arrived_at)
-        return strain > 1, max(strain, _crowding(path.decode))
+        return [outlook for outlook in candidates if outlook.needs_prompts or not may_wait]
 
     split = None
     if can_split and (open_prefillers := open_among(prefillers)):
@@ -70,32 +73,29 @@ def choose_path(
         return split
 
     hosts = open_among((decoders or outlooks) if placement == "split" else outlooks)
-    if not hosts:
-        return None
-    whole = min((Path(host, host) for host in hosts), key=lambda p: (cost(p), p.prefill.queued_s))
-    if split is None or split.copy_s > max(split.prefill.first_token_s, split.decode.fill_s):
-        return whole
-    if split.prefill.is_idle and split.decode.is_idle:
-        return split
-    if split.prefill.queued_s > split.prefill.fill_s and split.decode.is_idle:
-        return Path(split.decode, split.decode)  # It would idle while prompts queue.
-    (is_late, split_cost), (is_late_whole, whole_cost) = cost(split), cost(whole)
-    if is_late != is_late_whole:
-        return whole if is_late else split
-    return split if split_cost <= max(COMFORTABLE, whole_cost / WORTH_MIXING) else whole
+    paths = [Path(host, host) for host in hosts]
+    waited_s = now - entry.request.arrived_at
+    if split and split.copy_s <= max(split.prefill.first_token_s, split.decode.fill_s):
+        if _is_plainly_good(split, entry, waited_s):
+            return split
+        paths.insert(0, split)
+    return min(paths, key=lambda path: _cost(path, entry, waited_s), default=None)
 
 
 def best_decoder(decoders: list[Outlook]) -> Outlook:
-    return min(decoders, key=_crowding)
+    return min(decoders, key=lambda o: (o.fullness > 1, o.step_s > o.pace_s, o.step_s))
 
 
-def _crowding(outlook: Outlook) -> float:
-    pace_s = outlook.pace_s
-    if pace_s == math.inf:
-        pace_s = CROWDED_STEPS * outlook.worker.costs.shortest_s
-    return max(outlook.step_s / pace_s, outlook.fullness)
+def _is_plainly_good(split: Path, entry: Entry, waited_s: float) -> bool:
+    prefill, decode = split.prefill, split.decode
+    if decode.is_idle:
+        return prefill.queued_s <= prefill.fill_s  # It must not idle while prompts queue.
+    return entry.is_paced and split.strain(entry, waited_s) <= COMFORTABLE
 
 
-def _has_enough(outlook: Outlook) -> bool:
-    """A few steps' worth of prompts. The rest stay with the router, for whoever is free first."""
-    return outlook.queued_s >= 3 * outlook.fill_s
+def _cost(path: Path, entry: Entry, waited_s: float) -> tuple[bool, float]:
+    """A stream that can be on time goes where it has most slack. All else evens out the work."""
+    strain = path.strain(entry, waited_s)
+    if strain <= 1 and entry.is_paced:
+        return False, strain * (WORTH_MIXING if path.is_split else 1)
+    return strain > 1, path.makespan_s(entry)

@@ -26,7 +26,7 @@ def _end(span: Span) -> int:
 
 
 class HollowEngine:
-    """It computes nothing and stores nothing, for simulations that ask only how long things take."""
+    """Computes and stores nothing, for simulations that ask only how long things take."""
 
     exact = True
     fingerprint = "hollow"

@@ -92,10 +92,10 @@ HEAVY_TAILED = Mix(
 def simulate(cluster: SimCluster, calls: list[Call]) -> list[Reply]:
     """The cluster's engines must be hollow."""
     began_at = cluster.clock.now
-    callers = []
-    for call in sorted(calls, key=lambda call: call.at_s):
+    callers = {}
+    for index, call in sorted(enumerate(calls), key=lambda pair: pair[1].at_s):
         cluster.run_for(began_at + call.at_s - cluster.clock.now)
-        caller = cluster.submit(
+        callers[index] = cluster.submit(
             [1] * call.prompt_tokens,
             max_tokens=call.output_tokens if call.sends_max_tokens else UNSTATED_MAX_TOKENS,
             route=call.route,
@@ -103,7 +103,9 @@ def simulate(cluster: SimCluster, calls: list[Call]) -> list[Reply]:
             stop_ids=(HollowEngine.eos_id,),
             sampling=Sampling(seed=call.prompt_tokens + call.output_tokens),
         )
-        callers.append((call, caller))
     cluster.run_until_idle()
     cluster.assert_no_leaks()
-    return [Reply(call, [time - began_at for time in caller.times]) for call, caller in callers]
+    return [
+        Reply(call, [time - began_at for time in callers[index].times])
+        for index, call in enumerate(calls)
+    ]

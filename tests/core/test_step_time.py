@@ -1,0 +1,87 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hotstage.core.step_time import StepCosts, Work, attended_pairs
+from hotstage.worker.calibration import calibrate
+from tests.support.timed import CPU, slowed
+
+GPU = StepCosts(step_s=0.006, token_s=2.5e-5, sample_s=1e-5, context_s=4e-8, pair_s=5e-10)
+
+
+def decodes(count, context):
+    return Work(1, count, count, count * context, 0)
+
+
+def chunk(start, tokens):
+    return Work(1, tokens, 0, start, attended_pairs(start, tokens))
+
+
+def calibrated(seconds_for):
+    return calibrate(lambda step: seconds_for(Work.of(step.spans)), 4096, 8192)
+
+
+def run(model, seconds_for, works, seconds):
+    rng = random.Random(0)
+    while seconds > 0:
+        work = rng.choice(works)
+        took_s = seconds_for(work) * rng.lognormvariate(0, 0.05)
+        model.observe(work, took_s)
+        seconds -= took_s
+
+
+def assert_predicts(model, seconds_for, works, within=0.1):
+    for work in works:
+        assert model.costs.total_s(work) == pytest.approx(seconds_for(work), rel=within)
+
+
+@pytest.mark.parametrize("hardware", [CPU, GPU])
+def test_calibration_alone_predicts_steps_far_larger_than_its_own(hardware):
+    works = [decodes(200, 3000), chunk(6000, 2000)]
+    assert_predicts(calibrated(hardware.total_s), hardware.total_s, works, within=0.02)
+
+
+@pytest.mark.parametrize("factor", [3, 1 / 3])
+def test_it_follows_the_machines_speed_within_seconds(factor):
+    model, works = calibrated(CPU.total_s), [decodes(8, 200), chunk(100, 40)]
+    run(model, CPU.total_s, works, seconds=60)
+    run(model, slowed(CPU, factor).total_s, works, seconds=4)
+    assert_predicts(model, slowed(CPU, factor).total_s, works)
+
+
+def test_it_follows_a_change_of_mix_on_hardware_that_is_not_linear():
+    def roofline(work):
+        out_of_cache = 3 if work.context > 20_000 else 1
+        return max(0.02, 0.003 * work.tokens) + out_of_cache * 2e-6 * work.context
+
+    model = calibrated(roofline)
+    run(model, roofline, [chunk(0, 60), decodes(12, 50)], seconds=60)
+    later = [decodes(10, 4000), decodes(12, 4000)]
+    assert model.costs.total_s(later[0]) < 0.6 * roofline(later[0])
+    run(model, roofline, later, seconds=4)
+    assert_predicts(model, roofline, later)
+
+
+def test_one_stall_does_not_throw_it_but_widens_its_spread():
+    model, work = calibrated(CPU.total_s), decodes(4, 100)
+    run(model, CPU.total_s, [work], seconds=30)
+    calm_spread = model.costs.spread
+    model.observe(work, 20.0)
+    assert_predicts(model, CPU.total_s, [work], within=0.3)
+    assert model.costs.spread > 2 * calm_spread
+
+
+@given(st.lists(st.floats(1e-4, 10), min_size=12, max_size=12))
+def test_no_timings_give_a_negative_cost_or_a_free_step(timings):
+    costs = calibrate(lambda step: timings[sum(Work.of(step.spans)[:4]) % 12], 8, 100).costs
+    assert min(costs.step_s, costs.token_s, costs.sample_s, costs.context_s, costs.pair_s) >= 0
+    assert costs.total_s(decodes(1, 99)) + costs.total_s(chunk(0, 16)) > 0
+    assert costs.shortest_s > 0
+
+
+@given(st.integers(0, 10_000), st.floats(0.05, 5))
+def test_the_longest_chunk_within_a_time_is_just_that(start, seconds):
+    tokens = CPU.tokens_within(start, seconds)
+    assert CPU.chunk_s(start, tokens) <= seconds + 1e-9 < CPU.chunk_s(start, tokens + 1) + 2e-9

@@ -1,0 +1,64 @@
+"""`adaptive` splits when that pays, and leaves no worker idle while work waits."""
+
+import pytest
+
+from hotstage.sim import clock
+from tests.support.timed import ask, chat_policy, flood, stop, two_workers, wait_for
+
+
+def test_a_calm_cluster_splits():
+    cluster = two_workers(chat_policy())
+    for route in ("interactive", "batch"):
+        wait_for(cluster, caller := ask(cluster, route=route))
+        assert (caller.record.path, caller.record.workers) == ("split", ["prefill-0", "decode-1"])
+
+
+@pytest.mark.parametrize("route", ["batch", "interactive"])
+@pytest.mark.parametrize(("prompt_tokens", "max_tokens"), [(500, 4), (8, 150)])
+def test_a_lopsided_load_keeps_both_workers_busy(route, prompt_tokens, max_tokens):
+    def run(placement):
+        cluster = two_workers(chat_policy(interactive="on_overload: queue"), placement)
+        wait_for(cluster, *flood(cluster, 60, prompt_tokens, max_tokens, route))
+        workers = cluster.prefill + cluster.decode
+        return cluster.clock.now, min(worker.busy_s for worker in workers) / cluster.clock.now
+
+    (adaptive_s, least_busy), (split_s, least_busy_if_split) = run("adaptive"), run("split")
+    assert least_busy > 0.85 > 0.3 > least_busy_if_split
+    assert adaptive_s < 0.65 * split_s
+
+
+def test_a_worker_that_slows_is_given_less_of_a_backlog():
+    cluster = two_workers(chat_policy(), "colocated")
+    backlog = flood(cluster, 100, max_tokens=5)
+    for _ in range(12):  # Streams that leave one worker little time for anything else.
+        ask(cluster, 2, 400)
+    wait_for(cluster, *backlog)
+    ends = {caller.record.workers[0]: caller.times[-1] for caller in backlog}
+    assert abs(ends["prefill-0"] - ends["decode-1"]) < 2.5
+    stop(cluster)
+
+
+def test_over_a_slow_link_it_stops_splitting_and_later_tries_again(monkeypatch):
+    cluster = two_workers(chat_policy())
+    monkeypatch.setattr(clock, "LINK_DELAY_S", (0.1, 0.11))
+    paths = []
+    for _ in range(6):
+        wait_for(cluster, caller := ask(cluster))
+        paths.append(caller.record.path)
+    assert paths == ["split"] * 3 + ["colocated"] * 3
+
+    cluster.run_for(61)
+    wait_for(cluster, caller := ask(cluster))
+    assert caller.record.path == "split"
+
+
+def test_the_phases_of_a_request_add_up_and_say_where_its_time_went():
+    cluster = two_workers(chat_policy(interactive="on_overload: queue"), "split")
+    first, second = ask(cluster, 200, 30), ask(cluster, 200, 30)
+    wait_for(cluster, first, second)
+    timings = second.record.timings
+    assert timings.queue_s == pytest.approx(0.4, abs=0.12)
+    assert timings.prefill_s == pytest.approx(0.5, abs=0.12)
+    assert 0 <= timings.transfer_s < 0.01
+    phases = timings.queue_s + timings.prefill_s + timings.transfer_s + timings.decode_s
+    assert phases == pytest.approx(second.times[-1] - second.request.arrived_at)

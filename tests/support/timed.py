@@ -1,0 +1,73 @@
+"""Helpers for stories about time: a simulated CPU, and policies written as operators write them."""
+
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+from hotstage.core.step_time import StepCosts, Work
+from hotstage.policy.load import parse_policy
+from hotstage.sim.cluster import SimCluster
+from hotstage.sim.scripted import HollowEngine
+
+# A lone decode takes 13 ms, and a prompt 2 ms a token.
+CPU = StepCosts(
+    step_s=0.01, token_s=0.002, sample_s=0.001, context_s=2e-6, pair_s=1e-6, spread=0.05
+)
+TARGETS = "{ttft: 1s, tpot: 100ms, max_gap: 600ms}"
+
+
+def policy(text):
+    return parse_policy(text.encode(), Path("policy.yaml"))
+
+
+def chat_policy(slo=TARGETS, interactive="", batch="", rest=""):
+    return policy(
+        f"classes: {{interactive: {{slo: {slo}, {interactive}}}, batch: {{{batch}}}}}\n{rest}"
+    )
+
+
+def two_workers(policy, placement="adaptive", kv_blocks=4096, hardware=CPU, **settings):
+    return SimCluster(
+        policy=policy,
+        placement=placement,
+        hardware=hardware,
+        make_engine=lambda role: HollowEngine(kv_blocks),
+        **settings,
+    )
+
+
+def one_worker(policy, **settings):
+    return two_workers(policy, placement="colocated", prefill=0, **settings)
+
+
+def ask(cluster, prompt_tokens=20, max_tokens=20, **request):
+    return cluster.submit([1] * prompt_tokens, max_tokens=max_tokens, **request)
+
+
+def flood(cluster, count=200, prompt_tokens=400, max_tokens=50, route="batch", **request):
+    return [ask(cluster, prompt_tokens, max_tokens, route=route, **request) for _ in range(count)]
+
+
+def stop(cluster):
+    """Hang up on whatever is still open, and audit."""
+    for caller in cluster.callers.values():
+        cluster.cancel(caller)
+    cluster.run_until_idle()
+    cluster.assert_no_leaks()
+
+
+def wait_for(cluster, *callers):
+    cluster.run_until(lambda: all(caller.outcome for caller in callers))
+
+
+def step_times(worker):
+    return [worker.hardware.total_s(Work.of(step.spans)) for step in worker.steps]
+
+
+def gaps(caller):
+    return [later - earlier for earlier, later in pairwise(caller.times)]
+
+
+def slowed(costs, times):
+    names = ("step_s", "token_s", "sample_s", "context_s", "pair_s")
+    return replace(costs, **{name: times * getattr(costs, name) for name in names})
