@@ -9,6 +9,8 @@ from hotstage.core.step_time import StepCosts
 from hotstage.protos.worker_pb2 import LaneRules
 
 SHARE_WINDOW_S = 10.0
+OVERDUE_SHARE = 0.25  # Of the lane's time, once its overdue work has been kept waiting.
+OVERDUE_GRACE_S = 0.5  # How far it may fall short of that share first.
 
 
 class Lane:
@@ -22,6 +24,7 @@ class Lane:
         self.pulls: FairQueue[Sequence] = FairQueue("arrival", fairness)
         self.admitted: list[Sequence] = []  # They hold blocks. Oldest first.
         self.owed_s = 0.0  # Of the worker's time, by `min_share`. Negative when it had more.
+        self.owed_to_overdue_s = -OVERDUE_GRACE_S
         self.gave_way_at = -math.inf  # When it last gave up KV for a more urgent class.
         self._last_arrival = -math.inf
         self._arrival_gap_s = 1.0
@@ -55,6 +58,11 @@ class Lane:
         if self.admitted or self.waiting:
             bound_s = share * SHARE_WINDOW_S
             self.owed_s = max(-bound_s, min(self.owed_s + share * step_s - own_s, bound_s))
+
+    def note_overdue(self, own_s: float, overdue_s: float, *, is_left_waiting: bool) -> None:
+        owed_s = self.owed_to_overdue_s + OVERDUE_SHARE * own_s - overdue_s
+        owed_s = max(-OVERDUE_GRACE_S, min(owed_s, OVERDUE_GRACE_S))
+        self.owed_to_overdue_s = owed_s if is_left_waiting else -OVERDUE_GRACE_S
 
     def due_at(self, chunks: list[Chunk], costs: StepCosts) -> float:
         """When this much work is worth a step: once the batch is full, or has waited enough."""

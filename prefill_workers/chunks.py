@@ -1,5 +1,7 @@
 """How a step takes prompts: in turn, and in chunks, so that a newcomer never waits long."""
 
+import math
+
 from hotstage.core.fairness import Fairness
 from hotstage.core.sequence import Chunk, Sequence
 from hotstage.core.step_time import StepCosts
@@ -17,3 +19,10 @@ def cut_chunk(prompt: Sequence, costs: StepCosts, room_s: float, least: int, mos
     fitting = max(costs.tokens_within(prompt.computed, room_s), least)
     tokens = min(fitting, most, prompt.tokens_to_compute)
     return Chunk(prompt, tokens, is_sampled=tokens == prompt.tokens_to_compute)
+
+
+def is_late_in_chunks(prompt: Sequence, costs: StepCosts, start: float, fill_s: float) -> bool:
+    """Each chunk pays for a step of its own, which a first token may not be able to afford."""
+    work_s = costs.chunk_s(prompt.computed, prompt.tokens_to_compute)
+    chunked_s = work_s + math.ceil(work_s / (fill_s - costs.step_s)) * costs.step_s
+    return start + chunked_s * (1 + costs.spread) > prompt.ticket.first_due

@@ -4,6 +4,7 @@ A request with a deadline near goes to a worker at once. The others wait here, i
 order, until a worker is about to run out of prompts.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -13,12 +14,14 @@ from hotstage.policy.types import BATCH, DECODE, Placement, Policy, Tenant
 from hotstage.router.admission import Refusal, out_of_reach
 from hotstage.router.backlog import Backlog, standing
 from hotstage.router.entry import Entry
-from hotstage.router.forecast import Outlook, outlook
+from hotstage.router.forecast import Forecaster, Outlook
 from hotstage.router.ledger import WorkerRecord
 from hotstage.router.lengths import OutputLengths
 from hotstage.router.placement import Path, best_decoder, choose_path
 from hotstage.router.request import Request
 from hotstage.router.rules import Rules
+
+STEPS_IN_HAND = 3  # A worker with this many steps' worth of a class's prompts has enough.
 
 
 class Dispatcher:
@@ -44,6 +47,9 @@ class Dispatcher:
 
     def admit(self, entry: Entry, now: float) -> Refusal | None:
         """If it is taken, perhaps demoted, it counts as open until `close`."""
+        if entry.prompt_amount().prompts_s(self._typical_costs()) > entry.ttft_s:
+            # It will be overdue from the start, and so holds up no prompt that can be on time.
+            entry.group = entry.group._replace(ttft_s=math.inf)
         refusal = self._objection(entry, now)
         if refusal and entry.route.on_overload == "demote":
             entry.serve_by(self.rules.policy.class_route(BATCH))
@@ -64,7 +70,7 @@ class Dispatcher:
     def hold_if_it_can_wait(self, entry: Entry, now: float) -> bool:
         can_wait = self._can_wait(entry, now)
         if can_wait:
-            self._backlog(entry).hold(entry)
+            self._backlog(entry).hold(entry, now)
         return can_wait
 
     def releases(self, now: float) -> Iterator[tuple[Entry, Path]]:
@@ -72,17 +78,19 @@ class Dispatcher:
         waiting = [name for name, backlog in self.backlogs.items() if backlog.queue]
         for name in sorted(waiting, key=self.rules.rank):
             backlog = self.backlogs[name]
-            while backlog.queue and self._workers:
+            while backlog.queue and (in_need := self._in_need_of_prompts(name)):
                 entry = backlog.first(self._typical_costs(), now)
                 outlooks = self._outlooks(entry)
-                path = choose_path(entry, outlooks, self._placement, now, may_wait=True)
+                takers = _takers(outlooks, in_need, name)
+                path = choose_path(entry, outlooks, takers, self._placement, now)
                 if path is None:
                     break
-                backlog.release(entry)
+                backlog.release(entry, self._typical_costs(), now)
                 yield entry, path
 
     def path_now(self, entry: Entry, now: float) -> Path:
-        path = choose_path(entry, self._outlooks(entry), self._placement, now, may_wait=False)
+        outlooks = self._outlooks(entry)
+        path = choose_path(entry, outlooks, outlooks, self._placement, now)
         assert path is not None
         return path
 
@@ -98,9 +106,17 @@ class Dispatcher:
             return None
         waited_s = now - entry.request.arrived_at
         if self._can_wait(entry, now):
-            work_s = backlog.work_ahead_s(entry, self._typical_costs(), self.rules)
-            waited_s += work_s / len(self._workers)
-        return backlog.gate.judge(entry, self.path_now(entry, now), waited_s, now)
+            ahead = self._forecaster(entry).prompts_ahead(backlog.waiting)
+            waited_s += backlog.wait_s(ahead, self._typical_costs(), len(self._workers))
+        path, is_light = self.path_now(entry, now), backlog.is_light(entry.request.tenant)
+        return backlog.gate.judge(entry, path, waited_s, now, is_light=is_light)
+
+    def _in_need_of_prompts(self, traffic_class: str) -> list[WorkerRecord]:
+        def has_enough(worker: WorkerRecord) -> bool:
+            queued_s = worker.prompts.of_class(traffic_class).prompts_s(worker.costs)
+            return queued_s >= STEPS_IN_HAND * worker.costs.fill_s(self.rules.responsive_step_s)
+
+        return [worker for worker in self._workers.values() if not has_enough(worker)]
 
     def _can_wait(self, entry: Entry, now: float) -> bool:
         if entry.has_token_targets:
@@ -108,10 +124,27 @@ class Dispatcher:
         return standing(entry, self._typical_costs(), now) is Standing.RELAXED
 
     def _outlooks(self, entry: Entry) -> list[Outlook]:
-        return [outlook(worker, entry, self.rules) for worker in self._workers.values()]
+        return list(map(self._forecaster(entry).outlook, self._workers.values()))
+
+    def _forecaster(self, entry: Entry) -> Forecaster:
+        return Forecaster(entry, self.rules, self._backlog(entry).open_by_tenant)
 
     def _typical_costs(self) -> StepCosts:
         return next(iter(self._workers.values())).costs
 
     def _backlog(self, entry: Entry) -> Backlog:
         return self.backlogs[entry.route.traffic_class]
+
+
+def _takers(outlooks: list[Outlook], in_need: list[WorkerRecord], name: str) -> list[Outlook]:
+    """A worker that has a good batch of answers takes no more work than the others have."""
+    least_backlog_s = min(outlook.backlog_s for outlook in outlooks)
+    takers = []
+    for outlook in outlooks:
+        worker = outlook.worker
+        has_batch = (
+            worker.decodes.of_class(name).each_step_s(worker.costs) > worker.costs.efficient_s
+        )
+        if worker in in_need and not (has_batch and outlook.backlog_s > least_backlog_s):
+            takers.append(outlook)
+    return takers

@@ -93,7 +93,7 @@ class Entry:
 
     def prompt_amount(self, computed: int = 0) -> Amount:
         tokens = self.length - computed
-        return Amount(1, tokens, attended_pairs(computed, tokens))
+        return Amount(1, tokens, pairs=attended_pairs(computed, tokens))
 
     def decode_amount(self) -> Amount:
-        return Amount(1, self.expected_tokens, self.length + self.expected_tokens // 2)
+        return Amount(1, self.expected_tokens, context=self.length + self.expected_tokens // 2)

@@ -20,7 +20,7 @@ class Group(NamedTuple):
     """Requests that a forecast need not tell apart."""
 
     traffic_class: str
-    tenant: str
+    tenant: str | None  # None pools the tenants that have only one request open.
     weight: float
     ttft_s: float
     pace_s: float
@@ -30,12 +30,26 @@ class Group(NamedTuple):
 class Amount:
     requests: float = 0
     tokens: float = 0  # To compute.
-    context: float = 0  # For prompts, pairs of tokens to attend; for decodes, a step's KV.
+    pairs: float = 0  # Of prompts' tokens, to attend.
+    context: float = 0  # Tokens of KV to read. An answer counts as it will be halfway through.
 
     def add(self, other: "Amount", times: float) -> None:
         self.requests += times * other.requests
         self.tokens += times * other.tokens
+        self.pairs += times * other.pairs
         self.context += times * other.context
+
+    def prompts_s(self, costs: StepCosts) -> float:
+        """The work, if these are prompts."""
+        sampling_s = self.requests * costs.sample_s
+        return self.tokens * costs.token_s + self.pairs * costs.pair_s + sampling_s
+
+    def each_step_s(self, costs: StepCosts) -> float:
+        """What they add to every step, if these are answers."""
+        return self.requests * costs.decode_s(0) + self.context * costs.context_s
+
+    def answers_s(self, costs: StepCosts) -> float:
+        return self.each_step_s(costs) * self.tokens / self.requests if self.requests else 0.0
 
 
 class Tally:
@@ -45,6 +59,13 @@ class Tally:
 
     def __len__(self) -> int:
         return len(self._claims)
+
+    def of_class(self, traffic_class: str) -> Amount:
+        total = Amount()
+        for group, amount in self.groups.items():
+            if group.traffic_class == traffic_class:
+                total.add(amount, 1)
+        return total
 
     def put(self, request_id: str, group: Group, amount: Amount) -> None:
         self.drop(request_id)

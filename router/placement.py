@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from hotstage.policy.types import DECODE, PREFILL, Placement
 from hotstage.router.entry import Entry
-from hotstage.router.forecast import Outlook, answers_s, prompt_s
+from hotstage.router.forecast import Outlook
 
 COMFORTABLE = 0.7  # `adaptive` splits as long as that takes no more of any target than this,
 WORTH_MIXING = 0.8  # or unless one worker would cut the strain to this part.
@@ -46,33 +46,30 @@ class Path:
     def makespan_s(self, entry: Entry) -> float:
         """When the busier of its workers would be through with its work, this request included."""
         prefill, decode = self.prefill, self.decode
-        own_prompt_s = prompt_s(entry.prompt_amount(), prefill.worker.costs)
-        own_answer_s = answers_s(entry.decode_amount(), decode.worker.costs)
+        own_prompt_s = entry.prompt_amount().prompts_s(prefill.worker.costs)
+        own_answer_s = entry.decode_amount().answers_s(decode.worker.costs)
         if not self.is_split:
             return prefill.backlog_s + own_prompt_s + own_answer_s
         return max(prefill.backlog_s + own_prompt_s, decode.backlog_s + own_answer_s + self.copy_s)
 
 
 def choose_path(
-    entry: Entry, outlooks: list[Outlook], placement: Placement, now: float, *, may_wait: bool
+    entry: Entry, outlooks: list[Outlook], takers: list[Outlook], placement: Placement, now: float
 ) -> Path | None:
-    """None if the request may wait, and every worker that could take its prompt has enough."""
-    prefillers = [o for o in outlooks if o.worker.identity.role == PREFILL]
-    decoders = [o for o in outlooks if o.worker.identity.role == DECODE]
-    can_split = placement != "colocated" and prefillers and decoders and entry.attempt == 0
-
-    def open_among(candidates: list[Outlook]) -> list[Outlook]:
-        return [outlook for outlook in candidates if outlook.needs_prompts or not may_wait]
+    """Only `takers` may compute the prompt. None if the placement allows none of them to."""
+    decoders = _of_role(DECODE, outlooks)
+    has_both_pools = bool(decoders and _of_role(PREFILL, outlooks))
+    can_split = placement != "colocated" and has_both_pools and entry.attempt == 0
 
     split = None
-    if can_split and (open_prefillers := open_among(prefillers)):
-        prefill = min(open_prefillers, key=lambda outlook: outlook.first_token_s)
+    if can_split and (prefillers := _of_role(PREFILL, takers)):
+        prefill = min(prefillers, key=lambda outlook: (outlook.first_token_s, outlook.queued_s))
         decode = best_decoder(decoders)
         split = Path(prefill, decode, decode.worker.copy_s(entry.length, now))
     if placement == "split" and can_split:
         return split
 
-    hosts = open_among((decoders or outlooks) if placement == "split" else outlooks)
+    hosts = _of_role(DECODE, takers) if placement == "split" and decoders else takers
     paths = [Path(host, host) for host in hosts]
     waited_s = now - entry.request.arrived_at
     if split and split.copy_s <= max(split.prefill.first_token_s, split.decode.fill_s):
@@ -84,6 +81,10 @@ def choose_path(
 
 def best_decoder(decoders: list[Outlook]) -> Outlook:
     return min(decoders, key=lambda o: (o.fullness > 1, o.step_s > o.pace_s, o.step_s))
+
+
+def _of_role(role: str, outlooks: list[Outlook]) -> list[Outlook]:
+    return [outlook for outlook in outlooks if outlook.worker.identity.role == role]
 
 
 def _is_plainly_good(split: Path, entry: Entry, waited_s: float) -> bool:

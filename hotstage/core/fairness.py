@@ -21,10 +21,14 @@ class Fairness:
         """Lower goes first."""
         return max(self._counters.get(tenant, 0.0) - self._floor, LIGHT_TOKENS)
 
+    def is_light(self, tenant: str) -> bool:
+        return self.rank(tenant) == LIGHT_TOKENS
+
     def charge(self, tenant: str, tokens: int, weight: float) -> None:
         cost = tokens / weight
-        counter = max(self._counters.get(tenant, 0.0), self._floor) + cost
-        self._counters[tenant] = counter
+        counter = max(self._counters.get(tenant, 0.0), self._floor)
+        self._counters[tenant] = counter + cost
+        # By the counter before the charge, or one long document would wipe out others' credit.
         self._floor = max(self._floor + cost * LEAK, counter - WINDOW_TOKENS)
         if len(self._counters) > self._tidy_above:
             self._counters = {name: c for name, c in self._counters.items() if c > self._floor}

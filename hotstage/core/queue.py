@@ -67,17 +67,20 @@ class FairQueue(Generic[Item]):
         if not line.by_patience:
             del self._lines[item.ticket.tenant]
 
-    def first(self, now: float, is_overdue: Callable[[Item], bool]) -> Item:
-        """Whose turn it is. The queue must not be empty."""
+    def heads(self, now: float, is_overdue: Callable[[Item], bool]) -> list[Item]:
+        """Whose turn it is. One that has been passed over is followed by the first timely one."""
+        if not self._lines:
+            return []
         ranks = {tenant: self._fairness.rank(tenant) for tenant in self._lines}
         best = min(ranks.values())
         tied = [self._lines[tenant] for tenant, rank in ranks.items() if rank == best]
         passed_over_at, _, longest_waiting = min(line.by_patience[0] for line in tied)
-        if passed_over_at <= now:
-            return longest_waiting
         while hopeful := [line.hopeful for line in tied if line.hopeful]:
             slots = min(hopeful, key=lambda slots: slots[0])
-            if not is_overdue(item := slots[0][2]):
-                return item
-            del slots[0]
-        return longest_waiting
+            if is_overdue(timely := slots[0][2]):
+                del slots[0]
+            elif passed_over_at <= now:
+                return [longest_waiting, timely]
+            else:
+                return [timely]
+        return [longest_waiting]

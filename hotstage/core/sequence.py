@@ -83,6 +83,10 @@ class Sequence:
         """How many more tokens it is likely to hold KV for."""
         return min(self.ticket.tokens_left, self.final_length - len(self.token_ids))
 
+    def slack_s(self, start: float) -> float:
+        """How long a step that starts then may take, if it is to give the next token on time."""
+        return self.ticket.next_due(start, self.pending_tokens) - start
+
     def standing(self, now: float, costs: StepCosts) -> Standing:
         shortest_s = work_s = costs.shortest_s
         tokens = len(self.token_ids) - self.computed

@@ -68,6 +68,11 @@ class StepCosts:
     def efficient_s(self) -> float:
         return EFFICIENT_STEPS * self.shortest_s
 
+    @property
+    def wasteful_s(self) -> float:
+        """A shorter step goes mostly on its fixed cost."""
+        return 2 * self.shortest_s
+
     def fill_s(self, responsive_s: float) -> float:
         """How long a step may be when no deadline decides. No target makes it wasteful."""
         return max(responsive_s, self.efficient_s)

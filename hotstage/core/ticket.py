@@ -33,43 +33,36 @@ class Ticket:
         self.tokens_left = max(terms.expected_tokens, 1)  # A guess.
         self._tpot_s = terms.tpot_s
         self._max_gap_s = terms.max_gap_s
-        self._tokens = 0
-        self._paced_from = math.nan  # Token n of those after this time is due n x tpot later.
-        self._paced_tokens = 0
+        self.tokens = 0  # That it has had under this ticket.
+        self._first_token_at = math.nan
 
         allowance_s = min(terms.ttft_s, terms.completion_s)
         self._allowance_s = ALLOWANCE_WITHOUT_TARGET_S if allowance_s == math.inf else allowance_s
-        self._patience_s = max(2 * self._allowance_s, MIN_PATIENCE_S)
 
     def note_token(self, now: float) -> None:
-        if now - self.last_token_at > self._patience_s:  # Its targets are lost; start afresh.
-            self._paced_tokens = 0
-            self.finish_due = self.finish_due if self.finish_due > now else math.inf
-        if self._paced_tokens == 0:
-            self._paced_from = now
-        self._paced_tokens += 1
-        self._tokens += 1
+        if self.tokens == 0:
+            self._first_token_at = now
+        self.tokens += 1
         self.last_token_at = now
         # An answer that has run long tends to run on.
-        self.tokens_left = max(self.tokens_left - 1, self._tokens // 8, 1)
+        self.tokens_left = max(self.tokens_left - 1, self.tokens // 8, 1)
 
     def standing(self, now: float, work_s: float, shortest_step_s: float) -> Standing:
         """`work_s` is the least that its next token takes."""
         next_at = now + work_s
         end_at = next_at + (self.tokens_left - 1) * shortest_step_s
-        if self._tokens == 0:
+        if self.tokens == 0:
             has_target = self.first_due < math.inf
             is_late = next_at > self.first_due or self._tpot_s < shortest_step_s
         else:
             has_target = self.pace_s < math.inf
-            all_tokens = self._paced_tokens + self.tokens_left - 1
+            all_tokens = self.tokens + self.tokens_left - 1
             is_late = (
                 next_at > self.last_token_at + self._max_gap_s
-                or end_at > self._paced_from + all_tokens * self._tpot_s
+                or end_at > self._first_token_at + all_tokens * self._tpot_s
             )
         if is_late or end_at > self.finish_due:
-            is_starving = has_target and now - self.last_token_at > self._patience_s
-            return Standing.PRESSED if is_starving else Standing.OVERDUE
+            return Standing.OVERDUE
         if has_target or self.finish_due - end_at < PRESSING_S:
             return Standing.PRESSED
         return Standing.RELAXED
@@ -77,10 +70,10 @@ class Ticket:
     def next_due(self, start: float, pending_tokens: int = 0) -> float:
         """When the token of a step that starts then is due. Pending tokens come just before."""
         for_completion = start + CUSHION * (self.finish_due - start) / self.tokens_left
-        if self._tokens == 0:
+        if self.tokens == 0:
             return min(self.first_due, for_completion)
         previous = start if pending_tokens else self.last_token_at
-        paced = self._paced_from + (self._paced_tokens + pending_tokens) * self._tpot_s * CUSHION
+        paced = self._first_token_at + (self.tokens + pending_tokens) * self._tpot_s * CUSHION
         return min(paced, previous + self._max_gap_s, for_completion)
 
     def place_in(self, order: str) -> float:
@@ -95,5 +88,6 @@ class Ticket:
 
     def passed_over_at(self, order: str) -> float:
         """From then on it goes first, whatever the order says."""
-        wait_s = self._allowance_s / 2 if order == "shortest" else self._patience_s
-        return self.arrived_at + wait_s
+        if order == "shortest":
+            return self.arrived_at + self._allowance_s / 2
+        return self.arrived_at + max(2 * self._allowance_s, MIN_PATIENCE_S)

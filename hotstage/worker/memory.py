@@ -1,14 +1,14 @@
 """Who gets KV blocks next, and who gives them up: plain functions of a worker's lanes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from hotstage.core.blocks import BlockPool, blocks_for
 from hotstage.core.sequence import Sequence, Stage
 from hotstage.core.ticket import Standing
 from hotstage.decode_workers.lanes import Lane
 from hotstage.prefill_workers.chunks import turn_of
-from hotstage.worker.plan import Conditions
+from hotstage.worker.triage import Conditions, hogs_against
 
 RESERVE = 1 / 8  # Of the pool. Lower classes leave it free, so that few newcomers must preempt.
 MAX_OFFERED = 1 / 2  # Of the pool, in lower classes' offers that queue for a decoder.
@@ -18,32 +18,36 @@ COOL_OFF_S = 10.0  # A class that gave way does not grow for this long, or it wo
 
 
 @dataclass(frozen=True, slots=True)
-class Admission:
+class Admit:
     sequence: Sequence
-    victims: list[Sequence] = field(default_factory=list)  # To preempt first.
 
 
-def next_admission(lanes: list[Lane], pool: BlockPool, conditions: Conditions) -> Admission | None:
-    starved = [lane for lane in lanes if lane.owed_s > 0 and not lane.admitted]
-    for lane, is_starved in [
-        *((lane, True) for lane in starved),
-        *((lane, False) for lane in lanes),
-    ]:
-        sequence = _next_in_line(lane, lanes, pool, conditions) if lane.waiting else None
-        if sequence is None:
+@dataclass(frozen=True, slots=True)
+class Evict:
+    victims: list[Sequence]
+
+
+def next_move(lanes: list[Lane], pool: BlockPool, conditions: Conditions) -> Admit | Evict | None:
+    """A class with a share to claim and nothing running goes first. The rest go by rank."""
+    for lane in lanes:
+        if lane.owed_s > 0 and not lane.admitted:
+            sequence = _next_in_line(lane, lanes, pool, conditions)
+            if sequence and sequence.blocks_to_start <= MAX_PROTECTED * pool.total:
+                return _make_room(sequence, lane, lanes, pool)
+
+    for rank, lane in enumerate(lanes):
+        sequence = _next_in_line(lane, lanes, pool, conditions)
+        if sequence is None or (rank > 0 and _must_hold_back(lane, pool, conditions.start)):
             continue
-        if is_starved and sequence.blocks_to_start > MAX_PROTECTED * pool.total:
+        if not _is_within_budget(sequence, lane, pool):
+            if eviction := _displace_a_hog(sequence, lane, conditions):
+                return eviction
             continue
-        rank = lanes.index(lane)
-        if not is_starved and _must_hold_back(lane, rank, pool, conditions.start):
-            continue
-        peers = [s for peer in lanes[: rank + 1] for s in peer.admitted]
         # Nobody skips ahead from here on, or short prompts would starve a long one.
-        if peers and not is_starved and expected_peak([*peers, sequence]) > pool.total:
-            return None
-        # Leave each sequence a block to grow into, or admitting one would soon preempt another.
-        spare = pool.free - sum(len(lane.admitted) for lane in lanes)
-        return _make_room(sequence, sequence.blocks_to_start - spare, lanes[rank + 1 :], pool)
+        peers = [s for peer in lanes[: rank + 1] for s in peer.admitted]
+        will_fit = not peers or expected_peak([*peers, sequence]) <= pool.total
+        move = _make_room(sequence, lane, lanes, pool) if will_fit else None
+        return move or _displace_a_hog(sequence, lane, conditions)
     return None
 
 
@@ -66,82 +70,97 @@ def expected_peak(sequences: list[Sequence]) -> int:
 def _next_in_line(
     lane: Lane, lanes: list[Lane], pool: BlockPool, conditions: Conditions
 ) -> Sequence | None:
-    """The lane's next sequence, if the lane's own budgets have room for it."""
-    if len(lane.admitted) >= lane.capacity:
+    """The lane's next sequence that could do something with blocks now."""
+    if not lane.waiting:
         return None
+    start, is_lower = conditions.start, lane is not lanes[0]
 
     def is_overdue(sequence: Sequence) -> bool:
-        return sequence.standing(conditions.start, conditions.costs) is Standing.OVERDUE
+        return sequence.standing(start, conditions.costs) is Standing.OVERDUE
 
-    is_lower = lane is not lanes[0]
-    if lane.pulls and not (is_lower and _pulling_tokens(lane) >= MAX_PULLING_TOKENS):
-        sequence = lane.pulls.first(conditions.start, lambda _: False)
-    elif lane.prompts:
-        sequence = lane.prompts.first(conditions.start, is_overdue)
-        if _is_early(sequence, lane, conditions):
-            return None
-    else:
-        return None
-
-    if is_lower and sequence.hand_off:
-        in_sequences = sum(len(s.blocks) for other in lanes for s in other.admitted)
-        if pool.used - in_sequences >= MAX_OFFERED * pool.total:
-            return None
-    share = lane.rules.max_kv_share
-    if (
-        share < 1
-        and lane.admitted
-        and expected_peak([*lane.admitted, sequence]) > share * pool.total
-    ):
-        return None
-    return sequence
+    pulling_tokens = sum(len(s.token_ids) for s in lane.admitted if s.stage is Stage.PULLING)
+    may_pull = not is_lower or pulling_tokens < MAX_PULLING_TOKENS
+    heads = lane.pulls.heads(start, lambda _: False) if may_pull else []
+    for prompt in lane.prompts.heads(start, is_overdue):
+        is_crowding = is_lower and prompt.hand_off and _offered_share(lanes, pool) >= MAX_OFFERED
+        if not is_crowding and not _is_early(prompt, lane, conditions):
+            heads.append(prompt)
+    return min(heads, key=lambda s: lane.fairness.rank(s.ticket.tenant), default=None)
 
 
-def _pulling_tokens(lane: Lane) -> int:
-    return sum(len(s.token_ids) for s in lane.admitted if s.stage is Stage.PULLING)
+def _offered_share(lanes: list[Lane], pool: BlockPool) -> float:
+    in_sequences = sum(len(sequence.blocks) for lane in lanes for sequence in lane.admitted)
+    return (pool.used - in_sequences) / pool.total
 
 
 def _is_early(prompt: Sequence, lane: Lane, conditions: Conditions) -> bool:
     """A prompt that the next step has no room for would only keep blocks from others."""
     start, costs = conditions.start, conditions.costs
-
-    def turn(sequence: Sequence) -> tuple[float, ...]:
-        place = turn_of(sequence, lane.rules.order, lane.fairness, start)
-        return sequence.standing(start, costs), *place
-
-    own_turn = turn(prompt)
-    ahead = [s for s in lane.admitted if s.tokens_to_compute > 1 and turn(s) <= own_turn]
-    tokens = sum(s.tokens_to_compute for s in ahead)
-    seconds = sum(costs.chunk_s(s.computed, s.tokens_to_compute) for s in ahead)
+    standing = prompt.standing(start, costs)
+    turn = turn_of(prompt, lane.rules.order, lane.fairness, start)
+    ahead = [
+        other
+        for other in lane.admitted
+        if other.tokens_to_compute > 1 and other.standing(start, costs) is standing
+        if turn_of(other, lane.rules.order, lane.fairness, start) <= turn
+    ]
+    tokens = sum(other.tokens_to_compute for other in ahead)
+    seconds = sum(costs.chunk_s(other.computed, other.tokens_to_compute) for other in ahead)
     return tokens >= lane.rules.max_batch_tokens or seconds >= conditions.fill_s
 
 
-def _must_hold_back(lane: Lane, rank: int, pool: BlockPool, now: float) -> bool:
+def _must_hold_back(lane: Lane, pool: BlockPool, now: float) -> bool:
     is_cooling = bool(lane.admitted) and now < lane.gave_way_at + COOL_OFF_S
-    return rank > 0 and (is_cooling or pool.free < RESERVE * pool.total)
+    return is_cooling or pool.free < RESERVE * pool.total
+
+
+def _is_within_budget(sequence: Sequence, lane: Lane, pool: BlockPool) -> bool:
+    if len(lane.admitted) >= lane.capacity:
+        return False
+    share = lane.rules.max_kv_share
+    if share == 1 or not lane.admitted:
+        return True
+    return expected_peak([*lane.admitted, sequence]) <= share * pool.total
 
 
 def _make_room(
-    sequence: Sequence, short_blocks: int, lower_lanes: list[Lane], pool: BlockPool
-) -> Admission | None:
-    protected = {
-        lane.admitted[0]
-        for lane in lower_lanes
-        if lane.admitted and lane.rules.min_share > 0
-        if len(lane.admitted[0].blocks) <= MAX_PROTECTED * pool.total
-    }
+    sequence: Sequence, lane: Lane, lanes: list[Lane], pool: BlockPool
+) -> Admit | Evict | None:
+    # Leave each sequence a block to grow into, or admitting one would soon preempt another.
+    short_blocks = sequence.blocks_to_start + sum(len(o.admitted) for o in lanes) - pool.free
+    if short_blocks <= 0:
+        return Admit(sequence)
+    lower_lanes = lanes[lanes.index(lane) + 1 :]
+    protected = [
+        lower.admitted[0]
+        for lower in lower_lanes
+        if lower.admitted and lower.rules.min_share > 0
+        if len(lower.admitted[0].blocks) <= MAX_PROTECTED * pool.total
+    ]
     victims = []
     for victim in _youngest_first(lower_lanes):
-        if short_blocks <= 0:
-            break
-        # A prompt that has been offered keeps its blocks through its lease.
-        if victim not in protected and not (victim.hand_off and victim.pending_tokens):
+        if victim not in protected:
             victims.append(victim)
             short_blocks -= len(victim.blocks) + 1
-    return Admission(sequence, victims) if short_blocks <= 0 else None
+            if short_blocks <= 0:
+                return Evict(victims)
+    return None
+
+
+def _displace_a_hog(sequence: Sequence, lane: Lane, conditions: Conditions) -> Evict | None:
+    """A light tenant with a deadline does not wait for places or blocks that a flood has taken."""
+    if sequence.standing(conditions.start, conditions.costs) is not Standing.PRESSED:
+        return None
+    hogs = hogs_against(sequence, lane)
+    victims = (victim for victim in _youngest_first([lane]) if victim.ticket.tenant in hogs)
+    return next((Evict([victim]) for victim in victims), None)
 
 
 def _youngest_first(lanes: list[Lane]) -> Iterator[Sequence]:
     """Those that can be preempted, from the least urgent class up. The youngest lose least."""
     for lane in reversed(lanes):
-        yield from (s for s in reversed(lane.admitted) if s.stage is Stage.RUNNING)
+        for sequence in reversed(lane.admitted):
+            # A prompt that has been offered would keep its blocks through its lease.
+            is_offered = sequence.hand_off and sequence.pending_tokens
+            if sequence.stage is Stage.RUNNING and not is_offered:
+                yield sequence

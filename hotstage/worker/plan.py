@@ -10,23 +10,10 @@ from dataclasses import dataclass
 from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.core.sequence import Chunk, Sequence
 from hotstage.core.step_time import StepCosts
-from hotstage.core.ticket import Standing
 from hotstage.decode_workers.lanes import Lane
-from hotstage.prefill_workers.chunks import turn_of
+from hotstage.prefill_workers.chunks import is_late_in_chunks
 from hotstage.worker.draft import Draft, Share
-
-PRESSED, OVERDUE, RELAXED = Standing
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Conditions:
-    """All that planning depends on besides the lanes."""
-
-    start: float  # When the step would begin.
-    costs: StepCosts
-    fill_s: float  # The longest that a step may be for the sake of work that is not due.
-    last_step_s: float
-    scheduling: str
+from hotstage.worker.triage import DUE_WITHIN_STEPS, OVERDUE, PRESSED, RELAXED, Conditions, triage
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,35 +25,31 @@ class Plan:
     due_at: float  # When some lane wants this step to run. The other lanes then ride along.
 
 
-@dataclass(frozen=True, slots=True)
-class _Ready:
-    """A lane's sequences that could step, by standing, each list in its order."""
-
-    decodes: list[list[Sequence]]
-    prompts: list[list[Sequence]]
-
-
 def plan_step(lanes: list[Lane], conditions: Conditions) -> Plan:
     ready = {}
     for lane in lanes:
-        if any(sequence.tokens_to_compute for sequence in lane.admitted):
-            ready[Share(lane, _owed_s(lane, conditions))] = _sort(lane, conditions)
+        work = triage(lane, conditions)
+        if any(work.decodes) or any(work.prompts):
+            ready[Share(lane, _owed_s(lane, conditions), work.overdue)] = work
     costs = conditions.costs
     draft = Draft(list(ready), costs, conditions.start, conditions.fill_s)
 
     for share, work in ready.items():
-        draft.take_due_decodes(share, work.decodes[PRESSED])
-        draft.take_prompts(share, work.prompts[PRESSED], are_due=True)
+        longest_s = math.inf if share.lane is lanes[0] else DUE_WITHIN_STEPS * conditions.fill_s
+        draft.limit_to(work.least_slack_s - costs.shortest_s)
+        draft.take_due_decodes(share, work.decodes[PRESSED], longest_s)
+        if share.lane is lanes[0] and _needs_one_piece(
+            share.lane, work.prompts[PRESSED], conditions
+        ):
+            draft.make_room_for(work.prompts[PRESSED][0])
+        draft.take_due_prompts(share, work.prompts[PRESSED])
+        _hasten(work.prompts[PRESSED], draft, costs)
     for share, work in ready.items():
         draft.take_decodes(share, work.decodes[OVERDUE] + work.decodes[RELAXED])
-        draft.take_prompts(share, work.prompts[OVERDUE] + work.prompts[RELAXED], are_due=False)
-        # Lower classes must not slow an answer that is late already, or put off a first token.
-        for sequence in work.decodes[OVERDUE]:
+        draft.take_prompts(share, work.prompts[OVERDUE] + work.prompts[RELAXED])
+        _hasten(work.prompts[OVERDUE], draft, costs)
+        for sequence in work.decodes[OVERDUE]:  # Lower classes must not make it later still.
             draft.limit_to(sequence.ticket.pace_s)
-        if any(
-            s.ticket.first_due < math.inf for s in work.prompts[PRESSED] + work.prompts[OVERDUE]
-        ):
-            draft.limit_to(costs.efficient_s)
 
     chunks = [chunk for share in ready for chunk in share.chunks]
     return Plan(
@@ -87,24 +70,14 @@ def _owed_s(lane: Lane, conditions: Conditions) -> float:
     return max(0.0, min(lane.owed_s, 2 * lane.rules.min_share * conditions.last_step_s))
 
 
-def _sort(lane: Lane, conditions: Conditions) -> _Ready:
-    start, rank = conditions.start, lane.fairness.rank
-    decodes: list[list[Sequence]] = [[], [], []]
-    prompts: list[list[Sequence]] = [[], [], []]
-    for sequence in lane.admitted:
-        if tokens := sequence.tokens_to_compute:
-            kind = decodes if tokens == 1 else prompts
-            kind[sequence.standing(start, conditions.costs)].append(sequence)
+def _needs_one_piece(lane: Lane, prompts: list[Sequence], conditions: Conditions) -> bool:
+    """A prompt that has its lane to itself is not cut up if that would make it late."""
+    if not prompts or len(lane.admitted) + lane.waiting > 1:
+        return False
+    return is_late_in_chunks(prompts[0], conditions.costs, conditions.start, conditions.fill_s)
 
-    # The late take turns. The others keep their places, so a crowd makes only the newest late.
-    decodes[OVERDUE].sort(key=lambda s: (s.pending_tokens, s.ticket.last_token_at))
-    for sequences in decodes:
-        sequences.sort(key=lambda s: rank(s.ticket.tenant))
-    for sequences in prompts:
-        sequences.sort(key=lambda s: turn_of(s, lane.rules.order, lane.fairness, start))
 
-    if conditions.scheduling == "prefill-first" and any(prompts):
-        decodes = [[], [], []]
-    if conditions.scheduling == "decode-first" and any(decodes):
-        prompts = [[], [], []]
-    return _Ready(decodes, prompts)
+def _hasten(prompts: list[Sequence], draft: Draft, costs: StepCosts) -> None:
+    """While someone waits for a first token, other work joins only to make the step efficient."""
+    if any(prompt.ticket.first_due < math.inf for prompt in prompts):
+        draft.limit_to(costs.efficient_s)

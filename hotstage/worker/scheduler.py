@@ -16,8 +16,9 @@ from hotstage.core.step import Sample, Span
 from hotstage.core.step_time import StepTimeModel, Work
 from hotstage.decode_workers.lanes import Lane
 from hotstage.protos.worker_pb2 import Configure, Load
-from hotstage.worker.memory import choose_victim, next_admission
-from hotstage.worker.plan import Conditions, Plan, plan_step
+from hotstage.worker.memory import Admit, Evict, choose_victim, next_move
+from hotstage.worker.plan import Plan, plan_step
+from hotstage.worker.triage import Conditions
 
 MAX_STEPS_IN_FLIGHT = 2
 MAX_WAITING = 16_384
@@ -94,19 +95,21 @@ class Scheduler:
         """Give blocks to those whose turn it is."""
         self._wants_to_preempt = False
         while any(lane.waiting for lane in self._by_urgency):
-            admission = next_admission(self._by_urgency, self._pool, self._conditions(now))
-            if admission is None:
-                return
-            if any(victim.steps_in_flight for victim in admission.victims):
-                self._wants_to_preempt = True
-                return
-            for victim in admission.victims:
-                self._preempt(victim, now)
-            sequence = admission.sequence
-            self._move(sequence, Stage.RUNNING if sequence.source is None else Stage.PULLING)
-            sequence.blocks = self._pool.allocate(sequence.blocks_to_start)
-            sequence.admitted_at = now
-            yield sequence
+            match next_move(self._by_urgency, self._pool, self._conditions(now)):
+                case Admit(sequence):
+                    is_pull = sequence.source is not None
+                    self._move(sequence, Stage.PULLING if is_pull else Stage.RUNNING)
+                    sequence.blocks = self._pool.allocate(sequence.blocks_to_start)
+                    sequence.admitted_at = now
+                    yield sequence
+                case Evict(victims):
+                    self._wants_to_preempt = any(victim.steps_in_flight for victim in victims)
+                    if self._wants_to_preempt:
+                        return
+                    for victim in victims:
+                        self._preempt(victim, now)
+                case None:
+                    return
 
     def next_step(self, now: float) -> Flight | None:
         """The step to submit now, if there is one."""
@@ -166,20 +169,13 @@ class Scheduler:
             return False
         # Planning past a long step would save little, and make a newcomer wait for two of them.
         flight = self.in_flight[0]
-        is_short = flight.predicted_s < self._model.costs.efficient_s / 2
+        is_short = flight.predicted_s < self._model.costs.wasteful_s
         return is_short and flight.work.tokens == len(flight.spans)
 
     def _schedule(self, plan: Plan, now: float) -> Flight:
         for sequence in plan.growing:
             sequence.blocks += self._pool.allocate(1)
-        own_s = {share.lane: share.seconds for share in plan.shares}
-        scale = plan.seconds / max(sum(own_s.values()), 1e-12)  # Lanes share the fixed cost.
-        for lane in self._by_urgency:
-            lane.note_step(plan.seconds, scale * own_s.get(lane, 0.0))
-        for share in plan.shares:
-            for chunk in share.chunks:
-                ticket = chunk.sequence.ticket
-                share.lane.fairness.charge(ticket.tenant, chunk.tokens, ticket.weight)
+        self._account_for(plan)
 
         spans = []
         samples = 0
@@ -204,6 +200,21 @@ class Scheduler:
             spans.append((sequence, span))
         work = Work.of(span for _, span in spans)
         return Flight(spans=spans, work=work, predicted_s=plan.seconds, began_at=now)
+
+    def _account_for(self, plan: Plan) -> None:
+        own_s = {share.lane: share.seconds for share in plan.shares}
+        scale = plan.seconds / max(sum(own_s.values()), 1e-12)  # Lanes share the fixed cost.
+        for lane in self._by_urgency:
+            lane.note_step(plan.seconds, scale * own_s.get(lane, 0.0))
+        for share in plan.shares:
+            share.lane.note_overdue(
+                scale * share.seconds,
+                scale * share.overdue_s,
+                is_left_waiting=share.leaves_overdue_waiting,
+            )
+            for chunk in share.chunks:
+                ticket = chunk.sequence.ticket
+                share.lane.fairness.charge(ticket.tenant, chunk.tokens, ticket.weight)
 
     def _preempt(self, sequence: Sequence, now: float) -> None:
         """Drop its KV. It is recomputed from its tokens when there is room again."""

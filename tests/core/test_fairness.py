@@ -5,17 +5,18 @@ import pytest
 from hotstage.core.fairness import Fairness
 
 
-def serve(fairness, weights, turns):
+def serve(fairness, weights, turns, tokens=50):
     served = Counter()
     for _ in range(turns):
         tenant = min(weights, key=fairness.rank)
-        fairness.charge(tenant, 50, weights[tenant])
+        fairness.charge(tenant, tokens, weights[tenant])
         served[tenant] += 1
     return served
 
 
-def test_busy_tenants_are_served_by_their_weights():
-    served = serve(Fairness(), {"a": 1, "b": 3}, turns=4000)
+@pytest.mark.parametrize("tokens", [50, 8000])
+def test_busy_tenants_are_served_by_their_weights(tokens):
+    served = serve(Fairness(), {"a": 1, "b": 3}, turns=4000, tokens=tokens)
     assert served["b"] / served["a"] == pytest.approx(3, rel=0.05)
 
 

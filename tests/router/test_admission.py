@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from hotstage.sim.traffic import CHAT, simulate
+from hotstage.sim.traffic import CHAT, DOCUMENTS, simulate
 from tests.support.timed import (
     CPU,
     ask,
@@ -52,7 +52,7 @@ def test_a_completion_target_counts_the_routers_own_queue_and_sets_retry_after()
     backlog = flood(cluster, 300)
     wait_for(cluster, *backlog)
     served = [caller for caller in backlog if caller.outcome == "length"]
-    assert 100 < len(served) < 140
+    assert 80 < len(served) < 120
     assert sum(caller.record.is_good for caller in served) >= 0.95 * len(served)
     assert int(backlog[-1].error.headers["retry-after"]) > 1
 
@@ -142,3 +142,13 @@ def test_two_floods_share_a_class_by_their_weights():
     done = [sum(bool(caller.outcome) for caller in callers) for callers in (gold, plain)]
     assert done[0] / done[1] == pytest.approx(3, rel=0.2)
     stop(cluster)
+
+
+def test_a_completion_forecast_allows_for_the_time_that_chat_takes():
+    cluster = two_workers(chat_policy(batch="slo: {completion: 40s}, batching: {order: arrival}"))
+    chats = CHAT.calls(rate=2.2, seconds=150, seed=0)
+    documents = [replace(call, route="batch") for call in DOCUMENTS.calls(2.5, 120, seed=1)]
+    replies = simulate(cluster, documents + chats)[: len(documents)]
+    served = [reply for reply in replies if reply.token_times]
+    slo = cluster.policy.classes["batch"].slo
+    assert sum(reply.is_good(slo) for reply in served) >= 0.9 * len(served) > 100

@@ -1,5 +1,7 @@
 """The class governs KV blocks and hand-offs too."""
 
+import pytest
+
 from hotstage.core.sequence import Stage
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.sim.scripted import HollowEngine
@@ -82,3 +84,17 @@ def test_batch_pulls_take_turns_on_the_link_while_chat_pulls_do_not(monkeypatch)
         return max(counts)
 
     assert most_pulls("batch") == 1 < most_pulls("interactive")
+
+
+@pytest.mark.parametrize(
+    ("limit", "kv_blocks"), [("max_batch_size: 3", 4096), ("max_batch_size: auto", 55)]
+)
+def test_a_light_tenant_does_not_wait_for_places_or_blocks_that_a_flood_holds(limit, kv_blocks):
+    the_policy = chat_policy(interactive=f"on_overload: queue, batching: {{{limit}}}")
+    cluster = one_worker(the_policy, kv_blocks=kv_blocks)
+    flood(cluster, 20, prompt_tokens=150, max_tokens=250, route="interactive", tenant="flood")
+    cluster.run_for(4)
+    wait_for(cluster, light := ask(cluster, 200, tenant="light"))
+    assert light.record.is_good
+    assert preemptions(cluster) > 0
+    stop(cluster)
