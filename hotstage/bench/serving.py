@@ -26,7 +26,7 @@ CHAT = {"messages": [{"role": "user", "content": "Tell me about the history of t
 
 
 def report() -> None:
-    settings = prepare(Options(port=0, grpc_port=0, device="cpu"))
+    settings = prepare(Options(port=0, grpc_port=0, placement="split", device="cpu"))
     with (
         tempfile.TemporaryDirectory() as state_dir,
         running_cluster(replace(settings, load_engine=NoopEngine), Path(state_dir)),

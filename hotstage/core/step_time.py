@@ -1,7 +1,7 @@
 """How long a step takes on one worker, learned from the steps that it runs.
 
 A step's time is taken to be linear in what it computes. The coefficients are refitted from the
-last minute or so of steps, and from the calibration, which covers shapes that traffic may lack.
+last half minute or so of steps, and from the calibration, which covers shapes that traffic may lack.
 On top of them one factor follows the machine's speed, within about a second.
 """
 
@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from hotstage.core.step import Span
 
 SPEED_MEMORY_S = 1.0
-SHAPE_MEMORY_S = 30.0
+SHAPE_MEMORY_S = 15.0
 REFIT_EVERY_S = 0.25
-CALIBRATION_WEIGHT = 0.5  # Of each calibration step, against 1 for a step just run.
+CALIBRATION_WEIGHT = 4  # Of each calibration step, against 1 for a step just run.
 MAX_SURPRISE = math.log(2)  # One stall must not throw the model.
 MAX_INFLUENCE = 0.3  # Of one step on the speed.
 EFFICIENT_STEPS = 4  # A step this many times the shortest spends little on its fixed cost.
@@ -149,9 +149,13 @@ class StepTimeModel:
 
 
 def _moments(steps: list[tuple[Work, float]]) -> NDArray[np.float64]:
-    """The normal equations, with their right side as a last column. Errors count as relative."""
+    """The normal equations, with their right side as a last column.
+
+    A relative error counts by the step's time. Counted by steps, the many small ones, whose tokens
+    are nearly free, would make large steps look cheap.
+    """
     rows = np.array([(*work, seconds) for work, seconds in steps], np.float64)
-    rows /= rows[:, -1:]
+    rows /= np.sqrt(rows[:, -1:])
     return rows[:, :-1].T @ rows
 
 

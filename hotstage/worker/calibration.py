@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from hotstage.core.blocks import blocks_for
 from hotstage.core.step import Span, Step
-from hotstage.core.step_time import StepTimeModel, Work
+from hotstage.core.step_time import EFFICIENT_STEPS, StepTimeModel, Work
 from hotstage.protos.worker_pb2 import Sampling
 
 MAX_CONTEXT = 1024
@@ -20,18 +20,20 @@ def calibrate(
 
     def run(sequences: int, start: int, tokens: int) -> float:
         spans = [Span(start=start, token_ids=[0] * tokens, blocks=table, sampling=Sampling())]
-        step = Step(spans=spans * sequences)
-        # The first time may compile, or touch fresh memory.
-        timed.append((Work.of(step.spans), min(time_step(step), time_step(step))))
-        return timed[-1][1]
+        spans *= sequences
+        seconds = time_step(Step(spans=spans))
+        timed.append((Work.of(spans), seconds))
+        return seconds
 
-    shortest_s = run(1, start=0, tokens=1)
-    # How many tokens it takes to tell their cost from the step's depends on the hardware.
-    tokens = min(16, context // 2)
-    while run(1, start=0, tokens=tokens) < 2 * shortest_s and tokens * 8 <= context:
-        tokens *= 4
+    run(1, start=context - 1, tokens=1)  # It compiles and touches fresh memory, so does not count.
+    timed.clear()
+    shortest_s = min(run(1, start=0, tokens=1), run(1, start=0, tokens=1))
+    # In a small step the arithmetic hides behind the reading of the weights, and looks cheap.
+    tokens = min(32, context // 2)
+    while run(1, start=0, tokens=tokens) < EFFICIENT_STEPS * shortest_s and tokens * 4 <= context:
+        tokens *= 2
     run(1, start=context - tokens, tokens=tokens)
-    sequences = max(2, min(tokens // 2, 32))
+    sequences = max(2, min(tokens // 2, 64))
     run(sequences, start=0, tokens=1)
     run(sequences, start=context - 1, tokens=1)
     return StepTimeModel(timed)

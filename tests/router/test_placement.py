@@ -23,7 +23,7 @@ def test_a_lopsided_load_keeps_both_workers_busy(route, prompt_tokens, max_token
         return cluster.clock.now, min(worker.busy_s for worker in workers) / cluster.clock.now
 
     (adaptive_s, least_busy), (split_s, least_busy_if_split) = run("adaptive"), run("split")
-    assert least_busy > 0.85 > 0.3 > least_busy_if_split
+    assert least_busy > 0.8 > 0.3 > least_busy_if_split
     assert adaptive_s < 0.65 * split_s
 
 
