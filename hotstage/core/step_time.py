@@ -1,7 +1,7 @@
 """How long a step takes on one worker, learned from the steps that it runs.
 
-A step's time is taken to be linear in what it computes. The coefficients are refitted from the
-last half minute or so of steps, and from the calibration, which covers shapes that traffic may lack.
+A step's time is taken to be linear in what it computes. The coefficients are refitted from
+recent steps and from the calibration, which covers shapes that traffic may lack.
 On top of them one factor follows the machine's speed, within about a second.
 """
 

@@ -13,7 +13,15 @@ from hotstage.core.step_time import StepCosts
 from hotstage.decode_workers.lanes import Lane
 from hotstage.prefill_workers.chunks import is_late_in_chunks
 from hotstage.worker.draft import Draft, Share
-from hotstage.worker.triage import DUE_WITHIN_STEPS, OVERDUE, PRESSED, RELAXED, Conditions, triage
+from hotstage.worker.triage import (
+    DUE_WITHIN_STEPS,
+    OVERDUE,
+    PRESSED,
+    RELAXED,
+    Conditions,
+    Ready,
+    triage,
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,30 +34,18 @@ class Plan:
 
 
 def plan_step(lanes: list[Lane], conditions: Conditions) -> Plan:
-    ready = {}
+    ready: dict[Share, Ready] = {}
     for lane in lanes:
-        work = triage(lane, conditions)
+        work = triage(lane, conditions, leads=not ready)
         if any(work.decodes) or any(work.prompts):
             ready[Share(lane, _owed_s(lane, conditions), work.overdue)] = work
     costs = conditions.costs
     draft = Draft(list(ready), costs, conditions.start, conditions.fill_s)
 
     for share, work in ready.items():
-        longest_s = math.inf if share.lane is lanes[0] else DUE_WITHIN_STEPS * conditions.fill_s
-        draft.limit_to(work.least_slack_s - costs.shortest_s)
-        draft.take_due_decodes(share, work.decodes[PRESSED], longest_s)
-        if share.lane is lanes[0] and _needs_one_piece(
-            share.lane, work.prompts[PRESSED], conditions
-        ):
-            draft.make_room_for(work.prompts[PRESSED][0])
-        draft.take_due_prompts(share, work.prompts[PRESSED])
-        _hasten(work.prompts[PRESSED], draft, costs)
+        _take_pressed(draft, share, work, conditions, is_top=share.lane is lanes[0])
     for share, work in ready.items():
-        draft.take_decodes(share, work.decodes[OVERDUE] + work.decodes[RELAXED])
-        draft.take_prompts(share, work.prompts[OVERDUE] + work.prompts[RELAXED])
-        _hasten(work.prompts[OVERDUE], draft, costs)
-        for sequence in work.decodes[OVERDUE]:  # Lower classes must not make it later still.
-            draft.limit_to(sequence.ticket.pace_s)
+        _take_the_rest(draft, share, work, costs)
 
     chunks = [chunk for share in ready for chunk in share.chunks]
     return Plan(
@@ -63,6 +59,28 @@ def plan_step(lanes: list[Lane], conditions: Conditions) -> Plan:
         ],
         due_at=min((share.lane.due_at(share.chunks, costs) for share in ready), default=math.inf),
     )
+
+
+def _take_pressed(
+    draft: Draft, share: Share, work: Ready, conditions: Conditions, *, is_top: bool
+) -> None:
+    # A newcomer of the top class must not have to wait for a long step of a lower one.
+    longest_s = math.inf if is_top else DUE_WITHIN_STEPS * conditions.fill_s
+    draft.limit_to(work.least_slack_s - conditions.costs.shortest_s)
+    draft.take_due_decodes(share, work.decodes[PRESSED], longest_s)
+    prompts = work.prompts[PRESSED]
+    if is_top and _needs_one_piece(share.lane, prompts, conditions):
+        draft.make_room_for(prompts[0])
+    draft.take_due_prompts(share, prompts)
+    _hasten(prompts, draft, conditions.costs)
+
+
+def _take_the_rest(draft: Draft, share: Share, work: Ready, costs: StepCosts) -> None:
+    draft.take_decodes(share, work.decodes[OVERDUE] + work.decodes[RELAXED])
+    draft.take_prompts(share, work.prompts[OVERDUE] + work.prompts[RELAXED])
+    _hasten(work.prompts[OVERDUE], draft, costs)
+    for sequence in work.decodes[OVERDUE]:  # Lower classes must not make it later still.
+        draft.limit_to(sequence.ticket.pace_s)
 
 
 def _owed_s(lane: Lane, conditions: Conditions) -> float:

@@ -35,8 +35,11 @@ class Ready:
     least_slack_s: float = math.inf  # Of the streams that are not due.
 
 
-def triage(lane: Lane, conditions: Conditions) -> Ready:
+def triage(lane: Lane, conditions: Conditions, *, leads: bool) -> Ready:
+    """A lane leads if no more urgent one has work."""
     ready = _by_standing(lane, conditions)
+    has_rivals = bool(ready.prompts[PRESSED]) or not leads
+    _put_back_streams_with_slack(ready, conditions, has_rivals=has_rivals)
     if ready.overdue and (lane.owed_to_overdue_s > 0 or _is_swamped(lane, ready, conditions)):
         _put_overdue_first(lane, ready)
     _clear_the_way_for_light_tenants(lane, ready, conditions)
@@ -54,15 +57,9 @@ def _by_standing(lane: Lane, conditions: Conditions) -> Ready:
         tokens = sequence.tokens_to_compute
         if tokens == 0:
             continue
-        standing = sequence.standing(start, conditions.costs)
-        if tokens > 1 or sequence.ticket.tokens + sequence.pending_tokens == 0:
-            ready.prompts[standing].append(sequence)
-            continue
-        if standing is PRESSED:
-            slack_s = sequence.slack_s(start)
-            if slack_s > DUE_WITHIN_STEPS * conditions.fill_s:
-                standing, ready.least_slack_s = RELAXED, min(ready.least_slack_s, slack_s)
-        ready.decodes[standing].append(sequence)
+        is_decode = tokens == 1 and sequence.ticket.tokens + sequence.pending_tokens > 0
+        lists = ready.decodes if is_decode else ready.prompts
+        lists[sequence.standing(start, conditions.costs)].append(sequence)
 
     # The late take turns. The others keep their places, so a crowd makes only the newest late.
     ready.decodes[OVERDUE].sort(key=lambda s: (s.pending_tokens, s.ticket.last_token_at))
@@ -72,6 +69,24 @@ def _by_standing(lane: Lane, conditions: Conditions) -> Ready:
         sequences.sort(key=lambda s: turn_of(s, lane.rules.order, lane.fairness, start))
     ready.overdue = ready.decodes[OVERDUE] + ready.prompts[OVERDUE]
     return ready
+
+
+def _put_back_streams_with_slack(ready: Ready, conditions: Conditions, *, has_rivals: bool) -> None:
+    """Behind the due streams, and behind whatever else is urgent."""
+    due, ahead = [], []
+    for sequence in ready.decodes[PRESSED]:
+        slack_s = sequence.slack_s(conditions.start)
+        if slack_s > DUE_WITHIN_STEPS * conditions.fill_s:
+            ahead.append(sequence)
+            ready.least_slack_s = min(ready.least_slack_s, slack_s)
+        else:
+            due.append(sequence)
+    if has_rivals:
+        ready.decodes[PRESSED] = due
+        ready.decodes[RELAXED][:0] = ahead
+    else:
+        ready.decodes[PRESSED] = due + ahead
+        ready.least_slack_s = math.inf
 
 
 def _is_swamped(lane: Lane, ready: Ready, conditions: Conditions) -> bool:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hotstage.engine.engine import load_engine
 from hotstage.policy.types import Batching
 from hotstage.protos.worker_pb2 import Sampling
+from hotstage.router.lengths import OutputLengths
 from hotstage.router.text import Text
 from hotstage.sim.cluster import SimCluster
 from tests.support.models import engine_settings
@@ -98,7 +99,11 @@ def test_preemption_changes_no_bit(tiny, placement):
     assert cluster.decode[0].core.scheduler.load().preemptions > 0
 
 
-def test_the_real_model_is_exact_in_a_crowd_split_chunked_threaded_and_preempted(smollm):
+def test_the_real_model_is_exact_in_a_crowd_split_chunked_threaded_and_preempted(
+    smollm, monkeypatch
+):
+    # Answers that run longer than expected overfill the pool.
+    monkeypatch.setattr(OutputLengths, "expect", lambda self, request: 1)
     rng, text = random.Random(0), Text(smollm.folder, None)
     requests = [
         {

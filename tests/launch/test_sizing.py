@@ -95,7 +95,7 @@ def test_the_context_shrinks_to_the_kv_that_fits(large):
             "not fit in",
         ),
         (Policy(), Options(device="cuda"), "No CUDA GPU .* --device cpu"),
-        (Policy(), Options(prefill=0), "--placement colocated"),
+        (Policy(), Options(prefill=0, placement="split"), "leave --placement out"),
     ],
 )
 def test_what_cannot_work_is_refused_with_a_cure(large, policy, options, message):

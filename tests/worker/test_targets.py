@@ -285,3 +285,22 @@ def test_an_overdue_prompt_is_not_starved_by_a_stream_of_timely_ones():
         cluster.run_for(0.15)
     assert 5 < long.record.timings.ttft_s < 20
     stop(cluster)
+
+
+def test_where_tokens_are_nearly_free_a_newcomer_makes_no_stream_sit_out_a_step():
+    gpu = replace(CPU, step_s=0.02, token_s=1e-5, sample_s=0, context_s=0, pair_s=0, spread=0.02)
+    cluster = two_workers(policy("{}"), "split", hardware=gpu)
+    callers = []
+    for _ in range(60):
+        callers.append(ask(cluster, max_tokens=200))
+        cluster.run_for(0.08)
+    wait_for(cluster, *callers)
+    assert max(caller.record.timings.tpot_s for caller in callers) < 0.022
+
+
+def test_a_lower_classs_streams_take_turns_when_one_step_for_all_would_be_too_long():
+    cluster = one_worker(chat_policy(batch="slo: {tpot: 900ms}"))
+    backlog = flood(cluster, 200, prompt_tokens=2, max_tokens=30)
+    wait_for(cluster, *backlog)
+    assert all(caller.record.is_good for caller in backlog)
+    assert max(step_times(cluster.decode[0])) < 0.42  # All 200 would take 0.6 s.
