@@ -19,7 +19,7 @@ class Pool:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class PolicyFile:
+class WatchedFile:
     path: Path
     policy: Policy  # As it read at start-up, before flags overrode any of it.
 
@@ -27,7 +27,7 @@ class PolicyFile:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ClusterSettings:
     policy: Policy
-    policy_file: PolicyFile | None
+    policy_file: WatchedFile | None
     request_log: Path | None = None
     checkpoint: Checkpoint
     served_name: str

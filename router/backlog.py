@@ -1,57 +1,33 @@
-"""One class on the router: how many of its requests are open, and those that wait for a worker."""
+"""One class's requests that wait at the router for a worker, and how fast they move."""
 
 import math
-from collections import Counter
 
 from hotstage.core.fairness import Fairness
 from hotstage.core.queue import FairQueue
 from hotstage.core.step_time import StepCosts
 from hotstage.core.ticket import Standing
-from hotstage.router.admission import Gate
 from hotstage.router.entry import Entry
 from hotstage.router.ledger import Amount, Tally
 
 RATE_MEMORY_S = 30.0
-ASSUMED_USE, ASSUMED_S = 0.9, 3.0  # Before the queue is seen to move, as if seen for that long.
-LIGHT_RATIO = 3
-NEWCOMERS_SHARE = 1 / 8  # Of a class's places. A tenant that has this many leaves as many free.
+# Until the queue has been seen to move, it counts as having had this much of every worker's time,
+ASSUMED_USE = 0.9
+ASSUMED_S = 3.0  # for this long.
 
 
 class Backlog:
     def __init__(self, order: str) -> None:
-        self.gate = Gate()
         self._fairness = Fairness()
         self.queue: FairQueue[Entry] = FairQueue(order, self._fairness)
         self.waiting = Tally()
-        self.open_by_tenant: Counter[str] = Counter()  # By tenant.
-        self._moved_at = self._moved_s = self._watched_s = 0.0
-        self.open_requests = 0
-        self._sum_of_squares = 0  # Of the tenants' open requests.
+        self._moved_at = 0.0
+        self._moved_s = 0.0  # Work released lately,
+        self._watched_s = 0.0  # in this much time with a queue.
 
     def reorder(self, order: str) -> None:
         earlier, self.queue = self.queue, FairQueue(order, self._fairness)
         for entry in earlier:
             self.queue.add(entry)
-
-    def has_place(self, tenant: str, places: int) -> bool:
-        kept = int(NEWCOMERS_SHARE * places)
-        is_heavy = self.open_by_tenant[tenant] >= kept
-        return self.open_requests < (places - kept if is_heavy else places)
-
-    def is_light(self, tenant: str) -> bool:
-        """Whether the tenant of a typical open request has several times as many as this one."""
-        own = self.open_by_tenant[tenant] + 1
-        return 0 < LIGHT_RATIO * own * self.open_requests <= self._sum_of_squares
-
-    def open(self, entry: Entry) -> None:
-        if entry.request.tenant not in self.open_by_tenant:
-            entry.group = entry.group._replace(tenant=None, weight=1.0)
-        self._count(entry.request.tenant, 1)
-
-    def close(self, entry: Entry) -> None:
-        if entry in self.queue:
-            self._leave(entry)
-        self._count(entry.request.tenant, -1)
 
     def hold(self, entry: Entry, now: float) -> None:
         if not self.queue:
@@ -69,7 +45,7 @@ class Backlog:
         return self.queue.heads(now, lambda e: standing(e, costs, now) is Standing.OVERDUE)[0]
 
     def release(self, entry: Entry, costs: StepCosts, now: float) -> None:
-        self._leave(entry)
+        self.drop(entry)
         if (elapsed_s := now - self._moved_at) > 0:
             kept = math.exp(-elapsed_s / RATE_MEMORY_S)
             self._moved_s = kept * self._moved_s + _work_s(_whole(entry), costs)
@@ -77,16 +53,10 @@ class Backlog:
             self._moved_at = now
         self._fairness.charge(entry.ticket.tenant, entry.ticket.size, entry.ticket.weight)
 
-    def _count(self, tenant: str, change: int) -> None:
-        before = self.open_by_tenant.pop(tenant, 0)
-        if after := before + change:
-            self.open_by_tenant[tenant] = after
-        self.open_requests += change
-        self._sum_of_squares += after**2 - before**2
-
-    def _leave(self, entry: Entry) -> None:
-        self.queue.remove(entry)
-        self.waiting.drop(entry.request.id)
+    def drop(self, entry: Entry) -> None:
+        if entry in self.queue:
+            self.queue.remove(entry)
+            self.waiting.drop(entry.request.id)
 
 
 def standing(entry: Entry, costs: StepCosts, now: float) -> Standing:

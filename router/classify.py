@@ -58,13 +58,17 @@ class Classifier:
         named = fold(_header(envelope, CLASS_HEADER))
         return self._class_routes.get(named, self._class_routes[INTERACTIVE])
 
-    def _named_route(self, name: str, tenant: str, digest: str | None) -> Route:
+    def known_route(self, name: str) -> Route:
         route = self._routes.get(fold(name))
         if route is None:
             name = name[:MAX_NAME_CHARACTERS]
             known = [route.name for route in self._routes.values()]
             message = f"There is no route {name!r}; {suggest(name, known, plural='routes')}"
             raise ApiError(message, status=404, code="route_not_found")
+        return route
+
+    def _named_route(self, name: str, tenant: str, digest: str | None) -> Route:
+        route = self.known_route(name)
         if route.match is not None and not _fits_caller(route.match, tenant, digest):
             message = (
                 f"The route {route.name!r} is kept for certain API keys or tenants. "

@@ -7,16 +7,18 @@ order, until a worker is about to run out of prompts.
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from hotstage.core.step_time import StepCosts
 from hotstage.core.ticket import Standing
 from hotstage.policy.types import BATCH, DECODE, Placement, Policy, Tenant
-from hotstage.router.admission import Refusal, out_of_reach
+from hotstage.router.admission import Gate, Refusal, out_of_reach
 from hotstage.router.backlog import Backlog, standing
 from hotstage.router.entry import Entry
 from hotstage.router.forecast import Forecaster, Outlook
 from hotstage.router.ledger import WorkerRecord
 from hotstage.router.lengths import OutputLengths
+from hotstage.router.open_requests import OpenRequests
 from hotstage.router.placement import Path, best_decoder, choose_path
 from hotstage.router.request import Request
 from hotstage.router.rules import Rules
@@ -24,12 +26,19 @@ from hotstage.router.rules import Rules
 STEPS_IN_HAND = 3  # A worker with this many steps' worth of a class's prompts has enough.
 
 
+@dataclass(frozen=True, slots=True)
+class ClassState:
+    backlog: Backlog
+    open: OpenRequests = field(default_factory=OpenRequests)
+    gate: Gate = field(default_factory=Gate)
+
+
 class Dispatcher:
     def __init__(
         self, policy: Policy, placement: Placement, workers: dict[str, WorkerRecord]
     ) -> None:
         self.lengths = OutputLengths()
-        self.backlogs: dict[str, Backlog] = {}  # By class, including those that edits removed.
+        self.classes: dict[str, ClassState] = {}  # Including those that edits removed.
         self._placement = placement
         self._workers = workers
         self.follow(policy)
@@ -39,7 +48,7 @@ class Dispatcher:
         self.unreachable: Counter[tuple[str, str]] = Counter()  # Requests, by route and target.
         for name, traffic_class in policy.classes.items():
             order = traffic_class.batching.order
-            self.backlogs.setdefault(name, Backlog(order)).reorder(order)
+            self.classes.setdefault(name, ClassState(Backlog(order))).backlog.reorder(order)
 
     def enter(self, request: Request) -> Entry:
         weight = self.rules.policy.tenants.get(request.tenant, Tenant()).weight
@@ -55,11 +64,16 @@ class Dispatcher:
             entry.serve_by(self.rules.policy.class_route(BATCH))
             refusal = self._objection(entry, now)
         if refusal is None:
-            self._backlog(entry).open(entry)
+            open_requests, tenant = self._class_of(entry).open, entry.request.tenant
+            if tenant not in open_requests.by_tenant:
+                entry.group = entry.group._replace(tenant=None, weight=1.0)
+            open_requests.count(tenant, 1)
         return refusal
 
     def close(self, entry: Entry) -> None:
-        self._backlog(entry).close(entry)
+        state = self._class_of(entry)
+        state.backlog.drop(entry)
+        state.open.count(entry.request.tenant, -1)
 
     def newly_unreachable(self, entry: Entry, path: Path) -> dict[str, float]:
         """Counts the targets that this hardware cannot meet; returns those not seen before."""
@@ -70,14 +84,14 @@ class Dispatcher:
     def hold_if_it_can_wait(self, entry: Entry, now: float) -> bool:
         can_wait = self._can_wait(entry, now)
         if can_wait:
-            self._backlog(entry).hold(entry, now)
+            self._class_of(entry).backlog.hold(entry, now)
         return can_wait
 
     def releases(self, now: float) -> Iterator[tuple[Entry, Path]]:
         """The held requests that can start. Each must be placed before the next is asked for."""
-        waiting = [name for name, backlog in self.backlogs.items() if backlog.queue]
+        waiting = [name for name, state in self.classes.items() if state.backlog.queue]
         for name in sorted(waiting, key=self.rules.rank):
-            backlog = self.backlogs[name]
+            backlog = self.classes[name].backlog
             while backlog.queue and (in_need := self._in_need_of_prompts(name)):
                 entry = backlog.first(self._typical_costs(), now)
                 outlooks = self._outlooks(entry)
@@ -99,17 +113,17 @@ class Dispatcher:
         return best_decoder(decoders).worker if decoders else None
 
     def _objection(self, entry: Entry, now: float) -> Refusal | None:
-        backlog, name = self._backlog(entry), entry.route.traffic_class
-        if not backlog.has_place(entry.request.tenant, self.rules.of(name).max_requests):
-            return Refusal(f"{backlog.open_requests} {name} requests are open already", 1)
+        state, name, tenant = self._class_of(entry), entry.route.traffic_class, entry.request.tenant
+        if not state.open.has_place(tenant, self.rules.of(name).max_requests):
+            return Refusal(f"{state.open.total} {name} requests are open already", retry_after_s=1)
         if entry.route.on_overload == "queue":
             return None
         waited_s = now - entry.request.arrived_at
         if self._can_wait(entry, now):
-            ahead = self._forecaster(entry).prompts_ahead(backlog.waiting)
-            waited_s += backlog.wait_s(ahead, self._typical_costs(), len(self._workers))
-        path, is_light = self.path_now(entry, now), backlog.is_light(entry.request.tenant)
-        return backlog.gate.judge(entry, path, waited_s, now, is_light=is_light)
+            ahead = self._forecaster(entry).prompts_ahead(state.backlog.waiting)
+            waited_s += state.backlog.wait_s(ahead, self._typical_costs(), len(self._workers))
+        path = self.path_now(entry, now)
+        return state.gate.judge(entry, path, waited_s, now, is_light=state.open.is_light(tenant))
 
     def _in_need_of_prompts(self, traffic_class: str) -> list[WorkerRecord]:
         def has_enough(worker: WorkerRecord) -> bool:
@@ -127,13 +141,13 @@ class Dispatcher:
         return list(map(self._forecaster(entry).outlook, self._workers.values()))
 
     def _forecaster(self, entry: Entry) -> Forecaster:
-        return Forecaster(entry, self.rules, self._backlog(entry).open_by_tenant)
+        return Forecaster(entry, self.rules, self._class_of(entry).open.by_tenant)
 
     def _typical_costs(self) -> StepCosts:
         return next(iter(self._workers.values())).costs
 
-    def _backlog(self, entry: Entry) -> Backlog:
-        return self.backlogs[entry.route.traffic_class]
+    def _class_of(self, entry: Entry) -> ClassState:
+        return self.classes[entry.route.traffic_class]
 
 
 def _takers(outlooks: list[Outlook], in_need: list[WorkerRecord], name: str) -> list[Outlook]:
@@ -141,10 +155,8 @@ def _takers(outlooks: list[Outlook], in_need: list[WorkerRecord], name: str) -> 
     least_backlog_s = min(outlook.backlog_s for outlook in outlooks)
     takers = []
     for outlook in outlooks:
-        worker = outlook.worker
-        has_batch = (
-            worker.decodes.of_class(name).each_step_s(worker.costs) > worker.costs.efficient_s
-        )
+        worker, costs = outlook.worker, outlook.worker.costs
+        has_batch = worker.decodes.of_class(name).each_step_s(costs) > costs.efficient_s
         if worker in in_need and not (has_batch and outlook.backlog_s > least_backlog_s):
             takers.append(outlook)
     return takers

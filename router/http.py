@@ -39,7 +39,9 @@ def build_app(router: Router) -> FastAPI:
         return Answer(router, CompletionBody.parse(await _read_json(request)), request)
 
     @api.get("/v1/models")
-    async def list_models() -> Response:
+    async def list_models(request: Request) -> Response:
+        if route := request.path_params.get("route"):  # Clients try their base URL here first.
+            router.intake.classifier.known_route(route)
         return _json({"object": "list", "data": [model]})
 
     @api.get("/v1/models/{model_id:path}")

@@ -38,17 +38,17 @@ class Intake:
 
     def follow(self, policy: Policy) -> None:
         self._classes = policy.classes
-        self._classifier = Classifier(policy)
+        self.classifier = Classifier(policy)
 
     async def prepare(self, body: Body, envelope: Envelope, arrived_at: float) -> Request:
         self.check_model(body.model)
-        tenant, characters = self._classifier.tenant(envelope), _characters(body)
+        tenant, characters = self.classifier.tenant(envelope), _characters(body)
         if characters <= INLINE_CHARACTERS:
             prompt_ids = self._tokenize(body)
         else:
-            likely = self._classifier.route(envelope, tenant, characters // CHARACTERS_PER_TOKEN)
+            likely = self.classifier.route(envelope, tenant, characters // CHARACTERS_PER_TOKEN)
             prompt_ids = await self._tokenize_in_turn(body, likely.traffic_class)
-        route = self._classifier.route(envelope, tenant, len(prompt_ids))
+        route = self.classifier.route(envelope, tenant, len(prompt_ids))
         return Request(
             id=secrets.token_hex(12),
             arrived_at=arrived_at,

@@ -38,10 +38,10 @@ def worker_status(core: RouterCore) -> list[dict[str, Any]]:
 
 def class_status(core: RouterCore) -> list[dict[str, Any]]:
     dispatcher = core.dispatcher
-    backlogs = {name: dispatcher.backlogs[name] for name in dispatcher.rules.policy.classes}
+    states = {name: dispatcher.classes[name] for name in dispatcher.rules.policy.classes}
     return [
-        {"name": name, "open": backlog.open_requests, "waiting": len(backlog.queue)}
-        for name, backlog in backlogs.items()
+        {"name": name, "open": state.open.total, "waiting": len(state.backlog.queue)}
+        for name, state in states.items()
     ]
 
 

@@ -15,13 +15,13 @@ from hotstage.net import listen
 from hotstage.policy.load import load_policy
 from hotstage.policy.types import Model, Policy
 from hotstage.progress import announce
-from hotstage.settings import ClusterSettings, PolicyFile
+from hotstage.settings import ClusterSettings, WatchedFile
 
 
 def prepare(options: Options) -> ClusterSettings:
     file = None
     if options.config:
-        file = PolicyFile(path=options.config.absolute(), policy=load_policy(options.config))
+        file = WatchedFile(path=options.config.absolute(), policy=load_policy(options.config))
     policy = _with_flags(file.policy if file else Policy(), options)
     port, grpc_port = _check_ports(options)
     checkpoint = hub.find_model(policy.model)

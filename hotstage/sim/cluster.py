@@ -145,7 +145,8 @@ class SimCluster:
         """Every request has ended, and nothing is held anywhere."""
         assert all(caller.outcome for caller in self.callers.values()), "A request never ended."
         assert not self.router.entries
-        assert not any(b.open_requests or b.queue for b in self.router.dispatcher.backlogs.values())
+        for state in self.router.dispatcher.classes.values():
+            assert not any((state.open.by_tenant, state.backlog.queue, state.backlog.waiting))
         for worker_id, record in self.router.workers.items():
             core = self.fabric.workers[worker_id].core
             held = {

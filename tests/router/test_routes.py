@@ -43,6 +43,7 @@ async def test_a_route_is_reached_by_its_match_or_its_url(routed):
     assert await served_by(routed, body=BODY | {"prompt": [5] * 100}) == (200, "long", "batch")
     assert await served_by(routed, f"/routes/long{COMPLETE}") == (200, "long", "batch")
     assert (await routed.get("/routes/long/v1/models"))["data"][0]["id"] == "tiny"
+    assert "did you mean long?" in (await routed.get("/routes/lung/v1/models"))["error"]["message"]
 
 
 @pytest.mark.parametrize(

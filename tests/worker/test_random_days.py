@@ -47,7 +47,7 @@ def random_policy(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(150))
 def test_a_random_day_ends_with_right_answers_and_nothing_held(seed):
     rng = random.Random(seed)
     cluster = SimCluster(

@@ -161,7 +161,9 @@ def test_the_order_of_a_queue(order, expected, target):
     ):
         callers[name] = ask(cluster, tokens, 1, route=route)
         cluster.run_for(0.01)
-    assert len(cluster.router.dispatcher.backlogs["batch"].queue) == 3 * (target == "completion")
+    assert len(cluster.router.dispatcher.classes["batch"].backlog.queue) == 3 * (
+        target == "completion"
+    )
     wait_for(cluster, *callers.values())
     assert sorted(callers, key=lambda name: callers[name].times) == expected
 
