@@ -231,8 +231,10 @@ Percentile = Annotated[
 Weight = Annotated[
     float,
     _kind(
-        partial(_number, allowed=lambda w: 0 < w < math.inf, expected="a number above zero"),
-        {"type": "number", "exclusiveMinimum": 0},
+        partial(
+            _number, allowed=lambda w: 0.001 <= w < math.inf, expected="a number of 0.001 or more"
+        ),
+        {"type": "number", "minimum": 0.001},
     ),
 ]
 TimeShare = Annotated[
