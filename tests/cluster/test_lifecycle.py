@@ -34,6 +34,7 @@ def test_several_workers_serve_a_policy_outlive_a_kill_and_leave_nothing_behind(
         "classes: {interactive: {batching: {max_batch_size: 2}}}\n"
     )
     flags = ["--config", policy, "--model", tiny.folder, "--prefill", "2", "--decode", "2"]
+    flags += ["--placement", "split"]  # Hand-offs are counted below.
     with serving(tmp_path, *flags, "--device", "cpu") as server, ThreadPoolExecutor(8) as callers:
 
         def ask(seed):
