@@ -25,7 +25,7 @@ class Refusal:
 def out_of_reach(entry: Entry, path: Path) -> dict[str, float]:
     """The targets that the request would miss even with its workers to itself, and its times."""
     slo, prefill, decode = entry.route.slo, path.prefill.worker.costs, path.decode.worker.costs
-    first_token_s = prefill.step_s + entry.prompt_amount().prompts_s(prefill)
+    first_token_s = entry.first_token_alone_s(prefill)
     step_s = decode.step_s + decode.decode_s(entry.length)
     alone = {
         "ttft": (first_token_s, entry.ttft_s),

@@ -60,8 +60,7 @@ class Backlog:
 
 
 def standing(entry: Entry, costs: StepCosts, now: float) -> Standing:
-    work_s = costs.step_s + entry.prompt_amount().prompts_s(costs)
-    return entry.ticket.standing(now, work_s, costs.shortest_s)
+    return entry.ticket.standing(now, entry.first_token_alone_s(costs), costs.shortest_s)
 
 
 def _whole(entry: Entry) -> Amount:

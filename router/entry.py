@@ -3,7 +3,7 @@
 import math
 from statistics import NormalDist
 
-from hotstage.core.step_time import attended_pairs
+from hotstage.core.step_time import StepCosts, attended_pairs
 from hotstage.core.ticket import Ticket
 from hotstage.policy.types import Route
 from hotstage.protos.worker_pb2 import Terms
@@ -94,6 +94,9 @@ class Entry:
     def prompt_amount(self, computed: int = 0) -> Amount:
         tokens = self.length - computed
         return Amount(1, tokens, pairs=attended_pairs(computed, tokens))
+
+    def first_token_alone_s(self, costs: StepCosts) -> float:
+        return costs.step_s + self.prompt_amount().prompts_s(costs)
 
     def decode_amount(self) -> Amount:
         return Amount(1, self.expected_tokens, context=self.length + self.expected_tokens // 2)

@@ -40,13 +40,14 @@ class Forecaster:
         prompts, answers = self._total(worker.prompts), self._total(worker.decodes)
         paces = (_reachable(group.pace_s, costs) for group, _ in self._senior(worker.decodes))
         pace_s = min(paces, default=math.inf)
+        available, queued_s = self._available(worker), prompts.prompts_s(costs)
 
         neighbours, classmates = Amount(), 1.0
         for group, amount in self._senior(worker.decodes):
             part = self._fair_part(group)
             neighbours.add(amount, part)
             classmates += part * amount.requests if group.traffic_class == self._class else 0
-        first_token_s = self._first_token_s(worker, neighbours, pace_s)
+        first_token_s = self._first_token_s(worker, neighbours, pace_s, available)
         neighbours.add(self._entry.decode_amount(), 1)
         kv_tokens = lane.max_kv_share * worker.load.kv_blocks_total * BLOCK_TOKENS
         places = min(lane.max_batch_size, lane.max_batch_tokens)
@@ -54,11 +55,11 @@ class Forecaster:
         return Outlook(
             worker=worker,
             is_idle=prompts.requests == answers.requests == 0,
-            queued_s=prompts.prompts_s(costs),
-            backlog_s=prompts.prompts_s(costs) + answers.answers_s(costs),
+            queued_s=queued_s,
+            backlog_s=queued_s + answers.answers_s(costs),
             fill_s=costs.fill_s(self._rules.responsive_step_s),
             first_token_s=first_token_s,
-            step_s=(costs.step_s + neighbours.each_step_s(costs)) / self._available(worker),
+            step_s=(costs.step_s + neighbours.each_step_s(costs)) / available,
             pace_s=min(pace_s, _reachable(self._entry.ticket.pace_s, costs)),
             fullness=max(neighbours.context / kv_tokens, classmates / places),
         )
@@ -72,9 +73,11 @@ class Forecaster:
             ahead.add(amount, part)
         return ahead
 
-    def _first_token_s(self, worker: WorkerRecord, answers: Amount, pace_s: float) -> float:
+    def _first_token_s(
+        self, worker: WorkerRecord, answers: Amount, pace_s: float, available: float
+    ) -> float:
         """Prompts get what the answers leave of each step."""
-        costs, available = worker.costs, self._available(worker)
+        costs = worker.costs
         fill_s = costs.fill_s(self._rules.responsive_step_s)
         decoding_s = costs.step_s + answers.each_step_s(costs)
         capped_s = costs.chunk_s(0, self._rules.lane(self._class).max_batch_tokens)
