@@ -2,22 +2,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet
 INSTALLED := .venv/.installed
+DEV := .venv/.installed-dev
 PROTOC := PATH=.venv/protoc/bin:$$PATH python -m grpc_tools.protoc --proto_path=.
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: serve test lint protos
+.PHONY: serve test lint protos gpu-check
 
 serve: $(INSTALLED)
 	@exec $(BIN)/hotstage serve $(ARGS)
 
-test: $(INSTALLED)
+test: $(DEV)
 	$(BIN)/pytest $(ARGS)
 
-lint: $(INSTALLED)
+lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It installs nothing, so that it also runs on a GPU machine with no network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m hotstage.bench.gpu $(ARGS)
 
 # Without a GPU, take torch's CPU build if there is one to be had: PyPI's brings 3 GB of CUDA.
 $(INSTALLED): pyproject.toml constraints.txt
@@ -28,11 +33,15 @@ $(INSTALLED): pyproject.toml constraints.txt
 		|| $(PIP) --no-deps '$(TORCH)+cpu' 2>/dev/null \
 		|| $(PIP) --no-deps --retries 0 --index-url https://download.pytorch.org/whl/cpu '$(TORCH)' 2>/dev/null \
 		|| echo "Found no CPU-only build of torch; installing the default one."
+	@$(PIP) --constraint constraints.txt --editable .
+	@touch $@
+
+$(DEV): $(INSTALLED)
 	@$(PIP) --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
 # Stubs refuse a runtime older than their generator, so generate with the oldest that we support.
-protos: $(INSTALLED)
+protos: $(DEV)
 	@test -d .venv/protoc || { $(PYTHON) -m venv .venv/protoc \
 		&& .venv/protoc/bin/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0; }
 	$(PROTOC) --python_out=. --mypy_out=quiet:. hotstage/protos/*.proto

@@ -64,7 +64,7 @@ def running_cluster(settings: ClusterSettings, state_dir: Path) -> Iterator[None
     pools = settings.pools.values()
     must_compile = not has_kernels() and any(pool.engine.backend == "cpu" for pool in pools)
     announce("Starting Ray")
-    with local_ray(state_dir, cpus=sum(pool.workers * pool.engine.threads for pool in pools)):
+    with local_ray(state_dir, cpus=sum(pool.cores for pool in pools)):
         from ray import serve
 
         compiling = " and compiling kernels (the first time only; about a minute)"
@@ -120,16 +120,12 @@ def _application(settings: ClusterSettings) -> Any:
     from hotstage.decode_workers.actor import DecodeActor
     from hotstage.prefill_workers.actor import PrefillActor
     from hotstage.router.actor import RouterActor
+    from hotstage.worker.actor import deployment_options
 
     actors: dict[str, Any] = {PREFILL: PrefillActor, DECODE: DecodeActor}
     pools = {}
     for role, pool in settings.pools.items():
-        deployment = actors[role].options(
-            num_replicas=pool.workers,
-            ray_actor_options={"num_cpus": pool.engine.threads, "num_gpus": pool.gpus_each},
-            health_check_period_s=2,
-        )
-        pools[role] = deployment.bind(settings)
+        pools[role] = actors[role].options(**deployment_options(pool)).bind(settings)
     router: Any = RouterActor
     return router.options(ray_actor_options={"num_cpus": 0}).bind(settings, pools)
 

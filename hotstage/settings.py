@@ -14,8 +14,12 @@ class Pool:
     """The workers of one role."""
 
     workers: int
-    gpus_each: float
+    gpus_each: float  # For each rank of each worker.
     engine: EngineSettings
+
+    @property
+    def cores(self) -> int:
+        return self.workers * self.engine.ranks * self.engine.threads
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

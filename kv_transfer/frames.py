@@ -1,18 +1,22 @@
 """Reading a pull's connection. Every wait has a deadline, which a heartbeat renews."""
 
 from hotstage.net import Connection, PeerError, deadline
-from hotstage.protos.worker_pb2 import Frame
+from hotstage.protos.transfer_pb2 import Frame
 
 
-async def expect(connection: Connection, kind: str) -> Frame:
-    """The next frame other than a heartbeat, which must be of this kind."""
+class RefusalError(PeerError):
+    """The holder said no, and why."""
+
+
+async def expect(connection: Connection, *kinds: str) -> Frame:
+    """The next frame other than a heartbeat, which must be of one of these kinds."""
     while True:
         async with deadline():
             frame = await connection.receive(Frame)
         received = frame.WhichOneof("kind")
-        if received == kind:
+        if received in kinds:
             return frame
         if received == "refusal":
-            raise PeerError(frame.refusal)
+            raise RefusalError(frame.refusal)
         if received is not None:
-            raise PeerError(f"expected a {kind} frame and got a {received} frame")
+            raise PeerError(f"expected a {' or '.join(kinds)} frame and got a {received} frame")

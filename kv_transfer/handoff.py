@@ -16,7 +16,8 @@ from enum import Enum, auto
 from hotstage.core.blocks import BlockPool
 from hotstage.core.sequence import Key
 from hotstage.kv_transfer.layout import KVLayout
-from hotstage.protos.worker_pb2 import Address, Offer, PullRequest
+from hotstage.protos.transfer_pb2 import PullRequest
+from hotstage.protos.worker_pb2 import Address, Offer
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +37,7 @@ class ReadEnded:
 class PullSucceeded:
     key: Key
     transport: str
+    moving_s: float  # Spent on the bytes themselves, without the waits for layers.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,21 @@
-"""KV as a transfer sees it: opaque bytes for each layer of each block."""
+"""KV as a transfer sees it: opaque bytes for each layer of each block.
 
-from dataclasses import dataclass
-from typing import Protocol
+Within a block the heads lie one after another. A tensor-parallel worker keeps a shard of every
+block on each rank, and the shards side by side are the block. So workers of any two degrees
+exchange the same bytes, and each cuts them its own way.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hotstage.protos.transfer_pb2 import Export
+
 Bytes = NDArray[np.uint8]
+Buffer = Any  # Bytes that are where the pool is: a numpy array, or a tensor on its device.
+TransportChoice = Literal["auto", "nixl", "tcp"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,18 +29,50 @@ class KVLayout:
     def size_bytes(self, blocks: int) -> int:
         return self.layers * blocks * self.block_bytes
 
+    def widened(self, shards: int) -> Self:
+        return replace(self, block_bytes=self.block_bytes * shards)
+
     def __str__(self) -> str:
         return f"{self.contents}, {self.layers} layers of {self.block_bytes}-byte blocks"
 
 
+@dataclass(frozen=True, slots=True)
+class Handle:
+    """What another process on this host needs in order to map a pool."""
+
+    export: Export
+    descriptors: list[int]
+
+
 class KVMemory(Protocol):
-    """The memory behind a block pool."""
+    """The memory behind a block pool. A copy is complete when its method returns."""
 
     layout: KVLayout
     blocks: int
+    on_gpu: bool
 
     def read(self, layers: slice, blocks: list[int]) -> Bytes:
-        """A contiguous copy: [layers, blocks, block_bytes]."""
+        """A contiguous copy on the host: [layers, blocks, block_bytes]."""
 
     def write(self, layers: slice, blocks: list[int], data: Bytes) -> None:
         """The reverse of `read`."""
+
+    def gather(self, layers: slice, blocks: list[int], into: Buffer | None = None) -> Buffer:
+        """As `read`, but the copy stays where the pool is."""
+
+    def scatter(self, layers: slice, blocks: list[int], data: Buffer) -> None:
+        """The reverse of `gather`."""
+
+    def checksum(self, data: Buffer) -> int:
+        """64 bits, worked out where the pool is."""
+
+    def allocate(self, size_bytes: int) -> tuple[Buffer, int]:
+        """A flat buffer, and its address."""
+
+    def handle(self) -> Handle: ...
+
+    def peer(self, handle: Handle) -> Self:
+        """Map another worker's pool, to read from."""
+
+    def joined(self, others: list[Handle]) -> Self:
+        """The whole pool, if this is its first shard and those are the rest."""

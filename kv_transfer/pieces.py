@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 
-import xxhash
+from hotstage.kv_transfer.layout import KVLayout
+from hotstage.net import PeerError
+from hotstage.protos.transfer_pb2 import Piece
 
-from hotstage.kv_transfer.layout import Bytes, KVLayout
-from hotstage.protos.worker_pb2 import Piece
-
-MAX_PIECE_BYTES = 2 << 20
+HOST_PIECE_BYTES = 2 << 20
+GPU_PIECE_BYTES = 16 << 20
 
 
-def cut(layout: KVLayout, layers: range, blocks: list[int]) -> Iterator[Piece]:
+def piece_bytes(layout: KVLayout, *, stays_on_gpu: bool) -> int:
+    return max(layout.block_bytes, GPU_PIECE_BYTES if stays_on_gpu else HOST_PIECE_BYTES)
+
+
+def cut(layers: range, blocks: list[int], most_blocks: int) -> Iterator[Piece]:
     """Several whole layers to a piece if they fit, or else several pieces to a layer."""
-    most_blocks = max(1, MAX_PIECE_BYTES // layout.block_bytes)
     most_layers = max(1, most_blocks // len(blocks))
     for first_layer in layers[::most_layers]:
         for first_block in range(0, len(blocks), most_blocks):
@@ -28,6 +31,19 @@ def layers_of(piece: Piece) -> slice:
     return slice(piece.first_layer, piece.first_layer + piece.layers)
 
 
-def checksum(piece: Piece, data: Bytes) -> int:
-    """Covers where the bytes belong, too."""
-    return xxhash.xxh3_64_intdigest(data.data, seed=piece.first_layer << 32 | piece.first_block)
+def shape_of(piece: Piece, layout: KVLayout) -> tuple[int, int, int]:
+    return piece.layers, len(piece.holder_blocks), layout.block_bytes
+
+
+def seal(piece: Piece, checksum: int) -> None:
+    piece.checksum = checksum ^ _place(piece)
+
+
+def verify(piece: Piece, checksum: int) -> None:
+    if piece.checksum != checksum ^ _place(piece):
+        raise PeerError(f"layer {piece.first_layer} failed its checksum")
+
+
+def _place(piece: Piece) -> int:
+    """So that the right bytes for another place fail too."""
+    return piece.first_layer << 32 | piece.first_block

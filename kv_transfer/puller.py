@@ -1,12 +1,8 @@
-"""The receiver's I/O: copies offered KV into this worker's blocks.
-
-Frames always come over TCP. The bytes come from the holder's pool if it can be mapped, which
-means that it is on this host, and follow each frame otherwise.
-"""
+"""The receiver's I/O: copies offered KV into this worker's blocks."""
 
 import asyncio
 import contextlib
-import math
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -20,22 +16,23 @@ from hotstage.kv_transfer.handoff import (
     StartPull,
     StopPull,
 )
-from hotstage.kv_transfer.layout import Bytes, KVMemory
-from hotstage.kv_transfer.pieces import checksum, layers_of
-from hotstage.kv_transfer.shm import SharedKV
-from hotstage.net import Connection, PeerError, connect, deadline
-from hotstage.protos.worker_pb2 import Frame, Offer, Piece, PullRequest
-
-# A mapping is costly to make, but keeps a holder's memory alive even after that holder has died.
-MAPPING_LIFE_S = 10.0
+from hotstage.kv_transfer.layout import KVLayout
+from hotstage.kv_transfer.peers import Peers
+from hotstage.kv_transfer.pieces import layers_of
+from hotstage.kv_transfer.transport import Source, Transport, TransportError
+from hotstage.net import Connection, PeerError, connect
+from hotstage.protos.transfer_pb2 import Frame, PullRequest
+from hotstage.protos.worker_pb2 import Offer
 
 
 class Puller:
-    def __init__(self, kv: KVMemory, notify: Callable[[HandoffEvent], None]) -> None:
-        self._kv = kv
+    def __init__(
+        self, layout: KVLayout, transports: list[Transport], notify: Callable[[HandoffEvent], None]
+    ) -> None:
+        self._layout = layout
+        self._peers = Peers(transports)
         self._notify = notify
-        self._tasks: dict[Key, asyncio.Task[str]] = {}
-        self._mapped: dict[str, SharedKV] = {}  # By the path of the holder's socket.
+        self._tasks: dict[Key, asyncio.Task[PullSucceeded]] = {}
 
     def start(self, order: StartPull) -> None:
         key = Key.of(order.offer)
@@ -45,6 +42,9 @@ class Puller:
     def stop(self, order: StopPull) -> None:
         self._tasks[order.key].cancel()
 
+    def close(self) -> None:
+        self._peers.close()
+
     def _finish(self, key: Key) -> None:
         task = self._tasks.pop(key)
         if task.cancelled():
@@ -52,51 +52,38 @@ class Puller:
         elif error := task.exception():
             self._notify(PullFailed(key, str(error) or repr(error)))
         else:
-            self._notify(PullSucceeded(key, transport=task.result()))
+            self._notify(task.result())
 
-    async def _pull(self, offer: Offer, blocks: list[int]) -> str:
-        """Returns the name of the transport. Writes nothing once it has returned or raised."""
-        layout = self._kv.layout
-        shared = await self._attach(offer.holder.pool_socket)
-        connection = await connect(offer.holder.host, offer.holder.port)
-        try:
-            request = PullRequest(offer=offer, layout=str(layout), shared_memory=bool(shared))
+    async def _pull(self, offer: Offer, blocks: list[int]) -> PullSucceeded:
+        """Writes nothing once it has returned or raised."""
+        way = await self._peers.way_to(offer.holder)
+        with contextlib.closing(await connect(offer.holder.host, offer.holder.port)) as connection:
+            request = PullRequest(offer=offer, layout=str(self._layout), transport=way.transport)
             connection.send(Frame(request=request))
-            missing = np.ones((layout.layers, len(blocks)), dtype=bool)
-            while missing.any():
-                piece = (await expect(connection, "piece")).piece
-                columns = slice(piece.first_block, piece.first_block + len(piece.holder_blocks))
-                slots = missing[layers_of(piece), columns]
-                if slots.shape != (piece.layers, len(piece.holder_blocks)) or not slots.all():
-                    raise PeerError("a piece is repeated or out of range")
-                data = await self._fetch(piece, connection, shared)
-                self._kv.write(layers_of(piece), blocks[columns], data)
-                slots[:] = False
-                if missing.any():
-                    connection.send(Frame())  # The holder may have sent all, and be waiting.
-                    await asyncio.sleep(0)  # Let steps and other pulls in between pieces.
+            try:
+                moving_s = await self._copy_pieces(connection, way.source, blocks)
+            except TransportError as error:
+                self._peers.give_up(offer.holder, way, error)
+                raise
             connection.send(Frame(copied=True))
             await expect(connection, "confirmed")
-        finally:
-            connection.close()
-        return "shm" if shared else "tcp"
+        return PullSucceeded(Key.of(offer), way.transport, moving_s)
 
-    async def _attach(self, path: str) -> SharedKV | None:
-        if path and path not in self._mapped:
-            # It fails if the holder is on another host, or has a layout that it will refuse.
-            with contextlib.suppress(OSError, ValueError):
-                self._mapped[path] = await asyncio.to_thread(SharedKV.attach, self._kv.layout, path)
-                asyncio.get_running_loop().call_later(MAPPING_LIFE_S, self._mapped.pop, path, None)
-        return self._mapped.get(path)
-
-    async def _fetch(self, piece: Piece, connection: Connection, shared: SharedKV | None) -> Bytes:
-        if shared:
-            data = shared.read(layers_of(piece), list(piece.holder_blocks))
-        else:
-            shape = (piece.layers, len(piece.holder_blocks), self._kv.layout.block_bytes)
-            async with deadline():
-                payload = await connection.read(math.prod(shape))
-            data = np.frombuffer(payload, np.uint8).reshape(shape)
-        if checksum(piece, data) != piece.checksum:
-            raise PeerError(f"layer {piece.first_layer} failed its checksum")
-        return data
+    async def _copy_pieces(self, holder: Connection, source: Source, blocks: list[int]) -> float:
+        """Returns the time that went on the bytes, and not on waiting for their layers."""
+        moving_s = 0.0
+        missing = np.ones((self._layout.layers, len(blocks)), dtype=bool)
+        while missing.any():
+            piece = (await expect(holder, "piece")).piece
+            columns = slice(piece.first_block, piece.first_block + len(piece.holder_blocks))
+            slots = missing[layers_of(piece), columns]
+            if slots.shape != (piece.layers, len(piece.holder_blocks)) or not slots.all():
+                raise PeerError("a piece is repeated or out of range")
+            began_at = time.perf_counter()
+            await source.copy(piece, holder, blocks[columns])
+            moving_s += time.perf_counter() - began_at
+            slots[:] = False
+            if missing.any():
+                holder.send(Frame())  # It may have sent all, and be waiting.
+                await asyncio.sleep(0)  # Let steps and other pulls in between pieces.
+        return moving_s

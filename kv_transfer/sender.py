@@ -14,10 +14,11 @@ from hotstage.kv_transfer.handoff import (
     SendLayers,
     StopRead,
 )
-from hotstage.kv_transfer.layout import KVMemory
-from hotstage.kv_transfer.pieces import checksum, cut, layers_of
+from hotstage.kv_transfer.layout import KVLayout
+from hotstage.kv_transfer.pieces import cut
+from hotstage.kv_transfer.transport import Transport, TransportError
 from hotstage.net import Connection, PeerError
-from hotstage.protos.worker_pb2 import Frame
+from hotstage.protos.transfer_pb2 import Frame, PullRequest
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +33,11 @@ class _Read:
 
 
 class Sender:
-    def __init__(self, kv: KVMemory, notify: Callable[[HandoffEvent], None]) -> None:
-        self._kv = kv
+    def __init__(
+        self, layout: KVLayout, transports: list[Transport], notify: Callable[[HandoffEvent], None]
+    ) -> None:
+        self._layout = layout
+        self._transports = {transport.name: transport for transport in transports}
         self._notify = notify
         self._reads: dict[int, _Read] = {}
         self._read_ids = itertools.count()
@@ -52,14 +56,17 @@ class Sender:
         read.connection.send(Frame(refusal=order.reason))
         read.task.cancel()
 
+    def close(self) -> None:
+        for read in self._reads.values():
+            read.task.cancel()
+
     async def _serve(self, read_id: int, read: _Read) -> None:
         try:
-            request = (await expect(read.connection, "request")).request
-            self._notify(ReadRequested(read_id, request))
-            await self._send_layers(read, request.shared_memory)
-            await expect(read.connection, "copied")
-            # The core keeps the blocks until ReadEnded, so what was copied was still this KV.
-            read.connection.send(Frame(confirmed=True))
+            frame = await expect(read.connection, "request", "knock")
+            if frame.HasField("request"):
+                await self._serve_pull(read_id, read, frame.request)
+            else:
+                await self._serve_knocks(read.connection, frame)
         except PeerError as error:
             log.debug("A read ended early: %s", error)  # The receiver reports it, if it matters.
         finally:
@@ -67,18 +74,35 @@ class Sender:
             del self._reads[read_id]
             self._notify(ReadEnded(read_id))
 
-    async def _send_layers(self, read: _Read, shared_memory: bool) -> None:
+    async def _serve_knocks(self, connection: Connection, frame: Frame) -> None:
+        """Ends when the receiver does."""
+        while True:
+            try:
+                connection.send(Frame(door=await self._transport(frame.knock).door()))
+            except TransportError as error:
+                connection.send(Frame(refusal=str(error)))
+            frame = await connection.receive(Frame)
+
+    async def _serve_pull(self, read_id: int, read: _Read, request: PullRequest) -> None:
+        transport = self._transport(request.transport)
+        most_blocks = transport.piece_bytes // self._layout.block_bytes
+        self._notify(ReadRequested(read_id, request))
         sent = 0
-        while sent < self._kv.layout.layers:
+        while sent < self._layout.layers:
             order = await _next_order(read)
-            for piece in cut(self._kv.layout, order.layers, order.blocks):
-                data = self._kv.read(layers_of(piece), list(piece.holder_blocks))
-                piece.checksum = checksum(piece, data)
-                payload = b"" if shared_memory else data.ravel().data
-                read.connection.send(Frame(piece=piece), payload)
+            for piece in cut(order.layers, order.blocks, most_blocks):
+                await transport.send(piece, read.connection)
                 await read.connection.drain()
                 await asyncio.sleep(0)  # Let steps and other reads in between pieces.
             sent = order.layers.stop
+        await expect(read.connection, "copied")
+        # The core keeps the blocks until ReadEnded, so what was copied was still this KV.
+        read.connection.send(Frame(confirmed=True))
+
+    def _transport(self, name: str) -> Transport:
+        if name not in self._transports:
+            raise TransportError("the holder does not offer it")
+        return self._transports[name]
 
 
 async def _next_order(read: _Read) -> SendLayers:

@@ -1,81 +1,80 @@
-"""KV in memory that other workers on the same host can map.
+"""KV in host memory that other processes on the same host can map.
 
-The memory has no name: peers get its file descriptor through a Unix socket. So however a
-worker ends, the kernel takes the memory back and nothing is left behind.
+The memory has no name: peers are given its file descriptors. So however a worker ends, the
+kernel takes the memory back and nothing is left behind.
 """
 
-import asyncio
-import contextlib
 import mmap
 import os
-import socket
 import tempfile
-from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import BinaryIO, Self
 
 import numpy as np
+import xxhash
 
-from hotstage.kv_transfer.layout import Bytes, KVLayout
-
-CONNECT_TIMEOUT_S = 5.0
+from hotstage.kv_transfer.layout import Bytes, Handle, KVLayout
+from hotstage.protos.transfer_pb2 import Export
 
 
 class SharedKV:
-    """KV memory on the host. `data` is [layers, pool_blocks, block_bytes]."""
+    on_gpu = False
 
-    def __init__(self, layout: KVLayout, file: BinaryIO, access: int) -> None:
+    def __init__(self, layout: KVLayout, files: list[BinaryIO], access: int) -> None:
         self.layout = layout
-        self.file = file
-        mapping = mmap.mmap(file.fileno(), length=0, access=access)
-        self.data = np.frombuffer(mapping, np.uint8).reshape(layout.layers, -1, layout.block_bytes)
+        self._files = files
+        shape = (layout.layers, -1, layout.block_bytes // len(files))
+        self._shards = [
+            np.frombuffer(mmap.mmap(file.fileno(), 0, access=access), np.uint8).reshape(shape)
+            for file in files
+        ]
+        self.data = self._shards[0]  # This process's own: [layers, pool_blocks, shard bytes]
         self.blocks: int = self.data.shape[1]
 
     @classmethod
     def create(cls, layout: KVLayout, blocks: int) -> Self:
         file = _anonymous_file()
         file.truncate(layout.size_bytes(blocks))
-        return cls(layout, file, mmap.ACCESS_WRITE)
+        return cls(layout, [file], mmap.ACCESS_WRITE)
 
-    @classmethod
-    def attach(cls, layout: KVLayout, pool_socket: str) -> Self:
-        """Map a peer's memory, read-only. Raises OSError if that peer is not on this host."""
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(CONNECT_TIMEOUT_S)
-            connection.connect(pool_socket)
-            _, descriptors, _, _ = socket.recv_fds(connection, bufsize=1, maxfds=1)
-        if not descriptors:
-            raise ConnectionError(f"{pool_socket} sent no memory")
-        with os.fdopen(descriptors[0], "rb") as file:
-            return cls(layout, file, mmap.ACCESS_READ)
+    def gather(self, layers: slice, blocks: list[int], into: Bytes | None = None) -> Bytes:
+        parts = [shard[layers].take(blocks, axis=1) for shard in self._shards]
+        if len(parts) == 1 and into is None:
+            return parts[0]
+        return np.concatenate(parts, axis=2, out=into)
 
-    def read(self, layers: slice, blocks: list[int]) -> Bytes:
-        return self.data[layers].take(blocks, axis=1)
+    def scatter(self, layers: slice, blocks: list[int], data: Bytes) -> None:
+        parts = np.split(data, len(self._shards), axis=2)
+        for shard, part in zip(self._shards, parts, strict=True):
+            shard[layers, blocks] = part
 
-    def write(self, layers: slice, blocks: list[int], data: Bytes) -> None:
-        self.data[layers, blocks] = data
+    read, write = gather, scatter
 
-    @contextlib.asynccontextmanager
-    async def shared(self) -> AsyncIterator[str]:
-        """Let this user's other processes attach. Yields the path of the socket."""
-        with (
-            tempfile.TemporaryDirectory(prefix="hotstage-kv-") as private_folder,
-            socket.socket(socket.AF_UNIX) as listener,
-        ):
-            path = str(Path(private_folder, "pool"))
-            listener.bind(path)
-            listener.listen()
-            listener.setblocking(False)
-            loop = asyncio.get_running_loop()
-            loop.add_reader(listener, self._hand_out, listener)
-            try:
-                yield path
-            finally:
-                loop.remove_reader(listener)
+    def checksum(self, data: Bytes) -> int:
+        return host_checksum(data)
 
-    def _hand_out(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError), listener.accept()[0] as peer:  # The peer may be gone.
-            socket.send_fds(peer, [b"\0"], [self.file.fileno()])
+    def allocate(self, size_bytes: int) -> tuple[Bytes, int]:
+        buffer = np.zeros(size_bytes, np.uint8)
+        return buffer, buffer.ctypes.data
+
+    def handle(self) -> Handle:
+        return Handle(Export(layout=str(self.layout)), [file.fileno() for file in self._files])
+
+    def peer(self, handle: Handle) -> Self:
+        return type(self)(self.layout, _files_of(handle), mmap.ACCESS_READ)
+
+    def joined(self, others: list[Handle]) -> Self:
+        files = self._files + [file for handle in others for file in _files_of(handle)]
+        return type(self)(self.layout.widened(len(files)), files, mmap.ACCESS_WRITE)
+
+
+def host_checksum(data: Bytes) -> int:
+    return xxhash.xxh3_64_intdigest(data.data)
+
+
+def _files_of(handle: Handle) -> list[BinaryIO]:
+    if not handle.descriptors:
+        raise ValueError("that pool is on a GPU, and this one is not")
+    return [os.fdopen(descriptor, "r+b") for descriptor in handle.descriptors]
 
 
 def _anonymous_file() -> BinaryIO:

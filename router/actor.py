@@ -56,7 +56,7 @@ class RouterActor:
         for losses in itertools.count():
             while not self._is_complete(role):
                 for address in await _addresses(pool):
-                    self._router.link_to(address)
+                    self._router.links.open(address)
                 await asyncio.sleep(DISCOVERY_INTERVAL_S)
             if losses:
                 log.warning("The %s pool is whole again.", role)

@@ -207,11 +207,14 @@ class RouterCore:
         entry = self._current(commit.request_id, commit.attempt)
         if entry and entry.holder:
             worker.note_copy(entry.length, commit.copy_s, self._now)
+            worker.note_source(entry.holder.identity.id, commit)
             entry.timeline.transfer_s = commit.delay_s
             entry.runs_on.remove(entry.holder)
             entry.holder = None
 
     def _lose(self, worker: WorkerRecord) -> None:
+        for other in self.workers.values():
+            other.sources.pop(worker.identity.id, None)
         # With no worker left, those that wait here are stranded too.
         stranded = [e for e in self.entries.values() if worker in e.runs_on or not self.workers]
         self._actions.append(Warn(f"Lost {worker.identity.id}; requests to move: {len(stranded)}"))

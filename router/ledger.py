@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hotstage.core.step_time import StepCosts
-from hotstage.protos.worker_pb2 import Identity, Load
+from hotstage.protos.worker_pb2 import Commit, Identity, Load
 
 COPY_SAMPLES = 15
 COPY_MEMORY_S = 60.0  # After that a link that was found slow is tried again.
@@ -80,6 +80,16 @@ class Tally:
                 del self.groups[group]
 
 
+@dataclass(slots=True)
+class Source:
+    """The hand-offs from one holder to one receiver, since they last changed transport."""
+
+    transport: str
+    transfers: int = 0
+    size_bytes: int = 0
+    moving_s: float = 0.0
+
+
 @dataclass(slots=True, eq=False)
 class WorkerRecord:
     identity: Identity
@@ -87,7 +97,16 @@ class WorkerRecord:
     costs: StepCosts
     prompts: Tally = field(default_factory=Tally)
     decodes: Tally = field(default_factory=Tally)
+    sources: dict[str, Source] = field(default_factory=dict)  # By the holder's id.
     _copies: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=COPY_SAMPLES))
+
+    def note_source(self, holder_id: str, commit: Commit) -> None:
+        source = self.sources.get(holder_id)
+        if source is None or source.transport != commit.transport:
+            source = self.sources[holder_id] = Source(commit.transport)
+        source.transfers += 1
+        source.size_bytes += commit.size_bytes
+        source.moving_s += commit.moving_s
 
     def note_copy(self, tokens: int, seconds: float, now: float) -> None:
         self._copies.append((now, seconds / tokens))

@@ -1,14 +1,11 @@
 """Connects the router's core to its callers and its workers: the one path of every request."""
 
-import asyncio
 import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
 
-from hotstage.net import Connection, PeerError, connect, deadline
 from hotstage.policy.types import Policy
-from hotstage.protos.worker_pb2 import Report
 from hotstage.router.classify import Envelope
 from hotstage.router.core import RouterCore
 from hotstage.router.events import (
@@ -18,14 +15,13 @@ from hotstage.router.events import (
     Failed,
     Output,
     PolicyEdited,
-    Reported,
     Send,
     Submitted,
     Warn,
-    WorkerLost,
 )
 from hotstage.router.generation import Generation
 from hotstage.router.intake import Body, Intake
+from hotstage.router.links import Links
 from hotstage.router.metrics import Metrics
 from hotstage.router.request_log import RequestLog
 from hotstage.settings import ClusterSettings
@@ -37,12 +33,11 @@ class Router:
     def __init__(self, settings: ClusterSettings) -> None:
         self.settings = settings
         self.core = RouterCore(settings.policy, settings.placement)
+        self.links = Links(self._dispatch)
         self.intake = Intake(settings)
         self.metrics = Metrics(self.core)
         self.refused_edit: str | None = None  # Why the policy file is not the policy in force.
         self._request_log = RequestLog(settings.request_log) if settings.request_log else None
-        self._link_tasks: dict[tuple[str, int], asyncio.Task[None]] = {}  # By address.
-        self._links: dict[str, Connection] = {}  # By worker id.
         self._generations: dict[str, Generation] = {}
 
     @contextlib.asynccontextmanager
@@ -71,39 +66,13 @@ class Router:
         self.refused_edit = reason
         log.warning("The policy stays as it was. %s", reason)
 
-    def link_to(self, address: tuple[str, int]) -> None:
-        if address not in self._link_tasks:
-            self._link_tasks[address] = asyncio.create_task(self._keep_link(address))
-
-    async def _keep_link(self, address: tuple[str, int]) -> None:
-        try:
-            with contextlib.closing(await connect(*address)) as link:
-                await self._listen(link)
-        except PeerError as error:
-            log.debug("The link to %s ended: %s", address, error)
-        finally:
-            del self._link_tasks[address]
-
-    async def _listen(self, link: Connection) -> None:
-        async with deadline():
-            report = await link.receive(Report)
-        worker_id = report.identity.id
-        self._links[worker_id] = link
-        try:
-            while True:
-                self._dispatch(Reported(worker_id, report))
-                report = await link.receive(Report)
-        finally:
-            del self._links[worker_id]
-            self._dispatch(WorkerLost(worker_id))
-
     def _dispatch(self, event: Event) -> None:
         for action in self.core.handle(event, time.monotonic()):
             match action:
                 case Output():
                     self._generations[action.request_id].deliver(action)
-                case Send(worker_id, command):
-                    self._links[worker_id].send(command)
+                case Send():
+                    self.links.send(action)
                 case Failed(request_id, error):
                     self._generations[request_id].fail(error)
                 case Ended(outcome):

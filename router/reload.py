@@ -20,7 +20,10 @@ POLL_INTERVAL_S = 0.5
 START_UP_KEYS = (
     *(f"model.{field.name}" for field in fields(Model)),
     "workers.backend",
+    "workers.products",
+    "workers.tensor_parallel",
     "workers.kv_tokens",
+    "workers.kv_transport",
 )
 # What an emptied file may still hold, in UTF-8 or UTF-16.
 BLANK_BYTES = b" \t\r\n\0" + codecs.BOM_UTF8 + codecs.BOM_UTF16

@@ -23,6 +23,7 @@ def cluster_status(core: RouterCore, refused_edit: str | None) -> dict[str, Any]
         "refused_edit": refused_edit,
         "kv_transfers": core.transfers.total(),
         "kv_transfer_bytes": core.transfer_bytes.total(),
+        "pairs": _pair_status(core),
         "exact": len(fingerprints) == 1 and all(identity.exact for identity in identities),
     }
 
@@ -42,6 +43,20 @@ def class_status(core: RouterCore) -> list[dict[str, Any]]:
     return [
         {"name": name, "open": state.open.total, "waiting": len(state.backlog.queue)}
         for name, state in states.items()
+    ]
+
+
+def _pair_status(core: RouterCore) -> list[dict[str, Any]]:
+    return [
+        {
+            "from": holder_id,
+            "to": receiver_id,
+            "transport": source.transport,
+            "transfers": source.transfers,
+            "bytes_per_second": round(source.size_bytes / source.moving_s),
+        }
+        for receiver_id, receiver in sorted(core.workers.items())
+        for holder_id, source in sorted(receiver.sources.items())
     ]
 
 

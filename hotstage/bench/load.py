@@ -11,8 +11,8 @@ import aiohttp
 from hotstage.client import RefusedError, stream_events
 from hotstage.core.step import Sample, Step
 from hotstage.engine.checkpoint import Checkpoint
-from hotstage.engine.engine import load_engine
 from hotstage.engine.interface import EngineSettings
+from hotstage.engine.load import load_engine
 from hotstage.sim.scripted import FIRST_WORD, scripted_tokens
 from hotstage.sim.traffic import Call, Reply
 

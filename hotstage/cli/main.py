@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from hotstage.cli.bench import bench
+from hotstage.cli.flags import Model
 from hotstage.errors import SetupError
 
 app = typer.Typer(
@@ -15,13 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-bench = typer.Typer(help="Measure Hotstage on this machine.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
-
-Model = Annotated[
-    str | None,
-    typer.Option(metavar="ID_OR_DIR", help="A hub id or a folder.", show_default="SmolLM2-135M"),
-]
 
 
 @app.command()
@@ -89,49 +85,6 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE", help="A policy fi
     from hotstage.cli.check import check_policy
 
     check_policy(file)
-
-
-@bench.command("engine")
-def bench_engine(
-    model: Model = None,
-    threads: Annotated[int, typer.Option(min=1, help="For every contestant.")] = 1,
-) -> None:
-    """Prefill and decode speed, beside this machine's limits and transformers."""
-    from hotstage.bench.engine import report
-
-    report(model, threads)
-
-
-@bench.command("serving")
-def bench_serving() -> None:
-    """What serving adds to an engine that does nothing: latency, and CPU for each token."""
-    from hotstage.bench.serving import report
-
-    report()
-
-
-@bench.command("goodput")
-def bench_goodput(
-    experiment: Annotated[
-        Literal["tuning", "overload", "tenants"],
-        typer.Argument(help="auto against fixed limits; rising load; or one tenant's flood."),
-    ],
-    slow: Annotated[
-        float, typer.Option(min=0.1, help="Stretch every target and duration, for a slower CPU.")
-    ] = 1.0,
-) -> None:
-    """Requests served within their latency targets, by the default cluster."""
-    from hotstage.bench.goodput import report
-
-    report(experiment, slow)
-
-
-@bench.command("start")
-def bench_start() -> None:
-    """Start-up time and memory, beside an empty Ray Serve application."""
-    from hotstage.bench.start import report
-
-    report()
 
 
 def main() -> None:

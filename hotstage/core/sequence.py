@@ -43,6 +43,7 @@ class Sequence:
         self.hand_off = run.hand_off
         self.source: Offer | None = run.source if run.HasField("source") else None
         self.transport = ""  # How the KV came from the source.
+        self.moving_s = 0.0  # How long its bytes took.
 
         self.token_ids = [*run.prompt_ids, *run.output_ids]
         self.prompt_tokens = len(run.prompt_ids)

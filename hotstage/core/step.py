@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 from hotstage.protos.worker_pb2 import Sampling
 
+# An engine sets memory aside for a step of this size, whatever the policy says.
+MAX_STEP_TOKENS = 8192
+MAX_STEP_SAMPLES = 1024
+
 
 @dataclass(slots=True, kw_only=True)
 class Span:

@@ -6,9 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from hotstage.core.step import Sample, Step
 from hotstage.engine.architecture import Architecture
 from hotstage.engine.batch import flatten
-from hotstage.engine.checkpoint import Checkpoint
-from hotstage.engine.interface import Backend, EngineSettings
-from hotstage.engine.model import StoreKV, describe
+from hotstage.engine.interface import Backend
+from hotstage.engine.model import describe, kv_stored_at
 from hotstage.engine.sampling import sample
 
 
@@ -20,7 +19,7 @@ class ModelEngine:
         self._backend = backend
         ops = describe(model)
         self._op_count = len(ops)
-        self._kv_stored_at = [i + 1 for i, op in enumerate(ops) if isinstance(op, StoreKV)]
+        self._kv_stored_at = kv_stored_at(ops, backend.ranks)
         self._samples: list[Sample] = []
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="engine")
 
@@ -44,22 +43,3 @@ class ModelEngine:
         positions = (batch.positions[batch.sampled_rows] + 1).tolist()
         self._samples = list(map(sample, self._backend.logits(), samplings, positions))
         return self._samples
-
-
-def load_backend(checkpoint: Checkpoint, settings: EngineSettings) -> Backend:
-    # Imported here, so that only a process that runs a model pays for torch or the compiler.
-    from hotstage.engine.weights import Weights
-
-    weights = Weights(checkpoint, settings.dtype)
-    if settings.backend == "cpu":
-        from hotstage.engine.cpu.backend import CpuBackend
-
-        return CpuBackend(checkpoint, weights, settings)
-
-    from hotstage.engine.reference import ReferenceBackend
-
-    return ReferenceBackend(checkpoint, weights, settings)
-
-
-def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> ModelEngine:
-    return ModelEngine(checkpoint.architecture, load_backend(checkpoint, settings))

@@ -12,8 +12,9 @@ from hotstage.core.step import Sample, Step
 from hotstage.engine.batch import Batch
 from hotstage.kv_transfer.layout import KVMemory
 
-BackendName = Literal["cpu", "reference"]
+BackendName = Literal["cpu", "cuda", "reference"]
 DtypeName = Literal["float32", "bfloat16"]
+ProductsName = Literal["exact", "cublas"]
 
 DTYPE_BYTES: dict[DtypeName, int] = {"float32": 4, "bfloat16": 2}
 
@@ -26,6 +27,8 @@ class EngineSettings:
     threads: int
     kv_blocks: int
     max_context: int
+    ranks: int = 1  # Processes that share each layer between them: the tensor-parallel degree.
+    products: ProductsName = "exact"
 
 
 class Engine(Protocol):
@@ -45,6 +48,7 @@ class Backend(Protocol):
     kv: KVMemory
     exact: bool
     fingerprint: str
+    ranks: int
 
     def begin(self, batch: Batch) -> None:
         """Make this the batch that `run` works on."""

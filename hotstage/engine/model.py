@@ -10,6 +10,7 @@ A back end runs any range of the list in one call.
 """
 
 import math
+from bisect import bisect
 from dataclasses import dataclass
 
 import numpy as np
@@ -109,6 +110,16 @@ def _describe_layer(model: Architecture, layer: int) -> list[Op]:
         Gate(),
         ProjectBack(weight("mlp.down_proj", model.hidden, model.intermediate)),
     ]
+
+
+def kv_stored_at(ops: list[Op], ranks: int) -> list[int]:
+    """For each layer, how many operations must have run before its KV is sure to be stored."""
+    stores = [index for index, op in enumerate(ops) if isinstance(op, StoreKV)]
+    if ranks == 1:
+        return [index + 1 for index in stores]
+    # The other ranks may lag, until the next sum makes this one wait for them.
+    sums = [index for index, op in enumerate(ops) if isinstance(op, ProjectBack)]
+    return [sums[bisect(sums, index)] + 1 for index in stores]
 
 
 def weights_of(op: Op) -> tuple[Weight, ...]:

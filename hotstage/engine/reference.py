@@ -16,25 +16,8 @@ from hotstage.engine import model
 from hotstage.engine.batch import Batch
 from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.interface import EngineSettings
+from hotstage.engine.pool import create_pool
 from hotstage.engine.weights import Weights
-from hotstage.kv_transfer.layout import Bytes, KVLayout, KVMemory
-from hotstage.kv_transfer.shm import SharedKV
-
-
-class DeviceKV:
-    """KV memory on any torch device. `data` is [layers, pool_blocks, block_bytes]."""
-
-    def __init__(self, layout: KVLayout, blocks: int, device: torch.device) -> None:
-        self.layout = layout
-        self.blocks = blocks
-        shape = (layout.layers, blocks, layout.block_bytes)
-        self.data = torch.zeros(shape, dtype=torch.uint8, device=device)
-
-    def read(self, layers: slice, blocks: list[int]) -> Bytes:
-        return self.data[layers, blocks].contiguous().cpu().numpy()
-
-    def write(self, layers: slice, blocks: list[int], data: Bytes) -> None:
-        self.data[layers, blocks] = torch.tensor(data, device=self.data.device)
 
 
 class ReferenceBackend:
@@ -43,6 +26,7 @@ class ReferenceBackend:
     def __init__(self, checkpoint: Checkpoint, weights: Weights, settings: EngineSettings) -> None:
         torch.set_num_threads(settings.threads)
         self._shape = shape = checkpoint.architecture
+        self.ranks = settings.ranks
         self._device = torch.device(settings.device)
         self._ops = model.describe(shape)
         self._weights = {
@@ -50,22 +34,8 @@ class ReferenceBackend:
         }
         self._rope = torch.from_numpy(model.rope_table(shape, settings.max_context))
         self._rope = self._rope.to(self._device, weights.dtype)
-
-        block = (shape.kv_heads, 2, BLOCK_TOKENS, shape.head_dim)
-        layout = KVLayout(
-            layers=shape.layers,
-            block_bytes=int(np.prod(block)) * weights.dtype.itemsize,
-            contents=f"model {checkpoint.identity()}, reference, {settings.dtype}",
-        )
-        memory: SharedKV | DeviceKV
-        if self._device.type == "cpu":
-            memory = SharedKV.create(layout, settings.kv_blocks)
-        else:
-            memory = DeviceKV(layout, settings.kv_blocks, self._device)
-        self.kv: KVMemory = memory
-        self.fingerprint = f"{layout.contents}, {self._device.type}"
-        # [layers, pool_blocks, kv_heads, key or value, block_tokens, head_dim]
-        self._pool = torch.as_tensor(memory.data).view(weights.dtype).unflatten(2, block)
+        self.kv, self._pool = create_pool(shape, settings, checkpoint.identity())
+        self.fingerprint = f"{self.kv.layout.contents}, {self._device.type}"
 
     def begin(self, batch: Batch) -> None:
         self._batch = batch

@@ -5,7 +5,7 @@ import errno
 from dataclasses import replace
 
 from hotstage.engine.checkpoint import Checkpoint, check_weights
-from hotstage.engine.engine import load_engine
+from hotstage.engine.load import load_engine
 from hotstage.errors import SetupError
 from hotstage.launch import hub
 from hotstage.launch.machine import survey

@@ -47,7 +47,7 @@ def _rows(rows: dict[str, str], indent: int = 4) -> list[str]:
 
 def _start_up(policy: Policy) -> dict[str, str]:
     model, workers = policy.model, policy.workers
-    template = model.chat_template
+    template, degrees = model.chat_template, workers.tensor_parallel
     rows = {
         "model": model.id,
         "revision": model.revision,
@@ -55,7 +55,10 @@ def _start_up(policy: Policy) -> dict[str, str]:
         "max_context": model.max_context,
         "chat_template": template and f"{len(template)} characters",
         "backend": workers.backend,
+        "products": workers.products,
+        "tensor_parallel": f"prefill {degrees.prefill} and decode {degrees.decode}",
         "kv_tokens": workers.kv_tokens,
+        "kv_transport": workers.kv_transport,
         "scheduling": workers.scheduling,
     }
     return {key: str(value) for key, value in rows.items() if value is not None}

@@ -19,6 +19,7 @@ from hotstage.policy.sections import (
     Section,
     SloSection,
     TenantSection,
+    WorkersSection,
 )
 from hotstage.policy.types import (
     BATCH,
@@ -31,6 +32,7 @@ from hotstage.policy.types import (
     Route,
     Slo,
     Tenant,
+    TensorParallel,
     TrafficClass,
     Workers,
     built_in_classes,
@@ -47,7 +49,7 @@ def resolve(file: PolicyFile, folder: Path) -> Policy:
         classes=classes,
         routes=_routes(file.routes or [], classes, sections),
         tenants=_tenants(file.tenants or {}),
-        workers=Workers(**_stated(file.workers)),
+        workers=_workers(file.workers or WorkersSection()),
     )
 
 
@@ -61,6 +63,11 @@ def _check_distinct(names: Iterable[str], place: Place, compare_as: Callable[[st
         first = seen.setdefault(compare_as(name), name)
         if first != name:
             raise PolicyError((*place, name), f"reads the same as {first}; keep one of them")
+
+
+def _workers(section: WorkersSection) -> Workers:
+    degrees = TensorParallel(**_stated(section.tensor_parallel))
+    return replace(Workers(**_stated(section)), tensor_parallel=degrees)
 
 
 def _model(section: ModelSection | None, folder: Path) -> Model:

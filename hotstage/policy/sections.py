@@ -51,11 +51,34 @@ class ModelSection(Section):
     """Jinja source, or a file relative to this one."""
 
 
+class TensorParallelSection(Section):
+    prefill: values.Count | None = None
+    decode: values.Count | None = None
+
+
+def _expand_degree(degree: object) -> object:
+    return {"prefill": degree, "decode": degree} if isinstance(degree, str) else degree
+
+
 class WorkersSection(Section):
     backend: values.BackendChoice | None = None
     """`reference` is plain PyTorch: slower, and not exact."""
+    products: values.ProductsChoice | None = None
+    """The cuda back end's matrix products. With `cublas`, answers depend on the batch."""
+    tensor_parallel: (
+        Annotated[
+            TensorParallelSection,
+            BeforeValidator(
+                _expand_degree, json_schema_input_type=TensorParallelSection | values.Count
+            ),
+        ]
+        | None
+    ) = None
+    """How many GPUs share each layer of a worker: one number, or one for each role."""
     kv_tokens: values.PoolTokens | None = None
     """The size of each worker's KV pool."""
+    kv_transport: values.KVTransportChoice | None = None
+    """How KV moves between workers. `auto` takes the fastest way for each pair."""
     scheduling: values.SchedulingChoice | None = None
     """How a worker that both prefills and decodes shares its steps."""
 

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from hotstage.engine.interface import BackendName
+from hotstage.engine.interface import BackendName, ProductsName
+from hotstage.kv_transfer.layout import TransportChoice
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INTERACTIVE = "interactive"
@@ -95,9 +96,20 @@ class Model:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class TensorParallel:
+    """How many ranks share each layer, in a worker of each role."""
+
+    prefill: int = 1
+    decode: int = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Workers:
     backend: BackendName | None = None
+    products: ProductsName = "exact"
+    tensor_parallel: TensorParallel = TensorParallel()
     kv_tokens: int | None = None
+    kv_transport: TransportChoice = "auto"
     scheduling: Scheduling = "chunked"
 
 

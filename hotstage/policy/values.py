@@ -12,7 +12,8 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BeforeValidator, GetPydanticSchema, PlainValidator
 
-from hotstage.engine.interface import BackendName
+from hotstage.engine.interface import BackendName, ProductsName
+from hotstage.kv_transfer.layout import TransportChoice
 from hotstage.policy.names import MAX_NAME_CHARACTERS, fold, key_digest, suggest
 from hotstage.policy.types import Endpoint, OnOverload, Order, Scheduling
 
@@ -265,6 +266,8 @@ EndpointChoice = Annotated[
     Endpoint, _kind(partial(_choice, meanings=_ENDPOINTS), _words_schema(*_ENDPOINTS))
 ]
 BackendChoice = Annotated[BackendName, _one_of(*get_args(BackendName))]
+ProductsChoice = Annotated[ProductsName, _one_of(*get_args(ProductsName))]
+KVTransportChoice = Annotated[TransportChoice, _one_of(*get_args(TransportChoice))]
 SchedulingChoice = Annotated[Scheduling, _one_of(*get_args(Scheduling))]
 OrderChoice = Annotated[Order, _one_of(*get_args(Order))]
 OverloadChoice = Annotated[OnOverload, _one_of(*get_args(OnOverload))]

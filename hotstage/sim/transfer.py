@@ -14,7 +14,7 @@ from hotstage.kv_transfer.handoff import (
     StartPull,
 )
 from hotstage.kv_transfer.layout import Bytes, KVMemory
-from hotstage.protos.worker_pb2 import PullRequest
+from hotstage.protos.transfer_pb2 import PullRequest
 from hotstage.sim.clock import Clock, Link
 
 
@@ -31,6 +31,7 @@ class SimTransfer:
         self.key = Key.of(order.offer)
         self.holder, self.receiver = holder, receiver
         self._clock = clock
+        self._began_at = clock.now
         self._read_id = read_id
         self._blocks = order.blocks
         request = PullRequest(offer=order.offer, layout=str(receiver.kv.layout))
@@ -58,7 +59,8 @@ class SimTransfer:
 
     def _confirm(self) -> None:
         if self.holder.is_open:
-            self.receiver.inbound.send(lambda: self._close_pull(PullSucceeded(self.key, "sim")))
+            succeeded = PullSucceeded(self.key, "sim", self._clock.now - self._began_at)
+            self.receiver.inbound.send(lambda: self._close_pull(succeeded))
             self._close_read()
 
     def _tell_holder(self, event: HandoffEvent) -> None:

@@ -2,12 +2,20 @@
 
 import asyncio
 import gc
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ray.util import get_node_ip_address
 
-from hotstage.settings import ClusterSettings
+from hotstage.settings import ClusterSettings, Pool
 from hotstage.worker.loop import Worker
+
+
+def deployment_options(pool: Pool) -> dict[str, Any]:
+    return {
+        "num_replicas": pool.workers,
+        "ray_actor_options": {"num_cpus": pool.engine.threads, "num_gpus": pool.gpus_each},
+        "health_check_period_s": 2,
+    }
 
 
 class WorkerActor:
@@ -17,7 +25,8 @@ class WorkerActor:
         pool = settings.pools[self.role]
         engine = await asyncio.to_thread(settings.load_engine, settings.checkpoint, pool.engine)
         self._worker = Worker(engine)
-        await self._worker.start(self.role, get_node_ip_address(), settings.max_context)
+        host, transport = get_node_ip_address(), settings.policy.workers.kv_transport
+        await self._worker.start(self.role, host, settings.max_context, transport)
         gc.freeze()  # A full collection would walk all of torch, and stall every stream.
 
     async def address(self) -> tuple[str, int]:

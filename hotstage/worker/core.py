@@ -145,7 +145,7 @@ class WorkerCore:
             self.scheduler.end(sequence)
         else:
             sequence.stage = Stage.PULLED
-            sequence.transport = outcome.transport
+            sequence.transport, sequence.moving_s = outcome.transport, outcome.moving_s
             self._commit_if_ready(sequence, now)
 
     def _commit_if_ready(self, sequence: Sequence, now: float) -> None:
@@ -161,6 +161,7 @@ class WorkerCore:
                 **sequence.key._asdict(),
                 size_bytes=self._layout.size_bytes(blocks_for(pulled)),
                 transport=sequence.transport,
+                moving_s=sequence.moving_s,
                 delay_s=now - first_token_at,
                 copy_s=now - max(first_token_at, sequence.admitted_at),
             )

@@ -8,6 +8,7 @@ deadlines in the step leave over, and at most `fill_s`, so that a newcomer never
 import math
 
 from hotstage.core.sequence import Chunk, Sequence
+from hotstage.core.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS
 from hotstage.core.step_time import StepCosts
 from hotstage.decode_workers.lanes import Lane
 from hotstage.prefill_workers.chunks import cut_chunk
@@ -47,7 +48,8 @@ class Draft:
         self.seconds = costs.step_s
         self._costs = costs
         self._start = start
-        self._is_empty = True
+        self._chunks = 0
+        self._tokens_left = MAX_STEP_TOKENS
         self._owed_s = sum(share.owed_s for share in shares)
         self._limit_s = math.inf
         self._fill_left_s = fill_s - costs.step_s
@@ -91,11 +93,14 @@ class Draft:
         return min(self._limit_s - self.seconds, self._fill_left_s)
 
     def _must_take(self, share: Share) -> bool:
-        return self._is_empty or share.owed_s > 0
+        return self._chunks == 0 or share.owed_s > 0
+
+    def _is_full(self, share: Share) -> bool:
+        return share.is_full or self._tokens_left == 0 or self._chunks == MAX_STEP_SAMPLES
 
     def _take_decode(self, share: Share, sequence: Sequence, room_s: float) -> bool:
         cost_s = self._costs.decode_s(sequence.computed)
-        if share.is_full or not (cost_s <= room_s - self._owed_s or self._must_take(share)):
+        if self._is_full(share) or not (cost_s <= room_s - self._owed_s or self._must_take(share)):
             return False
         self._add(share, Chunk(sequence, 1, is_sampled=True), cost_s)
         return True
@@ -104,8 +109,9 @@ class Draft:
         """Takes as much as fits. Returns whether that was all of it."""
         room_s = max(self._room_s() - self._owed_s, 0.0) + share.owed_s
         least = 1 if self._must_take(share) else 0
-        chunk = cut_chunk(sequence, self._costs, room_s, least, most=share.tokens_left)
-        if share.is_full or chunk.tokens == 0:
+        most = min(share.tokens_left, self._tokens_left)
+        chunk = cut_chunk(sequence, self._costs, room_s, least, most)
+        if self._is_full(share) or chunk.tokens == 0:
             return False
         cost_s = self._costs.chunk_s(sequence.computed, chunk.tokens)
         self._add(share, chunk, cost_s)
@@ -116,7 +122,8 @@ class Draft:
         self._owed_s -= min(cost_s, share.owed_s)
         share.add(chunk, cost_s)
         self.seconds += cost_s
-        self._is_empty = False
+        self._chunks += 1
+        self._tokens_left -= chunk.tokens
 
     def _honour(self, sequence: Sequence) -> float:
         """Keep the step short enough for the sequence's token, with headroom for a slow step."""

@@ -12,9 +12,10 @@ from concurrent.futures import Future
 from hotstage.core.step import Sample, Step
 from hotstage.engine.interface import Engine
 from hotstage.kv_transfer.handoff import SendLayers, StartPull, StopPull, StopRead
+from hotstage.kv_transfer.layout import TransportChoice
+from hotstage.kv_transfer.peers import transports_for
 from hotstage.kv_transfer.puller import Puller
 from hotstage.kv_transfer.sender import Sender
-from hotstage.kv_transfer.shm import SharedKV
 from hotstage.net import Connection, PeerError
 from hotstage.protos.worker_pb2 import Address, Command, Identity
 from hotstage.worker.calibration import calibrate
@@ -41,13 +42,13 @@ class Worker:
         self.failure: BaseException | None = None
         self._engine = engine
         self._loop = asyncio.get_running_loop()
-        self._sender = Sender(engine.kv, self._dispatch)
-        self._puller = Puller(engine.kv, self._dispatch)
         self._links: dict[int, Connection] = {}
         self._router_ids = itertools.count()
         self._servers = contextlib.AsyncExitStack()
 
-    async def start(self, role: str, host: str, max_context: int) -> None:
+    async def start(
+        self, role: str, host: str, max_context: int, transport: TransportChoice = "auto"
+    ) -> None:
         engine = self._engine
         # This also loads or compiles the kernels. No request should wait for that.
         model = await asyncio.to_thread(calibrate, self._time_step, engine.kv.blocks, max_context)
@@ -59,11 +60,9 @@ class Worker:
             fingerprint=engine.fingerprint,
             exact=engine.exact,
         )
-        kv_server = await asyncio.start_server(self._sender.accept, host, port=0)
-        self._servers.callback(kv_server.close)
-        address = Address(worker_id=identity.id, host=host, port=_port(kv_server))
-        if isinstance(engine.kv, SharedKV):
-            address.pool_socket = await self._servers.enter_async_context(engine.kv.shared())
+        address = Address(
+            worker_id=identity.id, host=host, port=await self._open_kv(host, transport)
+        )
         self.core = WorkerCore(
             identity=identity,
             address=address,
@@ -80,6 +79,19 @@ class Worker:
         for link in self._links.values():
             link.close()
         await self._servers.aclose()
+
+    async def _open_kv(self, host: str, choice: TransportChoice) -> int:
+        """Get ready for hand-offs in both directions. Returns the port that pulls come to."""
+        kv = self._engine.kv
+        transports = transports_for(kv, host, choice)
+        self._sender = Sender(kv.layout, transports, self._dispatch)
+        self._puller = Puller(kv.layout, transports, self._dispatch)
+        server = await asyncio.start_server(self._sender.accept, host, port=0)
+        for transport in transports:
+            self._servers.callback(transport.close)
+        for close in (self._sender.close, self._puller.close, server.close):
+            self._servers.callback(close)
+        return _port(server)
 
     def _time_step(self, step: Step) -> float:
         began_at = time.perf_counter()

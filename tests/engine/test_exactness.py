@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotstage.engine.engine import load_engine
+from hotstage.engine.load import load_engine
 from hotstage.policy.types import Batching
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.router.lengths import OutputLengths

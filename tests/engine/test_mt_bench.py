@@ -5,7 +5,7 @@ from statistics import mean
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hotstage.engine.engine import load_engine
+from hotstage.engine.load import load_engine
 from hotstage.router.text import Text
 from hotstage.sim.cluster import SimCluster
 from tests.support.models import Scorer, engine_settings, logits_of, mean_kl

@@ -1,102 +1,43 @@
-"""The sender and the puller over real sockets and real shared memory."""
+"""The sender and the puller over real sockets, shared memory and NIXL."""
 
 import asyncio
+import gc
+import weakref
 
 import numpy as np
 import pytest
 
 from hotstage import net
-from hotstage.core.blocks import BlockPool
-from hotstage.core.sequence import Key
-from hotstage.kv_transfer import pieces, sender
-from hotstage.kv_transfer.handoff import (
-    Holder,
-    PullFailed,
-    PullSucceeded,
-    ReadRequested,
-    SendLayers,
-    StartPull,
-    StopPull,
-)
+from hotstage.kv_transfer import mapped, nixl, sender
+from hotstage.kv_transfer.handoff import PullSucceeded, SendLayers, StopPull
 from hotstage.kv_transfer.layout import KVLayout
-from hotstage.kv_transfer.puller import Puller
-from hotstage.kv_transfer.sender import Sender
-from hotstage.kv_transfer.shm import SharedKV
-from hotstage.protos.worker_pb2 import Address
+from hotstage.kv_transfer.transport import TransportError
 from tests.support.local import until
+from tests.support.needs import module
+from tests.support.pairs import KEY, TARGET, everything_in, open_pair
 
-LAYOUT = KVLayout(layers=6, block_bytes=1024, contents="random bytes")
-KEY = Key("request", 0)
-TARGET = [9, 2, 5, 11, 7]
-
-
-class Pair:
-    """A holder with five blocks on offer, and a receiver."""
-
-    def __init__(self, transport):
-        self.transport = transport
-        self.source, self.target = SharedKV.create(LAYOUT, 12), SharedKV.create(LAYOUT, 12)
-        self.source.data[:] = np.random.default_rng(0).integers(1, 256, self.source.data.shape)
-        self.pool = BlockPool(12)
-        self.sender = Sender(self.source, self.on_holder_event)
-        self.outcome = asyncio.get_running_loop().create_future()
-        self.puller = Puller(self.target, self.outcome.set_result)
-
-    def open(self, address):
-        self.holder = Holder(address, LAYOUT, self.pool)
-        self.blocks = self.pool.allocate(5)[::-1]
-        self.offer = self.holder.offer(KEY, router=0, tokens=70, blocks=self.blocks)
-        self.pool.release(self.blocks)  # Only the lease holds them now.
-
-    def on_holder_event(self, event):
-        if isinstance(event, ReadRequested):
-            self.perform(self.holder.begin_read(event.read_id, event.request))
-        else:
-            self.holder.end_read(event.read_id)
-
-    def perform(self, actions):
-        for action in actions:
-            (self.sender.send if isinstance(action, SendLayers) else self.sender.stop)(action)
-
-    def store(self, layers):
-        self.perform(self.holder.layers_stored(KEY, layers))
-
-    def pull(self):
-        self.puller.start(StartPull(self.offer, TARGET))
-
-    def layers_copied(self):
-        same = self.target.data[:, TARGET] == self.source.data[:, self.blocks]
-        return int(same.all(axis=(1, 2)).sum())
-
-    async def failure(self):
-        outcome = await self.outcome
-        assert isinstance(outcome, PullFailed)
-        return outcome.reason
+WAYS = [("shm", "host"), ("tcp", "host"), ("nixl", "host"), ("tcp", "tensor"), ("nixl", "tensor")]
 
 
-@pytest.fixture(params=["shm", "tcp"])
+@pytest.fixture(params=WAYS, ids="-".join)
 async def pair(request, monkeypatch):
     monkeypatch.setattr(sender, "HEARTBEAT_S", 0.01)
-    pair = Pair(request.param)
-    server = await asyncio.start_server(pair.sender.accept, "127.0.0.1", 0)
-    async with pair.source.shared() as path:
-        # A socket that is not there is what a holder on another host looks like.
-        pool_socket = path if request.param == "shm" else f"{path}-elsewhere"
-        port = server.sockets[0].getsockname()[1]
-        pair.open(Address(worker_id="holder", host="127.0.0.1", port=port, pool_socket=pool_socket))
+    transport, memory = request.param
+    if transport == "nixl":
+        module(nixl.PACKAGE)
+    async with open_pair(transport, memory) as pair:
         yield pair
-        await until(lambda: pair.pool.used == 0)
-    server.close()
 
 
-@pytest.mark.parametrize("piece_bytes", [1, 2048, 11_000, 1 << 20])
-async def test_the_offered_blocks_arrive_and_no_others_are_touched(pair, piece_bytes, monkeypatch):
-    monkeypatch.setattr(pieces, "MAX_PIECE_BYTES", piece_bytes)
+@pytest.mark.parametrize("piece_bytes", [1024, 2048, 11_264, 1 << 20])
+async def test_the_offered_blocks_arrive_and_no_others_are_touched(pair, piece_bytes):
+    for transport in pair.transports:
+        transport.piece_bytes = piece_bytes
     pair.store(6)
     pair.pull()
-    assert await pair.outcome == PullSucceeded(KEY, pair.transport)
+    assert (await pair.outcome).transport == pair.transport
     assert pair.layers_copied() == 6
-    assert not np.delete(pair.target.data, TARGET, axis=1).any()
+    assert not np.delete(everything_in(pair.target), TARGET, axis=1).any()
 
 
 async def test_each_layer_is_copied_once_it_is_stored_and_no_sooner(pair):
@@ -112,13 +53,23 @@ async def test_each_layer_is_copied_once_it_is_stored_and_no_sooner(pair):
 
 
 async def test_corrupt_bytes_fail_the_checksum_and_are_not_written(pair, monkeypatch):
-    def checksum_then_corrupt(piece, data):
-        checksum = pieces.checksum(piece, data)
-        data[0, 0, 0] ^= 1
-        pair.source.data[0, pair.blocks[0], 0] ^= 1
-        return checksum
+    gather = pair.source.gather
 
-    monkeypatch.setattr(sender, "checksum", checksum_then_corrupt)
+    def gather_then_corrupt(layers, blocks, into=None):
+        gathered.append(gather(layers, blocks, into))
+        return gathered[-1]
+
+    def send_corrupt(connection, frame, payload=b""):
+        if frame.HasField("piece"):  # It has been sealed.
+            gathered[-1][0, 0, 0] ^= 1
+            pair.source.data[0, pair.blocks[0], 0] ^= 1
+            payload = payload and bytes([payload[0] ^ 2]) + payload[1:]
+        send(connection, frame, payload)
+
+    gathered, send = [], net.Connection.send
+    monkeypatch.setattr(pair.source, "gather", gather_then_corrupt)
+    monkeypatch.setattr(pair.source, "read", lambda *piece: np.array(gather_then_corrupt(*piece)))
+    monkeypatch.setattr(net.Connection, "send", send_corrupt)
     pair.store(6)
     pair.pull()
     assert await pair.failure() == "layer 0 failed its checksum"
@@ -129,7 +80,7 @@ async def test_a_piece_sent_twice_is_refused(pair):
     pair.pull()
     pair.store(2)
     await until(lambda: pair.layers_copied() == 2)
-    pair.sender.send(SendLayers(read_id=0, layers=range(2), blocks=pair.blocks))
+    pair.sender.send(SendLayers(read_id=pair.read_id, layers=range(2), blocks=pair.blocks))
     assert await pair.failure() == "a piece is repeated or out of range"
 
 
@@ -159,13 +110,14 @@ async def test_an_offer_from_an_earlier_incarnation_is_refused(pair):
 
 
 async def test_another_layout_is_refused_with_the_cure(pair):
-    other = SharedKV.create(KVLayout(layers=6, block_bytes=1024, contents="another model"), 12)
-    Puller(other, pair.outcome.set_result).start(StartPull(pair.offer, TARGET))
+    pair.holder._layout = KVLayout(layers=6, block_bytes=1024, contents="another model")
+    pair.pull()
     assert "same model, back end and dtype" in await pair.failure()
     pair.holder.withdraw(KEY)
 
 
 async def test_a_silent_holder_is_given_up_on(pair, monkeypatch):
+    await pair.meet()
     monkeypatch.setattr(net, "SILENCE_LIMIT_S", 0.3)
     monkeypatch.setattr(sender, "HEARTBEAT_S", 0.6)
     pair.pull()
@@ -173,6 +125,7 @@ async def test_a_silent_holder_is_given_up_on(pair, monkeypatch):
 
 
 async def test_heartbeats_keep_a_pull_alive_through_a_long_step(pair, monkeypatch):
+    await pair.meet()
     monkeypatch.setattr(net, "SILENCE_LIMIT_S", 0.5)
     pair.pull()
     await asyncio.sleep(1.0)
@@ -189,3 +142,60 @@ async def test_nonsense_on_the_port_harms_no_lease(pair, nonsense):
     pair.store(6)
     pair.pull()
     assert isinstance(await pair.outcome, PullSucceeded)
+
+
+async def transport_taken(pair):
+    pair.store(6)
+    pair.pull()
+    transport = (await pair.outcome).transport
+    assert pair.layers_copied() == 6
+    return transport
+
+
+async def test_a_holder_on_another_host_is_reached_by_nixl_with_no_warning(monkeypatch, caplog):
+    async def elsewhere(self):
+        return b"/a/socket/on/another/host"
+
+    module(nixl.PACKAGE)
+    monkeypatch.setattr(mapped.Mapped, "door", elsewhere)
+    async with open_pair("auto") as pair:
+        assert await transport_taken(pair) == "nixl"
+    assert not caplog.records
+
+
+async def test_each_fall_to_a_slower_transport_is_a_warning_with_its_cause(monkeypatch, caplog):
+    def no_peer_access(handle):
+        raise RuntimeError("peer access is not supported")
+
+    monkeypatch.setattr(nixl, "is_installed", lambda: False)
+    async with open_pair("auto", on_gpu=True) as pair:
+        monkeypatch.setattr(pair.target, "peer", no_peer_access)
+        assert await transport_taken(pair) == "tcp"
+    first, second = (record.getMessage() for record in caplog.records)
+    assert "slower way than cuda-ipc" in first
+    assert "peer access is not supported" in first
+    assert "slower way than nixl: NIXL is not installed" in second
+
+
+async def test_a_transport_that_breaks_in_use_is_given_up_for_that_holder(monkeypatch, caplog):
+    async def broken(*arguments):
+        raise TransportError("a NIXL read failed")
+
+    module(nixl.PACKAGE)
+    monkeypatch.setattr(nixl.Agent, "read", broken)
+    async with open_pair("nixl") as pair:
+        pair.store(6)
+        pair.pull()
+        assert await pair.failure() == "a NIXL read failed"
+        await pair.offer_again()
+        assert await transport_taken(pair) == "tcp"
+    assert "slower way than nixl: a NIXL read failed" in caplog.text
+
+
+async def test_a_holders_memory_is_let_go_when_the_holder_ends():
+    async with open_pair("shm") as pair:
+        mapping = weakref.ref((await pair.meet()).source)
+        assert await transport_taken(pair) == "shm"
+        assert mapping()
+        pair.sender.close()
+        await until(lambda: gc.collect() is not None and mapping() is None)

@@ -3,11 +3,9 @@ import json
 
 import openai
 import pytest
-import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from hotstage.core.blocks import blocks_for
-from hotstage.engine.reference import DeviceKV
 from tests.support.local import local_cluster, until
 from tests.support.models import EOS, SECOND_EOS
 
@@ -205,16 +203,18 @@ async def test_models_lists_the_served_name(client):
     assert (await client.models.retrieve("tiny")).owned_by == "hotstage"
 
 
-async def test_kv_that_cannot_be_mapped_crosses_by_tcp_with_the_same_answer(tiny, cluster):
-    def unshared(engine):
-        private = DeviceKV(engine.kv.layout, engine.kv.blocks, "cpu")
-        private.data = torch.from_numpy(engine.kv.data)
-        engine.kv = private
-        return engine
-
-    async with local_cluster(tiny, wrap=unshared) as other:
+async def test_kv_crosses_by_the_transport_asked_for_and_status_says_how_fast(
+    tiny, cluster, tmp_path
+):
+    (tmp_path / "policy.yaml").write_text("workers: {kv_transport: tcp}")
+    async with local_cluster(tiny, config=tmp_path / "policy.yaml") as other:
         assert await text_of(other) == await text_of(cluster)
-        assert other.router.core.transfers == {"tcp": 1}
+        status = await other.get("/status")
+    roles = {worker["id"]: worker["role"] for worker in status["workers"]}
+    [pair] = status["pairs"]
+    assert (roles[pair["from"]], roles[pair["to"]]) == ("prefill", "decode")
+    assert (pair["transport"], pair["transfers"]) == ("tcp", 1)
+    assert pair["bytes_per_second"] > 0
 
 
 async def test_the_reference_back_end_serves_and_says_that_it_is_not_exact(tiny, tmp_path):

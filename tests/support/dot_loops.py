@@ -13,7 +13,7 @@ from hotstage.core.step import Span
 from hotstage.engine.batch import flatten
 from hotstage.engine.checkpoint import open_checkpoint
 from hotstage.engine.cpu.matmul import project
-from hotstage.engine.engine import load_backend
+from hotstage.engine.load import load_backend
 from tests.support.models import engine_settings
 
 backend = load_backend(open_checkpoint(Path(sys.argv[1]), "any"), engine_settings())

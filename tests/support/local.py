@@ -9,7 +9,7 @@ from dataclasses import replace
 import aiohttp
 import grpc
 
-from hotstage.engine.engine import load_engine
+from hotstage.engine.load import load_engine
 from hotstage.launch.options import Options
 from hotstage.launch.prepare import prepare
 from hotstage.protos.inference_pb2_grpc import InferenceStub
@@ -92,11 +92,12 @@ async def local_cluster(checkpoint, wrap=lambda engine: engine, kv_blocks=128, *
             engine = load_engine(checkpoint, replace(pool.engine, kv_blocks=kv_blocks, threads=1))
             engine = cluster.engines[role] = GatedEngine(wrap(engine))
             worker = cluster.workers[role] = Worker(engine)
-            await worker.start(role, "127.0.0.1", settings.max_context)
+            transport = settings.policy.workers.kv_transport
+            await worker.start(role, "127.0.0.1", settings.max_context, transport)
             engine.submitted = 0
             stack.push_async_callback(worker.stop)
             stack.callback(engine.gate.set)
-            cluster.router.link_to(worker.link_address)
+            cluster.router.links.open(worker.link_address)
         await until(lambda: len(cluster.router.core.workers) == len(settings.pools))
         yield cluster
         await until(cluster.holds_nothing)

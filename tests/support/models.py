@@ -8,8 +8,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from hotstage.core.blocks import blocks_for
 from hotstage.core.step import Span
 from hotstage.engine.batch import flatten
-from hotstage.engine.engine import load_backend
 from hotstage.engine.interface import EngineSettings
+from hotstage.engine.load import load_backend
 from hotstage.engine.model import describe
 from hotstage.protos.worker_pb2 import Sampling
 

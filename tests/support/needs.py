@@ -1,5 +1,6 @@
 """What a test needs from outside the project."""
 
+import importlib.util
 import os
 import shutil
 
@@ -13,3 +14,7 @@ def lacking(what):
 
 def program(name):
     return shutil.which(name) or lacking(f"the program {name}")
+
+
+def module(name):
+    return importlib.util.find_spec(name) or lacking(f"the package {name}")

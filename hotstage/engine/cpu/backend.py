@@ -28,6 +28,7 @@ class CpuBackend:
     def __init__(self, checkpoint: Checkpoint, weights: Weights, settings: EngineSettings) -> None:
         torch.set_num_threads(settings.threads)  # For packing.
         self._shape = shape = checkpoint.architecture
+        self.ranks = settings.ranks
         self._sizes = sizes = _sizes(shape)
         ops = model.describe(shape)
         self._weights = pack_weights(ops, weights)

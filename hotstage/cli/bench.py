@@ -1,0 +1,52 @@
+"""The `hotstage bench` commands. Each imports its work only when it runs."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from hotstage.cli.flags import Model
+
+bench = typer.Typer(help="Measure Hotstage on this machine.", no_args_is_help=True)
+
+
+@bench.command("engine")
+def bench_engine(
+    model: Model = None,
+    threads: Annotated[int, typer.Option(min=1, help="For every contestant.")] = 1,
+) -> None:
+    """Prefill and decode speed, beside this machine's limits and transformers."""
+    from hotstage.bench.engine import report
+
+    report(model, threads)
+
+
+@bench.command("serving")
+def bench_serving() -> None:
+    """What serving adds to an engine that does nothing: latency, and CPU for each token."""
+    from hotstage.bench.serving import report
+
+    report()
+
+
+@bench.command("goodput")
+def bench_goodput(
+    experiment: Annotated[
+        Literal["tuning", "overload", "tenants"],
+        typer.Argument(help="auto against fixed limits; rising load; or one tenant's flood."),
+    ],
+    slow: Annotated[
+        float, typer.Option(min=0.1, help="Stretch every target and duration, for a slower CPU.")
+    ] = 1.0,
+) -> None:
+    """Requests served within their latency targets, by the default cluster."""
+    from hotstage.bench.goodput import report
+
+    report(experiment, slow)
+
+
+@bench.command("start")
+def bench_start() -> None:
+    """Start-up time and memory, beside an empty Ray Serve application."""
+    from hotstage.bench.start import report
+
+    report()

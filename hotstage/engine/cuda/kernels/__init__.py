@@ -1,0 +1,1 @@
+"""Triton kernels. Each sums in one fixed order, so a row gets the same bits in any batch."""

@@ -1,0 +1,87 @@
+"""The transport within a host: the receiver maps the holder's pool, and copies from it."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+from hotstage.kv_transfer.handles import receive_handle, send_handle
+from hotstage.kv_transfer.layout import KVMemory
+from hotstage.kv_transfer.pieces import layers_of, piece_bytes, seal, verify
+from hotstage.kv_transfer.transport import OtherHostError, TransportError
+from hotstage.net import SILENCE_LIMIT_S, Connection
+from hotstage.protos.transfer_pb2 import Frame, Piece
+
+
+class Mapped:
+    """Its door is a Unix socket, in a folder that only this user can enter."""
+
+    def __init__(self, kv: KVMemory) -> None:
+        self.name = "cuda-ipc" if kv.on_gpu else "shm"
+        self.piece_bytes = piece_bytes(kv.layout, stays_on_gpu=kv.on_gpu)
+        self._kv = kv
+        self._path = b""
+        self._opened = contextlib.ExitStack()
+
+    async def door(self) -> bytes:
+        if not self._path:
+            try:
+                self._listen()
+            except (OSError, RuntimeError) as error:
+                raise TransportError(f"the holder cannot share its pool ({error})") from None
+        return self._path
+
+    async def send(self, piece: Piece, connection: Connection) -> None:
+        data = self._kv.gather(layers_of(piece), list(piece.holder_blocks))
+        seal(piece, self._kv.checksum(data))
+        connection.send(Frame(piece=piece))
+
+    async def reach(self, door: bytes) -> "MappedSource":
+        if not os.path.exists(door):
+            raise OtherHostError
+        try:
+            return MappedSource(await asyncio.to_thread(self._map, door), self._kv)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise TransportError(f"the holder's pool cannot be mapped ({error})") from None
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _listen(self) -> None:
+        self._handle = self._kv.handle()
+        folder = self._opened.enter_context(tempfile.TemporaryDirectory(prefix="hotstage-kv-"))
+        listener = self._opened.enter_context(socket.socket(socket.AF_UNIX))
+        path = bytes(Path(folder, "pool"))
+        listener.bind(path)
+        listener.listen()
+        listener.setblocking(False)
+        loop = asyncio.get_running_loop()
+        loop.add_reader(listener, self._hand_out, listener)
+        self._opened.callback(loop.remove_reader, listener)
+        self._path = path
+
+    def _hand_out(self, listener: socket.socket) -> None:
+        with contextlib.suppress(OSError), listener.accept()[0] as peer:  # The peer may be gone.
+            send_handle(peer, self._handle)
+
+    def _map(self, path: bytes) -> KVMemory:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(SILENCE_LIMIT_S)
+            connection.connect(path)
+            return self._kv.peer(receive_handle(connection))
+
+
+class MappedSource:
+    def __init__(self, theirs: KVMemory, ours: KVMemory) -> None:
+        self._theirs = theirs
+        self._ours = ours
+
+    async def copy(self, piece: Piece, connection: Connection, blocks: list[int]) -> None:
+        data = self._theirs.gather(layers_of(piece), list(piece.holder_blocks))
+        verify(piece, self._ours.checksum(data))
+        self._ours.scatter(layers_of(piece), blocks, data)
+
+    def close(self) -> None:
+        """The mapping ends with the last pull that refers to this."""

@@ -1,0 +1,171 @@
+"""The transport between hosts: NIXL, which reads remote memory by RDMA where there is any.
+
+A piece goes from a slot on the holder to a slot on the receiver, not from pool to pool. So it is
+one long read whatever the blocks and shards, and a read that outlives its pull harms nothing.
+"""
+
+import asyncio
+import contextlib
+import importlib
+import importlib.util
+import ipaddress
+import math
+import os
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hotstage.kv_transfer.frames import expect
+from hotstage.kv_transfer.layout import Buffer, KVMemory
+from hotstage.kv_transfer.pieces import layers_of, piece_bytes, seal, shape_of, verify
+from hotstage.kv_transfer.transport import TransportError
+from hotstage.net import Connection, deadline
+from hotstage.protos.transfer_pb2 import Frame, Piece
+
+PACKAGE = "nixl_cu13"  # Built for the CUDA that torch is.
+NOT_INSTALLED = (
+    "NIXL is not installed; install Hotstage with its extra, as in pip install '.[nixl]'"
+)
+SLOTS = 4  # In each direction.
+POLL_S = 0.0001
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec(PACKAGE) is not None
+
+
+@dataclass(slots=True)
+class Slot:
+    buffer: Buffer
+    address: int
+    reading: Any = None  # NIXL's handle, while a read may still be writing here.
+
+
+class Agent:
+    """This worker's NIXL agent, and the memory that it has registered."""
+
+    def __init__(self, kv: KVMemory, host: str, slot_bytes: int) -> None:
+        if not is_installed():
+            raise TransportError(NOT_INSTALLED)
+        os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+        if ipaddress.ip_address(host).is_loopback:  # Or UCX would listen on every interface.
+            os.environ["UCX_NET_DEVICES"] = "lo"
+            os.environ["UCX_TLS"] = "tcp,cuda" if kv.on_gpu else "tcp"
+        self.kv = kv
+        self._memory_type = "VRAM" if kv.on_gpu else "DRAM"
+        memory, address = kv.allocate(2 * SLOTS * slot_bytes)
+        with _nixl_errors():
+            self.nixl = importlib.import_module(PACKAGE).nixl_agent(secrets.token_hex(8))
+            self.nixl.register_memory([(address, len(memory), 0, "")], self._memory_type)
+            self.metadata: bytes = self.nixl.get_agent_metadata()
+        # Apart, or two workers that pull from each other could each wait for the other's slot.
+        self.outbound: asyncio.Queue[Slot] = asyncio.Queue(SLOTS)
+        self.inbound: asyncio.Queue[Slot] = asyncio.Queue(SLOTS)
+        for start in range(0, len(memory), slot_bytes):
+            slots = self.inbound if self.outbound.full() else self.outbound
+            slots.put_nowait(Slot(memory[start : start + slot_bytes], address + start))
+
+    async def read(self, remote: str, address: int, size_bytes: int, slot: Slot) -> None:
+        await self._settle(slot)  # A pull that was stopped may have left a read running.
+        with _nixl_errors():
+            here, there = (
+                self.nixl.get_xfer_descs([(start, size_bytes, 0)], self._memory_type)
+                for start in (slot.address, address)
+            )
+            slot.reading = self.nixl.initialize_xfer("READ", here, there, remote)
+            self.nixl.transfer(slot.reading)
+        if not await self._settle(slot):
+            raise TransportError("a NIXL read failed")
+
+    async def _settle(self, slot: Slot) -> bool:
+        """Wait until nothing writes to the slot. Returns whether its last read succeeded."""
+        state = "ERR"
+        async with deadline():
+            with contextlib.suppress(TransportError):
+                while slot.reading and (state := self._state_of(slot)) == "PROC":
+                    await asyncio.sleep(POLL_S)
+        slot.reading = None
+        return state == "DONE"
+
+    def _state_of(self, slot: Slot) -> str:
+        with _nixl_errors():
+            return str(self.nixl.check_xfer_state(slot.reading))
+
+
+class Nixl:
+    name = "nixl"
+
+    def __init__(self, kv: KVMemory, host: str) -> None:
+        self.piece_bytes = piece_bytes(kv.layout, stays_on_gpu=kv.on_gpu)
+        self._kv = kv
+        self._host = host
+        self._starting: asyncio.Task[Agent] | None = None
+
+    async def door(self) -> bytes:
+        return (await self._agent()).metadata
+
+    async def send(self, piece: Piece, connection: Connection) -> None:
+        async with _borrowed((await self._agent()).outbound) as slot:
+            data = _room_for(piece, slot, self._kv)
+            self._kv.gather(layers_of(piece), list(piece.holder_blocks), into=data)
+            seal(piece, self._kv.checksum(data))
+            piece.staged_at = slot.address
+            connection.send(Frame(piece=piece))
+            await expect(connection, "taken")
+
+    async def reach(self, door: bytes) -> "NixlSource":
+        return NixlSource(await self._agent(), door)
+
+    def close(self) -> None:
+        self._starting = None
+
+    async def _agent(self) -> Agent:
+        """Started when first needed, so that a cluster on one host opens no port for it."""
+        if self._starting is None:
+            starting = asyncio.to_thread(Agent, self._kv, self._host, self.piece_bytes)
+            self._starting = asyncio.create_task(starting)
+        return await asyncio.shield(self._starting)
+
+
+class NixlSource:
+    def __init__(self, agent: Agent, metadata: bytes) -> None:
+        self._agent = agent
+        with _nixl_errors():
+            self._remote: str = agent.nixl.add_remote_agent(metadata)
+
+    async def copy(self, piece: Piece, connection: Connection, blocks: list[int]) -> None:
+        kv = self._agent.kv
+        async with _borrowed(self._agent.inbound) as slot:
+            data = _room_for(piece, slot, kv)
+            await self._agent.read(self._remote, piece.staged_at, data.nbytes, slot)
+            connection.send(Frame(taken=True))
+            verify(piece, kv.checksum(data))
+            kv.scatter(layers_of(piece), blocks, data)
+
+    def close(self) -> None:
+        with contextlib.suppress(TransportError), _nixl_errors():  # It may have noticed itself.
+            self._agent.nixl.remove_remote_agent(self._remote)
+
+
+def _room_for(piece: Piece, slot: Slot, kv: KVMemory) -> Buffer:
+    shape = shape_of(piece, kv.layout)
+    return slot.buffer[: math.prod(shape)].reshape(shape)
+
+
+@contextlib.asynccontextmanager
+async def _borrowed(slots: asyncio.Queue[Slot]) -> AsyncIterator[Slot]:
+    async with deadline():
+        slot = await slots.get()
+    try:
+        yield slot
+    finally:
+        slots.put_nowait(slot)
+
+
+@contextlib.contextmanager
+def _nixl_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # NIXL's own have no base class in common.
+        raise TransportError(f"NIXL failed ({error})") from None

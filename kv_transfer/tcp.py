@@ -1,0 +1,42 @@
+"""The transport that always works: the bytes follow the frame, through pinned memory on a GPU."""
+
+import math
+from typing import Self
+
+import numpy as np
+
+from hotstage.kv_transfer.layout import KVMemory
+from hotstage.kv_transfer.pieces import layers_of, piece_bytes, seal, shape_of, verify
+from hotstage.kv_transfer.shm import host_checksum
+from hotstage.net import Connection, deadline
+from hotstage.protos.transfer_pb2 import Frame, Piece
+
+
+class Tcp:
+    name = "tcp"
+
+    def __init__(self, kv: KVMemory) -> None:
+        self._kv = kv
+        self.piece_bytes = piece_bytes(kv.layout, stays_on_gpu=False)
+
+    async def door(self) -> bytes:
+        return b""
+
+    async def send(self, piece: Piece, connection: Connection) -> None:
+        data = self._kv.read(layers_of(piece), list(piece.holder_blocks))
+        seal(piece, host_checksum(data))
+        connection.send(Frame(piece=piece), data.ravel().data)
+
+    async def reach(self, door: bytes) -> Self:
+        return self
+
+    async def copy(self, piece: Piece, connection: Connection, blocks: list[int]) -> None:
+        shape = shape_of(piece, self._kv.layout)
+        async with deadline():
+            payload = await connection.read(math.prod(shape))
+        data = np.frombuffer(payload, np.uint8).reshape(shape)
+        verify(piece, host_checksum(data))
+        self._kv.write(layers_of(piece), blocks, data)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,38 @@
+"""A way for a piece's bytes to get from one pool to another. Its frame always comes over TCP."""
+
+from typing import Protocol
+
+from hotstage.net import Connection, PeerError
+from hotstage.protos.transfer_pb2 import Piece
+
+
+class TransportError(PeerError):
+    """This transport does not work between these two workers. A slower one may."""
+
+
+class OtherHostError(TransportError):
+    """It needs both workers on one host. That is no fault, and no cause for a warning."""
+
+
+class Source(Protocol):
+    """One holder's KV, as a receiver reaches it."""
+
+    async def copy(self, piece: Piece, connection: Connection, blocks: list[int]) -> None:
+        """Check the piece's bytes, and put them into these blocks."""
+
+    def close(self) -> None: ...
+
+
+class Transport(Protocol):
+    name: str
+    piece_bytes: int
+
+    async def door(self) -> bytes:
+        """As a holder: what a receiver must know in order to `reach` this worker."""
+
+    async def send(self, piece: Piece, connection: Connection) -> None:
+        """As a holder: seal the piece, and send its frame."""
+
+    async def reach(self, door: bytes) -> Source: ...
+
+    def close(self) -> None: ...

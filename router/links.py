@@ -1,0 +1,48 @@
+"""A router's connections to its workers. What comes over them becomes events for the core."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+from hotstage.net import Connection, PeerError, connect, deadline
+from hotstage.protos.worker_pb2 import Report
+from hotstage.router.events import Event, Reported, Send, WorkerLost
+
+log = logging.getLogger(__name__)
+
+
+class Links:
+    def __init__(self, dispatch: Callable[[Event], None]) -> None:
+        self._dispatch = dispatch
+        self._tasks: dict[tuple[str, int], asyncio.Task[None]] = {}  # By address.
+        self._connections: dict[str, Connection] = {}  # By worker id.
+
+    def open(self, address: tuple[str, int]) -> None:
+        if address not in self._tasks:
+            self._tasks[address] = asyncio.create_task(self._keep(address))
+
+    def send(self, order: Send) -> None:
+        self._connections[order.worker_id].send(order.command)
+
+    async def _keep(self, address: tuple[str, int]) -> None:
+        try:
+            with contextlib.closing(await connect(*address)) as link:
+                await self._listen(link)
+        except PeerError as error:
+            log.debug("The link to %s ended: %s", address, error)
+        finally:
+            del self._tasks[address]
+
+    async def _listen(self, link: Connection) -> None:
+        async with deadline():
+            report = await link.receive(Report)
+        worker_id = report.identity.id
+        self._connections[worker_id] = link
+        try:
+            while True:
+                self._dispatch(Reported(worker_id, report))
+                report = await link.receive(Report)
+        finally:
+            del self._connections[worker_id]
+            self._dispatch(WorkerLost(worker_id))

@@ -1,0 +1,100 @@
+"""A holder with five blocks on offer, and a receiver, over real sockets."""
+
+import asyncio
+import contextlib
+
+import numpy as np
+import torch
+
+from hotstage.core.blocks import BlockPool
+from hotstage.core.sequence import Key
+from hotstage.kv_transfer.device import DeviceKV
+from hotstage.kv_transfer.handoff import Holder, PullFailed, ReadRequested, SendLayers, StartPull
+from hotstage.kv_transfer.layout import KVLayout
+from hotstage.kv_transfer.peers import transports_for
+from hotstage.kv_transfer.puller import Puller
+from hotstage.kv_transfer.sender import Sender
+from hotstage.kv_transfer.shm import SharedKV
+from hotstage.protos.worker_pb2 import Address
+from tests.support.local import until
+
+HOST = "127.0.0.1"
+LAYOUT = KVLayout(layers=6, block_bytes=1024, contents="random bytes")
+BLOCKS = 12
+KEY = Key("request", 0)
+TARGET = [9, 2, 5, 11, 7]
+MEMORIES = {
+    "host": lambda: SharedKV.create(LAYOUT, BLOCKS),
+    "tensor": lambda: DeviceKV.create(LAYOUT, BLOCKS, torch.device("cpu")),  # As on a GPU.
+}
+
+
+def everything_in(kv):
+    return kv.read(slice(None), list(range(kv.blocks)))
+
+
+class Pair:
+    def __init__(self, transport, memory, on_gpu):
+        self.transport = transport
+        self.source, self.target = MEMORIES[memory](), MEMORIES[memory]()
+        self.source.on_gpu = self.target.on_gpu = on_gpu
+        noise = np.random.default_rng(0).integers(1, 256, self.source.data.shape, np.uint8)
+        self.source.write(slice(None), list(range(BLOCKS)), noise)
+        self.pool = BlockPool(BLOCKS)
+        choice = "auto" if transport == "shm" else transport
+        outbound, inbound = (transports_for(kv, HOST, choice) for kv in (self.source, self.target))
+        self.transports = outbound + inbound
+        self.sender = Sender(LAYOUT, outbound, self.on_holder_event)
+        self.puller = Puller(LAYOUT, inbound, lambda outcome: self.outcome.set_result(outcome))
+
+    async def offer_again(self):
+        await until(lambda: self.pool.used == 0)
+        self.outcome = asyncio.get_running_loop().create_future()
+        self.blocks = self.pool.allocate(5)[::-1]
+        self.offer = self.holder.offer(KEY, router=0, tokens=70, blocks=self.blocks)
+        self.pool.release(self.blocks)  # Only the lease holds them now.
+
+    async def meet(self):
+        return await self.puller._peers.way_to(self.offer.holder)
+
+    def on_holder_event(self, event):
+        if isinstance(event, ReadRequested):
+            self.read_id = event.read_id
+            self.perform(self.holder.begin_read(event.read_id, event.request))
+        else:
+            self.holder.end_read(event.read_id)
+
+    def perform(self, actions):
+        for action in actions:
+            (self.sender.send if isinstance(action, SendLayers) else self.sender.stop)(action)
+
+    def store(self, layers):
+        self.perform(self.holder.layers_stored(KEY, layers))
+
+    def pull(self):
+        self.puller.start(StartPull(self.offer, TARGET))
+
+    def layers_copied(self):
+        same = everything_in(self.target)[:, TARGET] == everything_in(self.source)[:, self.blocks]
+        return int(same.all(axis=(1, 2)).sum())
+
+    async def failure(self):
+        outcome = await self.outcome
+        assert isinstance(outcome, PullFailed)
+        return outcome.reason
+
+
+@contextlib.asynccontextmanager
+async def open_pair(transport, memory="host", on_gpu=False):
+    """Ends by checking that the lease has."""
+    pair = Pair(transport, memory, on_gpu)
+    server = await asyncio.start_server(pair.sender.accept, HOST, 0)
+    address = Address(worker_id="holder", host=HOST, port=server.sockets[0].getsockname()[1])
+    pair.holder = Holder(address, LAYOUT, pair.pool)
+    await pair.offer_again()
+    try:
+        yield pair
+        await until(lambda: pair.pool.used == 0)
+    finally:
+        for opened in (server, pair.puller, pair.sender, *pair.transports):
+            opened.close()
