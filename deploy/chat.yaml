@@ -34,5 +34,5 @@ tenants:
     api_keys:
       # printf %s example-paid-key | sha256sum
       - sha256:50caf929fba120c48edb730c0e630fd9e3d628e16a6dade635b9733be1ce2aa4
-  free:  # It has no keys, so callers name it with the header `x-tenant: free`.
-    weight: 1
+  anonymous:  # Every caller without a listed key. Remove it, and they get 401.
+    tokens_per_minute: 60000

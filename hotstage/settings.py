@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.interface import Engine, EngineSettings
 from hotstage.policy.types import Placement, Policy
+
+Pooling = Literal["mean", "cls", "lasttoken"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,10 +32,36 @@ class WatchedFile:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Embedding:
+    """The embedding model, as its sentence-transformers files describe it."""
+
+    folder: Path
+    served_name: str
+    max_tokens: int
+    truncate: bool
+    vocabulary: int
+    dimensions: int
+    lower_case: bool
+    pooling: Pooling
+    normalize: bool
+    threads: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tls:
+    """Two PEM files."""
+
+    certificate: Path
+    key: Path
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ClusterSettings:
     policy: Policy
     policy_file: WatchedFile | None
     request_log: Path | None = None
+    store_folder: Path | None = None  # With none, the store lasts only as long as the router.
+    embedding: Embedding | None = None
     checkpoint: Checkpoint
     served_name: str
     max_context: int
@@ -41,4 +70,6 @@ class ClusterSettings:
     host: str
     port: int
     grpc_port: int
+    tls: Tls | None = None
+    allow_anonymous: bool = False
     load_engine: Callable[[Checkpoint, EngineSettings], Engine]

@@ -1,7 +1,8 @@
-"""Finds a request's tenant and its route."""
+"""Checks a request's key, and finds its tenant and its route."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hotstage.policy.names import ANONYMOUS, MAX_NAME_CHARACTERS, fold, key_digest, suggest
 from hotstage.policy.types import BATCH, CLASS_HEADER, INTERACTIVE, Endpoint, Match, Policy, Route
@@ -13,6 +14,14 @@ UNLISTED_KEY_PREFIX = "KEY-"
 UNLISTED_KEY_DIGITS = 12
 
 
+@dataclass(frozen=True, slots=True)
+class Job:
+    """Whose batch a line is in, and how it is served. The key that began it is not kept."""
+
+    tenant: str
+    route: Route
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Envelope:
     """What is known of a request before its prompt is read."""
@@ -22,41 +31,48 @@ class Envelope:
     route_name: str | None  # From a URL under /routes/.
     service_tier: str | None
     stream: bool
+    timeout_s: float = math.inf  # The caller gives up after this long.
+    job: Job | None = None
 
 
 class Classifier:
     def __init__(self, policy: Policy) -> None:
+        self._policy = policy
         self._routes = {fold(route.name): route for route in policy.all_routes()}
         self._class_routes = {fold(name): self._routes[fold(name)] for name in policy.classes}
+        self._ranks = {name: rank for rank, name in enumerate(policy.classes)}
         self._matched = [(route.match, route) for route in policy.routes if route.match is not None]
-        self._routes_need_key = any(match.key_digests for match, _ in self._matched)
+        self._route_keys = {digest for match, _ in self._matched for digest in match.key_digests}
         self._key_owners = {
             digest: name for name, tenant in policy.tenants.items() for digest in tenant.key_digests
         }
-        self._tenants_with_keys = set(self._key_owners.values())
 
     def tenant(self, envelope: Envelope) -> str:
-        digest = _bearer_digest(envelope)
+        return envelope.job.tenant if envelope.job else self.caller(envelope.headers)
+
+    def caller(self, headers: Mapping[str, str]) -> str:
+        """The tenant that these headers name. Once there are keys, only a key names one."""
+        digest = _bearer_digest(headers)
+        if not self._key_owners:
+            claimed = _header(headers, TENANT_HEADER)[:MAX_NAME_CHARACTERS]
+            return claimed or (_tenant_of_its_own(digest) if digest else ANONYMOUS)
         if digest in self._key_owners:
             return self._key_owners[digest]
-        claimed = _header(envelope, TENANT_HEADER)[:MAX_NAME_CHARACTERS]
-        if claimed and claimed not in self._tenants_with_keys:
-            return claimed
-        if digest is not None:
-            return UNLISTED_KEY_PREFIX + digest[:UNLISTED_KEY_DIGITS]
-        return ANONYMOUS
+        if digest in self._route_keys:
+            return _tenant_of_its_own(digest)
+        if self._policy.admits_anonymous:
+            return ANONYMOUS
+        cause = "This API key is not known here" if digest else "This server needs an API key"
+        message = f"{cause}. Send one that its operator gave you, as `Authorization: Bearer KEY`."
+        raise ApiError(message, status=401, code="invalid_api_key")
 
     def route(self, envelope: Envelope, tenant: str, prompt_tokens: int) -> Route:
-        digest = _bearer_digest(envelope) if self._routes_need_key else None
-        if envelope.route_name is not None:
-            return self._named_route(envelope.route_name, tenant, digest)
-        for match, route in self._matched:
-            if _fits_caller(match, tenant, digest) and _fits_call(match, envelope, prompt_tokens):
-                return route
-        if _service_tier(envelope) == "flex":
-            return self._class_routes[BATCH]
-        named = fold(_header(envelope, CLASS_HEADER))
-        return self._class_routes.get(named, self._class_routes[INTERACTIVE])
+        if envelope.job:
+            return envelope.job.route
+        route = self._within_cap(self._asked_route(envelope, tenant, prompt_tokens), tenant)
+        if envelope.timeout_s < route.slo.completion_s:
+            return replace(route, slo=replace(route.slo, completion_s=envelope.timeout_s))
+        return route
 
     def known_route(self, name: str) -> Route:
         route = self._routes.get(fold(name))
@@ -67,15 +83,39 @@ class Classifier:
             raise ApiError(message, status=404, code="route_not_found")
         return route
 
-    def _named_route(self, name: str, tenant: str, digest: str | None) -> Route:
+    def named_route(self, name: str, tenant: str, headers: Mapping[str, str]) -> Route:
         route = self.known_route(name)
-        if route.match is not None and not _fits_caller(route.match, tenant, digest):
+        if route.match and not _fits_caller(route.match, tenant, _bearer_digest(headers)):
             message = (
                 f"The route {route.name!r} is kept for certain API keys or tenants. "
                 "Call as one of them, or use /v1."
             )
             raise ApiError(message, status=403, code="route_forbidden")
         return route
+
+    def _asked_route(self, envelope: Envelope, tenant: str, prompt_tokens: int) -> Route:
+        if envelope.route_name is not None:
+            return self.named_route(envelope.route_name, tenant, envelope.headers)
+        digest = _bearer_digest(envelope.headers) if self._route_keys else None
+        for match, route in self._matched:
+            if _fits_caller(match, tenant, digest) and _fits_call(match, envelope, prompt_tokens):
+                return route
+        if _service_tier(envelope) == "flex":
+            return self._class_routes[BATCH]
+        named = fold(_header(envelope.headers, CLASS_HEADER))
+        default = BATCH if envelope.endpoint == "embeddings" else INTERACTIVE
+        return self._class_routes.get(named, self._class_routes[default])
+
+    def _within_cap(self, route: Route, tenant: str) -> Route:
+        limits = self._policy.tenants.get(tenant)
+        if limits is None or self._ranks[route.traffic_class] >= self._ranks[limits.max_class]:
+            return route
+        lower = self._class_routes[fold(limits.max_class)]
+        return replace(lower, max_output_tokens=route.max_output_tokens)
+
+
+def _tenant_of_its_own(digest: str) -> str:
+    return UNLISTED_KEY_PREFIX + digest[:UNLISTED_KEY_DIGITS]
 
 
 def _fits_caller(match: Match, tenant: str, digest: str | None) -> bool:
@@ -95,19 +135,19 @@ def _fits_call(match: Match, envelope: Envelope, prompt_tokens: int) -> bool:
         return False
     if match.max_prompt_tokens is not None and prompt_tokens > match.max_prompt_tokens:
         return False
-    return all(_header(envelope, name) in wanted for name, wanted in match.headers.items())
+    return all(_header(envelope.headers, name) in wanted for name, wanted in match.headers.items())
 
 
-def _header(envelope: Envelope, name: str) -> str:
-    return envelope.headers.get(name, "").strip().lower()
+def _header(headers: Mapping[str, str], name: str) -> str:
+    return headers.get(name, "").strip().lower()
 
 
 def _service_tier(envelope: Envelope) -> str:
     return (envelope.service_tier or "").lower()
 
 
-def _bearer_digest(envelope: Envelope) -> str | None:
-    match envelope.headers.get("authorization", "").split(maxsplit=1):
+def _bearer_digest(headers: Mapping[str, str]) -> str | None:
+    match headers.get("authorization", "").split(maxsplit=1):
         case [scheme, key] if scheme.lower() == "bearer":
             return key_digest(key.strip())
     return None

@@ -13,6 +13,7 @@ import uvicorn
 
 from hotstage.net import host_and_port, listen
 from hotstage.protos.inference_pb2_grpc import add_InferenceServicer_to_server
+from hotstage.router.embeddings.batcher import Encode
 from hotstage.router.grpc_service import InferenceService
 from hotstage.router.http import build_app
 from hotstage.router.loop import Router
@@ -29,7 +30,9 @@ class _GuestServer(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def open_front_ends(router: Router) -> AsyncIterator[asyncio.Task[None]]:
+async def open_front_ends(
+    router: Router, encode: Encode | None = None
+) -> AsyncIterator[asyncio.Task[None]]:
     """Yields the HTTP server's task, which ends early only if that server fails."""
     host, port, grpc_port = router.settings.host, router.settings.port, router.settings.grpc_port
     grpc_server = grpc.aio.server(options=GRPC_OPTIONS)

@@ -24,6 +24,8 @@ START_UP_KEYS = (
     "workers.tensor_parallel",
     "workers.kv_tokens",
     "workers.kv_transport",
+    "embeddings",
+    "store",
 )
 # What an emptied file may still hold, in UTF-8 or UTF-16.
 BLANK_BYTES = b" \t\r\n\0" + codecs.BOM_UTF8 + codecs.BOM_UTF16

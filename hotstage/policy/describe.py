@@ -4,10 +4,12 @@ import math
 import re
 
 from hotstage.policy.document import printable
+from hotstage.policy.names import ANONYMOUS, without_secrets
 from hotstage.policy.types import (
     BATCH,
     CLASS_HEADER,
     INTERACTIVE,
+    EmbeddingModel,
     Match,
     Policy,
     Route,
@@ -37,7 +39,7 @@ def describe(policy: Policy) -> str:
 
     if policy.tenants:
         tenants = {name: _tenant(tenant) for name, tenant in policy.tenants.items()}
-        lines += ["", "Tenants", *_rows(tenants, indent=2)]
+        lines += ["", f"Tenants ({_admission(policy)})", *_rows(tenants, indent=2)]
     return "\n".join(map(printable, lines))
 
 
@@ -60,8 +62,18 @@ def _start_up(policy: Policy) -> dict[str, str]:
         "kv_tokens": workers.kv_tokens,
         "kv_transport": workers.kv_transport,
         "scheduling": workers.scheduling,
+        "embeddings": _embeddings(policy.embeddings),
+        "store": policy.store and without_secrets(policy.store),
     }
     return {key: str(value) for key, value in rows.items() if value is not None}
+
+
+def _embeddings(model: EmbeddingModel | None) -> str | None:
+    if model is None:
+        return None
+    revision = f" at {model.revision}" if model.revision else ""
+    name = f" as {model.served_name}" if model.served_name else ""
+    return f"{model.id}{revision}{name}; long inputs are {'cut' if model.truncate else 'refused'}"
 
 
 def _route(route: Route, policy: Policy) -> dict[str, str]:
@@ -83,7 +95,7 @@ def _route(route: Route, policy: Policy) -> dict[str, str]:
 def _class_conditions(name: str) -> str:
     if name == INTERACTIVE:
         return "whatever no other route takes"
-    tier = "service_tier is flex, or " if name == BATCH else ""
+    tier = "endpoint is embeddings, or service_tier is flex, or " if name == BATCH else ""
     return f"{tier}header {CLASS_HEADER} is {name}"
 
 
@@ -139,14 +151,25 @@ def _limits(traffic_class: TrafficClass) -> dict[str, str]:
     }
 
 
+def _admission(policy: Policy) -> str:
+    if not policy.has_keys:
+        return "no key is needed"
+    if policy.admits_anonymous:
+        return f"a caller without a listed key is {ANONYMOUS}"
+    return "a caller without a listed key gets 401"
+
+
 def _tenant(tenant: Tenant) -> str:
-    if tenant.key_digests:
-        return f"weight {tenant.weight:g}, {_key_count(tenant.key_digests)}"
-    return f"weight {tenant.weight:g}, no keys"
+    terms = [f"weight {tenant.weight:g}", _key_count(tenant.key_digests)]
+    if tenant.max_class != INTERACTIVE:
+        terms.append(f"class {tenant.max_class} at most")
+    if tenant.tokens_per_minute:
+        terms.append(f"{tenant.tokens_per_minute} tokens a minute")
+    return ", ".join(terms)
 
 
 def _key_count(digests: tuple[str, ...]) -> str:
-    return "1 key" if len(digests) == 1 else f"{len(digests)} keys"
+    return "1 key" if len(digests) == 1 else f"{len(digests) or 'no'} keys"
 
 
 def _duration(seconds: float) -> str:

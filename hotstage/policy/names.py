@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 from collections.abc import Iterable
+from urllib.parse import urlsplit
 
 ANONYMOUS = "anonymous"
 MAX_NAME_CHARACTERS = 64
@@ -24,3 +25,9 @@ def suggest(name: str, known: Iterable[str], *, plural: str) -> str:
 
 def key_digest(api_key: str) -> str:
     return hashlib.sha256(api_key.encode(errors="replace")).hexdigest()
+
+
+def without_secrets(url: str) -> str:
+    """A password may come before the host, or in the query."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

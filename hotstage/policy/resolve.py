@@ -25,6 +25,7 @@ from hotstage.policy.types import (
     BATCH,
     INTERACTIVE,
     Batching,
+    EmbeddingModel,
     Match,
     Model,
     OnOverload,
@@ -48,8 +49,10 @@ def resolve(file: PolicyFile, folder: Path) -> Policy:
         model=_model(file.model, folder),
         classes=classes,
         routes=_routes(file.routes or [], classes, sections),
-        tenants=_tenants(file.tenants or {}),
+        tenants=_tenants(file.tenants or {}, classes),
         workers=_workers(file.workers or WorkersSection()),
+        embeddings=EmbeddingModel(**_stated(file.embeddings)) if file.embeddings else None,
+        store=file.store,
     )
 
 
@@ -157,7 +160,7 @@ def _routes(
     routes: list[Route] = []
     for index, section in enumerate(sections):
         place = ("routes", index)
-        class_name = _find_class(section.traffic_class or INTERACTIVE, classes, place)
+        class_name = _find_class(section.traffic_class or INTERACTIVE, classes, (*place, "class"))
         class_section = class_sections.get(class_name, ClassSection())
         route = _route(section, class_name, classes[class_name].slo, class_section, place)
         _check_route_fits(route, routes, classes, place)
@@ -165,11 +168,11 @@ def _routes(
     return tuple(routes)
 
 
-def _find_class(typed: str, names: Iterable[str], owner: Place) -> str:
+def _find_class(typed: str, names: Iterable[str], place: Place) -> str:
     spellings = {fold(name): name for name in names}
     if fold(typed) not in spellings:
         cure = suggest(typed, spellings.values(), plural="classes")
-        raise PolicyError((*owner, "class"), f"unknown class {typed}; {cure}")
+        raise PolicyError(place, f"unknown class {typed}; {cure}")
     return spellings[fold(typed)]
 
 
@@ -225,7 +228,9 @@ def _match(section: MatchSection, place: Place) -> Match:
     )
 
 
-def _tenants(sections: dict[str, TenantSection | None]) -> dict[str, Tenant]:
+def _tenants(
+    sections: dict[str, TenantSection | None], class_names: Iterable[str]
+) -> dict[str, Tenant]:
     _check_distinct(sections, ("tenants",), str.lower)
     tenants = {}
     owners: dict[str, str] = {}
@@ -239,6 +244,11 @@ def _tenants(sections: dict[str, TenantSection | None]) -> dict[str, Tenant]:
             if owners.setdefault(digest, name) != name:
                 message = f"this key is also {owners[digest]}'s; a key belongs to one tenant"
                 raise PolicyError((*place, index), message)
-        weight = section.weight or Tenant().weight
-        tenants[name.lower()] = Tenant(weight=weight, key_digests=digests)
+        cap = section.max_class or INTERACTIVE
+        tenants[name.lower()] = Tenant(
+            weight=section.weight or Tenant().weight,
+            key_digests=digests,
+            max_class=_find_class(cap, class_names, ("tenants", name, "max_class")),
+            tokens_per_minute=section.tokens_per_minute,
+        )
     return tenants

@@ -51,6 +51,17 @@ class ModelSection(Section):
     """Jinja source, or a file relative to this one."""
 
 
+class EmbeddingsSection(Section):
+    id: values.Word
+    """A sentence-transformers model: a hub id or a folder."""
+    revision: values.Word | None = None
+    """A branch, tag or commit on the hub."""
+    served_name: values.Word | None = None
+    """What clients give as `model`."""
+    truncate: values.OptionalFlag = None
+    """Cut an input that is too long for the model, rather than refuse it."""
+
+
 class TensorParallelSection(Section):
     prefill: values.Count | None = None
     decode: values.Count | None = None
@@ -147,7 +158,7 @@ class MatchSection(Section):
     header: dict[values.HeaderName, values.OneOrMore[values.LowerWord]] = Field({}, min_length=1)
     """Header names and their values, compared without case."""
     api_key: values.OneOrMore[values.KeyDigest] = ()
-    """The bearer key, plain or as sha256:HEX."""
+    """The bearer key: plain, sha256:HEX or env:NAME."""
     tenant: values.OneOrMore[values.TenantName] = ()
     """The caller's tenant."""
     service_tier: values.OneOrMore[values.LowerWord] = ()
@@ -196,7 +207,11 @@ class TenantSection(Section):
     weight: values.Weight | None = None
     """Its share of a busy class, relative to other tenants; 1 if left out."""
     api_keys: values.OneOrMore[values.KeyDigest] | None = None
-    """Bearer keys, each plain or as sha256:HEX."""
+    """Bearer keys: plain, sha256:HEX or env:NAME. Once any tenant has one, callers need one."""
+    max_class: values.Word | None = None
+    """The most urgent class that it may use."""
+    tokens_per_minute: values.Count | None = None
+    """Prompt and output tokens. Beyond this rate its requests get 429."""
 
 
 def _expand_id(model: object) -> object:
@@ -205,6 +220,12 @@ def _expand_id(model: object) -> object:
 
 ModelOrId = Annotated[
     ModelSection, BeforeValidator(_expand_id, json_schema_input_type=ModelSection | values.Word)
+]
+
+
+EmbeddingsOrId = Annotated[
+    EmbeddingsSection,
+    BeforeValidator(_expand_id, json_schema_input_type=EmbeddingsSection | values.Word),
 ]
 
 
@@ -221,3 +242,7 @@ class PolicyFile(Section):
     """Callers who share each class fairly."""
     workers: WorkersSection | None = None
     """Settings of every worker."""
+    embeddings: EmbeddingsOrId | None = None
+    """The model behind /v1/embeddings: a hub id or a folder, or its settings."""
+    store: values.RedisUrl | None = None
+    """Keeps files and batches in Redis, not SQLite: redis://HOST:PORT/DATABASE or env:NAME."""

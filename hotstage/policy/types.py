@@ -6,6 +6,7 @@ from typing import Literal
 
 from hotstage.engine.interface import BackendName, ProductsName
 from hotstage.kv_transfer.layout import TransportChoice
+from hotstage.policy.names import ANONYMOUS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INTERACTIVE = "interactive"
@@ -18,7 +19,14 @@ Placement = Literal["adaptive", "split", "colocated"]
 Scheduling = Literal["chunked", "prefill-first", "decode-first"]
 Order = Literal["arrival", "deadline", "shortest"]
 OnOverload = Literal["refuse", "demote", "queue"]
-Endpoint = Literal["chat", "completions"]
+Endpoint = Literal["chat", "completions", "responses", "embeddings"]
+
+ENDPOINT_PATHS: dict[str, Endpoint] = {
+    "/v1/chat/completions": "chat",
+    "/v1/completions": "completions",
+    "/v1/responses": "responses",
+    "/v1/embeddings": "embeddings",
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,6 +92,8 @@ class Route:
 class Tenant:
     weight: float = 1.0
     key_digests: tuple[str, ...] = ()  # SHA-256 of API keys, in hex.
+    max_class: str = INTERACTIVE  # The most urgent that it may use.
+    tokens_per_minute: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -93,6 +103,14 @@ class Model:
     served_name: str | None = None
     max_context: int | None = None
     chat_template: str | None = None  # Jinja source.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EmbeddingModel:
+    id: str
+    revision: str | None = None
+    served_name: str | None = None
+    truncate: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -130,6 +148,17 @@ class Policy:
     routes: tuple[Route, ...] = ()  # The file's own. No route has the name of a class.
     tenants: dict[str, Tenant] = field(default_factory=dict)
     workers: Workers = Workers()
+    embeddings: EmbeddingModel | None = None
+    store: str | None = field(default=None, repr=False)  # A Redis URL, which may hold a password.
+
+    @property
+    def has_keys(self) -> bool:
+        return any(tenant.key_digests for tenant in self.tenants.values())
+
+    @property
+    def admits_anonymous(self) -> bool:
+        """Whether a caller without a listed key is served."""
+        return not self.has_keys or ANONYMOUS in self.tenants
 
     def class_route(self, name: str) -> Route:
         """Each class has a route of its own name, for requests that match none of the file's."""

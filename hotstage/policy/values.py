@@ -4,18 +4,20 @@ Every scalar arrives as the text that was typed. A reader raises ValueError with
 """
 
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar, get_args
+from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, GetPydanticSchema, PlainValidator
 
 from hotstage.engine.interface import BackendName, ProductsName
 from hotstage.kv_transfer.layout import TransportChoice
 from hotstage.policy.names import MAX_NAME_CHARACTERS, fold, key_digest, suggest
-from hotstage.policy.types import Endpoint, OnOverload, Order, Scheduling
+from hotstage.policy.types import ENDPOINT_PATHS, Endpoint, OnOverload, Order, Scheduling
 
 JsonSchema = dict[str, Any]
 T = TypeVar("T")
@@ -29,7 +31,6 @@ SECONDS_PER_UNIT = {
     **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], Decimal(60)),
     **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], Decimal(3600)),
 }
-ENDPOINT_PATHS = {"/v1/chat/completions": "chat", "/v1/completions": "completions"}
 
 _DECIMAL = r"(?:[0-9]{1,15}(?:\.[0-9]+)?|\.[0-9]+)"
 _NAME = rf"[a-z][a-z0-9_-]{{0,{MAX_NAME_CHARACTERS - 1}}}"
@@ -132,8 +133,36 @@ def _header_name(value: object) -> str:
     return name
 
 
-def _api_key_digest(value: object) -> str:
-    key = _word(value)
+def _secret(value: object) -> str:
+    """As typed, or from the environment variable that `env:NAME` names."""
+    if isinstance(value, dict) and list(value) == ["env"]:
+        raise ValueError("write env:NAME with no space after the colon")
+    typed = _word(value)
+    if not typed.lower().startswith("env:"):
+        return typed
+    name = typed.partition(":")[2].strip()
+    secret = os.environ.get(name, "").strip()
+    if not secret:
+        raise ValueError(f"the environment variable {name} is not set, or is empty; export it")
+    return secret
+
+
+def _redis_url(value: object) -> str:
+    url = _secret(value)  # Never quoted back: it may hold a password.
+    cure = "write redis://HOST:PORT/DATABASE (rediss:// for TLS), or leave it out for SQLite"
+    try:
+        parts = urlsplit(url)
+        has_address = parts.hostname and parts.port != 0
+    except ValueError:
+        raise ValueError(f"is not a URL; {cure}") from None
+    has_database = re.fullmatch("/?[0-9]*", parts.path)
+    if not (parts.scheme in ("redis", "rediss") and has_address and has_database):
+        raise ValueError(f"is not a Redis URL; {cure}")
+    return parts.geturl()
+
+
+def api_key_digest(value: object) -> str:
+    key = _secret(value)
     if key.lower().startswith("sha256:"):
         digest = key.lower().removeprefix("sha256:")
         if not re.fullmatch(r"[0-9a-f]{64}", digest):
@@ -204,7 +233,10 @@ LowerWord = Annotated[str, _kind(_lower_word, _SCALAR)]
 Name = Annotated[str, _kind(_name, _matching(_NAME))]
 TenantName = Annotated[str, _kind(_tenant_name, _SCALAR | {"maxLength": MAX_NAME_CHARACTERS})]
 HeaderName = Annotated[str, _kind(_header_name, _matching(_HEADER_NAME))]
-KeyDigest = Annotated[str, _kind(_api_key_digest, _SCALAR)]
+KeyDigest = Annotated[str, _kind(api_key_digest, _SCALAR)]
+RedisUrl = Annotated[
+    str, _kind(_redis_url, _matching(_any_spelling("redis://", "rediss://", "env:") + ".+"))
+]
 
 Count = Annotated[int, _count_from(1)]
 CountFromZero = Annotated[int, _count_from(0)]

@@ -37,7 +37,7 @@ def test_it_prints_each_route_and_class_as_resolved(check):
         "slo ttft 200ms + 1.5s per 1,000 prompt tokens, tpot 33ms, percentile 95 "
         "max_output_tokens 200 on_overload refuse"
     ) in words(result.stdout)
-    assert "url /routes/batch/v1 match service_tier is flex" in words(result.stdout)
+    assert "url /routes/batch/v1 match endpoint is embeddings, or" in words(result.stdout)
     assert "order shortest min_share 5% max_requests 4096" in words(result.stdout)
     assert "acme weight 2, 1 key" in words(result.stdout)
     assert "secret" not in result.stdout.lower()

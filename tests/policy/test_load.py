@@ -33,7 +33,7 @@ def test_the_example_reads_as_written():
     )
     assert policy.tenants == {
         "paid": Tenant(weight=4, key_digests=(digest("example-paid-key"),)),
-        "free": Tenant(),
+        "anonymous": Tenant(tokens_per_minute=60000),
     }
 
 

@@ -11,6 +11,7 @@ classes: {long-form: {}}
 tenants:
   acme: {api_keys: [acme-key]}
   lab: {weight: 2}
+  anonymous:
 routes:
   - {name: keyed, match: {api_key: vip-key}}
   - {name: for-acme, match: {tenant: acme, stream: true}}
@@ -39,6 +40,10 @@ def route_name(classifier, prompt_tokens=1, **fields):
     return classifier.route(request, classifier.tenant(request), prompt_tokens).name
 
 
+def classifier_of(policy):
+    return Classifier(parse_policy(policy.encode(), Path("policy.yaml")))
+
+
 @pytest.mark.parametrize(
     ("headers", "expected"),
     [
@@ -46,29 +51,66 @@ def route_name(classifier, prompt_tokens=1, **fields):
         (ACME, "acme"),
         ({"authorization": "bearer  acme-key "}, "acme"),
         (ACME | {"x-tenant": "lab"}, "acme"),
-        (VIP | {"x-tenant": "Lab"}, "lab"),
+        ({"x-tenant": "lab"}, "anonymous"),
         ({"x-tenant": "ACME"}, "anonymous"),
-        ({"x-tenant": "x" * 500}, "x" * 64),
         ({"authorization": "Basic acme-key"}, "anonymous"),
+        ({"authorization": "Bearer other"}, "anonymous"),
         ({"authorization": "Bearer "}, "anonymous"),
     ],
 )
-def test_tenant(classifier, headers, expected):
-    assert classifier.tenant(envelope(headers=headers)) == expected
+def test_where_there_are_keys_only_a_key_names_a_tenant(classifier, headers, expected):
+    assert classifier.caller(headers) == expected
 
 
-def test_an_unlisted_key_is_a_tenant_that_no_header_can_claim(classifier):
-    name = classifier.tenant(envelope(headers=VIP))
+@pytest.mark.parametrize("headers", [{}, {"authorization": "Bearer wrong"}, {"x-tenant": "acme"}])
+def test_unless_anonymous_is_listed_a_caller_needs_a_key(headers):
+    classifier = classifier_of("tenants: {acme: {api_keys: acme-key}}")
+    with pytest.raises(ApiError, match="Authorization: Bearer") as error:
+        classifier.caller(headers)
+    assert error.value.status == 401
+    assert "wrong" not in str(error.value)
+
+
+def test_without_keys_a_header_names_the_tenant():
+    classifier = classifier_of("{}")
+    assert classifier.caller(VIP | {"x-tenant": "Lab"}) == "lab"
+    assert classifier.caller({"x-tenant": "x" * 500}) == "x" * 64
+
+
+def test_an_unlisted_key_is_a_tenant_that_no_header_can_claim():
+    classifier = classifier_of("{}")
+    name = classifier.caller(VIP)
     assert "vip" not in name
-    assert classifier.tenant(envelope(headers=VIP | {"x-tenant": "acme"})) == name
-    assert classifier.tenant(envelope(headers={"authorization": "Bearer other"})) != name
-    assert classifier.tenant(envelope(headers={"x-tenant": name})) != name
+    assert classifier.caller({"authorization": "Bearer other"}) != name
+    assert classifier.caller({"x-tenant": name}) != name
+
+
+def test_a_capped_tenant_is_served_lower_but_keeps_the_routes_limit():
+    classifier = classifier_of(
+        """
+        classes: {long-form: {}}
+        tenants: {lab: {max_class: long_form}}
+        routes: [{name: short, max_output_tokens: 7}]
+        """
+    )
+    route = classifier.route(envelope(route_name="short"), "lab", 1)
+    assert (route.traffic_class, route.max_output_tokens) == ("long-form", 7)
+    assert classifier.route(envelope(service_tier="flex"), "lab", 1).traffic_class == "batch"
+    assert classifier.route(envelope(), "other", 1).traffic_class == "interactive"
+
+
+@pytest.mark.parametrize(("timeout_s", "expected_s"), [(5, 5), (5000, 600)])
+def test_a_callers_deadline_only_tightens_the_completion_target(classifier, timeout_s, expected_s):
+    route = classifier.route(envelope(route_name="batch", timeout_s=timeout_s), "lab", 1)
+    assert route.slo.completion_s == expected_s
 
 
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
         ({}, "interactive"),
+        ({"endpoint": "embeddings"}, "batch"),
+        ({"endpoint": "embeddings", "headers": {"x-traffic-class": "interactive"}}, "interactive"),
         ({"headers": VIP}, "keyed"),
         ({"headers": VIP | VOICE}, "keyed"),
         ({"headers": ACME, "stream": True}, "for-acme"),

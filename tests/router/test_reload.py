@@ -116,13 +116,13 @@ async def test_a_moved_link_is_followed_as_in_a_config_map(follower, tmp_path):
     for version, content in [("v1", ORIGINAL), ("v2", EDITED)]:
         (tmp_path / version).mkdir()
         (tmp_path / version / "policy.yaml").write_text(content)
-    (tmp_path / "..data").symlinks.open("v1")
+    (tmp_path / "..data").symlink_to("v1")
     follower.path.unlink()
-    follower.path.symlinks.open("..data/policy.yaml")
+    follower.path.symlink_to("..data/policy.yaml")
     follower.start()
     assert await follower.stays_quiet()
 
-    (tmp_path / "..next").symlinks.open("v2")
+    (tmp_path / "..next").symlink_to("v2")
     (tmp_path / "..next").replace(tmp_path / "..data")
     assert (await follower.outcome()).routes[0].name == "edited"
 

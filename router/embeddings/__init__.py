@@ -1,0 +1,1 @@
+"""Embeddings, as far as the router takes them."""

@@ -1,0 +1,74 @@
+"""Holds each tenant to its `tokens_per_minute`.
+
+A tenant's allowance refills evenly, up to a minute's worth. A request is let in while any is
+left, and may overdraw it, since nobody knows how long an answer will be.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hotstage.policy.types import Policy
+from hotstage.router.outcome import Outcome
+from hotstage.router.request import ApiError
+
+MINUTE_S = 60
+
+
+@dataclass(slots=True)
+class _Allowance:
+    per_minute: int
+    tokens: float
+    counted_at: float
+
+    def refill(self, now: float) -> None:
+        earned = (now - self.counted_at) * self.per_minute / MINUTE_S
+        self.tokens = min(self.tokens + earned, self.per_minute)
+        self.counted_at = now
+
+
+class TokenRates:
+    def __init__(self, policy: Policy, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._allowances: dict[str, _Allowance] = {}
+        self.follow(policy)
+
+    def follow(self, policy: Policy) -> None:
+        """An edit forgives no debt."""
+        allowances = {}
+        for name, tenant in policy.tenants.items():
+            if rate := tenant.tokens_per_minute:
+                earlier = self._allowance(name)
+                allowances[name] = _Allowance(
+                    rate, earlier.tokens if earlier else rate, self._clock()
+                )
+        self._allowances = allowances
+
+    def admit(self, tenant: str, prompt_tokens: int) -> None:
+        allowance = self._allowance(tenant)
+        if allowance is None:
+            return
+        if allowance.tokens < 1:
+            wait_s = math.ceil((1 - allowance.tokens) * MINUTE_S / allowance.per_minute)
+            raise ApiError(
+                f"You are over your rate of {allowance.per_minute} tokens a minute. "
+                f"Try again in {wait_s} s.",
+                status=429,
+                code="rate_limit_exceeded",
+                retry_after_s=wait_s,
+            )
+        allowance.tokens -= prompt_tokens
+
+    def settle(self, outcome: Outcome) -> None:
+        """Charges for the answer, or gives back the prompt of a request that never ran."""
+        if allowance := self._allowance(outcome.request.tenant):
+            allowance.tokens -= outcome.output_tokens
+            if not outcome.workers:
+                allowance.tokens += len(outcome.request.prompt_ids)
+
+    def _allowance(self, tenant: str) -> _Allowance | None:
+        allowance = self._allowances.get(tenant)
+        if allowance:
+            allowance.refill(self._clock())
+        return allowance
