@@ -126,6 +126,9 @@ class Run(google.protobuf.message.Message):
     HAND_OFF_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     TERMS_FIELD_NUMBER: builtins.int
+    STEERING_FIELD_NUMBER: builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    FAMILY_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     attempt: builtins.int
     """Tells a retry from a late duplicate."""
@@ -134,6 +137,10 @@ class Run(google.protobuf.message.Message):
     """Counts the output so far."""
     hand_off: builtins.bool
     """Sample one token, and offer the KV instead of decoding."""
+    prompt_logprobs: builtins.int
+    """Score the prompt, with this many alternatives."""
+    family: builtins.str
+    """Runs that name the same one have the same prompt, and share its KV."""
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -150,6 +157,10 @@ class Run(google.protobuf.message.Message):
 
     @property
     def terms(self) -> global___Terms: ...
+    @property
+    def steering(self) -> global___SteeringRules:
+        """Unset for a request that changes no logit."""
+
     def __init__(
         self,
         *,
@@ -164,9 +175,13 @@ class Run(google.protobuf.message.Message):
         hand_off: builtins.bool = ...,
         source: global___Offer | None = ...,
         terms: global___Terms | None = ...,
+        steering: global___SteeringRules | None = ...,
+        prompt_logprobs: builtins.int | None = ...,
+        family: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["sampling", b"sampling", "source", b"source", "terms", b"terms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "hand_off", b"hand_off", "max_tokens", b"max_tokens", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "sampling", b"sampling", "source", b"source", "stop_ids", b"stop_ids", "terms", b"terms", "traffic_class", b"traffic_class"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "source", b"source", "steering", b"steering", "terms", b"terms"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "attempt", b"attempt", "family", b"family", "hand_off", b"hand_off", "max_tokens", b"max_tokens", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "source", b"source", "steering", b"steering", "stop_ids", b"stop_ids", "terms", b"terms", "traffic_class", b"traffic_class"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
 
 global___Run = Run
 
@@ -223,6 +238,7 @@ class Sampling(google.protobuf.message.Message):
     TOP_K_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     LOGPROBS_FIELD_NUMBER: builtins.int
+    MIN_P_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     """0 is greedy."""
     top_p: builtins.float
@@ -231,6 +247,8 @@ class Sampling(google.protobuf.message.Message):
     seed: builtins.int
     logprobs: builtins.int
     """How many alternatives to report; unset reports no logprob at all."""
+    min_p: builtins.float
+    """After top_p: drops tokens less likely than this part of the likeliest."""
     def __init__(
         self,
         *,
@@ -239,12 +257,63 @@ class Sampling(google.protobuf.message.Message):
         top_k: builtins.int = ...,
         seed: builtins.int = ...,
         logprobs: builtins.int | None = ...,
+        min_p: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs", "min_p", b"min_p", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
 
 global___Sampling = Sampling
+
+@typing.final
+class SteeringRules(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LogitBiasEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    PRESENCE_PENALTY_FIELD_NUMBER: builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: builtins.int
+    MIN_TOKENS_FIELD_NUMBER: builtins.int
+    GRAMMAR_FIELD_NUMBER: builtins.int
+    presence_penalty: builtins.float
+    frequency_penalty: builtins.float
+    repetition_penalty: builtins.float
+    """Both 0 and 1 are none."""
+    min_tokens: builtins.int
+    """No stop id is sampled until the output is this long."""
+    grammar: builtins.str
+    """In llguidance's Lark syntax."""
+    @property
+    def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        presence_penalty: builtins.float = ...,
+        frequency_penalty: builtins.float = ...,
+        repetition_penalty: builtins.float = ...,
+        logit_bias: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        min_tokens: builtins.int = ...,
+        grammar: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty"]) -> None: ...
+
+global___SteeringRules = SteeringRules
 
 @typing.final
 class Proceed(google.protobuf.message.Message):
@@ -468,6 +537,7 @@ class Token(google.protobuf.message.Message):
     TOP_IDS_FIELD_NUMBER: builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
     PREFILL_S_FIELD_NUMBER: builtins.int
+    PROMPT_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     attempt: builtins.int
     position: builtins.int
@@ -482,6 +552,10 @@ class Token(google.protobuf.message.Message):
     def top_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def top_logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def prompt(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Token]:
+        """If the run asked: the prompt's tokens from the second, scored."""
+
     def __init__(
         self,
         *,
@@ -494,9 +568,10 @@ class Token(google.protobuf.message.Message):
         top_ids: collections.abc.Iterable[builtins.int] | None = ...,
         top_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
         prefill_s: builtins.float = ...,
+        prompt: collections.abc.Iterable[global___Token] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprob", b"_logprob", "attempt", b"attempt", "finish_reason", b"finish_reason", "id", b"id", "logprob", b"logprob", "position", b"position", "prefill_s", b"prefill_s", "request_id", b"request_id", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_logprob", b"_logprob", "attempt", b"attempt", "finish_reason", b"finish_reason", "id", b"id", "logprob", b"logprob", "position", b"position", "prefill_s", b"prefill_s", "prompt", b"prompt", "request_id", b"request_id", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_logprob", b"_logprob"]) -> typing.Literal["logprob"] | None: ...
 
 global___Token = Token
@@ -597,16 +672,20 @@ class Failure(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    IS_GRAMMARS_FAULT_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     attempt: builtins.int
     reason: builtins.str
+    is_grammars_fault: builtins.bool
+    """Another attempt would fail too."""
     def __init__(
         self,
         *,
         request_id: builtins.str = ...,
         attempt: builtins.int = ...,
         reason: builtins.str = ...,
+        is_grammars_fault: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "reason", b"reason", "request_id", b"request_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "is_grammars_fault", b"is_grammars_fault", "reason", b"reason", "request_id", b"request_id"]) -> None: ...
 
 global___Failure = Failure

@@ -22,6 +22,7 @@ from hotstage.protos.worker_pb2 import (
     Command,
     Commit,
     Costs,
+    Failure,
     Offer,
     Proceed,
     Report,
@@ -89,8 +90,8 @@ class RouterCore:
     def _submit(self, request: Request) -> None:
         entry = self.dispatcher.enter(request)
         if not self.workers:
-            self._turn_away(entry, ApiError(NO_WORKER, status=503, code="unavailable"), "failed")
-        elif refusal := self.dispatcher.admit(entry, self._now):
+            self._turn_away(entry, _unavailable(NO_WORKER), "failed")
+        elif refusal := self.dispatcher.admit(entry, self._now, self.entries.get(request.first_id)):
             error = ApiError(
                 f"The route {request.route.name} is overloaded: {refusal.reason}. "
                 f"Try again in {refusal.retry_after_s} s.",
@@ -129,9 +130,16 @@ class RouterCore:
                 self._take(entry, token, worker)
         for failure in report.failures:
             if entry := self._current(failure.request_id, failure.attempt):
-                reason = f"{worker_id} dropped it: {failure.reason}"
-                self._actions.append(Warn(f"Request {failure.request_id}: {reason}"))
-                self._retry(entry, reason)
+                self._note_failure(entry, failure, worker_id)
+
+    def _note_failure(self, entry: Entry, failure: Failure, worker_id: str) -> None:
+        if failure.is_grammars_fault:
+            message = f"The answer could not follow the schema ({failure.reason}). Simplify it."
+            self._fail(entry, ApiError(message, code="invalid_schema"))
+            return
+        reason = f"{worker_id} dropped it: {failure.reason}"
+        self._actions.append(Warn(f"Request {failure.request_id}: {reason}"))
+        self._retry(entry, reason)
 
     def _current(self, request_id: str, attempt: int) -> Entry | None:
         """Late news of an ended request or an earlier attempt is normal, and ignored."""
@@ -173,6 +181,9 @@ class RouterCore:
             hand_off=worker is entry.holder,
             source=source,
             terms=entry.terms(self._now),
+            steering=request.steering,
+            prompt_logprobs=None if entry.output_ids or source else request.prompt_logprobs,
+            family=request.family,
         )
         entry.runs_on.append(worker)
         entry.timeline.workers.append(worker.identity.id)
@@ -190,7 +201,7 @@ class RouterCore:
             text += request.text.flush()
         if request.text.stopped:
             finish_reason = "stop"
-        self._actions.append(Output(request.id, token, text, finish_reason))
+        self._actions.append(Output(request.id, token, text, finish_reason, request.index))
 
         if finish_reason:
             if token.finish_reason and worker is entry.decoder:
@@ -225,14 +236,14 @@ class RouterCore:
         self._withdraw(entry)
         entry.attempt += 1
         if not self.workers:
-            self._fail(entry, NO_WORKER)
+            self._fail(entry, _unavailable(NO_WORKER))
         elif entry.attempt < MAX_ATTEMPTS:
             self._start(entry, self.dispatcher.path_now(entry, self._now))
         else:
-            self._fail(entry, f"The request failed {MAX_ATTEMPTS} times. The last time, {reason}.")
+            message = f"The request failed {MAX_ATTEMPTS} times. The last time, {reason}."
+            self._fail(entry, _unavailable(message))
 
-    def _fail(self, entry: Entry, message: str) -> None:
-        error = ApiError(message, status=503, code="unavailable")
+    def _fail(self, entry: Entry, error: ApiError) -> None:
         self._actions.append(Failed(entry.request.id, error))
         self._end(entry, "failed")
 
@@ -261,6 +272,10 @@ class RouterCore:
 
     def _send(self, worker: WorkerRecord, command: Command) -> None:
         self._actions.append(Send(worker.identity.id, command))
+
+
+def _unavailable(message: str) -> ApiError:
+    return ApiError(message, status=503, code="unavailable")
 
 
 def _step_costs(costs: Costs) -> StepCosts:

@@ -6,7 +6,7 @@ order, until a worker is about to run out of prompts.
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from hotstage.core.step_time import StepCosts
@@ -41,6 +41,7 @@ class Dispatcher:
         self.classes: dict[str, ClassState] = {}  # Including those that edits removed.
         self._placement = placement
         self._workers = workers
+        self._families: dict[str, list[Entry]] = {}
         self.follow(policy)
 
     def follow(self, policy: Policy) -> None:
@@ -54,13 +55,18 @@ class Dispatcher:
         weight = self.rules.policy.tenants.get(request.tenant, Tenant()).weight
         return Entry(request, weight, self.lengths.expect(request))
 
-    def admit(self, entry: Entry, now: float) -> Refusal | None:
-        """If it is taken, perhaps demoted, it counts as open until `close`."""
+    def admit(self, entry: Entry, now: float, first: Entry | None = None) -> Refusal | None:
+        """If it is taken, perhaps demoted, it counts as open until `close`.
+
+        The `first` request of a call was judged for the rest, which need only a place.
+        """
+        if first:
+            entry.serve_by(first.route)
         if entry.prompt_amount().prompts_s(self._typical_costs()) > entry.ttft_s:
             # It will be overdue from the start, and so holds up no prompt that can be on time.
             entry.group = entry.group._replace(ttft_s=math.inf)
         refusal = self._objection(entry, now)
-        if refusal and entry.route.on_overload == "demote":
+        if refusal and entry.route.on_overload == "demote" and not first:
             entry.serve_by(self.rules.policy.class_route(BATCH))
             refusal = self._objection(entry, now)
         if refusal is None:
@@ -68,12 +74,18 @@ class Dispatcher:
             if tenant not in open_requests.by_tenant:
                 entry.group = entry.group._replace(tenant=None, weight=1.0)
             open_requests.count(tenant, 1)
+            if family := entry.request.family:
+                self._families.setdefault(family, []).append(entry)
         return refusal
 
     def close(self, entry: Entry) -> None:
         state = self._class_of(entry)
         state.backlog.drop(entry)
         state.open.count(entry.request.tenant, -1)
+        if family := entry.request.family:
+            self._families[family].remove(entry)
+            if not self._families[family]:
+                del self._families[family]
 
     def newly_unreachable(self, entry: Entry, path: Path) -> dict[str, float]:
         """Counts the targets that this hardware cannot meet; returns those not seen before."""
@@ -116,7 +128,7 @@ class Dispatcher:
         state, name, tenant = self._class_of(entry), entry.route.traffic_class, entry.request.tenant
         if not state.open.has_place(tenant, self.rules.of(name).max_requests):
             return Refusal(f"{state.open.total} {name} requests are open already", retry_after_s=1)
-        if entry.route.on_overload == "queue":
+        if entry.route.on_overload == "queue" or entry.request.first_id:
             return None
         waited_s = now - entry.request.arrived_at
         if self._can_wait(entry, now):
@@ -138,7 +150,13 @@ class Dispatcher:
         return standing(entry, self._typical_costs(), now) is Standing.RELAXED
 
     def _outlooks(self, entry: Entry) -> list[Outlook]:
-        return list(map(self._forecaster(entry).outlook, self._workers.values()))
+        return list(map(self._forecaster(entry).outlook, self._candidates(entry)))
+
+    def _candidates(self, entry: Entry) -> Iterable[WorkerRecord]:
+        for relative in self._families.get(entry.request.family, ()):
+            if relative.decoder and relative.decoder.identity.id in self._workers:
+                return [relative.decoder]
+        return self._workers.values()
 
     def _forecaster(self, entry: Entry) -> Forecaster:
         return Forecaster(entry, self.rules, self._class_of(entry).open.by_tenant)

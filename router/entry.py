@@ -3,6 +3,7 @@
 import math
 from statistics import NormalDist
 
+from hotstage.core.blocks import stem_tokens
 from hotstage.core.step_time import StepCosts, attended_pairs
 from hotstage.core.ticket import Ticket
 from hotstage.policy.types import Route
@@ -92,6 +93,9 @@ class Entry:
         )
 
     def prompt_amount(self, computed: int = 0) -> Amount:
+        request = self.request
+        if request.family not in ("", request.id):
+            computed = max(computed, stem_tokens(len(request.prompt_ids)))
         tokens = self.length - computed
         return Amount(1, tokens, pairs=attended_pairs(computed, tokens))
 

@@ -52,6 +52,7 @@ class Output:
     token: Token
     text: str
     finish_reason: str
+    index: int = 0  # Of its choice.
 
 
 @dataclass(frozen=True, slots=True)

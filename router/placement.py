@@ -1,7 +1,8 @@
 """Chooses the workers that compute a request's prompt and its answer.
 
 A prefill worker may hand a request to a decode worker, and never the other way round: two workers
-that waited for each other's blocks could deadlock.
+that waited for each other's blocks could deadlock. Choices that share a prompt's KV stay together
+on one worker.
 """
 
 from dataclasses import dataclass
@@ -59,7 +60,8 @@ def choose_path(
     """Only `takers` may compute the prompt. None if the placement allows none of them to."""
     decoders = _of_role(DECODE, outlooks)
     has_both_pools = bool(decoders and _of_role(PREFILL, outlooks))
-    can_split = placement != "colocated" and has_both_pools and entry.attempt == 0
+    can_move = entry.attempt == 0 and not entry.request.family
+    can_split = placement != "colocated" and has_both_pools and can_move
 
     split = None
     if can_split and (prefillers := _of_role(PREFILL, takers)):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from hotstage.policy.types import Route
-from hotstage.protos.worker_pb2 import Sampling
+from hotstage.protos.worker_pb2 import Sampling, SteeringRules
 
 
 class ApiError(Exception):
@@ -49,3 +49,9 @@ class Request:
     stop_ids: tuple[int, ...]
     sampling: Sampling
     text: TextStream
+    steering: SteeringRules | None = None
+    prompt_logprobs: int | None = None  # How many alternatives to report for the prompt's tokens.
+    # A call with several prompts or choices is a request for each.
+    index: int = 0
+    first_id: str = ""  # In all but the first, which is admitted for them all.
+    family: str = ""  # The id of the first with this prompt, if they are to share its KV.

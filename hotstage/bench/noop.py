@@ -37,5 +37,9 @@ class NoopEngine:
 
 def _run(step: Step) -> list[Sample]:
     time.sleep(STEP_S)
-    sampled = [span for span in step.spans if span.sampling is not None]
-    return [Sample(FIRST_WORD + span.start % WORDS) for span in sampled]
+    samples: list[Sample] = []
+    for span in step.spans:
+        samples += map(Sample, span.scored_ids)
+        if span.sampling is not None:
+            samples.append(Sample(FIRST_WORD + span.start % WORDS))
+    return samples

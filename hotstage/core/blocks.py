@@ -9,6 +9,11 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
+def stem_tokens(prompt_tokens: int) -> int:
+    """What choices can share: whole blocks, short of the last token, whose logits each needs."""
+    return (prompt_tokens - 1) // BLOCK_TOKENS * BLOCK_TOKENS
+
+
 class BlockPool:
     """Counts references to blocks. Sequences, leases and pulls each hold their own."""
 

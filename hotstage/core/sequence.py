@@ -1,10 +1,12 @@
 """One attempt at a request, as the worker that runs it sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, Self
 
 from hotstage.core.blocks import BLOCK_TOKENS, blocks_for
+from hotstage.core.steering import Steering
+from hotstage.core.step import Sample
 from hotstage.core.step_time import StepCosts
 from hotstage.core.ticket import Standing, Ticket
 from hotstage.protos.worker_pb2 import Offer, Run
@@ -32,6 +34,37 @@ class Stage(Enum):
     ENDED = auto()
 
 
+@dataclass(eq=False)
+class Stem:
+    """The start of a prompt, whose blocks the choices that continue it hold together.
+
+    The oldest member computes it while the others wait. If that one leaves, the next goes on.
+    """
+
+    tokens: int
+    computed: int = 0
+    members: "list[Sequence]" = field(default_factory=list)  # Those that are admitted.
+
+    @property
+    def blocks(self) -> list[int]:
+        return self.members[0].blocks[: blocks_for(self.tokens)] if self.members else []
+
+    def join(self, sequence: "Sequence") -> None:
+        if self.members:
+            sequence.computed = self.tokens
+        self.members.append(sequence)
+
+    def leave(self, sequence: "Sequence") -> None:
+        self.members.remove(sequence)
+        if not self.members:
+            self.computed = 0
+        elif self.computed < self.tokens:
+            self.members[0].computed = self.computed
+
+    def holds_up(self, sequence: "Sequence") -> bool:
+        return self.computed < self.tokens and sequence is not self.members[0]
+
+
 class Sequence:
     def __init__(self, run: Run, router: int, now: float) -> None:
         self.key = Key.of(run)
@@ -51,6 +84,16 @@ class Sequence:
         # The length at which this worker's part is done.
         self.final_length = len(self.token_ids) + 1 if run.hand_off else self.max_length
 
+        self.family = run.family
+        self.stem: Stem | None = None
+        self.steering: Steering | None = None
+        if run.HasField("steering"):
+            stop_ids = list(run.stop_ids)
+            self.steering = Steering(run.steering, self.token_ids, self.prompt_tokens, stop_ids)
+        # The prompt's logprobs so far. None if they are not wanted, or have been reported.
+        self.scores: list[Sample] | None = [] if run.HasField("prompt_logprobs") else None
+        self.scored_alternatives = run.prompt_logprobs
+
         self.ticket = Ticket(run.terms, len(self.token_ids), now)
 
         self.stage = Stage.WAITING
@@ -68,12 +111,17 @@ class Sequence:
         length = len(self.token_ids) + self.pending_tokens
         if self.stage is not Stage.RUNNING or length >= self.final_length:
             return 0
+        if self.steering and not self.steering.is_ready:
+            return 0
+        if self.stem and self.stem.holds_up(self):
+            return 0
         return length - self.computed
 
     @property
     def blocks_to_start(self) -> int:
         """For every known token, so that half-done prompts cannot deadlock; plus room to grow."""
-        return min(blocks_for(len(self.token_ids) + BLOCK_TOKENS), self.blocks_to_finish)
+        blocks = min(blocks_for(len(self.token_ids) + BLOCK_TOKENS), self.blocks_to_finish)
+        return blocks - len(self.stem.blocks) if self.stem else blocks
 
     @property
     def blocks_to_finish(self) -> int:
@@ -90,9 +138,10 @@ class Sequence:
 
     def standing(self, now: float, costs: StepCosts) -> Standing:
         shortest_s = work_s = costs.shortest_s
-        tokens = len(self.token_ids) - self.computed
+        computed = max(self.computed, self.stem.computed) if self.stem else self.computed
+        tokens = len(self.token_ids) - computed
         if tokens > 1 and self.source is None:
-            work_s += costs.chunk_s(self.computed, tokens)
+            work_s += costs.chunk_s(computed, tokens)
         return self.ticket.standing(now, work_s, shortest_s)
 
     def append(self, token_id: int, now: float) -> str:

@@ -7,7 +7,7 @@ On top of them one factor follows the machine's speed, within about a second.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +40,7 @@ class Work(NamedTuple):
         for span in spans:
             length = len(span.token_ids) or 1
             tokens += length
-            samples += span.sampling is not None
+            samples += len(span.scored_ids) + (span.sampling is not None)
             context += span.start
             if length > 1:
                 pairs += attended_pairs(span.start, length)
@@ -94,6 +94,10 @@ class StepCosts:
         """What a chunk of a prompt adds to a step."""
         attention_s = start * self.context_s + attended_pairs(start, tokens) * self.pair_s
         return tokens * self.token_s + attention_s
+
+    def when_scoring(self) -> "StepCosts":
+        """For a prompt that has the logits of every token computed."""
+        return replace(self, token_s=self.token_s + self.sample_s)
 
     def tokens_within(self, start: int, seconds: float) -> int:
         """The longest chunk that adds no more than this."""

@@ -37,12 +37,21 @@ def flatten(spans: list[Span], previous_samples: list[Sample]) -> Batch:
     ]
     span_starts = np.cumsum([0, *lengths])
     table_starts = np.cumsum([0, *map(len, tables[:-1])])
-    is_sampled = [span.sampling is not None for span in spans]
     return Batch(
         token_ids=np.fromiter(chain.from_iterable(token_ids), np.int64),
         positions=np.arange(span_starts[-1]) + np.repeat(starts - span_starts[:-1], lengths),
         table_starts=np.repeat(table_starts, lengths),
         tables=np.fromiter(chain.from_iterable(tables), np.int64),
         span_starts=span_starts,
-        sampled_rows=span_starts[1:][is_sampled] - 1,
+        sampled_rows=_rows_with_logits(spans, span_starts),
     )
+
+
+def _rows_with_logits(spans: list[Span], span_starts: Indices) -> Indices:
+    sampled: Indices = span_starts[1:][[span.sampling is not None for span in spans]] - 1
+    scored = [
+        span_starts[index] + np.arange(len(span.scored_ids))
+        for index, span in enumerate(spans)
+        if span.scored_ids
+    ]
+    return np.sort(np.concatenate([sampled, *scored])) if scored else sampled

@@ -8,7 +8,7 @@ from hotstage.engine.architecture import Architecture
 from hotstage.engine.batch import flatten
 from hotstage.engine.interface import Backend
 from hotstage.engine.model import describe, kv_stored_at
-from hotstage.engine.sampling import sample
+from hotstage.engine.sampling import sample, score
 
 
 class ModelEngine:
@@ -39,7 +39,12 @@ class ModelEngine:
                 next_op = stop
         self._backend.run(range(next_op, self._op_count))
 
-        samplings = [span.sampling for span in step.spans if span.sampling is not None]
-        positions = (batch.positions[batch.sampled_rows] + 1).tolist()
-        self._samples = list(map(sample, self._backend.logits(), samplings, positions))
-        return self._samples
+        rows, samples = iter(self._backend.logits()), []
+        for span in step.spans:
+            for token_id in span.scored_ids:
+                samples.append(score(next(rows), token_id, span.scored_alternatives))
+            if span.sampling is not None:
+                adjustment = span.adjustment(self._samples)
+                samples.append(sample(next(rows), span.sampling, span.end, adjustment))
+        self._samples = samples
+        return samples

@@ -3,9 +3,12 @@
 It keeps no generator state, so a request gets the same token on whichever worker samples it.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
+from hotstage.core.steering import Adjustment
 from hotstage.core.step import Sample
 from hotstage.protos.worker_pb2 import Sampling
 
@@ -16,18 +19,39 @@ TokenIds = NDArray[np.intp]
 GREEDY_BELOW = 1e-5
 
 
-def sample(logits: Logits, sampling: Sampling, position: int) -> Sample:
-    """logits: [vocabulary]. Logprobs are the model's own: before temperature, top-k and top-p."""
+def sample(
+    logits: Logits, sampling: Sampling, position: int, adjustment: Adjustment | None = None
+) -> Sample:
+    """logits: [vocabulary], unchanged. Logprobs are the model's own, whatever the settings."""
+    adjusted = logits if adjustment is None else adjust(logits, adjustment)
     if sampling.temperature < GREEDY_BELOW:
-        token_id = int(logits.argmax())
+        token_id = int(adjusted.argmax())
     else:
-        token_id = _draw(logits, sampling, position)
+        token_id = _draw(adjusted, sampling, position)
     if not sampling.HasField("logprobs"):
         return Sample(token_id)
+    return score(logits, token_id, sampling.logprobs)
 
+
+def adjust(logits: Logits, adjustment: Adjustment) -> Logits:
+    adjusted = logits.copy()
+    repeated, penalty = logits[adjustment.repeated_ids], np.float32(adjustment.repetition_penalty)
+    adjusted[adjustment.repeated_ids] = np.where(
+        repeated > 0, repeated / penalty, repeated * penalty
+    )
+    adjusted[adjustment.added_ids] += adjustment.added
+    if adjustment.allowed is not None:
+        bits = np.unpackbits(
+            adjustment.allowed.view(np.uint8), count=len(logits), bitorder="little"
+        )
+        adjusted[bits == 0] = -np.inf
+    return adjusted
+
+
+def score(logits: Logits, token_id: int, alternatives: int) -> Sample:
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
-    top_ids = _likeliest(logits, sampling.logprobs)
+    top_ids = _likeliest(logits, alternatives)
     return Sample(
         token_id,
         logprob=float(logprobs[token_id]),
@@ -45,6 +69,8 @@ def _draw(logits: Logits, sampling: Sampling, position: int) -> int:
     if sampling.top_p < 1:
         kept = scores[candidates]
         candidates = candidates[_likeliest(kept, _nucleus_size(kept, sampling.top_p))]
+    if sampling.min_p:
+        candidates = candidates[scores[candidates] >= np.float32(math.log(sampling.min_p))]
 
     # Noise is indexed by token id, so it does not depend on which other tokens are candidates.
     generator = np.random.Philox(key=sampling.seed, counter=[0, position, 0, 0])

@@ -98,6 +98,8 @@ class SimCluster:
         stop_ids: tuple[int, ...] = (),
         sampling: Sampling | None = None,
         text: TextStream | None = None,
+        prompt_logprobs: int | None = None,
+        family: str = "",
     ) -> Caller:
         request = Request(
             id=f"request-{len(self.callers)}",
@@ -109,6 +111,8 @@ class SimCluster:
             stop_ids=stop_ids,
             sampling=sampling or Sampling(),
             text=text or ToyText(),
+            prompt_logprobs=prompt_logprobs,
+            family=family,
         )
         self.callers[request.id] = Caller(request)
         self._dispatch(Submitted(request))

@@ -6,7 +6,7 @@ The request's seed holds the length at which it ends. Only the engine looks at i
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from hotstage.core.step import Sample, Span, Step
+from hotstage.core.step import Sample, Step
 from hotstage.kv_transfer.layout import KVLayout, KVMemory
 from hotstage.kv_transfer.shm import SharedKV
 
@@ -15,14 +15,10 @@ FIRST_WORD, WORDS = 1000, 100  # Ids of ordinary words, each of which is an even
 
 def scripted_tokens(step: Step, eos_id: int) -> list[int]:
     return [
-        eos_id if _end(span) + 1 == span.sampling.seed else FIRST_WORD + span.start % WORDS
+        eos_id if span.end + 1 == span.sampling.seed else FIRST_WORD + span.start % WORDS
         for span in step.spans
         if span.sampling is not None
     ]
-
-
-def _end(span: Span) -> int:
-    return span.start + (len(span.token_ids) or 1)
 
 
 class HollowEngine:

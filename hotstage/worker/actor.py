@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from ray.util import get_node_ip_address
 
+from hotstage.engine.grammar import Grammars
 from hotstage.settings import ClusterSettings, Pool
 from hotstage.worker.loop import Worker
 
@@ -24,7 +25,7 @@ class WorkerActor:
     async def __init__(self, settings: ClusterSettings) -> None:  # type: ignore[misc]
         pool = settings.pools[self.role]
         engine = await asyncio.to_thread(settings.load_engine, settings.checkpoint, pool.engine)
-        self._worker = Worker(engine)
+        self._worker = Worker(engine, Grammars(settings.checkpoint))
         host, transport = get_node_ip_address(), settings.policy.workers.kv_transport
         await self._worker.start(self.role, host, settings.max_context, transport)
         gc.freeze()  # A full collection would walk all of torch, and stall every stream.

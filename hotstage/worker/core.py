@@ -21,10 +21,22 @@ from hotstage.kv_transfer.handoff import (
     Receiver,
 )
 from hotstage.kv_transfer.layout import KVLayout
-from hotstage.protos.worker_pb2 import Address, Command, Costs, Identity, Proceed, Report, Run
+from hotstage.protos.worker_pb2 import (
+    Address,
+    Command,
+    Costs,
+    Identity,
+    Proceed,
+    Report,
+    Run,
+    Token,
+)
 from hotstage.worker.events import (
     Action,
     Commanded,
+    Compile,
+    Compiled,
+    CompileFailed,
     Event,
     LayersStored,
     RouterJoined,
@@ -90,6 +102,8 @@ class WorkerCore:
                 self._layers_stored(layers)
             case Commanded(router, command):
                 self._obey(command, router, now)
+            case Compiled() | CompileFailed():
+                self._compile_ended(event)
             case ReadRequested(read_id, request):
                 self._actions += self.holder.begin_read(read_id, request)
             case ReadEnded(read_id):
@@ -123,12 +137,29 @@ class WorkerCore:
         sequence = Sequence(run, router, now)
         if objection := self.scheduler.objection(sequence):
             self._report_failure(sequence, objection)
-        else:
-            self.scheduler.add(sequence)
+            return
+        self.scheduler.add(sequence)
+        if sequence.steering and sequence.steering.grammar:
+            output_ids = list(run.output_ids)
+            self._actions.append(Compile(sequence.key, sequence.steering.grammar, output_ids))
 
-    def _report_failure(self, sequence: Sequence, reason: str) -> None:
-        self._reports[sequence.router].failures.add(**sequence.key._asdict(), reason=reason)
+    def _report_failure(
+        self, sequence: Sequence, reason: str, *, is_grammars_fault: bool = False
+    ) -> None:
+        self._reports[sequence.router].failures.add(
+            **sequence.key._asdict(), reason=reason, is_grammars_fault=is_grammars_fault
+        )
         self._must_report = True
+
+    def _compile_ended(self, outcome: Compiled | CompileFailed) -> None:
+        sequence = self.scheduler.sequences.get(outcome.key)
+        if sequence is None or sequence.steering is None:
+            return  # It was cancelled.
+        if isinstance(outcome, CompileFailed):
+            self._report_failure(sequence, f"its grammar was not compiled: {outcome.reason}")
+            self._drop(sequence.key)
+        else:
+            sequence.steering.matcher = outcome.matcher
 
     def _proceed(self, proceed: Proceed, now: float) -> None:
         if sequence := self.scheduler.sequences.get(Key.of(proceed)):
@@ -167,6 +198,10 @@ class WorkerCore:
             )
 
     def _take(self, sequence: Sequence, sample: Sample, now: float) -> None:
+        if sequence.steering and (error := sequence.steering.errors.get(len(sequence.token_ids))):
+            self._report_failure(sequence, error, is_grammars_fault=True)
+            self.scheduler.end(sequence)
+            return
         position = len(sequence.token_ids) - sequence.prompt_tokens
         finish_reason = sequence.append(sample.token_id, now)
         token = self._reports[sequence.router].tokens.add(
@@ -179,9 +214,11 @@ class WorkerCore:
         if position == 0 and sequence.first_step_at is not None:
             token.prefill_s = now - sequence.first_step_at
         if sample.logprob is not None:
-            token.logprob = sample.logprob
-            token.top_ids.extend(sample.top_ids)
-            token.top_logprobs.extend(sample.top_logprobs)
+            _note_logprobs(token, sample)
+        if sequence.scores is not None:
+            for score in sequence.scores:
+                _note_logprobs(token.prompt.add(id=score.token_id), score)
+            sequence.scores = None
         if finish_reason or sequence.hand_off:
             self.scheduler.end(sequence)
 
@@ -247,3 +284,9 @@ class WorkerCore:
             self._actions.append(Tell(router, self._reports[router]))
         self._reported_load = load
         self._reports.clear()
+
+
+def _note_logprobs(token: Token, sample: Sample) -> None:
+    token.logprob = sample.logprob or 0.0
+    token.top_ids.extend(sample.top_ids)
+    token.top_logprobs.extend(sample.top_logprobs)

@@ -49,6 +49,7 @@ class Draft:
         self._costs = costs
         self._start = start
         self._chunks = 0
+        self._samples_left = MAX_STEP_SAMPLES
         self._tokens_left = MAX_STEP_TOKENS
         self._owed_s = sum(share.owed_s for share in shares)
         self._limit_s = math.inf
@@ -96,7 +97,7 @@ class Draft:
         return self._chunks == 0 or share.owed_s > 0
 
     def _is_full(self, share: Share) -> bool:
-        return share.is_full or self._tokens_left == 0 or self._chunks == MAX_STEP_SAMPLES
+        return share.is_full or self._tokens_left == 0 or self._samples_left == 0
 
     def _take_decode(self, share: Share, sequence: Sequence, room_s: float) -> bool:
         cost_s = self._costs.decode_s(sequence.computed)
@@ -110,10 +111,13 @@ class Draft:
         room_s = max(self._room_s() - self._owed_s, 0.0) + share.owed_s
         least = 1 if self._must_take(share) else 0
         most = min(share.tokens_left, self._tokens_left)
-        chunk = cut_chunk(sequence, self._costs, room_s, least, most)
+        costs = self._costs
+        if sequence.scores is not None:
+            costs, most = costs.when_scoring(), min(most, self._samples_left)
+        chunk = cut_chunk(sequence, costs, room_s, least, most)
         if self._is_full(share) or chunk.tokens == 0:
             return False
-        cost_s = self._costs.chunk_s(sequence.computed, chunk.tokens)
+        cost_s = costs.chunk_s(sequence.computed, chunk.tokens)
         self._add(share, chunk, cost_s)
         self._fill_left_s -= cost_s
         return chunk.is_sampled
@@ -123,6 +127,7 @@ class Draft:
         share.add(chunk, cost_s)
         self.seconds += cost_s
         self._chunks += 1
+        self._samples_left -= 1 if chunk.sequence.scores is None else chunk.tokens
         self._tokens_left -= chunk.tokens
 
     def _honour(self, sequence: Sequence) -> float:

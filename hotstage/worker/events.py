@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from hotstage.core.sequence import Key
+from hotstage.core.steering import Matcher
 from hotstage.core.step import Sample, Step
 from hotstage.kv_transfer.handoff import HandoffAction, HandoffEvent
 from hotstage.protos.worker_pb2 import Command, Report
@@ -38,6 +40,18 @@ class StepDone:
 
 
 @dataclass(frozen=True, slots=True)
+class Compiled:
+    key: Key
+    matcher: Matcher
+
+
+@dataclass(frozen=True, slots=True)
+class CompileFailed:
+    key: Key
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class Woken:
     pass
 
@@ -45,6 +59,15 @@ class Woken:
 @dataclass(frozen=True, slots=True)
 class Submit:
     step: Step
+
+
+@dataclass(frozen=True, slots=True)
+class Compile:
+    """Its sequence takes no step until `Compiled` comes."""
+
+    key: Key
+    grammar: str
+    output_ids: list[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,5 +81,15 @@ class WakeAt:
     time: float
 
 
-Event = RouterJoined | RouterLeft | Commanded | LayersStored | StepDone | Woken | HandoffEvent
-Action = Submit | Tell | WakeAt | HandoffAction
+Event = (
+    RouterJoined
+    | RouterLeft
+    | Commanded
+    | LayersStored
+    | StepDone
+    | Compiled
+    | CompileFailed
+    | Woken
+    | HandoffEvent
+)
+Action = Submit | Compile | Tell | WakeAt | HandoffAction

@@ -9,7 +9,10 @@ import secrets
 import time
 from concurrent.futures import Future
 
+from hotstage.core.sequence import Key
+from hotstage.core.steering import Matcher
 from hotstage.core.step import Sample, Step
+from hotstage.engine.grammar import Grammars
 from hotstage.engine.interface import Engine
 from hotstage.kv_transfer.handoff import SendLayers, StartPull, StopPull, StopRead
 from hotstage.kv_transfer.layout import TransportChoice
@@ -23,6 +26,9 @@ from hotstage.worker.core import WorkerCore
 from hotstage.worker.events import (
     Action,
     Commanded,
+    Compile,
+    Compiled,
+    CompileFailed,
     Event,
     LayersStored,
     RouterJoined,
@@ -38,9 +44,10 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, grammars: Grammars | None = None) -> None:
         self.failure: BaseException | None = None
         self._engine = engine
+        self._grammars = grammars
         self._loop = asyncio.get_running_loop()
         self._links: dict[int, Connection] = {}
         self._router_ids = itertools.count()
@@ -123,6 +130,8 @@ class Worker:
                 self._links[router].send(report)
             case Submit(step):
                 self._submit(step)
+            case Compile():
+                self._compile(action)
             case SendLayers():
                 self._sender.send(action)
             case StopRead():
@@ -148,6 +157,20 @@ class Worker:
             self._fail(error)
         else:
             self._dispatch(StepDone(step.result()))
+
+    def _compile(self, order: Compile) -> None:
+        from_thread = self._loop.call_soon_threadsafe
+        if self._grammars is None:
+            from_thread(self._dispatch, CompileFailed(order.key, "this worker has no tokenizer"))
+        else:
+            future = self._grammars.match(order.grammar, order.output_ids)
+            future.add_done_callback(lambda _: from_thread(self._compiled, order.key, future))
+
+    def _compiled(self, key: Key, matcher: Future[Matcher]) -> None:
+        if error := matcher.exception():
+            self._dispatch(CompileFailed(key, repr(error)))
+        else:
+            self._dispatch(Compiled(key, matcher.result()))
 
     def _fail(self, error: BaseException) -> None:
         """Its state can no longer be trusted. Hang up, so that routers take their work away."""

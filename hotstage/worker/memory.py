@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hotstage.core.blocks import BlockPool, blocks_for
-from hotstage.core.sequence import Sequence, Stage
+from hotstage.core.sequence import Sequence, Stage, Stem
 from hotstage.core.ticket import Standing
 from hotstage.decode_workers.lanes import Lane
 from hotstage.prefill_workers.chunks import turn_of
@@ -59,9 +59,13 @@ def choose_victim(lanes: list[Lane]) -> Sequence:
 def expected_peak(sequences: list[Sequence]) -> int:
     """The most blocks that they will hold at once, if each answer is as long as expected."""
     peak = tokens = 0
+    stems: set[Stem] = set()
     by_life = sorted(sequences, key=lambda sequence: sequence.expected_growth, reverse=True)
     for alive, sequence in enumerate(by_life, start=1):
         tokens += len(sequence.token_ids)
+        if stem := sequence.stem:
+            tokens -= stem.tokens if stem in stems else 0
+            stems.add(stem)
         # When this one ends, all before it have grown as much. Each may waste part of a block.
         peak = max(peak, blocks_for(tokens + alive * sequence.expected_growth) + alive // 2)
     return peak
@@ -89,12 +93,17 @@ def _next_in_line(
 
 
 def _offered_share(lanes: list[Lane], pool: BlockPool) -> float:
-    in_sequences = sum(len(sequence.blocks) for lane in lanes for sequence in lane.admitted)
+    admitted = [sequence for lane in lanes for sequence in lane.admitted]
+    stems = {sequence.stem for sequence in admitted if sequence.stem}
+    repeats = sum(blocks_for(stem.tokens) * (len(stem.members) - 1) for stem in stems)
+    in_sequences = sum(len(sequence.blocks) for sequence in admitted) - repeats
     return (pool.used - in_sequences) / pool.total
 
 
 def _is_early(prompt: Sequence, lane: Lane, conditions: Conditions) -> bool:
     """A prompt that the next step has no room for would only keep blocks from others."""
+    if prompt.stem and prompt.stem.members:
+        return False  # It takes few blocks, and must join before its relatives end.
     start, costs = conditions.start, conditions.costs
     standing = prompt.standing(start, costs)
     turn = turn_of(prompt, lane.rules.order, lane.fairness, start)

@@ -8,10 +8,11 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
-from hotstage.core.blocks import BlockPool
+from hotstage.core.blocks import BlockPool, stem_tokens
 from hotstage.core.fairness import Fairness
-from hotstage.core.sequence import Key, Sequence, Stage
+from hotstage.core.sequence import Chunk, Key, Sequence, Stage, Stem
 from hotstage.core.step import Sample, Span
 from hotstage.core.step_time import StepTimeModel, Work
 from hotstage.decode_workers.lanes import Lane
@@ -44,6 +45,7 @@ class Scheduler:
         self._rules = Configure()
         self._lanes: dict[str, Lane] = {}
         self._by_urgency: list[Lane] = []
+        self._stems: WeakValueDictionary[str, Stem] = WeakValueDictionary()  # By family.
         self._last_step_s = 0.0
         self._preemptions = 0
         self._wants_to_preempt = False
@@ -80,6 +82,9 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.key] = sequence
+        if sequence.family:
+            stem = Stem(stem_tokens(sequence.prompt_tokens))
+            sequence.stem = self._stems.setdefault(sequence.family, stem)
         lane = self._lane_of(sequence)
         lane.add(sequence)
         lane.note_arrival(sequence.arrived_at)
@@ -87,6 +92,8 @@ class Scheduler:
     def end(self, sequence: Sequence) -> None:
         self._lane_of(sequence).remove(sequence)
         del self.sequences[sequence.key]
+        if sequence.stem and sequence.stage is not Stage.WAITING:
+            sequence.stem.leave(sequence)
         sequence.stage = Stage.ENDED
         if sequence.steps_in_flight == 0:
             self._release(sequence)
@@ -99,7 +106,7 @@ class Scheduler:
                 case Admit(sequence):
                     is_pull = sequence.source is not None
                     self._move(sequence, Stage.PULLING if is_pull else Stage.RUNNING)
-                    sequence.blocks = self._pool.allocate(sequence.blocks_to_start)
+                    self._give_blocks(sequence)
                     sequence.admitted_at = now
                     yield sequence
                 case Evict(victims):
@@ -140,6 +147,8 @@ class Scheduler:
         for sequence, span in flight.spans:
             sequence.steps_in_flight -= 1
             sample = None
+            if span.scored_ids and sequence.scores is not None:
+                sequence.scores[span.start :] = [next(remaining) for _ in span.scored_ids]
             if span.sampling is not None:
                 sequence.pending_tokens -= 1
                 sample = next(remaining)
@@ -147,6 +156,13 @@ class Scheduler:
                 yield sequence, sample
             elif sequence.steps_in_flight == 0:
                 self._release(sequence)
+
+    def _give_blocks(self, sequence: Sequence) -> None:
+        shared = sequence.stem.blocks if sequence.stem else []
+        self._pool.retain(shared)
+        sequence.blocks = shared + self._pool.allocate(sequence.blocks_to_start)
+        if sequence.stem:
+            sequence.stem.join(sequence)
 
     def _lane_of(self, sequence: Sequence) -> Lane:
         """A class that an edit has removed finishes in the least urgent lane."""
@@ -180,20 +196,15 @@ class Scheduler:
         spans = []
         samples = 0
         for chunk in plan.chunks:
-            sequence, tokens = chunk.sequence, chunk.tokens
-            start = sequence.computed
-            span = Span(
-                start=start,
-                token_ids=sequence.token_ids[start : start + tokens],
-                blocks=sequence.blocks,
-                sampling=sequence.sampling if chunk.is_sampled else None,
-                pending_sample=sequence.pending_sample if sequence.pending_tokens else None,
-            )
+            sequence, span = chunk.sequence, _span_of(chunk)
+            samples += len(span.scored_ids)
             if chunk.is_sampled:
                 sequence.pending_tokens += 1
                 sequence.pending_sample = samples
                 samples += 1
-            sequence.computed += tokens
+            sequence.computed += chunk.tokens
+            if stem := sequence.stem:
+                stem.computed = min(sequence.computed, stem.tokens)
             sequence.steps_in_flight += 1
             if sequence.first_step_at is None:
                 sequence.first_step_at = now
@@ -218,6 +229,8 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence, now: float) -> None:
         """Drop its KV. It is recomputed from its tokens when there is room again."""
+        if sequence.stem:
+            sequence.stem.leave(sequence)
         sequence.computed = 0
         sequence.source = None
         self._move(sequence, Stage.WAITING)
@@ -234,3 +247,20 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)
         sequence.blocks = []
+
+
+def _span_of(chunk: Chunk) -> Span:
+    sequence = chunk.sequence
+    start, end = sequence.computed, sequence.computed + chunk.tokens
+    span = Span(
+        start=start,
+        token_ids=sequence.token_ids[start:end],
+        blocks=sequence.blocks,
+        sampling=sequence.sampling if chunk.is_sampled else None,
+        pending_sample=sequence.pending_sample if sequence.pending_tokens else None,
+        steering=sequence.steering if chunk.is_sampled else None,
+    )
+    if sequence.scores is not None:
+        span.scored_ids = tuple(sequence.token_ids[start + 1 : end + 1])
+        span.scored_alternatives = sequence.scored_alternatives
+    return span

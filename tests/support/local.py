@@ -9,6 +9,7 @@ from dataclasses import replace
 import aiohttp
 import grpc
 
+from hotstage.engine.grammar import Grammars
 from hotstage.engine.load import load_engine
 from hotstage.launch.options import Options
 from hotstage.launch.prepare import prepare
@@ -91,7 +92,7 @@ async def local_cluster(checkpoint, wrap=lambda engine: engine, kv_blocks=128, *
         for role, pool in settings.pools.items():
             engine = load_engine(checkpoint, replace(pool.engine, kv_blocks=kv_blocks, threads=1))
             engine = cluster.engines[role] = GatedEngine(wrap(engine))
-            worker = cluster.workers[role] = Worker(engine)
+            worker = cluster.workers[role] = Worker(engine, Grammars(checkpoint))
             transport = settings.policy.workers.kv_transport
             await worker.start(role, "127.0.0.1", settings.max_context, transport)
             engine.submitted = 0

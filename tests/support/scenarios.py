@@ -37,6 +37,11 @@ def finish(cluster):
         answer = right_answer(caller)
         assert caller.token_ids == answer[: len(caller.tokens)]
         assert caller.outcome != "length" or caller.token_ids == answer
+        if caller.tokens and caller.request.prompt_logprobs is not None:
+            # The toy model scores a row by saying what it would sample there.
+            ids = caller.request.prompt_ids
+            expected = [next_token(ids[:end]) for end in range(1, len(ids))]
+            assert [token.id for token in caller.tokens[0].prompt] == expected
 
 
 def stage_of(caller, worker):

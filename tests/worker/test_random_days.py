@@ -60,13 +60,19 @@ def test_a_random_day_ends_with_right_answers_and_nothing_held(seed):
     )
     kill_at = rng.randrange(40)
     for turn in range(25):
-        cluster.submit(
-            prompt(rng.randint(1, 90), turn),
-            max_tokens=rng.randint(1, 70),
-            route=rng.choice(cluster.policy.all_routes()).name,
-            tenant=rng.choice("abc"),
-            stop_ids=tuple(rng.sample(range(1000), 15)),
-        )
+        prompt_ids, choices = prompt(rng.randint(1, 90), turn), rng.choice([1, 1, 1, 1, 3])
+        route, tenant = rng.choice(cluster.policy.all_routes()).name, rng.choice("abc")
+        family = f"request-{len(cluster.callers)}" if choices > 1 else ""
+        for _ in range(choices):
+            cluster.submit(
+                prompt_ids,
+                max_tokens=rng.randint(1, 70),
+                route=route,
+                tenant=tenant,
+                stop_ids=tuple(rng.sample(range(1000), 15)),
+                prompt_logprobs=None if family else rng.choice([None, None, 0]),
+                family=family,
+            )
         cluster.run_for(rng.expovariate(20))
         if rng.random() < 0.3:
             cluster.cancel(rng.choice(list(cluster.callers.values())[-4:]))

@@ -1,0 +1,118 @@
+"""How a request bends its own logits: penalties, biases, a least length and a grammar.
+
+All of it follows from the request's rules and its tokens so far. So any worker can rebuild it,
+and a hand-off, a preemption or a retry changes no token.
+"""
+
+from array import array
+from collections import Counter
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotstage.protos.worker_pb2 import SteeringRules
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Adjustment:
+    """What to do to one row of logits, in this order. No list names an id twice."""
+
+    repeated_ids: NDArray[np.int64]  # A positive logit is divided, and a negative one multiplied,
+    repetition_penalty: float  # by this.
+    added_ids: NDArray[np.int64]
+    added: NDArray[np.float32]  # May be minus infinity.
+    allowed: (
+        NDArray[np.int32] | None
+    )  # Token i may be sampled if bit i % 32 of word i // 32 is set.
+
+
+class Matcher(Protocol):
+    """A place in a grammar."""
+
+    def consume(self, token_ids: list[int]) -> None: ...
+
+    def allowed(self) -> NDArray[np.int32]: ...
+
+    def error(self) -> str:
+        """Why it can go no further. Empty while it can."""
+
+
+class Steering:
+    """One sequence's. Once its matcher is set, only the engine's thread changes it."""
+
+    def __init__(
+        self, rules: SteeringRules, token_ids: list[int], prompt_tokens: int, stop_ids: list[int]
+    ) -> None:
+        """`token_ids` is the sequence's own list, which only ever grows."""
+        self.grammar = rules.grammar
+        self.matcher: Matcher | None = None  # It has consumed the output that the run came with.
+        self.errors: dict[int, str] = {}  # By the position of the token that is not to be trusted.
+        self._rules = rules
+        self._counts_output = bool(rules.presence_penalty or rules.frequency_penalty)
+        self._notes_repeats = rules.repetition_penalty not in (0, 1)
+        self.follows_output = bool(self.grammar) or self._counts_output or self._notes_repeats
+        self._token_ids = token_ids
+        self._prompt_tokens = prompt_tokens
+        self._stop_ids = stop_ids
+        self._bias = dict(rules.logit_bias)
+        self._matched = len(token_ids)
+        self._counted = 0
+        self._output_counts: Counter[int] = Counter()
+        self._seen: set[int] = set()
+        self._seen_in_order = array("q")
+
+    @property
+    def is_ready(self) -> bool:
+        return self.matcher is not None or not self.grammar
+
+    def adjustment(self, position: int, pending_id: int | None = None) -> Adjustment:
+        """For the token at `position`, which never decreases from call to call.
+
+        `pending_id` is the token just before it, if that may not have reached the list yet.
+        """
+        if self._counts_output or self._notes_repeats:
+            self._count(self._tokens(self._counted, position, pending_id))
+        added = self._added(position)
+        return Adjustment(
+            repeated_ids=np.array(self._seen_in_order, np.int64),
+            repetition_penalty=self._rules.repetition_penalty or 1.0,
+            added_ids=np.fromiter(added, np.int64, len(added)),
+            added=np.fromiter(added.values(), np.float32, len(added)),
+            allowed=self._allowed(position, pending_id),
+        )
+
+    def _tokens(self, start: int, stop: int, pending_id: int | None) -> list[int]:
+        if pending_id is None or start == stop:
+            return self._token_ids[start:stop]
+        return [*self._token_ids[start : stop - 1], pending_id]
+
+    def _count(self, fresh: list[int]) -> None:
+        if self._counts_output:
+            self._output_counts.update(fresh[max(self._prompt_tokens - self._counted, 0) :])
+        if self._notes_repeats:
+            unseen = set(fresh) - self._seen
+            self._seen |= unseen
+            self._seen_in_order.extend(unseen)
+        self._counted += len(fresh)
+
+    def _added(self, position: int) -> dict[int, float]:
+        rules, added = self._rules, self._bias.copy()
+        presence, frequency = rules.presence_penalty, rules.frequency_penalty
+        for token_id, count in self._output_counts.items():
+            added[token_id] = added.get(token_id, 0.0) - presence - count * frequency
+        if position - self._prompt_tokens < rules.min_tokens:
+            added.update(dict.fromkeys(self._stop_ids, -np.inf))
+        return added
+
+    def _allowed(self, position: int, pending_id: int | None) -> NDArray[np.int32] | None:
+        if self.matcher is None:
+            return None
+        self.matcher.consume(self._tokens(self._matched, position, pending_id))
+        self._matched = position
+        allowed = self.matcher.allowed()
+        if error := self.matcher.error():
+            self.errors[position] = error
+            return None
+        return allowed

@@ -1,0 +1,68 @@
+"""Compiles grammars on a thread of their own, so that no step waits for one."""
+
+import functools
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotstage.core.steering import Matcher
+from hotstage.engine.checkpoint import Checkpoint
+
+if TYPE_CHECKING:  # Only a worker that is sent a grammar needs llguidance.
+    from llguidance import LLMatcher, LLTokenizer
+
+KEPT_GRAMMARS = 64
+
+
+class Grammars:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="grammar")
+        self._compiled = functools.lru_cache(KEPT_GRAMMARS)(self._compile)
+
+    def match(self, grammar: str, output_ids: list[int]) -> Future[Matcher]:
+        """A matcher that has consumed the output so far."""
+        return self._thread.submit(self._match, grammar, output_ids)
+
+    @functools.cached_property
+    def vocabulary(self) -> "LLTokenizer":
+        """Building it holds the GIL, for about 0.4 s with 50,000 tokens."""
+        from llguidance import LLTokenizer
+
+        checkpoint = self._checkpoint
+        return LLTokenizer(
+            (checkpoint.folder / "tokenizer.json").read_text(encoding="utf-8"),
+            n_vocab=checkpoint.architecture.vocabulary,
+            eos_token=list(checkpoint.eos_ids) or None,
+        )
+
+    def _match(self, grammar: str, output_ids: list[int]) -> Matcher:
+        vocabulary = self._checkpoint.architecture.vocabulary
+        matcher = _Matcher(self._compiled(grammar).deep_copy(), words=-(-vocabulary // 32))
+        matcher.consume(output_ids)
+        return matcher
+
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)  # Or they would quote the answer.
+        matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # The first mask is the slowest, and copies inherit its work.
+        return matcher
+
+
+class _Matcher:
+    def __init__(self, matcher: "LLMatcher", words: int) -> None:
+        self._matcher = matcher
+        self._words = words
+
+    def consume(self, token_ids: list[int]) -> None:
+        self._matcher.consume_tokens(token_ids)
+
+    def allowed(self) -> NDArray[np.int32]:
+        return np.frombuffer(self._matcher.compute_bitmask(), np.int32, self._words)
+
+    def error(self) -> str:
+        return self._matcher.get_error().partition("\n")[0]
