@@ -1,6 +1,4 @@
 import json
-import os
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,7 +9,7 @@ from hotstage.launch import hub
 from hotstage.launch.prepare import fetch_weights
 from hotstage.policy.types import Model
 from tests.support.models import save_tiny_model
-from tests.support.needs import lacking
+from tests.support.needs import data_file, lacking
 
 settings.register_profile(
     "seeded",
@@ -43,8 +41,5 @@ def smollm():
 @pytest.fixture(scope="session")
 def mt_bench():
     """Twenty first turns, from all eight categories."""
-    folder = os.environ.get("HOTSTAGE_TEST_DATA")
-    if not folder:
-        lacking("HOTSTAGE_TEST_DATA, a folder that holds prompts/mt_bench_question.jsonl")
-    lines = Path(folder, "prompts/mt_bench_question.jsonl").read_text().splitlines()
+    lines = data_file("prompts/mt_bench_question.jsonl").read_text().splitlines()
     return [json.loads(line)["turns"][0] for line in lines[::4]]

@@ -81,14 +81,21 @@ class LocalCluster:
 
 
 @contextlib.asynccontextmanager
-async def local_cluster(checkpoint, wrap=lambda engine: engine, kv_blocks=128, **options):
+async def local_cluster(
+    checkpoint,
+    wrap=lambda engine: engine,
+    kv_blocks=128,
+    amend=lambda settings: settings,
+    encode=None,
+    **options,
+):
     """Ends with a leak audit."""
     model = str(checkpoint.folder)
     options = {"placement": "split"} | options
     settings = prepare(Options(model=model, port=0, grpc_port=0, device="cpu", **options))
-    cluster = LocalCluster(replace(settings, served_name="tiny"))
+    cluster = LocalCluster(amend(replace(settings, served_name="tiny")))
     async with cluster.http, cluster.channel, contextlib.AsyncExitStack() as stack:
-        await stack.enter_async_context(open_front_ends(cluster.router))
+        await stack.enter_async_context(open_front_ends(cluster.router, encode))
         for role, pool in settings.pools.items():
             engine = load_engine(checkpoint, replace(pool.engine, kv_blocks=kv_blocks, threads=1))
             engine = cluster.engines[role] = GatedEngine(wrap(engine))

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -18,3 +19,10 @@ def program(name):
 
 def module(name):
     return importlib.util.find_spec(name) or lacking(f"the package {name}")
+
+
+def data_file(name):
+    folder = os.environ.get("HOTSTAGE_TEST_DATA")
+    if not (folder and Path(folder, name).is_file()):
+        lacking(f"HOTSTAGE_TEST_DATA, a folder that holds {name}")
+    return Path(folder, name)
