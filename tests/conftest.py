@@ -3,6 +3,7 @@ import json
 import pytest
 from hypothesis import HealthCheck, settings
 
+import tests.support.interpreter  # noqa: F401
 from hotstage.engine.checkpoint import open_checkpoint
 from hotstage.errors import SetupError
 from hotstage.launch import hub

@@ -23,6 +23,7 @@ from hotstage.engine.cpu.backend import CpuBackend
 from hotstage.engine.cpu.target import INSTRUCTION_SET
 from hotstage.engine.cpu.workspace import Kind
 from hotstage.engine.engine import ModelEngine
+from hotstage.engine.group import Group
 from hotstage.engine.interface import DTYPE_BYTES, EngineSettings
 from hotstage.engine.weights import Weights
 from hotstage.launch import hub
@@ -51,7 +52,7 @@ class Contestant:
             kv_blocks=max(BATCH_SIZES) * TABLE_BLOCKS,
             max_context=CONTEXT + 1,
         )
-        self._backend = CpuBackend(checkpoint, Weights(checkpoint, settings.dtype), settings)
+        self._backend = CpuBackend(checkpoint, Weights(checkpoint, settings), settings, Group())
         self.engine = ModelEngine(checkpoint.architecture, self._backend)
         self._prompt_ids = prompt_ids
         self.prefill_seconds()

@@ -5,8 +5,8 @@ seconds and hundreds of megabytes each. Tests compare this reading with theirs.
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -33,6 +33,19 @@ class Architecture:
     def kv_numbers(self) -> int:
         """In one token's keys and values, in one layer."""
         return 2 * self.kv_heads * self.head_dim
+
+    def divides_by(self, ranks: int) -> bool:
+        return self.kv_heads % ranks == 0 and self.intermediate % ranks == 0
+
+    def share(self, ranks: int) -> Self:
+        """What each of so many ranks computes: a narrower model, whose outputs are summed."""
+        assert self.divides_by(ranks)
+        return replace(
+            self,
+            heads=self.heads // ranks,
+            kv_heads=self.kv_heads // ranks,
+            intermediate=self.intermediate // ranks,
+        )
 
 
 def read_architecture(config: dict[str, Any], model: str) -> Architecture:

@@ -28,6 +28,7 @@ class EngineSettings:
     kv_blocks: int
     max_context: int
     ranks: int = 1  # Processes that share each layer between them: the tensor-parallel degree.
+    meeting_place: str = ""  # A private folder where one worker's ranks find each other.
     products: ProductsName = "exact"
 
 

@@ -1,24 +1,65 @@
-"""Puts an engine together."""
+"""Puts an engine together.
+
+Most imports are inside the functions, so that only a process that runs a model pays for torch,
+and only for the compiler that its back end uses.
+"""
+
+from typing import TYPE_CHECKING
 
 from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.engine import ModelEngine
-from hotstage.engine.interface import Backend, EngineSettings
+from hotstage.engine.interface import Backend, Engine, EngineSettings
+from hotstage.engine.model import describe, layer_ops
+
+if TYPE_CHECKING:
+    from hotstage.engine.group import Group
 
 
-def load_backend(checkpoint: Checkpoint, settings: EngineSettings) -> Backend:
-    # Imported here, so that only a process that runs a model pays for torch or the compiler.
+def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
+    """With several ranks, each of the others must be running `run_follower`."""
+    own, whole = load_backends(checkpoint, settings)
+    if settings.backend != "cuda":
+        return ModelEngine(checkpoint.architecture, whole)
+
+    from hotstage.engine.cuda.backend import CudaBackend
+    from hotstage.engine.cuda.engine import CudaEngine
+
+    assert isinstance(own, CudaBackend)
+    return CudaEngine(checkpoint.architecture, whole, own)
+
+
+def load_backends(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Backend, Backend]:
+    """The first rank's back end, and the one that runs the whole model. With one rank, the same."""
+    from hotstage.engine.ranks import Leader, meet_followers
+
+    group, followers = meet_followers(settings)
+    own = _load_share(checkpoint, settings, group)
+    if not followers:
+        return own, own
+    return own, Leader(own, followers, layer_ops(describe(checkpoint.architecture)))
+
+
+def run_follower(checkpoint: Checkpoint, settings: EngineSettings, rank: int) -> None:
+    from hotstage.engine.ranks import follow, meet_leader
+
+    group, leader = meet_leader(settings, rank)
+    follow(leader, _load_share(checkpoint, settings, group))
+
+
+def _load_share(checkpoint: Checkpoint, settings: EngineSettings, group: "Group") -> Backend:
     from hotstage.engine.weights import Weights
 
-    weights = Weights(checkpoint, settings.dtype)
-    if settings.backend == "cpu":
-        from hotstage.engine.cpu.backend import CpuBackend
+    weights = Weights(checkpoint, settings, group.rank)
+    match settings.backend:
+        case "cpu":
+            from hotstage.engine.cpu.backend import CpuBackend
 
-        return CpuBackend(checkpoint, weights, settings)
+            return CpuBackend(checkpoint, weights, settings, group)
+        case "cuda":
+            from hotstage.engine.cuda.backend import CudaBackend
 
-    from hotstage.engine.reference import ReferenceBackend
+            return CudaBackend(checkpoint, weights, settings, group)
+        case "reference":
+            from hotstage.engine.reference import ReferenceBackend
 
-    return ReferenceBackend(checkpoint, weights, settings)
-
-
-def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> ModelEngine:
-    return ModelEngine(checkpoint.architecture, load_backend(checkpoint, settings))
+            return ReferenceBackend(checkpoint, weights, settings, group)

@@ -67,7 +67,7 @@ class Gate:
 
 @dataclass(frozen=True, slots=True)
 class ProjectBack:
-    """hidden += operand @ matrix"""
+    """hidden += operand @ matrix, summed over a tensor-parallel worker's ranks"""
 
     matrix: Weight
 
@@ -110,6 +110,11 @@ def _describe_layer(model: Architecture, layer: int) -> list[Op]:
         Gate(),
         ProjectBack(weight("mlp.down_proj", model.hidden, model.intermediate)),
     ]
+
+
+def layer_ops(ops: list[Op]) -> range:
+    """All that comes before the output head."""
+    return range(ops.index(KeepSampled()))
 
 
 def kv_stored_at(ops: list[Op], ranks: int) -> list[int]:

@@ -15,6 +15,7 @@ from hotstage.core.blocks import BLOCK_TOKENS, blocks_for
 from hotstage.engine import model
 from hotstage.engine.batch import Batch
 from hotstage.engine.checkpoint import Checkpoint
+from hotstage.engine.group import Group
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.pool import create_pool
 from hotstage.engine.weights import Weights
@@ -23,26 +24,23 @@ from hotstage.engine.weights import Weights
 class ReferenceBackend:
     exact = False
 
-    def __init__(self, checkpoint: Checkpoint, weights: Weights, settings: EngineSettings) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, weights: Weights, settings: EngineSettings, group: Group
+    ) -> None:
         torch.set_num_threads(settings.threads)
-        self._shape = shape = checkpoint.architecture
-        self.ranks = settings.ranks
+        self._shape = shape = checkpoint.architecture.share(settings.ranks)
+        self._group = group
         self._device = torch.device(settings.device)
         self._ops = model.describe(shape)
-        self._weights = {
-            weight: weights.read(weight).to(self._device) for weight in model.all_weights(shape)
-        }
-        self._rope = torch.from_numpy(model.rope_table(shape, settings.max_context))
-        self._rope = self._rope.to(self._device, weights.dtype)
+        self._weights = {weight: weights.read(weight) for weight in model.all_weights(shape)}
+        rope = torch.from_numpy(model.rope_table(shape, settings.max_context))
+        self._rope = rope.to(self._device, weights.dtype)
         self.kv, self._pool = create_pool(shape, settings, checkpoint.identity())
         self.fingerprint = f"{self.kv.layout.contents}, {self._device.type}"
+        self.ranks = settings.ranks
 
     def begin(self, batch: Batch) -> None:
         self._batch = batch
-        self._positions = self._on_device(batch.positions)
-        self._tables = self._on_device(batch.tables)
-        table_entries = self._on_device(batch.table_starts) + self._positions // BLOCK_TOKENS
-        self._row_blocks = self._tables[table_entries]
 
     @torch.inference_mode()
     def run(self, ops: range) -> None:
@@ -55,57 +53,74 @@ class ReferenceBackend:
     def _apply(self, op: model.Op) -> None:
         match op:
             case model.Embed(table):
-                self._hidden = self._weights[table][self._on_device(self._batch.token_ids)]
+                self._hidden = self._weights[table][self._batch.token_ids]
             case model.Norm(scale):
-                self._operand = self._normalized(self._hidden) * self._weights[scale]
+                self._operand = norm(self._hidden, self._weights[scale], self._shape.norm_epsilon)
             case model.Project(matrices):
                 products = [self._operand @ self._weights[matrix].T for matrix in matrices]
                 self._product = torch.cat(products, dim=1)
             case model.StoreKV(layer):
-                self._store_kv(self._pool[layer])
+                self._queries = store_kv(self._product, self._pool[layer], self._rope, self._batch)
             case model.Attend(layer):
-                spans = pairwise(self._batch.span_starts.tolist())
-                self._operand = torch.cat([self._attend(self._pool[layer], *s) for s in spans])
+                window = len(self._rope)
+                self._operand = attend(self._queries, self._pool[layer], self._batch, window)
             case model.Gate():
-                gate, up = self._product.chunk(2, dim=1)
-                self._operand = functional.silu(gate) * up
+                self._operand = gate(self._product)
             case model.ProjectBack(matrix):
-                self._hidden = self._hidden + self._operand @ self._weights[matrix].T
+                with self._group.summing(self._hidden):
+                    self._hidden += self._operand @ self._weights[matrix].T
             case model.KeepSampled():
-                self._hidden = self._hidden[self._on_device(self._batch.sampled_rows)]
+                self._hidden = self._hidden[self._batch.sampled_rows]
 
-    def _normalized(self, hidden: Tensor) -> Tensor:
-        mean_square = hidden.float().square().mean(dim=1, keepdim=True)
-        return (hidden * torch.rsqrt(mean_square + self._shape.norm_epsilon)).to(hidden.dtype)
 
-    def _store_kv(self, pool: Tensor) -> None:
-        shape = self._shape
-        heads = self._product.unflatten(1, (-1, shape.head_dim))
-        queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-        self._queries = self._rotated(queries)
-        slots = self._positions % BLOCK_TOKENS
-        pool[self._row_blocks, :, 0, slots] = self._rotated(keys)
-        pool[self._row_blocks, :, 1, slots] = values
+def norm(hidden: Tensor, scale: Tensor, epsilon: float) -> Tensor:
+    mean_square = hidden.float().square().mean(dim=1, keepdim=True)
+    return (hidden * torch.rsqrt(mean_square + epsilon)).to(hidden.dtype) * scale
 
-    def _rotated(self, heads: Tensor) -> Tensor:
-        """heads: [rows, heads, head_dim]"""
-        cos, sin = self._rope[self._positions].unsqueeze(1).chunk(2, dim=2)
-        left, right = heads.chunk(2, dim=2)
-        return torch.cat([left * cos - right * sin, right * cos + left * sin], dim=2)
 
-    def _attend(self, pool: Tensor, first_row: int, end_row: int) -> Tensor:
-        """One span's attention: [its rows, heads * head_dim]."""
-        context = int(self._batch.positions[end_row - 1]) + 1
-        table = self._tables[self._batch.table_starts[first_row] :][: blocks_for(context)]
+def gate(product: Tensor) -> Tensor:
+    gates, values = product.chunk(2, dim=1)
+    return functional.silu(gates) * values
+
+
+def store_kv(product: Tensor, pool: Tensor, rope: Tensor, batch: Batch) -> Tensor:
+    """Returns the rotated queries: [rows, heads, head_dim].
+
+    product: [rows, (heads + 2 * kv_heads) * head_dim]
+    pool:    [pool_blocks, kv_heads, key or value, block_tokens, head_dim]
+    """
+    kv_heads, head_dim = pool.shape[1], pool.shape[-1]
+    heads = product.unflatten(1, (-1, head_dim))
+    queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+    entries, slots = np.divmod(batch.positions, BLOCK_TOKENS)
+    blocks, angles = batch.tables[batch.table_starts + entries], rope[batch.positions]
+    pool[blocks, :, 0, slots] = _rotated(keys, angles)
+    pool[blocks, :, 1, slots] = values
+    return _rotated(queries, angles)
+
+
+def _rotated(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles.unsqueeze(1).chunk(2, dim=2)
+    left, right = heads.chunk(2, dim=2)
+    return torch.cat([left * cos - right * sin, right * cos + left * sin], dim=2)
+
+
+def attend(queries: Tensor, pool: Tensor, batch: Batch, window: int) -> Tensor:
+    """[rows, heads * head_dim]. A token sees `window` tokens, itself included."""
+    spans = []
+    for first_row, end_row in pairwise(batch.span_starts.tolist()):
+        context = int(batch.positions[end_row - 1]) + 1
+        table = batch.tables[batch.table_starts[first_row] :][: blocks_for(context)]
         # Each: [kv_heads, context, head_dim]
         keys, values = pool[table].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :context]
-        queries = self._queries[first_row:end_row].transpose(0, 1)
-        key_positions = torch.arange(context, device=self._device)
-        visible = key_positions <= self._positions[first_row:end_row, None]
+        positions = torch.arange(context, device=pool.device)
+        distances = positions[first_row - end_row :, None] - positions
         attended = functional.scaled_dot_product_attention(
-            queries, keys, values, attn_mask=visible, enable_gqa=True
+            queries[first_row:end_row].transpose(0, 1),
+            keys,
+            values,
+            attn_mask=(distances >= 0) & (distances < window),
+            enable_gqa=True,
         )
-        return attended.transpose(0, 1).flatten(1)
-
-    def _on_device(self, indices: NDArray[np.int64]) -> Tensor:
-        return torch.from_numpy(indices).to(self._device)
+        spans.append(attended.transpose(0, 1).flatten(1))
+    return torch.cat(spans)

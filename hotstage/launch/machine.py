@@ -10,18 +10,24 @@ import psutil
 CGROUP = Path("/sys/fs/cgroup")
 
 
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    memory_bytes: int  # Free now.
+    generation: int  # The major number of its compute capability.
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Machine:
     cores: int
     memory_bytes: int  # Free now, or the container's limit if that is less.
-    gpu_memory_bytes: tuple[int, ...] = ()  # Free on each GPU.
+    gpus: tuple[Gpu, ...] = ()
 
 
 def survey(look_for_gpus: bool) -> Machine:
     return Machine(
         cores=usable_cores(),
         memory_bytes=usable_memory(),
-        gpu_memory_bytes=_gpu_memory() if look_for_gpus else (),
+        gpus=_gpus() if look_for_gpus else (),
     )
 
 
@@ -50,13 +56,14 @@ def _numbers(path: Path) -> list[int]:
     return [int(word) for word in words if word.isdigit()]
 
 
-def _gpu_memory() -> tuple[int, ...]:
+def _gpus() -> tuple[Gpu, ...]:
     if shutil.which("nvidia-smi") is None:
         return ()  # Spares a machine with no GPU the seconds that torch takes to import.
     import torch
 
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     # Read through NVML, since asking CUDA would leave a context of the launcher's on each card.
     return tuple(
-        torch.cuda.get_device_properties(gpu).total_memory - torch.cuda.device_memory_used(gpu)
-        for gpu in range(torch.cuda.device_count())
+        Gpu(card.total_memory - torch.cuda.device_memory_used(index), generation=card.major)
+        for index, card in enumerate(cards)
     )

@@ -13,10 +13,10 @@ from hotstage.core.step import Span
 from hotstage.engine.batch import flatten
 from hotstage.engine.checkpoint import open_checkpoint
 from hotstage.engine.cpu.matmul import project
-from hotstage.engine.load import load_backend
+from hotstage.engine.load import load_backends
 from tests.support.models import engine_settings
 
-backend = load_backend(open_checkpoint(Path(sys.argv[1]), "any"), engine_settings())
+backend, _ = load_backends(open_checkpoint(Path(sys.argv[1]), "any"), engine_settings())
 backend.begin(flatten([Span(start=0, token_ids=[0], blocks=[0], sampling=None)], []))
 signature = tuple(map(numba.typeof, (backend._work, backend.program[0], 1, 0, 1)))
 project.compile(signature)

@@ -9,7 +9,7 @@ from hotstage.core.blocks import blocks_for
 from hotstage.core.step import Span
 from hotstage.engine.batch import flatten
 from hotstage.engine.interface import EngineSettings
-from hotstage.engine.load import load_backend
+from hotstage.engine.load import load_backends
 from hotstage.engine.model import describe
 from hotstage.protos.worker_pb2 import Sampling
 
@@ -31,6 +31,12 @@ TINY = {
     "initializer_range": 0.15,
     "bos_token_id": BOS,
     "eos_token_id": [EOS, SECOND_EOS],
+}
+FOUR_KV_HEADS = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 12,
+    "intermediate_size": 100,
 }
 
 
@@ -68,7 +74,7 @@ class Scorer:
     """The logits after every token of a text, from one of our back ends."""
 
     def __init__(self, checkpoint, **settings):
-        self.backend = load_backend(checkpoint, engine_settings(**settings))
+        _, self.backend = load_backends(checkpoint, engine_settings(**settings))
         self._ops = range(len(describe(checkpoint.architecture)))
 
     def __call__(self, token_ids):

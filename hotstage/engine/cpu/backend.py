@@ -16,6 +16,7 @@ from hotstage.engine.cpu import cache, interpreter, target
 from hotstage.engine.cpu.program import assemble, pack_weights
 from hotstage.engine.cpu.target import LANES, PANEL, TILE_ROWS
 from hotstage.engine.cpu.workspace import Kind, Numbers, Sizes, Workspace, aligned_zeros, padded
+from hotstage.engine.group import Group
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.weights import Weights
 from hotstage.kv_transfer.layout import KVLayout, KVMemory
@@ -25,9 +26,12 @@ from hotstage.kv_transfer.shm import SharedKV
 class CpuBackend:
     exact = True
 
-    def __init__(self, checkpoint: Checkpoint, weights: Weights, settings: EngineSettings) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, weights: Weights, settings: EngineSettings, group: Group
+    ) -> None:
         torch.set_num_threads(settings.threads)  # For packing.
-        self._shape = shape = checkpoint.architecture
+        self._shape = shape = checkpoint.architecture.share(settings.ranks)
+        self._group = group
         self.ranks = settings.ranks
         self._sizes = sizes = _sizes(shape)
         ops = model.describe(shape)
@@ -83,7 +87,18 @@ class CpuBackend:
         )
 
     def run(self, ops: range) -> None:
-        self.execute(self.program[ops.start : ops.stop])
+        program = self.program[ops.start : ops.stop]
+        if self.ranks == 1:
+            self.execute(program)
+            return
+        hidden = self._work.hidden[: len(self._work.positions) * self._sizes.hidden_stride]
+        done = 0
+        for index in np.flatnonzero(program["kind"] == Kind.PROJECT_BACK).tolist():
+            self.execute(program[done:index])
+            with self._group.summing(torch.from_numpy(hidden)):
+                self.execute(program[index : index + 1])
+            done = index + 1
+        self.execute(program[done:])
 
     def execute(self, program: NDArray[np.void]) -> None:
         # New counters each time: a helper may still be reading the last call's.

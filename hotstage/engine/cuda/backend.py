@@ -1,0 +1,148 @@
+"""Runs the model's operations as Triton kernels. Nothing here waits for the device, but `logits`.
+
+On the device `cpu` the same kernels run under Triton's interpreter, which is how tests check them.
+"""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import triton
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hotstage.core.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS, Span
+from hotstage.engine import model
+from hotstage.engine.batch import Batch, flatten
+from hotstage.engine.checkpoint import Checkpoint
+from hotstage.engine.cuda.graphs import GRAPH_ROWS, Graphs, padded_rows
+from hotstage.engine.cuda.inputs import InputBuffer
+from hotstage.engine.cuda.kernels import attention, rotary, rowwise
+from hotstage.engine.cuda.products import (
+    CublasProducts,
+    ExactProducts,
+    Products,
+    Timer,
+    device_seconds,
+)
+from hotstage.engine.group import Group
+from hotstage.engine.interface import EngineSettings
+from hotstage.engine.pool import create_pool
+from hotstage.engine.weights import Weights
+
+VERSION = xxhash.xxh3_64_hexdigest(
+    b"".join(source.read_bytes() for source in sorted(Path(__file__).parent.rglob("*.py")))
+)
+
+
+class CudaBackend:
+    def __init__(
+        self, checkpoint: Checkpoint, weights: Weights, settings: EngineSettings, group: Group
+    ) -> None:
+        self._shape = shape = checkpoint.architecture.share(settings.ranks)
+        self._group = group
+        self._ops = model.describe(shape)
+        self._layer_ops = model.layer_ops(self._ops)
+        device = torch.device(settings.device)
+        # An operation's matrices lie side by side, as one.
+        self._weights = {
+            named: torch.cat([weights.read(weight) for weight in named])
+            for named in dict.fromkeys(map(model.weights_of, self._ops))
+            if named
+        }
+        self._rope = torch.from_numpy(model.rope_table(shape, settings.max_context)).to(device)
+        self._buffer = InputBuffer(
+            group=shape.heads // shape.kv_heads,
+            window=settings.max_context,
+            max_context=settings.max_context,
+            device=device,
+        )
+        self.sampled_ids = torch.zeros(MAX_STEP_SAMPLES, dtype=torch.int32, device=device)
+        self.kv, self._pool = create_pool(shape, settings, checkpoint.identity())
+
+        self.ranks = settings.ranks
+        self.exact = settings.products == "exact"
+        self._products: Products = ExactProducts() if self.exact else CublasProducts()
+        self._graphs = Graphs()
+        hardware = torch.cuda.get_device_name(device) if self.kv.on_gpu else "interpreted"
+        self.fingerprint = (
+            f"{self.kv.layout.contents}, {hardware}, {settings.products} products, "
+            f"Triton {triton.__version__}, kernels {VERSION}"
+        )
+        if self.kv.on_gpu:
+            self.tune(device_seconds)
+            self.capture()
+
+    def tune(self, timer: Timer) -> None:
+        *inner, head = (op for op in self._ops if isinstance(op, model.Project | model.ProjectBack))
+        for matrix in map(self._weight_of, inner):
+            self._products.tune(matrix, matrix.dtype, MAX_STEP_TOKENS, timer)
+        self._products.tune(self._weight_of(head), torch.float32, MAX_STEP_SAMPLES, timer)
+
+    def capture(self) -> None:
+        """It writes to the pool. The largest comes first, so that the others fit its memory."""
+        batch = flatten([Span(start=0, token_ids=[0], blocks=[0], sampling=None)], [])
+        for rows in reversed(GRAPH_ROWS):
+            self._inputs = self._buffer.load(batch, rows)
+            self._graphs.capture(rows, partial(self._launch, self._layer_ops))
+
+    def begin(self, batch: Batch) -> None:
+        self._inputs = self._buffer.load(batch, padded_rows(len(batch.positions)))
+
+    @property
+    def has_graph(self) -> bool:
+        """For the batch that has begun. It is used only if all the layers are run at once."""
+        return len(self._inputs.token_ids) in self._graphs
+
+    def run(self, ops: range) -> None:
+        if self.has_graph and ops.start == 0 and ops.stop >= self._layer_ops.stop:
+            self._hidden = self._graphs.replay(len(self._inputs.token_ids))
+            ops = range(self._layer_ops.stop, ops.stop)
+        self._launch(ops)
+
+    def device_logits(self) -> Tensor:
+        return self._product
+
+    def logits(self) -> NDArray[np.float32]:
+        return self._product.cpu().numpy()
+
+    def _launch(self, ops: range) -> Tensor:
+        for index in ops:
+            self._apply(self._ops[index], is_head=index >= self._layer_ops.stop)
+        return self._hidden
+
+    def _apply(self, op: model.Op, *, is_head: bool) -> None:
+        inputs = self._inputs
+        match op:
+            case model.Embed():
+                table = self._weight_of(op)
+                self._hidden = rowwise.embed(table, inputs.token_ids, self.sampled_ids)
+                self._group.broadcast(self._hidden)  # Only the first rank has the samples.
+            case model.Norm():
+                scale, epsilon = self._weight_of(op), self._shape.norm_epsilon
+                self._operand = rowwise.norm(self._hidden, scale, epsilon)
+            case model.Project():
+                matrix = self._weight_of(op)
+                dtype = torch.float32 if is_head else matrix.dtype
+                self._product = matrix.new_empty(len(self._operand), len(matrix), dtype=dtype)
+                self._products.multiply(self._operand, matrix, self._product, adds=False)
+            case model.StoreKV(layer):
+                positions, pool = inputs.schedule.positions, self._pool[layer]
+                self._queries = rotary.store_kv(
+                    self._product, pool, self._rope, positions, inputs.blocks
+                )
+            case model.Attend(layer):
+                self._operand = attention.attend(self._queries, self._pool[layer], inputs.schedule)
+            case model.Gate():
+                self._operand = rowwise.gate(self._product)
+            case model.ProjectBack():
+                matrix = self._weight_of(op)
+                with self._group.summing(self._hidden):
+                    self._products.multiply(self._operand, matrix, self._hidden, adds=True)
+            case model.KeepSampled():
+                self._hidden = self._hidden.index_select(0, inputs.sampled_rows)
+
+    def _weight_of(self, op: model.Op) -> Tensor:
+        return self._weights[model.weights_of(op)]

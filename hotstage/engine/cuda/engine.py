@@ -1,0 +1,79 @@
+"""Keeps the GPU busy: one thread launches steps and never waits for them, another collects them.
+
+A step's sampled tokens stay on the device, where the next step reads them. So that step is
+launched in full while this one still runs.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from hotstage.core.step import MAX_STEP_SAMPLES, Sample, Step
+from hotstage.engine.architecture import Architecture
+from hotstage.engine.batch import flatten
+from hotstage.engine.cuda.backend import CudaBackend
+from hotstage.engine.cuda.sampling import Draws, Row, rows_of
+from hotstage.engine.interface import Backend
+from hotstage.engine.model import describe, kv_stored_at
+from hotstage.protos.worker_pb2 import Sampling
+
+ON_DEVICE = [Sample(~index) for index in range(MAX_STEP_SAMPLES)]  # As `embed` reads them.
+
+# A number of layers, and the event that follows their KV; one a layer at most. None ends them.
+Marks = SimpleQueue[tuple[int, Any] | None]
+
+
+class CudaEngine:
+    def __init__(self, model: Architecture, whole: Backend, own: CudaBackend) -> None:
+        """`whole` drives every rank, and `own` is this one's."""
+        self.kv = whole.kv
+        self.exact = whole.exact
+        self.fingerprint = whole.fingerprint
+        self._whole, self._own = whole, own
+        ops = describe(model)
+        self._op_count = len(ops)
+        self._kv_stored_at = kv_stored_at(ops, whole.ranks)
+        self._runtime = torch.get_device_module(own.sampled_ids.device)
+        self._launcher = ThreadPoolExecutor(max_workers=1, thread_name_prefix="launcher")
+        self._collector = ThreadPoolExecutor(max_workers=1, thread_name_prefix="collector")
+        # This compiles the sampler's kernels, which no request should wait for.
+        logits = own.sampled_ids.new_zeros(1, model.vocabulary, dtype=torch.float32)
+        self._draws = Draws(logits, [Row(Sampling(logprobs=1))], own.sampled_ids)
+
+    def submit(self, step: Step, on_layers: Callable[[int], None]) -> Future[list[Sample]]:
+        marks: Marks = SimpleQueue()
+        launched = self._launcher.submit(self._launch, step, marks)
+        launched.add_done_callback(lambda _: marks.put(None))
+        return self._collector.submit(_collect, launched, marks, on_layers)
+
+    def _launch(self, step: Step, marks: Marks) -> Draws:
+        self._whole.begin(flatten(step.spans, ON_DEVICE))
+        next_op = 0
+        # A graph cannot pause to report, and a step that fits one is over soon anyway.
+        if (stride := step.layers_per_report) and not self._own.has_graph:
+            for layers in range(stride, len(self._kv_stored_at) + 1, stride):
+                stop = self._kv_stored_at[layers - 1]
+                self._whole.run(range(next_op, stop))
+                stored = self._runtime.Event()
+                stored.record()
+                marks.put((layers, stored))
+                next_op = stop
+        self._whole.run(range(next_op, self._op_count))
+
+        # A grammar or a penalty needs the last token here. The device has this step to go on with.
+        previous = self._draws.wait() if any(span.awaits_token for span in step.spans) else []
+        rows = rows_of(step.spans, previous)
+        self._draws = Draws(self._own.device_logits(), rows, self._own.sampled_ids)
+        return self._draws
+
+
+def _collect(
+    launched: Future[Draws], marks: Marks, on_layers: Callable[[int], None]
+) -> list[Sample]:
+    for layers, stored in iter(marks.get, None):
+        stored.synchronize()
+        on_layers(layers)
+    return launched.result().wait()

@@ -1,0 +1,89 @@
+"""The ranks of one tensor-parallel worker, and what they compute together.
+
+A library's all-reduce adds in an order that depends on the tensor's size, and so on the batch.
+Here the library only moves the numbers, and they are added in the order of the ranks.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self
+
+import torch.distributed
+from torch import Tensor
+
+from hotstage.engine.interface import EngineSettings
+
+# torch.distributed's own functions would allow only one worker's group in a process.
+distributed: Any = torch._C._distributed_c10d
+
+PATIENCE = timedelta(minutes=10)  # Another rank may still be reading weights, or compiling.
+# Below this a sum is bound by latency, and takes one exchange. Above it, two smaller ones.
+SCATTER_FROM_BYTES = 1 << 20
+
+
+class Group:
+    def __init__(self, rank: int = 0, size: int = 1, exchange: Any = None) -> None:
+        self.rank = rank
+        self.size = size
+        self._exchange = exchange
+        # Goes around each exchange, so that a benchmark can time them.
+        self.stopwatch: Callable[[], contextlib.AbstractContextManager[object]]
+        self.stopwatch = contextlib.nullcontext
+
+    @classmethod
+    def join(cls, settings: EngineSettings, rank: int) -> Self:
+        """The ranks are on one host, so they meet in a folder and talk over loopback."""
+        size = settings.ranks
+        if size == 1:
+            return cls()
+        store = distributed.FileStore(str(Path(settings.meeting_place, "store")), size)
+        store.set_timeout(PATIENCE)
+        store.set(f"rank {rank}", "here")
+        store.wait([f"rank {other}" for other in range(size)])  # NCCL would not, until first used.
+        if settings.device == "cpu":
+            gloo = distributed.ProcessGroupGloo
+            options = gloo._Options()
+            options._devices, options._timeout = [gloo.create_device("127.0.0.1")], PATIENCE
+            return cls(rank, size, gloo(store, rank, size, options))
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        nccl = distributed.ProcessGroupNCCL
+        options = nccl.Options()
+        options._timeout = PATIENCE
+        return cls(rank, size, nccl(store, rank, size, options))
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """From the first rank."""
+        if self.size > 1:
+            with self.stopwatch():
+                self._exchange.broadcast([tensor], distributed.BroadcastOptions()).wait()
+
+    @contextlib.contextmanager
+    def summing(self, hidden: Tensor) -> Iterator[None]:
+        """Each rank adds its share to `hidden` within the block, and has all the shares after."""
+        if self.rank > 0:
+            hidden.zero_()  # What it held must count only once.
+        yield
+        if self.size > 1:
+            with self.stopwatch():
+                self._all_reduce(hidden.view(-1))
+
+    def _all_reduce(self, numbers: Tensor) -> None:
+        if numbers.nbytes < SCATTER_FROM_BYTES or len(numbers) % self.size:
+            shares = numbers.new_empty(self.size * len(numbers))
+            self._exchange._allgather_base(shares, numbers).wait()
+            self._add_up(shares, into=numbers)
+        else:  # Each rank adds up a slice.
+            shares, total = torch.empty_like(numbers), numbers.new_empty(len(numbers) // self.size)
+            options = distributed.AllToAllOptions()
+            self._exchange.alltoall_base(shares, numbers, [], [], options).wait()
+            self._add_up(shares, into=total)
+            self._exchange._allgather_base(numbers, total).wait()
+
+    def _add_up(self, shares: Tensor, into: Tensor) -> None:
+        first, second, *others = shares.view(self.size, -1)
+        torch.add(first, second, out=into)
+        for share in others:
+            into += share

@@ -1,0 +1,61 @@
+"""Every kernel compiles for real GPUs, as the engine launches it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hotstage.engine.cuda.products import STANDARD, TILES
+
+KERNELS = {
+    "_attend",
+    "_choose",
+    "_embed",
+    "_gate",
+    "_measure",
+    "_merge_parts",
+    "_multiply",
+    "_norm",
+    "_store_kv",
+}
+# sm_80's code also runs on the cards between the A100 and the H100, which have the least.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+MATRIX_INSTRUCTION = {80: "mma.sync", 90: "wgmma"}
+
+
+def compile_for(capability, dtype):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), dtype]
+    output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3])
+    kernels = json.loads(output)
+    assert {kernel["name"] for kernel in kernels} == KERNELS
+    assert all(kernel["target"].startswith(f"sm_{capability}") for kernel in kernels)
+    assert not [kernel for kernel in kernels if kernel["phase"] == "serving"]
+    return kernels
+
+
+def tile_of(kernel):
+    names = ("ROWS", "COLUMNS", "INNER", "num_warps", "num_stages")
+    return tuple(kernel["options"][name] for name in names) if "ROWS" in kernel["options"] else None
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_kernels_compile_at_start_up_fit_the_card_and_use_its_matrix_units(capability):
+    kernels = compile_for(capability, "bfloat16")
+    assert set(map(tile_of, kernels)) == {None, *TILES}
+    # A tile that does not fit a card is passed over there. The rest must fit.
+    for kernel in (kernel for kernel in kernels if tile_of(kernel) in (None, STANDARD)):
+        assert kernel["shared_bytes"] <= SHARED_BYTES[capability]
+        assert kernel["spilled_bytes"] <= 256
+        if kernel["name"] in ("_attend", "_multiply"):
+            assert {MATRIX_INSTRUCTION[capability], "cp.async"} <= set(kernel["instructions"])
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_float32_is_not_quietly_rounded_to_tf32(capability):
+    for kernel in compile_for(capability, "float32"):
+        assert "tf32" not in kernel["instructions"]
+        assert kernel["shared_bytes"] <= SHARED_BYTES[capability]

@@ -1,0 +1,105 @@
+"""A whole tiny model through the Triton kernels, under the real schedulers."""
+
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from transformers import LlamaForCausalLM
+
+from hotstage.core.step import Span, Step
+from hotstage.engine.batch import flatten
+from hotstage.engine.cuda import inputs, tasks
+from hotstage.engine.cuda.kernels import attention
+from hotstage.engine.load import load_backends, load_engine
+from hotstage.engine.model import describe
+from hotstage.protos.worker_pb2 import Sampling, SteeringRules
+from hotstage.router.request import Request
+from tests.support.crowds import cluster_of, random_sampling, serve, serve_alone
+from tests.support.models import engine_settings, logits_of
+
+CUDA = {"backend": "cuda", "kv_blocks": 32}
+
+
+@pytest.fixture(scope="module")
+def oracle(tiny):
+    return LlamaForCausalLM.from_pretrained(tiny.folder, dtype=torch.float32)
+
+
+def prompt_of(tokens, seed=0):
+    return random.Random(seed).choices(range(256), k=tokens)
+
+
+@pytest.mark.parametrize("products", ["exact", "cublas"])
+def test_greedy_generation_equals_transformers(tiny, oracle, products):
+    prompt = prompt_of(21)
+    expected = oracle.generate(torch.tensor([prompt]), max_new_tokens=6, eos_token_id=None)
+    cluster = cluster_of(tiny, "split", 16, dtype="float32", products=products, **CUDA)
+    caller = cluster.submit(prompt, max_tokens=6, sampling=Sampling(logprobs=0))
+    cluster.run_until_idle()
+
+    assert caller.token_ids == expected[0, 21:].tolist()
+    logprobs = logits_of(oracle, expected[0, :-1].tolist())[20:].log_softmax(1).max(1).values
+    assert [token.logprob for token in caller.tokens] == pytest.approx(logprobs, abs=1e-4)
+    assert cluster.router.transfers.total() == 1
+    assert all(w.identity.exact == (products == "exact") for w in cluster.router.workers.values())
+    assert any(s.pending_sample is not None for t in cluster.decode[0].steps for s in t.spans)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_crowd_split_and_chunked_gets_the_bits_that_each_gets_alone(tiny, dtype, monkeypatch):
+    for module in (tasks, attention):  # So that short contexts have several segments too.
+        monkeypatch.setattr(module, "SEGMENT_TOKENS", 64)
+    rng = random.Random(1)
+    requests = [
+        {"prompt_ids": prompt_of(length, length), "max_tokens": 3, "sampling": random_sampling(rng)}
+        for length in (135, 63, 5)
+    ]
+    crowded = serve(cluster_of(tiny, "split", 67, dtype=dtype, **CUDA), requests)
+    assert crowded == serve_alone(tiny, requests, dtype=dtype, **CUDA)
+
+
+def test_a_token_gets_the_same_bits_in_a_prompt_as_in_a_decode(tiny):
+    """As it must, for a request that is preempted and computed again."""
+    backend, _ = load_backends(tiny, engine_settings(dtype="float32", **CUDA))
+    prompt, blocks = prompt_of(tasks.SEGMENT_TOKENS + 9), list(range(32))
+
+    def logits_after(start):
+        span = Span(start=start, token_ids=prompt[start:], blocks=blocks, sampling=Sampling())
+        backend.begin(flatten([span], []))
+        backend.run(range(len(describe(tiny.architecture))))
+        return backend.logits()
+
+    assert np.array_equal(logits_after(0), logits_after(len(prompt) - 1))
+
+
+def test_penalties_and_a_scored_prompt_come_out_as_on_the_cpu(tiny, monkeypatch):
+    rules = SteeringRules(repetition_penalty=3.0, frequency_penalty=2.0)
+    monkeypatch.setattr("hotstage.sim.cluster.Request", partial(Request, steering=rules))
+
+    def answer(**engine):
+        cluster = cluster_of(tiny, "colocated", 8, dtype="float32", **engine)
+        sampling = Sampling(temperature=1, top_p=0.9, seed=3, logprobs=0)
+        caller = cluster.submit(prompt_of(11), max_tokens=5, sampling=sampling, prompt_logprobs=1)
+        cluster.run_until_idle()
+        assert any(span.awaits_token for step in cluster.decode[0].steps for span in step.spans)
+        return caller.token_ids, [score.logprob for score in caller.tokens[0].prompt]
+
+    (token_ids, scores), (expected_ids, expected_scores) = answer(**CUDA), answer()
+    assert token_ids == expected_ids
+    assert len(scores) == 10
+    assert scores == pytest.approx(expected_scores, abs=1e-4)
+
+
+def test_layers_are_reported_in_order_and_a_failed_launch_reaches_the_caller(tiny, monkeypatch):
+    engine, reports = load_engine(tiny, engine_settings(**CUDA)), []
+    step = Step(
+        spans=[Span(start=0, token_ids=[1, 2], blocks=[0], sampling=None)], layers_per_report=1
+    )
+    assert engine.submit(step, reports.append).result() == []
+    assert reports == [1, 2, 3]
+
+    monkeypatch.setattr(inputs, "plan_tasks", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        engine.submit(step, reports.append).result()

@@ -1,0 +1,107 @@
+"""Workers whose ranks are real processes, joined by gloo."""
+
+import contextlib
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from hotstage.bench.gpu.processes import followers
+from hotstage.core.step import Span
+from hotstage.engine import group
+from hotstage.engine.batch import flatten
+from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.engine.engine import ModelEngine
+from hotstage.engine.load import load_backends, load_engine
+from hotstage.engine.model import describe
+from hotstage.policy.types import Batching
+from hotstage.protos.worker_pb2 import Sampling
+from hotstage.sim.cluster import SimCluster
+from tests.support.crowds import random_requests, serve
+from tests.support.models import FOUR_KV_HEADS, engine_settings, save_tiny_model
+from tests.support.needs import module
+from tests.support.scenarios import lanes
+
+SET_UPS = [(2, 1), (1, 2), (4, 2)]
+PROMPT = random.Random(0).choices(range(256), k=41)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("four-kv-heads")
+    save_tiny_model(folder, **FOUR_KV_HEADS)
+    return open_checkpoint(folder, "tiny")
+
+
+@contextlib.contextmanager
+def sharded(model, ranks, load=lambda *arguments: load_backends(*arguments)[1], **settings):
+    with followers(model, engine_settings(dtype="float32", ranks=ranks, **settings)) as settings:
+        yield load(model, settings)
+
+
+@pytest.fixture(scope="module")
+def backends(model):
+    """By degree."""
+    with contextlib.ExitStack() as stack:
+        yield {ranks: stack.enter_context(sharded(model, ranks)) for ranks in (1, 2, 4)}
+
+
+def logits_after(model, backend, start, end, blocks):
+    span = Span(start=start, token_ids=PROMPT[start:end], blocks=blocks, sampling=Sampling())
+    backend.begin(flatten([span], []))
+    backend.run(range(len(describe(model.architecture))))
+    return backend.logits().copy()
+
+
+@pytest.mark.parametrize(("prefill", "decode"), SET_UPS)
+def test_logits_agree_with_one_process_across_a_hand_off(model, backends, prefill, decode):
+    holder, receiver, alone = backends[prefill], backends[decode], backends[1]
+    expected = [logits_after(model, alone, *span, [7, 8, 9]) for span in [(0, 40), (40, 41)]]
+
+    first = logits_after(model, holder, 0, 40, [3, 1, 2])
+    assert holder.kv.layout == receiver.kv.layout
+    receiver.kv.write(slice(None), [5, 4, 6], holder.kv.read(slice(None), [3, 1, 2]))
+    second = logits_after(model, receiver, 40, 41, [5, 4, 6])
+    np.testing.assert_allclose([first, second], expected, atol=1e-4)
+    assert holder.fingerprint != receiver.fingerprint  # So /status will not promise equal bits.
+
+
+@pytest.mark.parametrize(("prefill", "decode"), SET_UPS)
+def test_each_set_up_is_exact_under_batching(model, backends, prefill, decode):
+    def cluster(chunk_tokens):
+        degrees = {"prefill": prefill, "decode": decode}
+        return SimCluster(
+            policy=lanes(Batching(max_batch_tokens=chunk_tokens)),
+            make_engine=lambda role: ModelEngine(model.architecture, backends[degrees[role]]),
+        )
+
+    requests = [request | {"max_tokens": 5} for request in random_requests(random.Random(2), 6)]
+    crowd = cluster(chunk_tokens=37)
+    assert serve(crowd, requests) == [serve(cluster(512), [request])[0] for request in requests]
+    assert crowd.router.transfers.total() == len(requests)
+
+
+def test_a_large_step_takes_the_two_stage_sum_and_gets_the_same_bits(model, backends):
+    backend, blocks = backends[4], [0, 1, 2]
+    copies = group.SCATTER_FROM_BYTES // (len(PROMPT) * model.architecture.hidden * 4) + 1
+    span = Span(start=0, token_ids=PROMPT, blocks=blocks, sampling=Sampling())
+    backend.begin(flatten([span] * copies, []))
+    backend.run(range(len(describe(model.architecture))))
+    crowded = backend.logits().copy()
+    assert (crowded == logits_after(model, backend, 0, len(PROMPT), blocks)).all()
+
+
+@pytest.mark.parametrize("backend", ["reference", "cuda"])
+def test_the_other_back_ends_share_their_layers_too(model, backend):
+    def answer(engine):
+        cluster = SimCluster(prefill=0, placement="colocated", make_engine=lambda role: engine)
+        caller = cluster.submit(PROMPT[:9], max_tokens=4, sampling=Sampling(logprobs=0))
+        cluster.run_until_idle()
+        return torch.tensor([(token.id, token.logprob) for token in caller.tokens])
+
+    if backend == "cuda":
+        module("triton")
+    with sharded(model, 2, load_engine, backend=backend) as engine, np.errstate(all="ignore"):
+        expected = answer(load_engine(model, engine_settings(dtype="float32")))
+        torch.testing.assert_close(answer(engine), expected, atol=1e-4, rtol=0)

@@ -1,0 +1,94 @@
+"""Runs the cuda engine with every launch turned into a compilation for a GPU that is not there.
+
+Arguments: the compute capability, and the dtype. It prints what was compiled, as JSON.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from hotstage.bench.gpu.shapes import random_model
+from hotstage.core.step import Span, Step
+from hotstage.engine.cuda.backend import CudaBackend
+from hotstage.engine.cuda.engine import CudaEngine
+from hotstage.engine.interface import EngineSettings
+from hotstage.engine.load import load_backends
+from hotstage.protos.worker_pb2 import Sampling
+
+capability, dtype = int(sys.argv[1]), sys.argv[2]
+compiled = {}
+
+
+class AbsentGpu:
+    def get_current_target(self):
+        return GPUTarget("cuda", capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_only(function, *arguments, grid, warmup, **options):
+    kernel = launch(function, *arguments, grid=grid, warmup=True, **options)
+    compiled.setdefault(kernel.hash, (kernel, options, phase))
+
+
+def describe(kernel, options, phase):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    return {
+        "name": kernel.name,
+        "options": options,
+        "phase": phase,
+        "target": re.search(r"\.target (\w+)", kernel.asm["ptx"])[1],
+        "shared_bytes": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "instructions": sorted(
+            set(re.findall(r"wgmma|mma\.sync|cp\.async|tf32", kernel.asm["ptx"]))
+        ),
+    }
+
+
+triton.runtime.driver.set_active(AbsentGpu())
+launch, JITFunction.run = JITFunction.run, compile_only
+
+# Llama 8B's heads. The products' kernel does not depend on the sizes that are cut down.
+model = random_model("8b")
+shape = replace(model.architecture, layers=1, hidden=512, intermediate=1024, vocabulary=8208)
+settings = EngineSettings(
+    backend="cuda", device="cpu", dtype=dtype, threads=1, kv_blocks=8, max_context=4096
+)
+backend, _ = load_backends(replace(model, architecture=shape), settings)
+assert isinstance(backend, CudaBackend)
+
+phase = "start-up"
+if dtype == "bfloat16":
+    backend.tune(timer=lambda work: 1.0)
+engine = CudaEngine(shape, backend, backend)
+
+
+def step(sequences, start, tokens, **sampling):
+    span = Span(
+        start=start, token_ids=[0] * tokens, blocks=[0] * 256, sampling=Sampling(**sampling)
+    )
+    engine.submit(Step(spans=[span] * sequences, layers_per_report=1), lambda layers: None).result()
+
+
+step(1, 0, 1)
+phase = "serving"
+for sequences, start, tokens in [(1, 999, 1), (16, 0, 1), (33, 300, 1), (1, 0, 2049), (3, 7, 201)]:
+    step(sequences, start, tokens, temperature=1, logprobs=sequences - 1)
+json.dump([describe(*entry) for entry in compiled.values()], sys.stdout)
