@@ -1,0 +1,1 @@
+"""Files and batches, kept in SQLite and a folder, or in Redis."""

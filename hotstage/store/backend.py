@@ -1,0 +1,66 @@
+"""The little that a database has to do. All that is known of files and batches is built on it.
+
+A back end holds tables of rows, sorted by key, and the contents of files.
+"""
+
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from typing import Protocol
+
+# Of the tables, their rows and each back end's layout. Every later release must open this one.
+FORMAT_VERSION = 1
+CHUNK_BYTES = 1 << 20
+TIMEOUT_S = 10.0
+
+Rows = Mapping[tuple[str, str], bytes | None]  # By table and key. None is no row.
+
+
+class StoreError(Exception):
+    """The store cannot be used. The message is one line: the cause, then the cure."""
+
+
+class LostContentError(StoreError):
+    def __init__(self, file_id: str) -> None:
+        super().__init__(f"The content of {file_id} is no longer in the store. Upload it again.")
+
+
+class Backend(Protocol):
+    async def prepare(self) -> None:
+        """Sets up an empty store, and refuses one of a later format."""
+
+    async def get(self, table: str, keys: list[str]) -> list[bytes | None]: ...
+
+    async def keys(
+        self, table: str, limit: int, *, after: str | None = None, descending: bool = False
+    ) -> list[str]: ...
+
+    async def commit(self, writes: Rows, *, expected: Rows) -> bool:
+        """Makes every write if the expected rows are as given, and otherwise none."""
+
+    async def drop(self, table: str) -> None: ...
+
+    async def write_content(self, file_id: str, chunks: AsyncIterable[bytes]) -> None: ...
+
+    def read_content(self, file_id: str) -> AsyncIterator[bytes]: ...
+
+    async def delete_content(self, file_id: str) -> None: ...
+
+    async def aclose(self) -> None: ...
+
+
+def check_version(version: int, place: str) -> None:
+    if version > FORMAT_VERSION:
+        raise StoreError(
+            f"The store at {place} has format {version}, from a later Hotstage; this one reads up "
+            f"to {FORMAT_VERSION}. Upgrade Hotstage, or use another store."
+        )
+
+
+async def rows_of(
+    backend: Backend, table: str, page: int, *, after: str | None = None, descending: bool = False
+) -> AsyncIterator[bytes]:
+    """Every row in order, with at most `page` of them in memory."""
+    while keys := await backend.keys(table, page, after=after, descending=descending):
+        for row in await backend.get(table, keys):
+            if row is not None:
+                yield row
+        after = keys[-1]

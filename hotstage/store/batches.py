@@ -1,0 +1,192 @@
+"""Each tenant's batches, and the results of those that are open.
+
+Every change is conditional on the batch's row being as it was read, and a result is written
+together with the count that includes it. So each line has one result, whoever crashes or races.
+"""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, replace
+
+from hotstage.store.backend import Backend, Rows, StoreError, rows_of
+from hotstage.store.files import Files, files_table, rows_for
+from hotstage.store.records import ENDED, Batch, Claim, File, decode, encode
+
+OPEN = "open"
+OUTPUT = "output"
+ERRORS = "errors"
+MAX_OPEN = 1024
+MAX_LINES = 50_000
+CLAIM_S = 10.0
+PAGE = 128
+RESULTS_PAGE = 32  # One result can be megabytes.
+MAX_TRIES = 100
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    line: int
+    is_error: bool
+    json: bytes
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Batches:
+    def __init__(self, backend: Backend, files: Files, clock: Callable[[], float]) -> None:
+        self._backend = backend
+        self._files = files
+        self._clock = clock
+
+    async def create(self, batch: Batch) -> bool:
+        """False if its input file has gone."""
+        table = files_table(batch.tenant)
+        (file,) = await self._backend.get(table, [batch.input_file_id])
+        claim = Claim(tenant=batch.tenant)
+        writes = {_address(batch): encode(batch), (OPEN, batch.id): encode(claim)}
+        expected = {(table, batch.input_file_id): file}
+        return file is not None and await self._backend.commit(writes, expected=expected)
+
+    async def get(self, tenant: str, batch_id: str) -> Batch | None:
+        (row,) = await self._backend.get(_table(tenant), [batch_id])
+        return decode(Batch, row) if row else None
+
+    async def of(self, tenant: str, after: str | None) -> AsyncIterator[Batch]:
+        """The newest first."""
+        async for row in rows_of(self._backend, _table(tenant), PAGE, after=after, descending=True):
+            yield decode(Batch, row)
+
+    async def open(self) -> list[Batch]:
+        ids = await self._backend.keys(OPEN, MAX_OPEN)
+        by_tenant: dict[str, list[str]] = {}
+        for batch_id, claim in zip(ids, await self._backend.get(OPEN, ids), strict=True):
+            if claim:
+                by_tenant.setdefault(decode(Claim, claim).tenant, []).append(batch_id)
+        batches = []
+        for tenant, its_ids in by_tenant.items():
+            rows = await self._backend.get(_table(tenant), its_ids)
+            batches += [decode(Batch, row) for row in rows if row]
+        return batches
+
+    async def inputs_in_use(self) -> set[str]:
+        return {batch.input_file_id for batch in await self.open()}
+
+    async def claim(self, batch: Batch, runner: str) -> bool:
+        """Takes or renews the batch, unless another runner has done so lately."""
+        (row,) = await self._backend.get(OPEN, [batch.id])
+        if row is None:
+            return False
+        claim, now = decode(Claim, row), self._clock()
+        if claim.runner != runner and now < claim.until:
+            return False
+        if now < claim.until - CLAIM_S / 2:
+            return True
+        renewed = encode(replace(claim, runner=runner, until=now + CLAIM_S))
+        address = (OPEN, batch.id)
+        return await self._backend.commit({address: renewed}, expected={address: row})
+
+    async def update(self, batch: Batch, change: Callable[[Batch], Batch]) -> Batch:
+        """Applies `change` to the batch as it is now."""
+        for _ in range(MAX_TRIES):
+            row = await self._row(batch)
+            changed = change(decode(Batch, row))
+            if await self._swap(row, changed, {}):
+                return changed
+        raise _contended(batch)
+
+    async def record(self, batch: Batch, results: Sequence[Result]) -> Batch:
+        """Keeps each result, unless its line has one or the batch takes no more."""
+        for _ in range(MAX_TRIES):
+            row = await self._row(batch)
+            batch = decode(Batch, row)
+            if batch.status not in ("in_progress", "cancelling"):
+                return batch
+            new = await self._unrecorded(batch, results)
+            counted = replace(
+                batch,
+                completed=batch.completed + sum(not result.is_error for result in new),
+                failed=batch.failed + sum(result.is_error for result in new),
+                input_tokens=batch.input_tokens + sum(result.input_tokens for result in new),
+                output_tokens=batch.output_tokens + sum(result.output_tokens for result in new),
+            )
+            writes = {_result_address(batch, result): result.json for result in new}
+            if await self._swap(row, counted, writes):
+                return counted
+        raise _contended(batch)
+
+    async def finished_lines(self, batch: Batch) -> set[int]:
+        lines: set[int] = set()
+        for kind in (OUTPUT, ERRORS):
+            lines.update(map(int, await self._backend.keys(f"{kind}/{batch.id}", MAX_LINES)))
+        return lines
+
+    async def conclude(self, batch: Batch) -> None:
+        """Turns the results into files and ends the batch, unless it changes meanwhile."""
+        row = await self._row(batch)
+        batch = decode(Batch, row)
+        if batch.status in ENDED:
+            return
+        output = await self._draft(batch, OUTPUT) if batch.completed else None
+        errors = await self._draft(batch, ERRORS) if batch.failed else None
+        ended = batch.moved_to(
+            "cancelled" if batch.status == "cancelling" else batch.ending,
+            self._clock(),
+            output_file_id=output and output.id,
+            error_file_id=errors and errors.id,
+        )
+        writes: dict[tuple[str, str], bytes | None] = {}
+        for file in filter(None, (output, errors)):
+            writes |= rows_for(file)
+        await self._swap(row, ended, writes)
+
+    async def tidy(self, ended: Batch) -> None:
+        for kind in (OUTPUT, ERRORS):
+            await self._backend.drop(f"{kind}/{ended.id}")
+        await self._backend.commit({(OPEN, ended.id): None}, expected={})
+
+    async def _row(self, batch: Batch) -> bytes:
+        (row,) = await self._backend.get(_table(batch.tenant), [batch.id])
+        if row is None:
+            raise StoreError(f"{batch.id} is no longer in the store. Create it again.")
+        return row
+
+    async def _swap(self, row: bytes, changed: Batch, others: Rows) -> bool:
+        address = _address(changed)
+        writes = {**others, address: encode(changed)}
+        return await self._backend.commit(writes, expected={address: row})
+
+    async def _unrecorded(self, batch: Batch, results: Sequence[Result]) -> list[Result]:
+        by_key = {_line_key(result.line): result for result in results}
+        for kind in (OUTPUT, ERRORS):
+            rows = await self._backend.get(f"{kind}/{batch.id}", list(by_key))
+            by_key = {key: by_key[key] for key, row in zip(by_key, rows, strict=True) if not row}
+        return list(by_key.values())
+
+    async def _draft(self, batch: Batch, kind: str) -> File:
+        rows = rows_of(self._backend, f"{kind}/{batch.id}", RESULTS_PAGE)
+        return await self._files.draft(
+            (row + b"\n" async for row in rows),
+            tenant=batch.tenant,
+            filename=f"{batch.id}_{kind}.jsonl",
+            purpose="batch_output",
+            lifetime_s=batch.output_lifetime_s,
+        )
+
+
+def _table(tenant: str) -> str:
+    return f"batches/{tenant}"
+
+
+def _address(batch: Batch) -> tuple[str, str]:
+    return _table(batch.tenant), batch.id
+
+
+def _result_address(batch: Batch, result: Result) -> tuple[str, str]:
+    return f"{ERRORS if result.is_error else OUTPUT}/{batch.id}", _line_key(result.line)
+
+
+def _line_key(line: int) -> str:
+    return f"{line:010d}"
+
+
+def _contended(batch: Batch) -> StoreError:
+    return StoreError(f"Other routers keep changing {batch.id}. Try again.")

@@ -1,0 +1,33 @@
+"""Opens the store that a policy asks for."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+from hotstage.store.backend import Backend
+from hotstage.store.batches import Batches
+from hotstage.store.files import Files
+from hotstage.store.redis import RedisBackend
+from hotstage.store.sqlite import SqliteBackend
+
+
+class Store:
+    def __init__(self, backend: Backend, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.files = Files(backend, clock)
+        self.batches = Batches(backend, self.files, clock)
+
+    async def sweep(self) -> None:
+        await self.files.sweep(self.batches.inputs_in_use)
+
+
+@contextlib.asynccontextmanager
+async def open_store(
+    redis_url: str | None, folder: Path, clock: Callable[[], float] = time.time
+) -> AsyncIterator[Store]:
+    """In Redis if there is a URL, and otherwise in the folder."""
+    backend: Backend = RedisBackend(redis_url) if redis_url else SqliteBackend(folder)
+    async with contextlib.aclosing(backend):
+        await backend.prepare()
+        yield Store(backend, clock)

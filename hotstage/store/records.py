@@ -1,0 +1,103 @@
+"""The stored format: each record is a row that holds its fields as a JSON object.
+
+    table             key                 row
+    files/TENANT      file id             File
+    batches/TENANT    batch id            Batch
+    open              batch id            Claim, until the batch has ended and been tidied
+    output/BATCH      line number         a line of the batch's output file
+    errors/BATCH      line number         a line of its error file
+    sweep             TIME/file id        the tenant of a file whose content may go then
+
+Any change here needs a new FORMAT_VERSION, and a way to bring every earlier store up to it.
+Times are in seconds since 1970.
+"""
+
+import secrets
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, TypeVar
+
+import orjson
+
+Status = Literal[
+    "validating",
+    "in_progress",
+    "finalizing",
+    "cancelling",
+    "completed",
+    "failed",
+    "expired",
+    "cancelled",
+]
+ENDED: tuple[Status, ...] = ("completed", "failed", "expired", "cancelled")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class File:
+    id: str
+    tenant: str
+    filename: str
+    purpose: str
+    size_bytes: int
+    created_at: int
+    expires_at: int | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Batch:
+    id: str
+    tenant: str
+    route: str
+    model: str  # Only a router that serves it runs the lines.
+    endpoint: str
+    input_file_id: str
+    completion_window: str
+    created_at: int
+    expires_at: int
+    metadata: dict[str, str] | None = None
+    output_lifetime_s: int | None = None
+
+    status: Status = "validating"
+    reached_at: dict[str, int] = field(default_factory=dict)  # By status.
+    ending: Status = "completed"  # What follows `finalizing`.
+    errors: list[dict[str, Any]] = field(default_factory=list)  # Why the whole batch failed.
+    total: int = 0
+    completed: int = 0
+    failed: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+
+    @property
+    def lines_left(self) -> int:
+        return self.total - self.completed - self.failed
+
+    def moved_to(self, status: Status, now: float, **changes: Any) -> Self:
+        reached_at = self.reached_at | {status: int(now)}
+        return replace(self, status=status, reached_at=reached_at, **changes)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Claim:
+    """Which router works on a batch. It spares the others the work; no result depends on it."""
+
+    tenant: str
+    runner: str | None = None
+    until: float = 0.0
+
+
+Record = TypeVar("Record", File, Batch, Claim)
+
+
+def encode(record: File | Batch | Claim) -> bytes:
+    return orjson.dumps(record)
+
+
+def decode(kind: type[Record], row: bytes) -> Record:
+    return kind(**orjson.loads(row))
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by age, so a list can go on after one that has since been deleted."""
+    return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(8)}"

@@ -1,0 +1,119 @@
+"""Rows and contents in Redis, under the prefix `hotstage:`.
+
+A table is a hash of its rows and a sorted set of their keys. A content is a hash of its chunks.
+"""
+
+import itertools
+from collections.abc import AsyncIterable, AsyncIterator
+from typing import Any
+
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.exceptions import RedisError
+
+from hotstage.policy.names import without_secrets
+from hotstage.store.backend import (
+    FORMAT_VERSION,
+    TIMEOUT_S,
+    LostContentError,
+    Rows,
+    StoreError,
+    check_version,
+)
+
+VERSION = "hotstage:version"
+ROWS = "hotstage:rows:"
+KEYS = "hotstage:keys:"
+CONTENT = "hotstage:content:"
+MAX_CONNECTIONS = 32
+
+# Each row takes two KEYS (its table's hash and set) and two ARGV (its key, and its value or '').
+# The last of ARGV is how many rows are conditions; the rest are writes.
+COMMIT = """
+local conditions = 2 * tonumber(ARGV[#ARGV])
+for i = 1, conditions, 2 do
+    if (redis.call('HGET', KEYS[i], ARGV[i]) or '') ~= ARGV[i + 1] then return 0 end
+end
+for i = conditions + 1, #KEYS, 2 do
+    if ARGV[i + 1] == '' then
+        redis.call('HDEL', KEYS[i], ARGV[i])
+        redis.call('ZREM', KEYS[i + 1], ARGV[i])
+    else
+        redis.call('HSET', KEYS[i], ARGV[i], ARGV[i + 1])
+        redis.call('ZADD', KEYS[i + 1], 0, ARGV[i])
+    end
+end
+return 1
+"""
+
+
+class RedisBackend:
+    def __init__(self, url: str) -> None:
+        self._place = without_secrets(url)
+        pool = BlockingConnectionPool.from_url(
+            url,
+            max_connections=MAX_CONNECTIONS,
+            timeout=TIMEOUT_S,
+            socket_timeout=TIMEOUT_S,
+            socket_connect_timeout=TIMEOUT_S,
+        )
+        self._redis = Redis.from_pool(pool)
+
+    async def prepare(self) -> None:
+        await self._call("SETNX", VERSION, FORMAT_VERSION)
+        check_version(int(await self._call("GET", VERSION)), self._place)
+
+    async def get(self, table: str, keys: list[str]) -> list[bytes | None]:
+        return list(await self._call("HMGET", ROWS + table, *keys)) if keys else []
+
+    async def keys(
+        self, table: str, limit: int, *, after: str | None = None, descending: bool = False
+    ) -> list[str]:
+        command, start, end = (
+            ("ZREVRANGEBYLEX", "+", "-") if descending else ("ZRANGEBYLEX", "-", "+")
+        )
+        if after is not None:
+            start = f"({after}"
+        keys = await self._call(command, KEYS + table, start, end, "LIMIT", 0, limit)
+        return [key.decode() for key in keys]
+
+    async def commit(self, writes: Rows, *, expected: Rows) -> bool:
+        names: list[str] = []
+        values: list[str | bytes] = []
+        for (table, key), value in itertools.chain(expected.items(), writes.items()):
+            names += [ROWS + table, KEYS + table]
+            values += [key, value or b""]
+        return bool(await self._call("EVAL", COMMIT, len(names), *names, *values, len(expected)))
+
+    async def drop(self, table: str) -> None:
+        await self._call("UNLINK", ROWS + table, KEYS + table)
+
+    async def write_content(self, file_id: str, chunks: AsyncIterable[bytes]) -> None:
+        count = 0
+        async for chunk in chunks:
+            await self._call("HSET", CONTENT + file_id, count, chunk)
+            count += 1
+        await self._call("HSET", CONTENT + file_id, "chunks", count)
+
+    async def read_content(self, file_id: str) -> AsyncIterator[bytes]:
+        for number in range(int(await self._part(file_id, "chunks"))):
+            yield await self._part(file_id, str(number))
+
+    async def delete_content(self, file_id: str) -> None:
+        await self._call("UNLINK", CONTENT + file_id)
+
+    async def aclose(self) -> None:
+        await self._redis.aclose()
+
+    async def _part(self, file_id: str, field: str) -> bytes:
+        part: bytes | None = await self._call("HGET", CONTENT + file_id, field)
+        if part is None:
+            raise LostContentError(file_id)
+        return part
+
+    async def _call(self, *command: str | bytes | int) -> Any:
+        try:
+            return await self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
+        except (RedisError, OSError) as error:
+            cause = str(error).rstrip(".")
+            cure = "Check that Redis runs there, its password, and its free memory."
+            raise StoreError(f"The store at {self._place} failed ({cause}). {cure}") from error

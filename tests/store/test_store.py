@@ -1,0 +1,248 @@
+"""Every test here runs against SQLite and against Redis."""
+
+import asyncio
+import contextlib
+import json
+import sqlite3
+from pathlib import Path
+
+import pytest
+import redis
+
+from hotstage.store.backend import CHUNK_BYTES, LostContentError, StoreError
+from hotstage.store.batches import CLAIM_S, Result
+from hotstage.store.files import LONGEST_WRITE_S
+from hotstage.store.open import open_store
+from hotstage.store.records import Batch, new_id
+from tests.support.stores import Clock, free_port, redis_server
+
+FORMAT_1 = json.loads(Path(__file__).with_name("format_1.json").read_text())
+
+
+class Place:
+    """Where a store is, and its layout as format 1 has it. Do not make this follow the code."""
+
+    def __init__(self, url, folder):
+        self.url, self.folder, self.clock = url, folder, Clock()
+
+    def open(self):
+        return open_store(self.url, self.folder, self.clock)
+
+    def fill(self, version, tables, contents):
+        rows = [(t, k, v.encode()) for t, table in tables.items() for k, v in table.items()]
+        if self.url:
+            with redis.Redis.from_url(self.url) as client:
+                client.set("hotstage:version", version)
+                for table, key, value in rows:
+                    client.hset(f"hotstage:rows:{table}", key, value)
+                    client.zadd(f"hotstage:keys:{table}", {key: 0})
+                for name, content in contents.items():
+                    client.hset(f"hotstage:content:{name}", mapping={0: content, "chunks": 1})
+            return
+        (self.folder / "contents").mkdir(parents=True)
+        with contextlib.closing(sqlite3.connect(self.folder / "store.sqlite")) as database:
+            database.execute(f"PRAGMA user_version = {version}")
+            database.execute("CREATE TABLE rows (tbl, key, value, PRIMARY KEY (tbl, key))")
+            database.executemany("INSERT INTO rows VALUES (?, ?, ?)", rows)
+            database.commit()
+        for name, content in contents.items():
+            (self.folder / "contents" / name).write_text(content)
+
+    def contents(self):
+        if not self.url:
+            return {path.name for path in (self.folder / "contents").iterdir()}
+        with redis.Redis.from_url(self.url, decode_responses=True) as client:
+            return {key.rpartition(":")[2] for key in client.keys("hotstage:content:*")}
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def place(request, tmp_path):
+    with redis_server(tmp_path) if request.param == "redis" else contextlib.nullcontext() as url:
+        yield Place(url, tmp_path / "store")
+
+
+@pytest.fixture
+async def store(place):
+    async with place.open() as store:
+        yield store
+
+
+async def pieces(*parts):
+    for part in parts:
+        if isinstance(part, Exception):
+            raise part
+        yield part
+
+
+async def draft(store, *parts, tenant="acme", lifetime_s=None):
+    return await store.files.draft(
+        pieces(*parts), tenant=tenant, filename="../é.jsonl", purpose="batch", lifetime_s=lifetime_s
+    )
+
+
+async def add(store, *parts, **options):
+    file = await draft(store, *parts, **options)
+    await store.files.publish(file)
+    return file
+
+
+async def content(store, file_id):
+    return b"".join([chunk async for chunk in store.files.read(file_id)])
+
+
+def batch_of(file):
+    return Batch(
+        id=new_id("batch_"),
+        tenant=file.tenant,
+        route="batch",
+        model="tiny",
+        endpoint="/v1/completions",
+        input_file_id=file.id,
+        completion_window="24h",
+        created_at=0,
+        expires_at=1,
+        status="in_progress",
+        total=40,
+    )
+
+
+async def start(store):
+    batch = batch_of(await add(store, b"input"))
+    assert await store.batches.create(batch)
+    return batch
+
+
+def result(line, text, is_error=False):
+    return Result(line=line, is_error=is_error, json=text.encode(), output_tokens=1)
+
+
+@pytest.mark.parametrize("parts", [[], [b"\0\xff", b"x" * (2 * CHUNK_BYTES + 5), b"end"]])
+async def test_a_file_comes_back_whole_after_a_restart(place, parts):
+    async with place.open() as store:
+        file = await add(store, *parts)
+    async with place.open() as store:
+        assert await store.files.get("acme", file.id) == file
+        assert await content(store, file.id) == b"".join(parts)
+    assert file.size_bytes == len(b"".join(parts))
+
+
+async def test_a_tenant_sees_only_its_own(store):
+    batch = await start(store)
+    for other in ["", "acm", "acme/", "*", "%", "acme\0"]:
+        assert await store.files.get(other, batch.input_file_id) is None
+        assert await store.batches.get(other, batch.id) is None
+        assert [file async for file in store.files.of(other, None, descending=True)] == []
+        assert [batch async for batch in store.batches.of(other, None)] == []
+
+
+async def test_a_list_goes_on_after_a_file_that_was_deleted(store):
+    files = [await add(store, b"x") for _ in range(5)]
+    await store.files.delete(files[2])
+    after = files[2].id
+    assert [f async for f in store.files.of("acme", after, descending=False)] == files[3:]
+    assert [f async for f in store.files.of("acme", after, descending=True)] == files[1::-1]
+
+
+async def test_what_was_deleted_expired_or_never_finished_is_swept(store, place):
+    kept, deleted = await add(store, b"kept"), await add(store, b"deleted")
+    expiring, unpublished = await add(store, b"x", lifetime_s=3600), await draft(store, b"x")
+    with pytest.raises(ValueError, match="cut off"):
+        await draft(store, b"x" * CHUNK_BYTES, ValueError("cut off"))
+    await store.files.delete(deleted)
+    await store.sweep()
+    assert place.contents() == {kept.id, expiring.id, unpublished.id}
+    with pytest.raises(LostContentError):
+        await content(store, deleted.id)
+
+    place.clock.ahead_s = LONGEST_WRITE_S + 1
+    assert await store.files.get("acme", expiring.id) is None
+    await store.sweep()
+    assert place.contents() == {kept.id}
+    assert [file async for file in store.files.of("acme", None, descending=True)] == [kept]
+
+
+async def test_a_deleted_input_lasts_as_long_as_its_batch(store, place):
+    batch = await start(store)
+    file = await store.files.get("acme", batch.input_file_id)
+    await store.files.delete(file)
+    await store.sweep()
+    assert await content(store, file.id) == b"input"
+    assert not await store.batches.create(batch_of(file))
+
+    await store.batches.conclude(batch)
+    await store.batches.tidy(batch)
+    await store.sweep()
+    assert place.contents() == set()
+
+
+async def test_two_routers_that_race_leave_each_line_one_result(place):
+    async def work(store, name):
+        for line in range(1, 41):
+            await store.batches.record(batch, [result(line, f"{line} {name}", name == "two")])
+        await store.batches.conclude(batch)
+        await store.batches.tidy(batch)
+
+    async with place.open() as one, place.open() as two:
+        batch = await start(one)
+        await one.batches.record(batch, [result(3, "3 first"), result(12, "12 first", True)])
+        assert await two.batches.finished_lines(batch) == {3, 12}
+        await asyncio.gather(work(one, "one"), work(two, "two"))
+
+        ended = await one.batches.get("acme", batch.id)
+        output = (await content(one, ended.output_file_id)).splitlines()
+        errors = (await content(one, ended.error_file_id)).splitlines()
+        assert sorted(int(line.split()[0]) for line in output + errors) == list(range(1, 41))
+        assert b"3 first" in output
+        assert (ended.completed, ended.failed) == (len(output), len(errors))
+        assert (ended.status, ended.output_tokens) == ("completed", 40)
+        assert await one.batches.open() == []
+        assert await one.batches.finished_lines(batch) == set()
+
+        place.clock.ahead_s = LONGEST_WRITE_S + 1
+        await one.sweep()
+        assert place.contents() == {batch.input_file_id, ended.output_file_id, ended.error_file_id}
+
+
+async def test_a_claim_holds_while_it_is_renewed(store, place):
+    batch = await start(store)
+    for _ in range(3):
+        assert await store.batches.claim(batch, "one")
+        place.clock.ahead_s += 0.6 * CLAIM_S
+        assert not await store.batches.claim(batch, "two")
+    place.clock.ahead_s += CLAIM_S
+    assert await store.batches.claim(batch, "two")
+    assert not await store.batches.claim(batch, "one")
+
+
+async def test_a_store_of_format_1_opens(place):
+    place.fill(1, **FORMAT_1)
+    async with place.open() as store:
+        (file,) = [file async for file in store.files.of("acme", None, descending=True)]
+        assert (file.filename, await content(store, file.id)) == ("in.jsonl", b"the input\n")
+        (batch,) = await store.batches.open()
+        assert (batch.lines_left, batch.metadata) == (1, {"run": "7"})
+        assert await store.batches.finished_lines(batch) == {1, 4}
+        assert await store.batches.claim(batch, "new")
+        await store.batches.record(batch, [result(2, "second"), result(1, "again")])
+        await store.batches.conclude(batch)
+        ended = await store.batches.get("acme", batch.id)
+        assert await content(store, ended.output_file_id) == b"first\nsecond\n"
+        await store.sweep()
+        assert place.contents() == {file.id, ended.output_file_id, ended.error_file_id}
+
+
+async def test_a_store_of_a_later_format_is_refused_and_left_alone(place):
+    place.fill(2, {}, {})
+    for _ in range(2):
+        with pytest.raises(StoreError, match=r"has format 2.*Upgrade Hotstage"):
+            async with place.open():
+                pass
+
+
+async def test_a_store_that_is_out_of_reach_says_so_without_its_password(place):
+    place.url = place.url and f"redis://:SECRET@127.0.0.1:{free_port()}"
+    place.folder.write_text("A file is in the way.")
+    with pytest.raises(StoreError, match=r"failed.*Check") as error:
+        async with place.open():
+            pass
+    assert "SECRET" not in str(error.value)
