@@ -1,12 +1,13 @@
 """All that a cluster's processes are told. The launcher works it out once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.interface import Engine, EngineSettings
+from hotstage.policy.access import Access
 from hotstage.policy.types import Placement, Policy
 
 Pooling = Literal["mean", "cls", "lasttoken"]
@@ -71,5 +72,5 @@ class ClusterSettings:
     port: int
     grpc_port: int
     tls: Tls | None = None
-    allow_anonymous: bool = False
+    access: Access = field(default_factory=Access)
     load_engine: Callable[[Checkpoint, EngineSettings], Engine]
