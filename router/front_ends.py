@@ -17,7 +17,7 @@ from hotstage.router.embeddings.batcher import Encode
 from hotstage.router.grpc_service import InferenceService
 from hotstage.router.http import build_app
 from hotstage.router.loop import Router
-from hotstage.router.schemas import MAX_BODY_BYTES
+from hotstage.router.schemas.base import MAX_BODY_BYTES
 from hotstage.router.sse import StreamingProtocol
 
 GRPC_OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)]

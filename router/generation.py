@@ -12,6 +12,7 @@ class Generation:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.traffic_class = request.route.traffic_class  # Until it is demoted.
+        self.prompt_tokens = len(request.prompt_ids)
         self.output_tokens = 0
         self.finish_reason = ""
         self.error: ApiError | None = None

@@ -12,7 +12,9 @@ from hotstage.router.generation import Generation
 from hotstage.router.intake import Body, envelope_of
 from hotstage.router.loop import Router
 from hotstage.router.request import ApiError
-from hotstage.router.schemas import Alternatives, ChatBody, CompletionBody
+from hotstage.router.schemas.chat import ChatBody
+from hotstage.router.schemas.completions import CompletionBody
+from hotstage.router.schemas.generation import Alternatives
 
 STATUS_CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -60,7 +62,7 @@ class InferenceService(InferenceServicer):
             text = self._router.intake.text.token_text(token_id)
             response.top_logprobs.add(token_id=token_id, text=text, logprob=logprob)
         if output.finish_reason:
-            response.usage.prompt_tokens = len(generation.request.prompt_ids)
+            response.usage.prompt_tokens = generation.prompt_tokens
             response.usage.completion_tokens = generation.output_tokens
         return response
 

@@ -1,137 +1,111 @@
 """The HTTP front end."""
 
-import asyncio
+import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 
-import orjson
-import pydantic_core
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from hotstage.router.classify import Envelope
+from hotstage.router.endpoints import BODIES, reply_to
+from hotstage.router.exchange import WhileConnected, json_response, read_json
 from hotstage.router.intake import Body, envelope_of
 from hotstage.router.loop import Router
-from hotstage.router.replies import ChatReply, CompletionReply, Json, error_reply
+from hotstage.router.replies import error_reply
 from hotstage.router.request import ApiError
-from hotstage.router.schemas import MAX_BODY_BYTES, ChatBody, CompletionBody
 from hotstage.router.sse import stream_reply
 from hotstage.router.status import cluster_status
 
-BODY_TIMEOUT_S = 60.0
 
-
-def build_app(router: Router) -> FastAPI:
+def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
+    """All routes but the operator's check the key first, and are served under named routes too."""
     app = FastAPI(title="Hotstage", openapi_url=None)
-    name = router.settings.served_name
-    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "hotstage"}
 
-    api = APIRouter()
+    async def identify(request: Request) -> None:
+        request.state.tenant = router.intake.classifier.caller(request.headers)
 
-    @api.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return Answer(router, ChatBody.parse(await _read_json(request)), request)
-
-    @api.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return Answer(router, CompletionBody.parse(await _read_json(request)), request)
-
-    @api.get("/v1/models")
-    async def list_models(request: Request) -> Response:
-        if route := request.path_params.get("route"):  # Clients try their base URL here first.
-            router.intake.classifier.known_route(route)
-        return _json({"object": "list", "data": [model]})
-
-    @api.get("/v1/models/{model_id:path}")
-    async def get_model(model_id: str) -> Response:
-        router.intake.check_model(model_id)
-        return _json(model)
-
-    app.include_router(api)
-    app.include_router(api, prefix="/routes/{route}")
-
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        if not router.core.workers:
-            raise ApiError("No worker is running.", status=503, code="unavailable")
-        return _json({"status": "ok"})
-
-    @app.get("/status")
-    async def status() -> Response:
-        return _json(cluster_status(router.core, router.refused_edit))
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(router.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+    for routes in (_generation_routes(router), _model_routes(router), *more_routes):
+        app.include_router(routes, dependencies=[Depends(identify)])
+        app.include_router(routes, dependencies=[Depends(identify)], prefix="/routes/{route}")
+    app.include_router(_operator_routes(router))
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
-        return _json(error_reply(error), error.status, error.headers)
+        return json_response(error_reply(error), error.status, error.headers)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.url.path}. The API is under /v1."
         refusal = ApiError(message, status=error.status_code)
-        return _json(error_reply(refusal), refusal.status, error.headers)
+        return json_response(error_reply(refusal), refusal.status, error.headers)
 
     return app
 
 
-class Answer(Response):
-    """Generates while it responds, so that the work lasts exactly as long as the connection."""
+def _generation_routes(router: Router) -> APIRouter:
+    routes = APIRouter()
 
-    def __init__(self, router: Router, body: Body, request: Request) -> None:
-        super().__init__()
-        self._router = router
-        self._body = body
-        self._envelope = envelope_of(body, request.headers, request.path_params.get("route"))
+    def add(path: str, body_type: type[Body]) -> None:
+        @routes.post(path)
+        async def generate(request: Request) -> Response:
+            body = body_type.parse(await read_json(request))
+            envelope = envelope_of(body, request.headers, request.path_params.get("route"))
+            return WhileConnected(functools.partial(_answer, router, body, envelope))
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
-        # The body has been read, so the next message says that the exchange is over.
-        hang_up = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                answering.result()
-        finally:
-            answering.cancel()
-            hang_up.cancel()
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        router, body = self._router, self._body
-        async with router.generate(body, self._envelope) as generation:
-            reply_type = ChatReply if isinstance(body, ChatBody) else CompletionReply
-            reply = reply_type(generation, router.settings.served_name, router.intake.text)
-            if body.stream:
-                await stream_reply(
-                    generation, reply, body.stream_options.include_usage, scope, send
-                )
-            else:
-                outputs = []
-                while more := await generation.read():
-                    outputs += more
-                await _json(reply.whole(outputs), headers=generation.headers)(scope, receive, send)
+    for path, body_type in BODIES.items():
+        add(path, body_type)
+    return routes
 
 
-async def _read_json(request: Request) -> object:
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
-            async for part in request.stream():
-                body += part
-                if len(body) > MAX_BODY_BYTES:
-                    message = f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send a shorter prompt."
-                    raise ApiError(message, status=413)
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError("The body did not arrive whole. Send it again.", status=408) from None
-    try:
-        return pydantic_core.from_json(body)
-    except ValueError as error:
-        raise ApiError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+async def _answer(
+    router: Router, body: Body, envelope: Envelope, scope: Scope, receive: Receive, send: Send
+) -> None:
+    async with router.generate(body, envelope) as generation:
+        reply = reply_to(router, body, generation)
+        if body.stream:
+            await stream_reply(generation, reply, body.stream_options.include_usage, scope, send)
+        else:
+            response = json_response(await reply.whole(), headers=generation.headers)
+            await response(scope, receive, send)
 
 
-def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(orjson.dumps(content), status, headers, media_type="application/json")
+def _model_routes(router: Router) -> APIRouter:
+    routes = APIRouter()
+    name = router.settings.served_name
+    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "hotstage"}
+
+    @routes.get("/v1/models")
+    async def list_models(request: Request) -> Response:
+        if route := request.path_params.get("route"):  # Clients try their base URL here first.
+            router.intake.classifier.known_route(route)
+        return json_response({"object": "list", "data": [model]})
+
+    @routes.get("/v1/models/{model_id:path}")
+    async def get_model(model_id: str) -> Response:
+        router.intake.check_model(model_id)
+        return json_response(model)
+
+    return routes
+
+
+def _operator_routes(router: Router) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if not router.core.workers:
+            raise ApiError("No worker is running.", status=503, code="unavailable")
+        return json_response({"status": "ok"})
+
+    @routes.get("/status")
+    async def status() -> Response:
+        return json_response(cluster_status(router.core, router.refused_edit))
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        return Response(router.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    return routes

@@ -10,7 +10,8 @@ from hotstage.policy.types import Policy
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.router.classify import Classifier, Envelope
 from hotstage.router.request import ApiError, Request
-from hotstage.router.schemas import ChatBody, CompletionBody
+from hotstage.router.schemas.chat import ChatBody
+from hotstage.router.schemas.completions import CompletionBody
 from hotstage.router.text import Text
 from hotstage.settings import ClusterSettings
 

@@ -43,7 +43,10 @@ class Reply(ABC):
             "model": model,
         }
 
-    def whole(self, outputs: list[Output]) -> Json:
+    async def whole(self) -> Json:
+        outputs = []
+        while more := await self._generation.read():
+            outputs += more
         text = "".join(output.text for output in outputs)
         choice = self._choice(self._whole_text(text), outputs)
         rest = {"object": self.whole_object, "choices": [choice], "usage": self._usage()}
