@@ -7,13 +7,13 @@ from typing import Literal
 from hotstage.bench.table import print_table
 from hotstage.bench.trial import RealCluster, Setting, real_cluster, run_simulated
 from hotstage.core.step_time import StepCosts
+from hotstage.load.calls import Call, Reply
+from hotstage.load.mixes import CHAT, HEAVY_TAILED, MIXES, Mix
 from hotstage.policy.types import Slo
 from hotstage.progress import announce
-from hotstage.sim.traffic import CHAT, DOCUMENTS, HEAVY_TAILED, Call, Mix, Reply
 
 Experiment = Literal["tuning", "overload", "tenants"]
 
-MIXES = {"chat": CHAT, "documents": DOCUMENTS, "heavy-tailed": HEAVY_TAILED}
 GRID = [
     Setting(max_batch_size=size, max_batch_tokens=tokens, knows_targets=knows_targets)
     for size, tokens, knows_targets in itertools.product(

@@ -1,22 +1,17 @@
-"""Replays open-loop traffic against a real cluster whose engines follow the script."""
+"""Traffic for a real cluster whose engines follow the script."""
 
-import asyncio
-import contextlib
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any
 
-import aiohttp
-
-from hotstage.client import RefusedError, stream_events
 from hotstage.core.step import Sample, Step
 from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.load import load_engine
-from hotstage.sim.scripted import FIRST_WORD, scripted_tokens
-from hotstage.sim.traffic import Call, Reply
-
-REPLY_TIMEOUT_S = 3600.0
+from hotstage.load.calls import Call, Reply
+from hotstage.load.generator import replay
+from hotstage.load.http import HttpServer
+from hotstage.sim.scripted import scripted_prompt, scripted_tokens
 
 
 class ScriptedEngine:
@@ -40,25 +35,17 @@ class ScriptedEngine:
         return scripted
 
 
-async def replay(url: str, calls: list[Call]) -> list[Reply]:
-    """Latency counts from when each call was due to be sent."""
-    began_at = time.perf_counter()
-
-    async def ask(http: aiohttp.ClientSession, call: Call) -> Reply:
-        await asyncio.sleep(began_at + call.at_s - time.perf_counter())
-        body = {
-            "prompt": list(range(FIRST_WORD, FIRST_WORD + call.prompt_tokens)),
+class ScriptedServer(HttpServer):
+    def request(self, call: Call, salt: str) -> tuple[str, dict[str, Any]]:
+        return "completions", {
+            "prompt": scripted_prompt(call, salt),
             "max_tokens": call.output_tokens if call.sends_max_tokens else None,
             "temperature": 0,
             "seed": call.prompt_tokens + call.output_tokens,
         }
-        address, headers = f"{url}/routes/{call.route}/v1/completions", {"x-tenant": call.tenant}
-        times = []
-        with contextlib.suppress(RefusedError):
-            async for event in stream_events(http, address, body, headers):
-                times += [time.perf_counter() - began_at] * len(event["choices"])
-        return Reply(call, times)
 
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(REPLY_TIMEOUT_S)
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http:
-        return await asyncio.gather(*(ask(http, call) for call in calls))
+
+async def replay_scripted(url: str, calls: list[Call]) -> list[Reply]:
+    async with ScriptedServer(url) as server:
+        server.routes = {call.route for call in calls}
+        return await replay(server, calls)

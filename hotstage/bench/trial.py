@@ -13,17 +13,18 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from hotstage.bench.load import ScriptedEngine, replay
+from hotstage.bench.load import ScriptedEngine, replay_scripted
 from hotstage.cluster import running_cluster
 from hotstage.core.step_time import StepCosts
 from hotstage.errors import SetupError
 from hotstage.launch.options import Options
 from hotstage.launch.prepare import prepare
+from hotstage.load.calls import Call, Reply
 from hotstage.policy.load import parse_policy
 from hotstage.policy.types import Slo
 from hotstage.sim.cluster import SimCluster
 from hotstage.sim.scripted import HollowEngine
-from hotstage.sim.traffic import Call, Reply, simulate
+from hotstage.sim.traffic import simulate
 
 RELOAD_TIMEOUT_S = 30.0
 SIMULATED_KV_BLOCKS = 4096
@@ -88,7 +89,7 @@ class RealCluster:
             if time.monotonic() > give_up_at:
                 raise SetupError(f"The cluster did not take a setting: {status['refused_edit']}")
             time.sleep(0.2)
-        return asyncio.run(replay(self._url, calls))
+        return asyncio.run(replay_scripted(self._url, calls))
 
     def step_costs(self) -> StepCosts:
         """What its workers have learned, on average."""

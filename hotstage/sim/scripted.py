@@ -9,8 +9,14 @@ from concurrent.futures import Future
 from hotstage.core.step import Sample, Step
 from hotstage.kv_transfer.layout import KVLayout, KVMemory
 from hotstage.kv_transfer.shm import SharedKV
+from hotstage.load.calls import Call
+from hotstage.load.made_up import made_up_prompt
 
 FIRST_WORD, WORDS = 1000, 100  # Ids of ordinary words, each of which is an event to stream.
+
+
+def scripted_prompt(call: Call, salt: str) -> list[int]:
+    return made_up_prompt(call, call.prompt_tokens, range(FIRST_WORD, FIRST_WORD + WORDS), salt)
 
 
 def scripted_tokens(step: Step, eos_id: int) -> list[int]:

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from hotstage.sim.traffic import CHAT, DOCUMENTS, simulate
+from hotstage.load.mixes import CHAT, DOCUMENTS
+from hotstage.sim.traffic import simulate
 from tests.support.timed import (
     CPU,
     ask,
