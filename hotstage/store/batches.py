@@ -4,8 +4,9 @@ Every change is conditional on the batch's row being as it was read, and a resul
 together with the count that includes it. So each line has one result, whoever crashes or races.
 """
 
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from hotstage.store.backend import Backend, Rows, StoreError, rows_of
 from hotstage.store.files import Files, files_table, rows_for
@@ -27,8 +28,7 @@ class Result:
     line: int
     is_error: bool
     json: bytes
-    input_tokens: int = 0
-    output_tokens: int = 0
+    tokens: dict[str, int] = field(default_factory=dict)
 
 
 class Batches:
@@ -105,8 +105,7 @@ class Batches:
                 batch,
                 completed=batch.completed + sum(not result.is_error for result in new),
                 failed=batch.failed + sum(result.is_error for result in new),
-                input_tokens=batch.input_tokens + sum(result.input_tokens for result in new),
-                output_tokens=batch.output_tokens + sum(result.output_tokens for result in new),
+                tokens=dict(sum((Counter(result.tokens) for result in new), Counter(batch.tokens))),
             )
             writes = {_result_address(batch, result): result.json for result in new}
             if await self._swap(row, counted, writes):

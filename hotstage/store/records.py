@@ -64,8 +64,7 @@ class Batch:
     total: int = 0
     completed: int = 0
     failed: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
+    tokens: dict[str, int] = field(default_factory=dict)  # input, cached, output and reasoning.
     output_file_id: str | None = None
     error_file_id: str | None = None
 

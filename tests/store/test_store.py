@@ -113,7 +113,7 @@ async def start(store):
 
 
 def result(line, text, is_error=False):
-    return Result(line=line, is_error=is_error, json=text.encode(), output_tokens=1)
+    return Result(line=line, is_error=is_error, json=text.encode(), tokens={"output": 1})
 
 
 @pytest.mark.parametrize("parts", [[], [b"\0\xff", b"x" * (2 * CHUNK_BYTES + 5), b"end"]])
@@ -194,7 +194,7 @@ async def test_two_routers_that_race_leave_each_line_one_result(place):
         assert sorted(int(line.split()[0]) for line in output + errors) == list(range(1, 41))
         assert b"3 first" in output
         assert (ended.completed, ended.failed) == (len(output), len(errors))
-        assert (ended.status, ended.output_tokens) == ("completed", 40)
+        assert (ended.status, ended.tokens) == ("completed", {"output": 40})
         assert await one.batches.open() == []
         assert await one.batches.finished_lines(batch) == set()
 

@@ -1,4 +1,4 @@
-"""A real Redis server on loopback, and a clock that a test can move on."""
+"""A real Redis server on loopback, and a clock that only a test moves."""
 
 import contextlib
 import socket
@@ -13,10 +13,10 @@ from tests.support.server import wait_for
 
 class Clock:
     def __init__(self):
-        self.ahead_s = 0
+        self._start, self.ahead_s = time.time(), 0
 
     def __call__(self):
-        return time.time() + self.ahead_s
+        return self._start + self.ahead_s
 
 
 def free_port():
