@@ -34,6 +34,7 @@ class Metrics(Collector):
         self._missed = counter("missed_targets", "Targets that requests exceeded.", "target")
         self._prompt_tokens = counter("prompt_tokens", "Of ended requests that reached a worker.")
         self._output_tokens = counter("output_tokens", "Of ended requests.")
+        self._embedded = counter("embedded_inputs", "Inputs that were given a vector.")
         self._first_token = histogram("first_token", "Time to the first token.")
         self._per_token = histogram("per_token", "A request's mean time for each later token.")
         self._worst_gap = histogram("worst_gap", "A request's longest wait between tokens.")
@@ -59,6 +60,10 @@ class Metrics(Collector):
             self._completion.labels(route).observe(timings.completion_s)
             for phase in ("queue", "prefill", "transfer", "decode"):
                 self._phases.labels(route, phase).observe(getattr(timings, f"{phase}_s"))
+
+    def record_embedded(self, route: str, inputs: int, tokens: int) -> None:
+        self._embedded.labels(route).inc(inputs)
+        self._prompt_tokens.labels(route).inc(tokens)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

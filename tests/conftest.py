@@ -7,10 +7,13 @@ import tests.support.interpreter  # noqa: F401
 from hotstage.engine.checkpoint import open_checkpoint
 from hotstage.errors import SetupError
 from hotstage.launch import hub
+from hotstage.launch.embedding import find_embedding
 from hotstage.launch.prepare import fetch_weights
-from hotstage.policy.types import Model
+from hotstage.policy.types import EmbeddingModel, Model
 from tests.support.models import save_tiny_model
 from tests.support.needs import data_file, lacking
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 settings.register_profile(
     "seeded",
@@ -37,6 +40,14 @@ def smollm():
     except SetupError as error:
         lacking(f"the default model: {error}")
     return checkpoint
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    try:
+        return find_embedding(EmbeddingModel(id=MINILM), threads=1)
+    except SetupError as error:
+        lacking(f"the embedding model: {error}")
 
 
 @pytest.fixture(scope="session")

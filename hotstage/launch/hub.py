@@ -20,7 +20,8 @@ from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-def
 
 from hotstage.engine.checkpoint import SHARD_INDEX, Checkpoint, check_weights, open_checkpoint
 from hotstage.errors import SetupError
-from hotstage.policy.types import Model
+from hotstage.policy.types import EmbeddingModel, Model
+from hotstage.progress import announce
 
 DESCRIPTION_FILES = (
     "config.json",
@@ -31,6 +32,7 @@ DESCRIPTION_FILES = (
     "chat_template.jinja",
     SHARD_INDEX,
 )
+EMBEDDING_FILES = ("*.json", "model*.safetensors")
 
 
 def find_model(model: Model) -> Checkpoint:
@@ -59,6 +61,27 @@ def download_weights(checkpoint: Checkpoint) -> None:
             hf_hub_download(checkpoint.name, name, revision=commit)
 
 
+def fetch_embedding_model(model: EmbeddingModel) -> Path:
+    def snapshot(*patterns: str, cached: bool = False) -> Path:
+        folder = snapshot_download(
+            model.id,
+            revision=model.revision,
+            allow_patterns=list(patterns),
+            local_files_only=cached,
+        )
+        return Path(folder)
+
+    with contextlib.suppress(LocalEntryNotFoundError, HFValidationError):
+        folder = snapshot(*EMBEDDING_FILES, cached=True)
+        if (folder / "model.safetensors").is_file() and (folder / "modules.json").is_file():
+            return folder
+    announce("Downloading the embedding model")
+    with _explaining_errors(model.id, model.revision, "embeddings"), disable_progress_bars():
+        folder = snapshot("*.json")
+        # The weights come last, so that a cache that has them has everything.
+        return snapshot(*EMBEDDING_FILES) if (folder / "modules.json").is_file() else folder
+
+
 def _cached(model: Model) -> Checkpoint | None:
     required = ["config.json", "tokenizer.json"]
     try:
@@ -82,7 +105,7 @@ def _describe(model: Model) -> Checkpoint:
 
 
 @contextlib.contextmanager
-def _explaining_errors(model_id: str, revision: str | None) -> Iterator[None]:
+def _explaining_errors(model_id: str, revision: str | None, key: str = "model") -> Iterator[None]:
     try:
         yield
     except GatedRepoError:
@@ -92,7 +115,7 @@ def _explaining_errors(model_id: str, revision: str | None) -> Iterator[None]:
         ) from None
     except RevisionNotFoundError:
         raise SetupError(
-            f"{model_id} has no revision {revision!r}. Correct model.revision, or remove it."
+            f"{model_id} has no revision {revision!r}. Correct {key}.revision, or remove it."
         ) from None
     except (RepositoryNotFoundError, HFValidationError):
         raise SetupError(
@@ -101,8 +124,8 @@ def _explaining_errors(model_id: str, revision: str | None) -> Iterator[None]:
         ) from None
     except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        spelling = "its spelling, model.revision" if revision else "its spelling"
+        spelling = f"its spelling, {key}.revision" if revision else "its spelling"
         raise SetupError(
             f"Cannot download {model_id} ({cause}). Check {spelling}, the network and the "
-            "free disk space, or give --model a folder."
+            "free disk space, or name a folder instead."
         ) from None

@@ -1,0 +1,1 @@
+"""The embedding model, which runs in a deployment of its own."""

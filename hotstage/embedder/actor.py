@@ -1,0 +1,22 @@
+"""The embedding model as a Ray Serve replica. The router calls it once for each batch."""
+
+import numpy as np
+from numpy.typing import NDArray
+from ray import serve
+
+from hotstage.settings import Embedding
+
+
+@serve.deployment(name="embedder", ray_actor_options={"num_cpus": 0})
+class EmbedderActor:
+    def __init__(self, embedding: Embedding) -> None:
+        # Imported here, since the launcher imports this file but needs no torch.
+        import torch
+
+        from hotstage.embedder.encoder import Encoder
+
+        torch.set_num_threads(embedding.threads)
+        self._encoder = Encoder(embedding)
+
+    async def encode(self, inputs: list[list[int]], in_idle_time: bool) -> NDArray[np.float32]:
+        return await self._encoder.encode(inputs, in_idle_time)

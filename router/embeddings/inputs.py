@@ -1,0 +1,89 @@
+"""What a caller may ask to have embedded, and its token ids."""
+
+from typing import Literal
+
+from pydantic import field_validator
+from tokenizers import Tokenizer
+
+from hotstage.router.request import ApiError
+from hotstage.router.schemas.base import Schema
+from hotstage.settings import Embedding
+
+MAX_INPUTS = 2048
+CHARACTERS_PER_TOKEN = 64  # More than any real text has. The rest is never tokenized.
+
+Input = str | list[int]
+
+
+class EmbeddingsBody(Schema):
+    model: str | None = None
+    input: list[Input]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+    @field_validator("input", mode="plain")
+    @classmethod
+    def _as_list(cls, given: object) -> object:
+        inputs = [given] if _is_input(given) else given
+        if not isinstance(inputs, list) or not all(map(_is_input, inputs)):
+            raise ValueError("should be a text, a list of token ids, or a list of either")
+        if len(inputs) > MAX_INPUTS:
+            raise ValueError(f"has {len(inputs)} items; send at most {MAX_INPUTS} at a time")
+        return inputs
+
+
+def _is_input(given: object) -> bool:
+    is_ids = isinstance(given, list) and all(type(item) is int for item in given)
+    return is_ids or isinstance(given, str)
+
+
+class InputReader:
+    def __init__(self, embedding: Embedding) -> None:
+        self._embedding = embedding
+        self._tokenizer = Tokenizer.from_file(str(embedding.folder / "tokenizer.json"))
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        sample = self._tokenizer.encode("a")
+        is_special = sample.special_tokens_mask
+        self._opening: list[int] = sample.ids[: is_special.index(0)]
+        self._closing: list[int] = sample.ids[len(is_special) - is_special[::-1].index(0) :]
+
+    def token_ids(self, inputs: list[Input]) -> list[list[int]]:
+        return [self._read(given, f"input[{index}]") for index, given in enumerate(inputs)]
+
+    def _read(self, given: Input, param: str) -> list[int]:
+        most = self._embedding.max_tokens
+        kept = given[: most * CHARACTERS_PER_TOKEN]
+        ids = self._tokenize(kept) if isinstance(kept, str) else kept
+        if not (given and ids):
+            raise ApiError(f"{param}: is empty. Give some text.", param=param)
+        if not isinstance(given, str):
+            self._check_ids(given, param)
+        if len(ids) <= most and kept == given:
+            return ids
+        if self._embedding.truncate:
+            return ids[: len(ids) - len(self._closing)][: most - len(self._closing)] + self._closing
+        size = f"{len(ids)} tokens" if kept == given else f"a length of {len(given)}"
+        raise ApiError(
+            f"{param}: this model's maximum context length is {most} tokens, and the input has "
+            f"{size}. Split it, or have `embeddings.truncate` set in the policy.",
+            param=param,
+            code="context_length_exceeded",
+        )
+
+    def _tokenize(self, text: str) -> list[int]:
+        text = text.lower() if self._embedding.lower_case else text
+        (encoding,) = self._tokenizer.encode_batch_fast([text])  # This one releases the GIL.
+        return list(encoding.ids)
+
+    def _check_ids(self, ids: list[int], param: str) -> None:
+        """Another tokenizer's ids would give a vector that only looks right."""
+        opening, closing, vocabulary = self._opening, self._closing, self._embedding.vocabulary
+        is_framed = ids[: len(opening)] == opening and ids[len(ids) - len(closing) :] == closing
+        if not is_framed or min(ids) < 0 or max(ids) >= vocabulary:
+            raise ApiError(
+                f"{param}: this model's token ids are under {vocabulary}, start with {opening} and "
+                f"end with {closing}. Send text instead (in LangChain, set "
+                "check_embedding_ctx_length=False).",
+                param=param,
+            )

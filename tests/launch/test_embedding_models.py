@@ -1,0 +1,65 @@
+"""Which sentence-transformers models are served, and how."""
+
+import asyncio
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+from sentence_transformers import SentenceTransformer
+
+from hotstage.embedder.encoder import Encoder
+from hotstage.errors import SetupError
+from hotstage.launch.embedding import find_embedding
+from hotstage.policy.types import EmbeddingModel
+from hotstage.router.embeddings.inputs import InputReader
+
+POOLING = "1_Pooling/config.json"
+
+
+@pytest.fixture
+def folder(minilm, tmp_path):
+    def link_weights(source, target):
+        if source.endswith(".json"):
+            shutil.copyfile(source, target)
+        else:
+            os.symlink(source, target)
+
+    return shutil.copytree(minilm.folder, tmp_path / "model", copy_function=link_weights)
+
+
+def edit(path, change):
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
+
+
+@pytest.mark.parametrize("mode", ["pooling_mode_cls_token", "pooling_mode_lasttoken"])
+def test_other_poolings_without_normalizing_equal_sentence_transformers(folder, mode):
+    edit(folder / POOLING, lambda c: c | {"pooling_mode_mean_tokens": False, mode: True})
+    edit(folder / "modules.json", lambda modules: modules[:2])
+    embedding = find_embedding(EmbeddingModel(id=str(folder)), threads=1)
+    texts = ["Hi", "A rather longer text."]
+    inputs = InputReader(embedding).token_ids(texts)
+    vectors = asyncio.run(Encoder(embedding).encode(inputs, in_idle_time=False))
+    expected = SentenceTransformer(str(folder), device="cpu").encode(texts)
+    assert np.abs(vectors - expected).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        (POOLING, lambda c: c | {"pooling_mode_max_tokens": True}, "pools by"),
+        ("modules.json", lambda m: [*m, {"type": "models.Dense"}], "needs the modules"),
+        ("config.json", lambda c: c | {"auto_map": {}}, "code of its own"),
+        ("config.json", lambda c: {}, "Cannot read the settings"),
+    ],
+)
+def test_a_model_that_would_give_other_vectors_is_refused(folder, name, change, cause):
+    edit(folder / name, change)
+    with pytest.raises(SetupError, match=cause):
+        find_embedding(EmbeddingModel(id=str(folder)), threads=1)
+
+
+def test_a_chat_model_is_refused(tiny):
+    with pytest.raises(SetupError, match="is no sentence-transformers model"):
+        find_embedding(EmbeddingModel(id=str(tiny.folder)), threads=1)
