@@ -60,6 +60,11 @@ class TokenRates:
             )
         allowance.tokens -= prompt_tokens
 
+    def spare_tokens(self, tenant: str) -> float:
+        """What its batches may use. They leave half, or they would lock out its other calls."""
+        allowance = self._allowance(tenant)
+        return allowance.tokens - allowance.per_minute / 2 if allowance else math.inf
+
     def settle(self, outcome: Outcome) -> None:
         """Charges for the answer, or gives back the prompt of a request that never ran."""
         if allowance := self._allowance(outcome.request.tenant):

@@ -1,0 +1,115 @@
+"""Serves one line of a batch, and words its result."""
+
+import asyncio
+import logging
+import random
+import secrets
+import traceback
+from dataclasses import replace
+
+import orjson
+
+from hotstage.core.ticket import PRESSING_S
+from hotstage.policy.types import BATCH, ENDPOINT_PATHS, Slo
+from hotstage.router.batches.lines import BadLine, Line
+from hotstage.router.classify import Job
+from hotstage.router.embeddings.service import Embeddings, embeddings_envelope
+from hotstage.router.endpoints import BODIES, reply_to
+from hotstage.router.intake import envelope_of
+from hotstage.router.loop import Router
+from hotstage.router.replies import Json, error_reply
+from hotstage.router.request import ApiError
+from hotstage.store.batches import Result
+from hotstage.store.records import Batch
+
+log = logging.getLogger(__name__)
+
+MAX_FAILURES = 3  # While workers run. Such a line may be what stops them.
+
+
+def line_target_s(batch: Batch, lines_at_once: int, now: float) -> float:
+    """A line's share of the time that is left. The shorter, the sooner a scheduler takes it."""
+    rounds_left = max(batch.lines_left / lines_at_once, 1)
+    return max((batch.expires_at - now) / rounds_left, PRESSING_S)
+
+
+def error_result(line: BadLine) -> Result:
+    json = _row(line.custom_id, response=None, error=line.error())
+    return Result(line=line.number, is_error=True, json=json)
+
+
+class Answerer:
+    def __init__(self, router: Router, embeddings: Embeddings) -> None:
+        self._router = router
+        self._embeddings = embeddings
+
+    async def answer(self, batch: Batch, line: Line, target_s: float) -> Result:
+        """Waits out overload and the loss of every worker. The batch's expiry ends the wait."""
+        failures = 0
+        while True:
+            try:
+                reply, headers = await self._call(batch, line, self._job(batch, target_s))
+            except ApiError as error:
+                failures += error.status == 503 and bool(self._router.core.workers)
+                if error.status not in (429, 503) or failures == MAX_FAILURES:
+                    return _refusal(line, error)
+                await asyncio.sleep(int(error.headers["retry-after"]) * random.uniform(1, 2))
+            except Exception as error:  # One line must not put an end to the rest.
+                place = "".join(traceback.format_tb(error.__traceback__))  # Its text may quote.
+                log.error("%s, line %d: %s\n%s", batch.id, line.number, type(error), place)
+                return _refusal(
+                    line, ApiError("Hotstage failed. See the router's log.", status=500)
+                )
+            else:
+                return _success(line, reply, headers["x-request-id"])
+
+    async def _call(self, batch: Batch, line: Line, job: Job) -> tuple[Json, dict[str, str]]:
+        if ENDPOINT_PATHS[batch.endpoint] == "embeddings":
+            envelope = replace(embeddings_envelope({}, None), job=job)
+            return await self._embeddings.answer(line.body, envelope)
+        body = BODIES[batch.endpoint].parse(line.body)
+        envelope = replace(envelope_of(body, {}, None), job=job)
+        async with self._router.generate(body, envelope) as generation:
+            return await reply_to(self._router, body, generation).whole(), generation.headers
+
+    def _job(self, batch: Batch, target_s: float) -> Job:
+        policy = self._router.core.dispatcher.rules.policy
+        named = (route for route in policy.routes if route.name == batch.route)
+        route = next(named, policy.class_route(BATCH))
+        slo = Slo(completion_s=target_s)
+        return Job(batch.tenant, replace(route, traffic_class=BATCH, slo=slo, on_overload="queue"))
+
+
+def _success(line: Line, reply: Json, request_id: str) -> Result:
+    response = {"status_code": 200, "request_id": request_id, "body": reply}
+    json = _row(line.custom_id, response=response, error=None)
+    return Result(line=line.number, is_error=False, json=json, tokens=_tokens(reply["usage"]))
+
+
+def _tokens(usage: Json) -> dict[str, int]:
+    """A response's usage has other names than a completion's."""
+    taken, given = ("input", "output") if "input_tokens" in usage else ("prompt", "completion")
+    return {
+        "input": usage[f"{taken}_tokens"],
+        "cached": usage.get(f"{taken}_tokens_details", {}).get("cached_tokens", 0),
+        "output": usage.get(f"{given}_tokens", 0),
+        "reasoning": usage.get(f"{given}_tokens_details", {}).get("reasoning_tokens", 0),
+    }
+
+
+def _refusal(line: Line, error: ApiError) -> Result:
+    response = {
+        "status_code": error.status,
+        "request_id": error.headers.get("x-request-id", secrets.token_hex(12)),
+        "body": error_reply(error),
+    }
+    fault = BadLine(line.number, error.code or "invalid_request", str(error))
+    json = _row(line.custom_id, response=response, error=fault.error())
+    return Result(line=line.number, is_error=True, json=json)
+
+
+def _row(custom_id: str | None, *, response: Json | None, error: Json | None) -> bytes:
+    row_id = f"batch_req_{secrets.token_hex(12)}"
+    return orjson.dumps(
+        {"id": row_id, "custom_id": custom_id, "response": response, "error": error}
+    )

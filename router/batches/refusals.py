@@ -1,0 +1,26 @@
+"""How Files and Batches say that something is missing, or that the store is."""
+
+import logging
+from collections.abc import AsyncIterator
+
+from hotstage.router.request import ApiError
+from hotstage.store.backend import LostContentError, StoreError
+
+log = logging.getLogger(__name__)
+
+
+def no_such(kind: str, given_id: str, param: str) -> ApiError:
+    message = f"{param}: you have no {kind} {given_id!r:.100}. Check the id, and your API key."
+    return ApiError(message, status=404, param=param, code="not_found")
+
+
+async def explain_store_errors() -> AsyncIterator[None]:
+    """A dependency of each route. Where the store is, only the operator is told."""
+    try:
+        yield
+    except LostContentError as error:
+        raise ApiError(str(error), status=404, code="lost_file") from None
+    except StoreError as error:
+        log.warning("%s", error)
+        message = "The store of files and batches failed; the server's log says why. Try again."
+        raise ApiError(message, status=503, code="unavailable", retry_after_s=5) from None
