@@ -3,6 +3,7 @@
 Ray reads its settings when it is imported, so it is imported only after they are set.
 """
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -23,6 +24,8 @@ from hotstage.errors import SetupError
 from hotstage.policy.types import DECODE, PREFILL
 from hotstage.progress import announce
 from hotstage.settings import ClusterSettings
+from hotstage.store.backend import StoreError
+from hotstage.store.open import open_store
 
 # With its defaults, Ray contacts addresses that are not ours.
 KEEP_RAY_LOCAL = {
@@ -50,6 +53,7 @@ QUIET_SERVE = {"log_level": "ERROR", "enable_access_log": False}
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum. Neither tokens nor KV go through it.
 LOGS_FOLDER = "ray-logs"  # In the state directory. Each run replaces it.
 REQUEST_LOG = "requests.jsonl"
+STORE_FOLDER = "store"
 LINK_TIMEOUT_S = 60.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -63,6 +67,12 @@ def running_cluster(settings: ClusterSettings, state_dir: Path) -> Iterator[None
     """Serves requests for the length of the block."""
     pools = settings.pools.values()
     must_compile = not has_kernels() and any(pool.engine.backend == "cpu" for pool in pools)
+    settings = replace(
+        settings,
+        request_log=state_dir.resolve() / REQUEST_LOG,
+        store_folder=state_dir.resolve() / STORE_FOLDER,
+    )
+    _check_store(settings.policy.store, state_dir / STORE_FOLDER)
     announce("Starting Ray")
     with local_ray(state_dir, cpus=sum(pool.cores for pool in pools)):
         from ray import serve
@@ -71,7 +81,7 @@ def running_cluster(settings: ClusterSettings, state_dir: Path) -> Iterator[None
         announce("Loading the model" + (compiling if must_compile else ""))
         try:
             router = serve.run(
-                _application(replace(settings, request_log=state_dir.resolve() / REQUEST_LOG)),
+                _application(settings),
                 name="hotstage",
                 route_prefix=None,
                 logging_config=QUIET_SERVE,
@@ -116,8 +126,20 @@ def local_ray(state_dir: Path, cpus: int) -> Iterator[None]:
             _keep_logs(ray_folder / "session_latest/logs", state_dir / LOGS_FOLDER)
 
 
+def _check_store(redis_url: str | None, folder: Path) -> None:
+    async def try_it() -> None:
+        async with open_store(redis_url, folder):
+            pass
+
+    try:
+        asyncio.run(try_it())
+    except StoreError as error:
+        raise SetupError(str(error)) from None
+
+
 def _application(settings: ClusterSettings) -> Any:
     from hotstage.decode_workers.actor import DecodeActor
+    from hotstage.embedder.actor import EmbedderActor
     from hotstage.prefill_workers.actor import PrefillActor
     from hotstage.router.actor import RouterActor
     from hotstage.worker.actor import deployment_options
@@ -126,8 +148,10 @@ def _application(settings: ClusterSettings) -> Any:
     pools = {}
     for role, pool in settings.pools.items():
         pools[role] = actors[role].options(**deployment_options(pool)).bind(settings)
+    embedder: Any = EmbedderActor
+    embedder = embedder.bind(settings.embedding) if settings.embedding else None
     router: Any = RouterActor
-    return router.options(ray_actor_options={"num_cpus": 0}).bind(settings, pools)
+    return router.options(ray_actor_options={"num_cpus": 0}).bind(settings, pools, embedder)
 
 
 def _environment(state_dir: Path, scratch: str) -> dict[str, str]:

@@ -74,3 +74,7 @@ class ClusterSettings:
     tls: Tls | None = None
     access: Access = field(default_factory=Access)
     load_engine: Callable[[Checkpoint, EngineSettings], Engine]
+
+    @property
+    def served_names(self) -> list[str]:
+        return [self.served_name, *([self.embedding.served_name] if self.embedding else [])]

@@ -12,6 +12,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from hotstage.policy.types import Policy
 from hotstage.settings import ClusterSettings
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,10 @@ DISCOVERY_TIMEOUT_S = 5.0
 @serve.deployment(name="router")
 class RouterActor:
     async def __init__(  # type: ignore[misc]
-        self, settings: ClusterSettings, pools: dict[str, DeploymentHandle[Any]]
+        self,
+        settings: ClusterSettings,
+        pools: dict[str, DeploymentHandle[Any]],
+        embedder: DeploymentHandle[Any] | None,
     ) -> None:
         # Imported here, since the launcher imports this file but needs no tokenizer or server.
         from hotstage.router.front_ends import open_front_ends
@@ -32,12 +36,12 @@ class RouterActor:
 
         self._router = Router(settings)
         self._front_ends = contextlib.AsyncExitStack()
-        serving = await self._front_ends.enter_async_context(open_front_ends(self._router))
+        encode: Any = embedder.encode.remote if embedder else None
+        serving = await self._front_ends.enter_async_context(open_front_ends(self._router, encode))
         watchers = [asyncio.create_task(self._watch(*pool)) for pool in pools.items()]
-        self._tasks = [serving, *watchers]
+        self._tasks = [*serving, *watchers]
         if file := settings.policy_file:
-            router = self._router
-            edits = follow_policy(file.path, file.policy, router.apply_policy, router.refuse_edit)
+            edits = follow_policy(file.path, file.policy, self._apply, self._router.refuse_edit)
             self._tasks.append(asyncio.create_task(edits))
         gc.freeze()  # A full collection would walk every library, and stall every stream.
 
@@ -50,6 +54,9 @@ class RouterActor:
         for task in self._tasks:
             if task.done():
                 raise RuntimeError("A part of the router has stopped.") from task.exception()
+
+    def _apply(self, policy: Policy) -> None:
+        self._router.apply_policy(self._router.settings.access.applied_to(policy))
 
     async def _watch(self, role: str, pool: DeploymentHandle[Any]) -> None:
         """While a pool is short of workers, ask its replicas where they listen."""

@@ -64,7 +64,9 @@ class Classifier:
             return ANONYMOUS
         cause = "This API key is not known here" if digest else "This server needs an API key"
         message = f"{cause}. Send one that its operator gave you, as `Authorization: Bearer KEY`."
-        raise ApiError(message, status=401, code="invalid_api_key")
+        refusal = ApiError(message, status=401, code="invalid_api_key")
+        refusal.headers["www-authenticate"] = "Bearer"
+        raise refusal
 
     def route(self, envelope: Envelope, tenant: str, prompt_tokens: int) -> Route:
         if envelope.job:

@@ -1,24 +1,34 @@
-"""Opens the router's two ports.
+"""Opens the router's two ports, and the store and the batches behind them.
 
-They are the replica's own, not Serve's proxy: that would cost each token many times the CPU,
+The ports are the replica's own, not Serve's proxy: that would cost each token many times the CPU,
 and its gRPC side ignores the host setting.
 """
 
 import asyncio
 import contextlib
+import tempfile
 from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 
 import grpc
 import uvicorn
+from fastapi import FastAPI
 
 from hotstage.net import host_and_port, listen
 from hotstage.protos.inference_pb2_grpc import add_InferenceServicer_to_server
+from hotstage.router.batches.files_http import file_routes
+from hotstage.router.batches.http import batch_routes
+from hotstage.router.batches.runner import BatchRunner
 from hotstage.router.embeddings.batcher import Encode
+from hotstage.router.embeddings.http import embedding_routes
+from hotstage.router.embeddings.service import Embeddings
 from hotstage.router.grpc_service import InferenceService
 from hotstage.router.http import build_app
 from hotstage.router.loop import Router
 from hotstage.router.schemas.base import MAX_BODY_BYTES
 from hotstage.router.sse import StreamingProtocol
+from hotstage.settings import ClusterSettings
+from hotstage.store.open import Store, open_store
 
 GRPC_OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)]
 
@@ -32,16 +42,56 @@ class _GuestServer(uvicorn.Server):
 @contextlib.asynccontextmanager
 async def open_front_ends(
     router: Router, encode: Encode | None = None
-) -> AsyncIterator[asyncio.Task[None]]:
-    """Yields the HTTP server's task, which ends early only if that server fails."""
-    host, port, grpc_port = router.settings.host, router.settings.port, router.settings.grpc_port
-    grpc_server = grpc.aio.server(options=GRPC_OPTIONS)
-    add_InferenceServicer_to_server(InferenceService(router), grpc_server)
-    grpc_server.add_insecure_port(host_and_port(host, grpc_port))
-    await grpc_server.start()
+) -> AsyncIterator[list[asyncio.Task[None]]]:
+    """Yields the tasks that serve, which end early only if they fail."""
+    embeddings = Embeddings(router, encode)
+    async with _store(router.settings) as store:
+        runner = BatchRunner(router, embeddings, store)
+        more_routes = [
+            embedding_routes(embeddings),
+            file_routes(store),
+            batch_routes(router, embeddings, store, runner),
+        ]
+        async with (
+            runner.running() as batches,
+            _grpc_server(router),
+            _http_server(build_app(router, more_routes), router.settings) as http,
+        ):
+            yield [batches, http]
 
+
+@contextlib.asynccontextmanager
+async def _store(settings: ClusterSettings) -> AsyncIterator[Store]:
+    with contextlib.ExitStack() as stack:
+        folder = settings.store_folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        async with open_store(settings.policy.store, folder) as store:
+            yield store
+
+
+@contextlib.asynccontextmanager
+async def _grpc_server(router: Router) -> AsyncIterator[None]:
+    settings = router.settings
+    server = grpc.aio.server(options=GRPC_OPTIONS)
+    add_InferenceServicer_to_server(InferenceService(router), server)
+    address = host_and_port(settings.host, settings.grpc_port)
+    if tls := settings.tls:
+        pair = (tls.key.read_bytes(), tls.certificate.read_bytes())
+        server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+    else:
+        server.add_insecure_port(address)
+    await server.start()
+    try:
+        yield
+    finally:
+        await server.stop(grace=None)
+
+
+@contextlib.asynccontextmanager
+async def _http_server(
+    app: FastAPI, settings: ClusterSettings
+) -> AsyncIterator[asyncio.Task[None]]:
     config = uvicorn.Config(
-        build_app(router),
+        app,
         http=StreamingProtocol,
         lifespan="off",
         log_config=None,
@@ -49,12 +99,13 @@ async def open_front_ends(
         proxy_headers=False,
         timeout_keep_alive=75,  # Longer than clients keep an idle connection, so they close first.
         timeout_graceful_shutdown=1,
+        ssl_certfile=settings.tls.certificate if settings.tls else None,
+        ssl_keyfile=settings.tls.key if settings.tls else None,
     )
-    http_server = _GuestServer(config)
-    serving = asyncio.create_task(http_server.serve(sockets=[listen(host, port)]))
+    server = _GuestServer(config)
+    serving = asyncio.create_task(server.serve(sockets=[listen(settings.host, settings.port)]))
     try:
         yield serving
     finally:
-        http_server.should_exit = True
-        await grpc_server.stop(grace=None)
+        server.should_exit = True
         await serving

@@ -74,19 +74,20 @@ async def _answer(
 
 def _model_routes(router: Router) -> APIRouter:
     routes = APIRouter()
-    name = router.settings.served_name
-    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "hotstage"}
+    about = {"object": "model", "created": int(time.time()), "owned_by": "hotstage"}
+    models = {name: {"id": name, **about} for name in router.settings.served_names}
 
     @routes.get("/v1/models")
     async def list_models(request: Request) -> Response:
         if route := request.path_params.get("route"):  # Clients try their base URL here first.
             router.intake.classifier.known_route(route)
-        return json_response({"object": "list", "data": [model]})
+        return json_response({"object": "list", "data": list(models.values())})
 
     @routes.get("/v1/models/{model_id:path}")
     async def get_model(model_id: str) -> Response:
-        router.intake.check_model(model_id)
-        return json_response(model)
+        if model_id not in models:
+            router.intake.check_model(model_id)
+        return json_response(models[model_id])
 
     return routes
 
@@ -101,7 +102,8 @@ def _operator_routes(router: Router) -> APIRouter:
         return json_response({"status": "ok"})
 
     @routes.get("/status")
-    async def status() -> Response:
+    async def status(request: Request) -> Response:
+        router.intake.classifier.caller(request.headers)  # It names hosts and quotes the policy.
         return json_response(cluster_status(router.core, router.refused_edit))
 
     @routes.get("/metrics")

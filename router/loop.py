@@ -23,6 +23,7 @@ from hotstage.router.generation import Generation
 from hotstage.router.intake import Body, Intake
 from hotstage.router.links import Links
 from hotstage.router.metrics import Metrics
+from hotstage.router.rates import TokenRates
 from hotstage.router.request_log import RequestLog
 from hotstage.settings import ClusterSettings
 
@@ -36,6 +37,7 @@ class Router:
         self.links = Links(self._dispatch)
         self.intake = Intake(settings)
         self.metrics = Metrics(self.core)
+        self.rates = TokenRates(settings.policy)
         self.refused_edit: str | None = None  # Why the policy file is not the policy in force.
         self._request_log = RequestLog(settings.request_log) if settings.request_log else None
         self._generations: dict[str, Generation] = {}
@@ -44,6 +46,7 @@ class Router:
     async def generate(self, body: Body, envelope: Envelope) -> AsyncIterator[Generation]:
         """Start a request. Leaving the block, for any reason, stops it and frees its KV."""
         request = await self.intake.prepare(body, envelope, arrived_at=time.monotonic())
+        self.rates.admit(request.tenant, len(request.prompt_ids))
         generation = self._generations[request.id] = Generation(request)
         try:
             self._dispatch(Submitted(request))
@@ -58,6 +61,7 @@ class Router:
     def apply_policy(self, policy: Policy) -> None:
         """Open requests keep their routes and targets."""
         self.intake.follow(policy)
+        self.rates.follow(policy)
         self._dispatch(PolicyEdited(policy))
         self.refused_edit = None
         log.warning("The edited policy is in force.")
@@ -76,6 +80,7 @@ class Router:
                 case Failed(request_id, error):
                     self._generations[request_id].fail(error)
                 case Ended(outcome):
+                    self.rates.settle(outcome)
                     self.metrics.record(outcome)
                     if self._request_log:
                         self._request_log.write(outcome)

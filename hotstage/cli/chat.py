@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import readline  # noqa: F401  # Gives `input` line editing and a history.
 import sys
 import time
@@ -10,6 +11,7 @@ import aiohttp
 
 from hotstage.client import RefusedError, stream_events
 from hotstage.errors import SetupError
+from hotstage.policy.access import KEY_VARIABLE
 
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=600)
 Messages = list[dict[str, str]]
@@ -52,6 +54,15 @@ def _take_turn(url: str, history: Messages, message: str) -> Messages:
 def _ask(url: str, messages: Messages) -> str:
     try:
         return asyncio.run(_print_answer(url, messages))
+    except RefusedError as error:
+        if error.code == "invalid_api_key":
+            raise SetupError(f"{url} needs a valid API key. Set {KEY_VARIABLE} to one.") from None
+        raise
+    except aiohttp.ClientConnectorCertificateError:
+        raise SetupError(
+            f"The certificate of {url} is not trusted for that name. Check the name, or set "
+            "SSL_CERT_FILE to the certificate of its authority."
+        ) from None
     except aiohttp.ClientPayloadError:
         print()
         raise SetupError(
@@ -70,12 +81,14 @@ async def _print_answer(url: str, messages: Messages) -> str:
     is_cut_off = False
     # Small models ramble at the API's default temperature of 1.
     body = {"messages": messages, "temperature": 0.3}
-    async with aiohttp.ClientSession(timeout=TIMEOUT) as http:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    async with aiohttp.ClientSession(timeout=TIMEOUT, headers=headers) as http:
         sent_at = time.perf_counter()
         async for event in stream_events(http, f"{url}/v1/chat/completions", body):
             if event["choices"]:
                 times.append(time.perf_counter())
-                text = event["choices"][0]["delta"]["content"]
+                text = event["choices"][0]["delta"].get("content") or ""
                 print(text, end="", flush=True)
                 answer += text
                 is_cut_off = event["choices"][0]["finish_reason"] == "length"

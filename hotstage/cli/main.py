@@ -27,6 +27,14 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="HTTP; 0 picks one.")] = 8000,
     grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="gRPC; 0 picks one.")] = 9000,
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A PEM certificate, for both ports.")
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its PEM key.")] = None,
+    allow_anonymous: Annotated[
+        bool,
+        typer.Option("--allow-anonymous", help="Beyond loopback, serve callers with no API key."),
+    ] = False,
     prefill: Annotated[int, typer.Option(min=0, help="Prefill workers.")] = 1,
     decode: Annotated[int, typer.Option(min=0, help="Decode workers.")] = 1,
     placement: Annotated[
@@ -43,13 +51,19 @@ def serve(
     state_dir: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR", help="Where the logs are kept.", show_default="~/.local/state/hotstage"
+            metavar="DIR",
+            help="Where logs, files and batches are kept.",
+            show_default="~/.local/state/hotstage",
         ),
     ] = None,
 ) -> None:
-    """Start a cluster, and serve until Ctrl-C. Flags override the policy file."""
+    """Start a cluster, and serve until Ctrl-C. Flags override the policy file.
+
+    If HOTSTAGE_API_KEY is set, callers need that key, or one from the policy file.
+    """
     from hotstage.cli.serve import serve_until_interrupted
     from hotstage.launch.options import Options
+    from hotstage.policy.access import KEY_VARIABLE
 
     options = Options(
         model=model,
@@ -57,6 +71,10 @@ def serve(
         host=host,
         port=port,
         grpc_port=grpc_port,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        allow_anonymous=allow_anonymous,
+        api_key=os.environ.get(KEY_VARIABLE),
         prefill=prefill,
         decode=decode,
         placement=placement,
@@ -73,7 +91,7 @@ def chat(
     ] = None,
     url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
 ) -> None:
-    """Talk to a running cluster, and see how fast it answers."""
+    """Talk to a running cluster, and see how fast it answers. Sends HOTSTAGE_API_KEY, if set."""
     from hotstage.cli.chat import converse
 
     converse(url, message)

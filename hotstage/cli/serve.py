@@ -13,6 +13,7 @@ from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.launch.options import Options
 from hotstage.launch.prepare import prepare
 from hotstage.net import host_and_port
+from hotstage.policy.access import KEY_VARIABLE
 from hotstage.progress import announce
 from hotstage.settings import ClusterSettings
 
@@ -31,7 +32,7 @@ def serve_until_interrupted(options: Options, state_dir: Path | None) -> None:
 
 
 def _welcome(settings: ClusterSettings, seconds: float) -> str:
-    url = f"http://{host_and_port(settings.host, settings.port)}"
+    url = f"{'https' if settings.tls else 'http'}://{host_and_port(settings.host, settings.port)}"
     engine = next(iter(settings.pools.values())).engine
     workers = " and ".join(f"{pool.workers} {role}" for role, pool in settings.pools.items())
     chat = (
@@ -41,15 +42,19 @@ def _welcome(settings: ClusterSettings, seconds: float) -> str:
     )
     chat += ["chat"] if url == "http://127.0.0.1:8000" else ["chat", "--url", url]
     body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
+    is_open = settings.policy.admits_anonymous
+    callers = "anyone who can connect" if is_open else "by API key"
+    key = "" if is_open else f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
     return f"""
-Serving {settings.served_name} (ready in {seconds:.0f} s)
+Serving {" and ".join(settings.served_names)} (ready in {seconds:.0f} s)
   HTTP     {url}/v1
   gRPC     {host_and_port(settings.host, settings.grpc_port)}
+  Access   {callers}, {"over" if settings.tls else "without"} TLS
   Workers  {workers}, {settings.placement}
   Engine   {engine.backend} back end on {engine.device}, {engine.dtype}
   Context  {settings.max_context} tokens; KV for {engine.kv_blocks * BLOCK_TOKENS} on each worker
 
 Try one of these in another terminal. Ctrl-C stops the cluster.
   {shlex.join(chat)}
-  curl {url}/v1/chat/completions -d '{body}'
+  curl {url}/v1/chat/completions{key} -d '{body}'
 """

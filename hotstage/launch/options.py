@@ -1,6 +1,6 @@
 """The flags of `hotstage serve`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +18,10 @@ class Options:
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 9000
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    allow_anonymous: bool = False
+    api_key: str | None = field(default=None, repr=False)  # From the environment.
     prefill: int = 1
     decode: int = 1
     placement: Placement = "adaptive"

@@ -8,8 +8,10 @@ from hotstage.engine.checkpoint import Checkpoint, check_weights
 from hotstage.engine.load import load_engine
 from hotstage.errors import SetupError
 from hotstage.launch import hub
+from hotstage.launch.embedding import find_embedding
 from hotstage.launch.machine import survey
 from hotstage.launch.options import Options
+from hotstage.launch.security import check_tls, find_access
 from hotstage.launch.sizing import size_pools
 from hotstage.net import listen
 from hotstage.policy.load import load_policy
@@ -22,16 +24,21 @@ def prepare(options: Options) -> ClusterSettings:
     file = None
     if options.config:
         file = WatchedFile(path=options.config.absolute(), policy=load_policy(options.config))
-    policy = _with_flags(file.policy if file else Policy(), options)
+    access = find_access(options)
+    policy = access.applied_to(_with_flags(file.policy if file else Policy(), options))
+    tls = check_tls(options)
     port, grpc_port = _check_ports(options)
     checkpoint = hub.find_model(policy.model)
-    pools = size_pools(checkpoint, policy, options, survey(look_for_gpus=options.device != "cpu"))
+    machine = survey(look_for_gpus=options.device != "cpu")
+    pools = size_pools(checkpoint, policy, options, machine)
     if policy.model.chat_template:
         _check_template(checkpoint, policy.model.chat_template)
+    embedding = find_embedding(policy.embeddings, machine.cores) if policy.embeddings else None
     fetch_weights(checkpoint)
     return ClusterSettings(
         policy=policy,
         policy_file=file,
+        embedding=embedding,
         checkpoint=checkpoint,
         served_name=policy.model.served_name or policy.model.id,
         max_context=min(pool.engine.max_context for pool in pools.values()),
@@ -40,6 +47,8 @@ def prepare(options: Options) -> ClusterSettings:
         host=options.host,
         port=port,
         grpc_port=grpc_port,
+        tls=tls,
+        access=access,
         load_engine=load_engine,
     )
 

@@ -56,6 +56,7 @@ class LocalCluster:
         self.url = f"http://127.0.0.1:{settings.port}"
         self.engines = {}
         self.workers = {}
+        self.clients = contextlib.AsyncExitStack()
         self.http = aiohttp.ClientSession(self.url)
         self.channel = grpc.aio.insecure_channel(f"127.0.0.1:{settings.grpc_port}")
         self.grpc = InferenceStub(self.channel)
@@ -94,8 +95,10 @@ async def local_cluster(
     options = {"placement": "split"} | options
     settings = prepare(Options(model=model, port=0, grpc_port=0, device="cpu", **options))
     cluster = LocalCluster(amend(replace(settings, served_name="tiny")))
-    async with cluster.http, cluster.channel, contextlib.AsyncExitStack() as stack:
-        await stack.enter_async_context(open_front_ends(cluster.router, encode))
+    async with cluster.http, cluster.channel, cluster.clients, contextlib.AsyncExitStack() as stack:
+        front_ends = await stack.enter_async_context(contextlib.AsyncExitStack())
+        await front_ends.enter_async_context(open_front_ends(cluster.router, encode))
+        cluster.close_front_ends = front_ends.aclose
         for role, pool in settings.pools.items():
             engine = load_engine(checkpoint, replace(pool.engine, kv_blocks=kv_blocks, threads=1))
             engine = cluster.engines[role] = GatedEngine(wrap(engine))

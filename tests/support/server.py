@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -33,7 +34,8 @@ class Server:
         assert process.poll() is None, self.output
         self.url = re.search(r"HTTP +(\S+)/v1", self.output)[1]
         self.grpc_address = re.search(r"gRPC +(\S+)", self.output)[1]
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        key = os.environ.get("HOTSTAGE_API_KEY", "none")
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
         self.model = self.client.models.list().data[0].id
 
     @property
@@ -49,6 +51,17 @@ class Server:
 
     def total(self, field):
         return sum(worker[field] for worker in self.status()["workers"])
+
+    def kill(self):
+        """Every process of the cluster at once, as a power cut would."""
+        processes = [self.process, *self.process.children(recursive=True)]
+        scratch = processes[1].environ()["TMPDIR"]
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait(PATIENCE_S)
+        if os.path.basename(scratch).startswith("hotstage-"):
+            shutil.rmtree(scratch, ignore_errors=True)
 
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)  # As a terminal does: to the whole group.

@@ -1,0 +1,35 @@
+"""Checks the flags that say who may call, and over what."""
+
+import ssl
+
+from hotstage.errors import SetupError
+from hotstage.launch.options import Options
+from hotstage.policy.access import KEY_VARIABLE, Access, is_loopback
+from hotstage.policy.values import api_key_digest
+from hotstage.settings import Tls
+
+
+def find_access(options: Options) -> Access:
+    try:
+        key_digest = api_key_digest(options.api_key) if options.api_key is not None else None
+    except ValueError:
+        message = f"{KEY_VARIABLE} must be one key: ASCII, with no spaces. Correct it, or unset it."
+        raise SetupError(message) from None
+    is_exposed = not is_loopback(options.host)
+    return Access(key_digest=key_digest, needs_keys=is_exposed and not options.allow_anonymous)
+
+
+def check_tls(options: Options) -> Tls | None:
+    certificate, key = options.tls_cert, options.tls_key
+    if certificate is None and key is None:
+        return None
+    if certificate is None or key is None:
+        raise SetupError("TLS needs both --tls-cert and --tls-key. Give the other too.")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise SetupError(
+            f"Cannot use {certificate} and {key} for TLS ({error.strerror}). Give a PEM "
+            "certificate, and its own key in PEM with no password."
+        ) from None
+    return Tls(certificate=certificate.absolute(), key=key.absolute())

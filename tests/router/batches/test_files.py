@@ -1,0 +1,83 @@
+import asyncio
+
+import aiohttp
+import openai
+import pytest
+
+from hotstage.router.batches import upload
+from tests.support import openai_spec
+from tests.support.batches import sdk
+
+CONTENT = bytes(range(256)) * 10_000
+
+
+async def test_files_are_kept_listed_and_deleted_as_openai_does(cluster):
+    client = sdk(cluster)
+    expiry = {"anchor": "created_at", "seconds": 3600}
+    first = await client.files.create(
+        file=("../é <b>.jsonl", CONTENT), purpose="batch", expires_after=expiry
+    )
+    others = [await client.files.create(file=("x", b""), purpose="user_data") for _ in range(4)]
+    assert (first.filename, first.bytes) == ("../é <b>.jsonl", len(CONTENT))
+    assert first.expires_at == first.created_at + 3600
+    assert await client.files.wait_for_processing(first.id) == first
+    assert (await client.files.content(first.id)).content == CONTENT
+    assert (await client.files.content(others[0].id)).content == b""
+
+    assert [file async for file in client.files.list(limit=2, order="asc")] == [first, *others]
+    assert [file async for file in client.files.list(limit=3)] == [*others[::-1], first]
+    assert [file async for file in client.files.list(purpose="batch")] == [first]
+    openai_spec.check("ListFilesResponse", await cluster.get("/v1/files"))
+    openai_spec.check("ListFilesResponse", (await client.files.list()).to_dict())
+
+    openai_spec.check("DeleteFileResponse", (await client.files.delete(first.id)).to_dict())
+    for call in (client.files.retrieve, client.files.content, client.files.delete):
+        with pytest.raises(openai.NotFoundError, match="you have no file"):
+            await call(first.id)
+
+
+def form(**fields):
+    data = aiohttp.FormData(default_to_multipart=True)
+    for name, value in fields.items():
+        data.add_field(name, value, filename="f" if isinstance(value, bytes) else None)
+    return {"data": data}
+
+
+async def test_a_bad_upload_is_refused_with_its_cause_and_leaves_nothing(cluster, monkeypatch):
+    async def endless():
+        yield b'--x\r\nContent-Disposition: form-data; name="file"; filename="f"\r\n\r\n'
+        yield bytes(20_000)
+
+    monkeypatch.setattr(upload, "MAX_UPLOAD_BYTES", 10_000)
+    multipart = {"content-type": "multipart/form-data; boundary=x"}
+    for options, status, cause in [
+        ({"json": {"purpose": "batch"}}, 400, "not multipart/form-data"),
+        (form(purpose="batch"), 400, "file: is missing"),
+        (form(file=b"x"), 400, "purpose: "),
+        (form(file=b"x", purpose="batch_output"), 400, "purpose: "),
+        (form(file=b"x", other=b"x", purpose="batch"), 400, "cannot be read"),
+        ({"data": b"nonsense", "headers": multipart}, 400, "cannot be read"),
+        (form(file=bytes(20_000), purpose="batch"), 413, "Split it"),
+        ({"data": endless(), "headers": multipart}, 413, "Split it"),
+    ]:
+        async with cluster.http.post("/v1/files", **options) as response:
+            assert response.status == status
+            assert cause in (await response.json())["error"]["message"]
+    assert (await cluster.get("/v1/files"))["data"] == []
+
+
+async def test_an_upload_that_stalls_or_is_cut_short_is_not_kept(cluster, monkeypatch):
+    monkeypatch.setattr(upload, "SILENCE_LIMIT_S", 0.05)
+    start = (
+        b'--x\r\nContent-Disposition: form-data; name="purpose"\r\n\r\nbatch\r\n'
+        b'--x\r\nContent-Disposition: form-data; name="file"; filename="f"\r\n\r\nThe first half'
+    )
+    for promised_bytes, status in [(len(start) + 100, b"408"), (len(start), b"400")]:
+        reader, writer = await asyncio.open_connection("127.0.0.1", cluster.router.settings.port)
+        writer.write(
+            b"POST /v1/files HTTP/1.1\r\ncontent-type: multipart/form-data; boundary=x\r\n"
+            b"content-length: %d\r\n\r\n%s" % (promised_bytes, start)
+        )
+        assert (await reader.readline()).split()[1] == status
+        writer.close()
+    assert (await cluster.get("/v1/files"))["data"] == []
