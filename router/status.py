@@ -66,6 +66,7 @@ def _route_status(core: RouterCore) -> list[dict[str, Any]]:
         {
             "name": route.name,
             "class": route.traffic_class,
+            "targets": route.slo.stated(),
             "typical_output_tokens": dispatcher.lengths.typical(route.name),
             "unreachable_targets": {
                 target: requests

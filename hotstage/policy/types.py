@@ -1,7 +1,7 @@
 """A policy after loading: checked, and with every default filled in."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from hotstage.engine.interface import BackendName, ProductsName
@@ -42,6 +42,10 @@ class Slo:
 
     def first_token_s(self, prompt_tokens: int) -> float:
         return self.ttft_s + self.ttft_per_1k_tokens_s * prompt_tokens / 1000
+
+    def stated(self) -> dict[str, float]:
+        """For JSON, which has no infinity. `Slo(**slo.stated())` is the same."""
+        return {name: value for name, value in asdict(self).items() if 0 < value < math.inf}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
