@@ -9,6 +9,7 @@ import typer
 
 from hotstage.cli.bench import bench
 from hotstage.cli.flags import Model
+from hotstage.cli.sweep import sweep
 from hotstage.errors import SetupError
 
 app = typer.Typer(
@@ -103,6 +104,9 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE", help="A policy fi
     from hotstage.cli.check import check_policy
 
     check_policy(file)
+
+
+app.command()(sweep)
 
 
 def main() -> None:

@@ -62,4 +62,7 @@ HEAVY_TAILED = Mix(
     output_tokens=_long_tail(median=30, most=400),
     sends_max_tokens=False,
 )
+SUMMARIES = Mix(  # Batch work.
+    prompt_tokens=lambda rng: rng.randint(500, 1000), output_tokens=lambda rng: rng.randint(32, 96)
+)
 MIXES = {"chat": CHAT, "documents": DOCUMENTS, "heavy-tailed": HEAVY_TAILED}

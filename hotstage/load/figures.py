@@ -1,0 +1,25 @@
+"""Arithmetic that measured and simulated loads share."""
+
+import numpy as np
+
+MIN_SAMPLES = 5
+
+
+def percentile(values: list[float], rank: float) -> float | None:
+    return float(np.percentile(values, rank)) if values else None
+
+
+def has_enough_samples(samples: int, rank: float) -> bool:
+    """At least one must lie beyond the percentile."""
+    return samples >= max(100 / (100 - rank), MIN_SAMPLES)
+
+
+def resident(rate: float, duration_s: float) -> float:
+    """Little's Law: how many requests are open at once, on average."""
+    return rate * duration_s
+
+
+def cost_per_million(price_per_hour: float | None, tokens_per_s: float) -> float | None:
+    if price_per_hour is None or tokens_per_s == 0:
+        return None
+    return price_per_hour / 3600 / tokens_per_s * 1e6

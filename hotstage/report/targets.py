@@ -1,0 +1,29 @@
+"""Latency targets, as policy files spell them."""
+
+import math
+
+from hotstage.policy.types import Slo
+
+TARGETS = ("ttft", "tpot", "max_gap", "completion")
+
+
+def as_yaml(slo: Slo, *, overrides: bool = False) -> str:
+    """A route's targets override its class's one by one, so it must name those that it lacks."""
+    targets = slo.stated()
+    percentile = targets.pop("percentile")
+    items = [f"{name.removesuffix('_s')}: {_typed(seconds)}" for name, seconds in targets.items()]
+    if overrides:
+        items += [f"{name}: none" for name in TARGETS if f"{name}_s" not in targets]
+    if percentile != Slo().percentile:
+        items.append(f"percentile: {percentile:g}")
+    return f"{{{', '.join(items)}}}" if targets else "none"
+
+
+def rounded_up(seconds: float) -> float:
+    """To two figures, as a person would state it."""
+    unit = 10.0 ** (math.floor(math.log10(seconds)) - 1)
+    return round(math.ceil(seconds / unit) * unit, 6)
+
+
+def _typed(seconds: float) -> str:
+    return f"{seconds * 1000:g}ms" if seconds < 1 else f"{seconds:g}s"

@@ -1,0 +1,1 @@
+"""`hotstage sweep`: a server's throughput and latency under rising load."""

@@ -1,0 +1,64 @@
+"""The hockey sticks, and throughput against load."""
+
+import math
+from functools import partial
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from hotstage.policy.types import Slo
+from hotstage.report.document import Plot, duration
+from hotstage.report.plots import TARGET_LINE, draw
+from hotstage.sweep.result import Curve, Result
+
+THROUGHPUT = "output_tokens_per_s"
+
+
+def plots_of(result: Result, slo: Slo) -> list[Plot]:
+    curves, axis = result.curves, result.method.axis
+    first_token = partial(_hockey_stick, curves, "ttft_p95_s", "First token, p95", slo.ttft_s)
+    per_token = partial(_hockey_stick, curves, "tpot_p95_s", "Each later token, p95", slo.tpot_s)
+    throughput = partial(_by_load, curves, axis, THROUGHPUT, "Output tokens a second")
+    goodput = partial(_by_load, curves, axis, "goodput_per_s", "Good requests a second")
+    return [draw(first_token, per_token), draw(throughput, goodput)]
+
+
+def _hockey_stick(curves: list[Curve], field: str, title: str, target_s: float, axes: Axes) -> None:
+    for index, curve in enumerate(curves):
+        _trace(axes, curve, index, THROUGHPUT, field)
+        for point in curve.points:
+            if seconds := getattr(point, field):
+                place = (point.output_tokens_per_s, seconds)
+                axes.annotate(f"{point.load:g}", place, (-8, 8), textcoords="offset points", size=8)
+    if target_s < math.inf:
+        axes.axhline(target_s, label=f"target, {duration(target_s)}", **TARGET_LINE)
+    axes.set(title=title, xlabel="Output tokens a second", yscale="log")
+    axes.set_xlim(left=0)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: duration(seconds)))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.legend(fontsize=8)
+
+
+def _by_load(curves: list[Curve], axis: str, field: str, title: str, axes: Axes) -> None:
+    for index, curve in enumerate(curves):
+        _trace(axes, curve, index, "load", field)
+    axes.set(title=title, xlabel="Concurrency" if axis == "concurrency" else "Requests a second")
+    axes.set_xlim(left=0)
+    axes.set_ylim(bottom=0)
+    axes.legend(fontsize=8)
+
+
+def _trace(axes: Axes, curve: Curve, index: int, x_field: str, y_field: str) -> None:
+    loads = [point.load for point in curve.points]
+    xs = np.array([getattr(point, x_field) for point in curve.points], float)
+    ys = np.array([getattr(point, y_field) for point in curve.points], float)  # None leaves a gap.
+    color = f"C{index}"
+    axes.plot(xs, ys, "o-", color=color, markersize=4, label=curve.url)
+    marks = {"knee": (curve.verdict.knee, "o"), "recommended": (curve.verdict.recommended, "*")}
+    for name, (load, marker) in marks.items():
+        if load is not None:
+            x, y = np.interp(load, loads, xs), np.interp(load, loads, ys)
+            label, fill = f"{name}: {load:g}", "none" if name == "knee" else "gold"
+            axes.plot(x, y, marker, color=color, markersize=14, markerfacecolor=fill, label=label)

@@ -1,0 +1,86 @@
+"""What a sweep found. This is the format of sweep.json, which later sweeps read."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Axis = Literal["concurrency", "rate"]
+Cause = Literal["queueing", "step time", "KV memory", "errors"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Point:
+    """One load. Latencies are of the requests that were served; None if there were none."""
+
+    load: float
+    requests: int
+    refused: int
+    failed: int
+    cut_off: int
+    good_share: float | None
+    missed: dict[str, int]  # Requests, by target.
+    requests_per_s: float
+    goodput_per_s: float
+    output_tokens_per_s: float
+    tokens_per_s: float  # Prompts too.
+    backlog_tokens_per_s: float
+    ttft_p50_s: float | None
+    ttft_p95_s: float | None
+    ttft_p99_s: float | None
+    tpot_p50_s: float | None
+    tpot_p95_s: float | None
+    max_gap_p95_s: float | None
+    completion_p50_s: float | None
+    completion_p95_s: float | None
+    too_few_samples: list[str]  # For these percentiles.
+    worst_gap_s: float | None
+    slowdown: float | None
+    resident: float  # Requests open, on average.
+    resident_by_littles_law: float
+    peak_kv_share: float | None  # Of the fullest worker. Only Hotstage reports it.
+    preemptions: int | None
+    cost_per_million_tokens: float | None
+    cost_per_million_output_tokens: float | None
+    generator_delay_s: float
+    error: str  # The commonest.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Verdict:
+    """Each figure is a load."""
+
+    knee: float | None  # None while throughput still rises.
+    highest_good: float | None  # It meets the targets, and none before it misses them.
+    recommended: float | None
+    broke_at: float | None
+    broke_first: Cause | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Curve:
+    url: str
+    model: str
+    decoders: int | None  # Workers that answers are spread over.
+    points: list[Point]
+    verdict: Verdict
+
+    def at(self, load: float | None) -> Point | None:
+        return next((point for point in self.points if point.load == load), None)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Method:
+    """Two sweeps can be compared only if theirs are equal."""
+
+    axis: Axis
+    workload: str
+    backlog: int
+    route: str
+    targets: dict[str, float]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    version: Literal[1]
+    method: Method
+    seconds: float  # Measured at each point.
+    curves: list[Curve]
