@@ -25,6 +25,12 @@ class Links:
     def send(self, order: Send) -> None:
         self._connections[order.worker_id].send(order.command)
 
+    async def close(self) -> None:
+        tasks = list(self._tasks.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
     async def _keep(self, address: tuple[str, int]) -> None:
         try:
             with contextlib.closing(await connect(*address)) as link:

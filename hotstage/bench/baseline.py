@@ -1,38 +1,48 @@
-"""Times `transformers.generate` on the engine benchmark's work."""
+"""Times `transformers.generate` on the engine benchmarks' work."""
 
-import copy
 import time
 import warnings
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
+
+from hotstage.bench.steps import Shape
 
 DECODE_STEPS = 4
 
 
 class Baseline:
-    def __init__(self, folder: Path, dtype: str, prompt_ids: list[int]) -> None:
+    def __init__(self, model: Any) -> None:
         # Its new name is unknown to older versions.
         warnings.filterwarnings("ignore", message="`past_key_values` is deprecated")
         transformers.logging.set_verbosity_error()
+        self._model = model.eval()
+
+    @classmethod
+    def load(cls, folder: Path, dtype: str) -> Self:
         transformers.logging.disable_progress_bar()
-        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        self._prompt = torch.tensor([prompt_ids])
+        return cls(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype))
+
+    @classmethod
+    def random(cls, config: dict[str, Any], device: str) -> Self:
+        described = transformers.AutoConfig.for_model(**config)
+        with torch.device(device):
+            return cls(transformers.AutoModelForCausalLM.from_config(described, dtype="bfloat16"))
+
+    def time_step(self, shape: Shape) -> float:
+        """For a decode, its best step, with the context already in each sequence's cache."""
+        size = (1, shape.context + shape.tokens)
+        prompt = torch.randint(self._model.config.vocab_size, size, device=self._model.device)
+        if shape.is_prefill:
+            started_at = time.perf_counter()
+            return self._generate(prompt, tokens=1)[0] - started_at
         with torch.no_grad():
-            self._cache = self._model(self._prompt[:, :-1]).past_key_values
-
-    def prefill_seconds(self) -> float:
-        started_at = time.perf_counter()
-        return self._generate(self._prompt, tokens=1)[0] - started_at
-
-    def decode_seconds(self, sequences: int) -> float:
-        """Its best step, with the prompt already in each sequence's cache."""
-        cache = copy.deepcopy(self._cache)
-        cache.batch_repeat_interleave(sequences)
-        prompts = self._prompt.repeat(sequences, 1)
+            cache = self._model(prompt[:, :-1], logits_to_keep=1).past_key_values
+        cache.batch_repeat_interleave(shape.sequences)
+        prompts = prompt.repeat(shape.sequences, 1)
         times = self._generate(prompts, tokens=DECODE_STEPS + 1, past_key_values=cache)
         return min(later - earlier for earlier, later in pairwise(times))
 
@@ -41,6 +51,7 @@ class Baseline:
         times = []
 
         def note_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            torch.get_device_module(scores.device).synchronize()
             times.append(time.perf_counter())
             return scores
 

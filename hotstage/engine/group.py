@@ -6,7 +6,7 @@ Here the library only moves the numbers, and they are added in the order of the 
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
@@ -29,9 +29,6 @@ class Group:
         self.rank = rank
         self.size = size
         self._exchange = exchange
-        # Goes around each exchange, so that a benchmark can time them.
-        self.stopwatch: Callable[[], contextlib.AbstractContextManager[object]]
-        self.stopwatch = contextlib.nullcontext
 
     @classmethod
     def join(cls, settings: EngineSettings, rank: int) -> Self:
@@ -57,8 +54,7 @@ class Group:
     def broadcast(self, tensor: Tensor) -> None:
         """From the first rank."""
         if self.size > 1:
-            with self.stopwatch():
-                self._exchange.broadcast([tensor], distributed.BroadcastOptions()).wait()
+            self._exchange.broadcast([tensor], distributed.BroadcastOptions()).wait()
 
     @contextlib.contextmanager
     def summing(self, hidden: Tensor) -> Iterator[None]:
@@ -67,8 +63,7 @@ class Group:
             hidden.zero_()  # What it held must count only once.
         yield
         if self.size > 1:
-            with self.stopwatch():
-                self._all_reduce(hidden.view(-1))
+            self._all_reduce(hidden.view(-1))
 
     def _all_reduce(self, numbers: Tensor) -> None:
         if numbers.nbytes < SCATTER_FROM_BYTES or len(numbers) % self.size:

@@ -23,6 +23,7 @@ from hotstage.worker.triage import Conditions
 
 MAX_STEPS_IN_FLIGHT = 2
 MAX_WAITING = 16_384
+PLANNING_S = 0.003  # A long step's successor is planned this long before it should end.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -39,7 +40,7 @@ class Scheduler:
     def __init__(self, pool: BlockPool, model: StepTimeModel) -> None:
         self.sequences: dict[Key, Sequence] = {}
         self.in_flight: deque[Flight] = deque()
-        self.due_at = math.inf  # When work that is being held back for a fuller batch must run.
+        self.due_at = math.inf  # When to plan again, even if nothing happens.
         self._pool = pool
         self._model = model
         self._rules = Configure()
@@ -121,7 +122,10 @@ class Scheduler:
     def next_step(self, now: float) -> Flight | None:
         """The step to submit now, if there is one."""
         self.due_at = math.inf
-        while self.sequences and self._can_submit():
+        while self.sequences:
+            if (planning_at := self._planning_at()) > now:
+                self.due_at = planning_at
+                break
             plan = plan_step(self._by_urgency, self._conditions(now))
             if plan.due_at > now:
                 self.due_at = plan.due_at
@@ -178,15 +182,18 @@ class Scheduler:
             scheduling=self._rules.scheduling,
         )
 
-    def _can_submit(self) -> bool:
+    def _planning_at(self) -> float:
+        """When the next step may be planned."""
         if not self.in_flight:
-            return True
+            return -math.inf
         if len(self.in_flight) >= MAX_STEPS_IN_FLIGHT or self._wants_to_preempt:
-            return False
-        # Planning past a long step would save little, and make a newcomer wait for two of them.
+            return math.inf
         flight = self.in_flight[0]
         is_short = flight.predicted_s < self._model.costs.wasteful_s
-        return is_short and flight.work.tokens == len(flight.spans)
+        if is_short and flight.work.tokens == len(flight.spans):
+            return -math.inf
+        # Any sooner, and a newcomer would have to wait for two long steps.
+        return flight.began_at + flight.predicted_s - PLANNING_S
 
     def _schedule(self, plan: Plan, now: float) -> Flight:
         for sequence in plan.growing:

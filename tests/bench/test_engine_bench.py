@@ -9,5 +9,5 @@ def test_it_reports_every_row_beside_the_limits_and_transformers(tiny, capsys, m
     engine.report(str(tiny.folder), threads=2)
     output = capsys.readouterr().out
     assert re.search(r"Limits: [\d.]+ GB/s and \d+ GFLOP/s", output)
-    for work in ("prefill 256", "decode 1", "decode 8", "decode 32"):
+    for work in ("prefill of 256", "decode of 1 at 256", "decode of 32 at 256"):
         assert re.search(rf"{work} +[\d.]+ +\d+% +\d+% +[\d.]+ \(\w+\) +[\d.]+x", output)

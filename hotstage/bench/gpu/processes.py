@@ -1,12 +1,14 @@
 """Starts a worker's processes without Ray."""
 
+import asyncio
 import contextlib
 import multiprocessing
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
 
 from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.interface import EngineSettings
@@ -15,6 +17,8 @@ from hotstage.engine.load import run_follower
 # Children are forked from a process that has imported torch, but has never touched CUDA.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch"])
+
+Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
@@ -32,6 +36,22 @@ def child(gpu: int, target: Callable[..., None], *arguments: Any) -> Iterator[An
 
 
 @contextlib.contextmanager
+def answering(gpu: int, target: Callable[..., None], *arguments: Any) -> Iterator[Awaitable[Any]]:
+    """A child whose first argument is a connection, and the first thing that it sends there."""
+    ours, theirs = CONTEXT.Pipe()
+    with child(gpu, target, theirs, *arguments):
+        theirs.close()  # So that the child's death ends the wait.
+        yield asyncio.to_thread(_receive, ours)
+
+
+async def in_child(work: Callable[..., Result], *arguments: Any) -> Result:
+    """It starts with all of the first GPU's memory, and a crash ends nothing else."""
+    with answering(0, _send_result, work, *arguments) as answer:
+        result: Result = await answer
+        return result
+
+
+@contextlib.contextmanager
 def followers(checkpoint: Checkpoint, settings: EngineSettings) -> Iterator[EngineSettings]:
     """Every rank but the first, which is to be loaded with the settings that this yields."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
@@ -45,3 +65,14 @@ def followers(checkpoint: Checkpoint, settings: EngineSettings) -> Iterator[Engi
 def _on_card(card: str, target: Callable[..., None], *arguments: Any) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = card
     target(*arguments)
+
+
+def _send_result(parent: Connection, work: Callable[..., Any], *arguments: Any) -> None:
+    parent.send(work(*arguments))
+
+
+def _receive(connection: Connection) -> Any:
+    try:
+        return connection.recv()
+    except EOFError:
+        raise ChildProcessError("A process died. Its error is printed above.") from None
