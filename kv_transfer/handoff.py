@@ -13,7 +13,7 @@ request's blocks are reused only after the last copy has stopped.
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from hotstage.core.blocks import BlockPool
+from hotstage.core.blocks import BlockPool, blocks_for
 from hotstage.core.sequence import Key
 from hotstage.kv_transfer.layout import KVLayout
 from hotstage.protos.transfer_pb2 import PullRequest
@@ -62,7 +62,13 @@ class StopRead:
 @dataclass(frozen=True, slots=True)
 class StartPull:
     offer: Offer
-    blocks: list[int]
+    blocks: list[int]  # For the offer's last so many. The receiver has the rest in its cache.
+
+    def request(self, layout: KVLayout, transport: str) -> PullRequest:
+        cached = blocks_for(self.offer.tokens) - len(self.blocks)
+        return PullRequest(
+            offer=self.offer, layout=str(layout), transport=transport, cached_blocks=cached
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +110,7 @@ class Lease:
     blocks: list[int]
     state: State = State.OFFERED
     read_id: int = 0
+    skipped_blocks: int = 0
     layers_stored: int = 0
 
 
@@ -142,7 +149,7 @@ class Holder:
             )
             return [StopRead(read_id, reason)]
         self._advance(lease, Move.READ_BEGAN)
-        lease.read_id = read_id
+        lease.read_id, lease.skipped_blocks = read_id, request.cached_blocks
         self._reads[read_id] = lease
         return _send(lease, range(lease.layers_stored))
 
@@ -167,7 +174,7 @@ class Holder:
 
 def _send(lease: Lease, layers: range) -> list[HandoffAction]:
     if lease.state is State.SENDING and layers:
-        return [SendLayers(lease.read_id, layers, lease.blocks)]
+        return [SendLayers(lease.read_id, layers, lease.blocks[lease.skipped_blocks :])]
     return []
 
 

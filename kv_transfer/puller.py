@@ -21,8 +21,7 @@ from hotstage.kv_transfer.peers import Peers
 from hotstage.kv_transfer.pieces import layers_of
 from hotstage.kv_transfer.transport import Source, Transport, TransportError
 from hotstage.net import Connection, PeerError, connect
-from hotstage.protos.transfer_pb2 import Frame, PullRequest
-from hotstage.protos.worker_pb2 import Offer
+from hotstage.protos.transfer_pb2 import Frame
 
 
 class Puller:
@@ -36,7 +35,7 @@ class Puller:
 
     def start(self, order: StartPull) -> None:
         key = Key.of(order.offer)
-        self._tasks[key] = asyncio.create_task(self._pull(order.offer, order.blocks))
+        self._tasks[key] = asyncio.create_task(self._pull(order))
         self._tasks[key].add_done_callback(lambda _: self._finish(key))
 
     def stop(self, order: StopPull) -> None:
@@ -54,14 +53,14 @@ class Puller:
         else:
             self._notify(task.result())
 
-    async def _pull(self, offer: Offer, blocks: list[int]) -> PullSucceeded:
+    async def _pull(self, order: StartPull) -> PullSucceeded:
         """Writes nothing once it has returned or raised."""
+        offer = order.offer
         way = await self._peers.way_to(offer.holder)
         with contextlib.closing(await connect(offer.holder.host, offer.holder.port)) as connection:
-            request = PullRequest(offer=offer, layout=str(self._layout), transport=way.transport)
-            connection.send(Frame(request=request))
+            connection.send(Frame(request=order.request(self._layout, way.transport)))
             try:
-                moving_s = await self._copy_pieces(connection, way.source, blocks)
+                moving_s = await self._copy_pieces(connection, way.source, order.blocks)
             except TransportError as error:
                 self._peers.give_up(offer.holder, way, error)
                 raise

@@ -74,8 +74,11 @@ class PullRequest(google.protobuf.message.Message):
     OFFER_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
     TRANSPORT_FIELD_NUMBER: builtins.int
+    CACHED_BLOCKS_FIELD_NUMBER: builtins.int
     layout: builtins.str
     transport: builtins.str
+    cached_blocks: builtins.int
+    """The receiver has the offer's first so many already."""
     @property
     def offer(self) -> hotstage.protos.worker_pb2.Offer: ...
     def __init__(
@@ -84,9 +87,10 @@ class PullRequest(google.protobuf.message.Message):
         offer: hotstage.protos.worker_pb2.Offer | None = ...,
         layout: builtins.str = ...,
         transport: builtins.str = ...,
+        cached_blocks: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["offer", b"offer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["layout", b"layout", "offer", b"offer", "transport", b"transport"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_blocks", b"cached_blocks", "layout", b"layout", "offer", b"offer", "transport", b"transport"]) -> None: ...
 
 global___PullRequest = PullRequest
 
@@ -105,7 +109,7 @@ class Piece(google.protobuf.message.Message):
     first_layer: builtins.int
     layers: builtins.int
     first_block: builtins.int
-    """Counted within the offer."""
+    """Counted within the pull."""
     checksum: builtins.int
     staged_at: builtins.int
     """For NIXL: the address of a copy in the holder's memory."""

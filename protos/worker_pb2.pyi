@@ -128,7 +128,8 @@ class Run(google.protobuf.message.Message):
     TERMS_FIELD_NUMBER: builtins.int
     STEERING_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
-    FAMILY_FIELD_NUMBER: builtins.int
+    CACHE_SCOPE_FIELD_NUMBER: builtins.int
+    SPECULATION_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     attempt: builtins.int
     """Tells a retry from a late duplicate."""
@@ -139,8 +140,10 @@ class Run(google.protobuf.message.Message):
     """Sample one token, and offer the KV instead of decoding."""
     prompt_logprobs: builtins.int
     """Score the prompt, with this many alternatives."""
-    family: builtins.str
-    """Runs that name the same one have the same prompt, and share its KV."""
+    cache_scope: builtins.str
+    """Only runs of the same scope reuse each other's KV."""
+    speculation: builtins.str
+    """"none", "lookup" or "draft"."""
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -177,10 +180,11 @@ class Run(google.protobuf.message.Message):
         terms: global___Terms | None = ...,
         steering: global___SteeringRules | None = ...,
         prompt_logprobs: builtins.int | None = ...,
-        family: builtins.str = ...,
+        cache_scope: builtins.str = ...,
+        speculation: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "source", b"source", "steering", b"steering", "terms", b"terms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "attempt", b"attempt", "family", b"family", "hand_off", b"hand_off", "max_tokens", b"max_tokens", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "source", b"source", "steering", b"steering", "stop_ids", b"stop_ids", "terms", b"terms", "traffic_class", b"traffic_class"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "attempt", b"attempt", "cache_scope", b"cache_scope", "hand_off", b"hand_off", "max_tokens", b"max_tokens", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "source", b"source", "speculation", b"speculation", "steering", b"steering", "stop_ids", b"stop_ids", "terms", b"terms", "traffic_class", b"traffic_class"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
 
 global___Run = Run
@@ -475,6 +479,8 @@ class Identity(google.protobuf.message.Message):
     PID_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
     EXACT_FIELD_NUMBER: builtins.int
+    TENSOR_PARALLEL_FIELD_NUMBER: builtins.int
+    KV_BYTES_PER_TOKEN_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Names one incarnation: a restarted worker has a new id."""
     role: builtins.str
@@ -483,6 +489,8 @@ class Identity(google.protobuf.message.Message):
     fingerprint: builtins.str
     """Exact workers with the same fingerprint give the same tokens."""
     exact: builtins.bool
+    tensor_parallel: builtins.int
+    kv_bytes_per_token: builtins.int
     def __init__(
         self,
         *,
@@ -492,8 +500,10 @@ class Identity(google.protobuf.message.Message):
         pid: builtins.int = ...,
         fingerprint: builtins.str = ...,
         exact: builtins.bool = ...,
+        tensor_parallel: builtins.int = ...,
+        kv_bytes_per_token: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exact", b"exact", "fingerprint", b"fingerprint", "host", b"host", "id", b"id", "pid", b"pid", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exact", b"exact", "fingerprint", b"fingerprint", "host", b"host", "id", b"id", "kv_bytes_per_token", b"kv_bytes_per_token", "pid", b"pid", "role", b"role", "tensor_parallel", b"tensor_parallel"]) -> None: ...
 
 global___Identity = Identity
 
@@ -506,11 +516,17 @@ class Load(google.protobuf.message.Message):
     KV_BLOCKS_USED_FIELD_NUMBER: builtins.int
     KV_BLOCKS_TOTAL_FIELD_NUMBER: builtins.int
     PREEMPTIONS_FIELD_NUMBER: builtins.int
+    GUESSES_FIELD_NUMBER: builtins.int
+    RIGHT_GUESSES_FIELD_NUMBER: builtins.int
     running: builtins.int
     waiting: builtins.int
     kv_blocks_used: builtins.int
     kv_blocks_total: builtins.int
     preemptions: builtins.int
+    guesses: builtins.int
+    """Tokens that were tried speculatively,"""
+    right_guesses: builtins.int
+    """and those of them that were kept."""
     def __init__(
         self,
         *,
@@ -519,8 +535,10 @@ class Load(google.protobuf.message.Message):
         kv_blocks_used: builtins.int = ...,
         kv_blocks_total: builtins.int = ...,
         preemptions: builtins.int = ...,
+        guesses: builtins.int = ...,
+        right_guesses: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "preemptions", b"preemptions", "running", b"running", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["guesses", b"guesses", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "preemptions", b"preemptions", "right_guesses", b"right_guesses", "running", b"running", "waiting", b"waiting"]) -> None: ...
 
 global___Load = Load
 
@@ -538,6 +556,7 @@ class Token(google.protobuf.message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
     PREFILL_S_FIELD_NUMBER: builtins.int
     PROMPT_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     attempt: builtins.int
     position: builtins.int
@@ -548,6 +567,8 @@ class Token(google.protobuf.message.Message):
     logprob: builtins.float
     prefill_s: builtins.float
     """At position 0: since the prompt's first step was submitted."""
+    cached_tokens: builtins.int
+    """At position 0: those of the prompt that were not computed again."""
     @property
     def top_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -569,9 +590,10 @@ class Token(google.protobuf.message.Message):
         top_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
         prefill_s: builtins.float = ...,
         prompt: collections.abc.Iterable[global___Token] | None = ...,
+        cached_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprob", b"_logprob", "attempt", b"attempt", "finish_reason", b"finish_reason", "id", b"id", "logprob", b"logprob", "position", b"position", "prefill_s", b"prefill_s", "prompt", b"prompt", "request_id", b"request_id", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_logprob", b"_logprob", "attempt", b"attempt", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "id", b"id", "logprob", b"logprob", "position", b"position", "prefill_s", b"prefill_s", "prompt", b"prompt", "request_id", b"request_id", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_logprob", b"_logprob"]) -> typing.Literal["logprob"] | None: ...
 
 global___Token = Token

@@ -117,7 +117,7 @@ class RouterCore:
         for progress in report.progress:
             entry = self._current(progress.request_id, progress.attempt)
             if entry and worker is entry.prefiller:
-                amount = entry.prompt_amount(progress.tokens)
+                amount = entry.prompt_amount(worker, progress.tokens)
                 worker.prompts.put(progress.request_id, entry.group, amount)
         for offer in report.offers:
             if entry := self._current(offer.request_id, offer.attempt):
@@ -183,7 +183,8 @@ class RouterCore:
             terms=entry.terms(self._now),
             steering=request.steering,
             prompt_logprobs=None if entry.output_ids or source else request.prompt_logprobs,
-            family=request.family,
+            cache_scope=entry.cache_scope,
+            speculation=request.route.speculation,
         )
         entry.runs_on.append(worker)
         entry.timeline.workers.append(worker.identity.id)
@@ -194,6 +195,7 @@ class RouterCore:
         entry.output_ids.append(token.id)
         entry.timeline.note_token(self._now)
         if entry.prefiller:
+            entry.note_cached_on(worker)
             entry.claim_prompt(None)
             entry.timeline.prefill_s += token.prefill_s
         text = "" if finish_reason == "stop" else request.text.push(token.id)
@@ -204,6 +206,7 @@ class RouterCore:
         self._actions.append(Output(request.id, token, text, finish_reason, request.index))
 
         if finish_reason:
+            entry.note_cached_on(worker)
             if token.finish_reason and worker is entry.decoder:
                 entry.runs_on.remove(worker)  # It has ended the request itself.
             self.dispatcher.lengths.learn(request, len(entry.output_ids))

@@ -53,7 +53,9 @@ class Dispatcher:
 
     def enter(self, request: Request) -> Entry:
         weight = self.rules.policy.tenants.get(request.tenant, Tenant()).weight
-        return Entry(request, weight, self.lengths.expect(request))
+        entry = Entry(request, weight, self.lengths.expect(request), self._cache_scope(request))
+        entry.look_in(self._workers.values())
+        return entry
 
     def admit(self, entry: Entry, now: float, first: Entry | None = None) -> Refusal | None:
         """If it is taken, perhaps demoted, it counts as open until `close`.
@@ -123,6 +125,15 @@ class Dispatcher:
     def decoder_for(self, entry: Entry) -> WorkerRecord | None:
         decoders = [o for o in self._outlooks(entry) if o.worker.identity.role == DECODE]
         return best_decoder(decoders).worker if decoders else None
+
+    def _cache_scope(self, request: Request) -> str:
+        match self.rules.policy.workers.prefix_cache:
+            case "shared":
+                return "shared"
+            case "tenant":
+                return f"tenant {request.tenant}"
+            case "none":
+                return f"request {request.family or request.id}"
 
     def _objection(self, entry: Entry, now: float) -> Refusal | None:
         state, name, tenant = self._class_of(entry), entry.route.traffic_class, entry.request.tenant

@@ -1,9 +1,11 @@
 """All that the router keeps about one open request."""
 
 import math
+from collections.abc import Iterable
 from statistics import NormalDist
 
-from hotstage.core.blocks import stem_tokens
+from hotstage.core.blocks import BLOCK_TOKENS, reusable_blocks
+from hotstage.core.prefix import Prefixes
 from hotstage.core.step_time import StepCosts, attended_pairs
 from hotstage.core.ticket import Ticket
 from hotstage.policy.types import Route
@@ -14,8 +16,12 @@ from hotstage.router.request import Request
 
 
 class Entry:
-    def __init__(self, request: Request, weight: float, expected_tokens: int) -> None:
+    def __init__(
+        self, request: Request, weight: float, expected_tokens: int, cache_scope: str
+    ) -> None:
         self.request = request
+        self.cache_scope = cache_scope
+        self.cached: dict[WorkerRecord, int] = {}  # Tokens of the prompt, on those that have any.
         self.expected_tokens = expected_tokens
         self.output_ids: list[int] = []
         self.timeline = Timeline(request.arrived_at)
@@ -25,6 +31,8 @@ class Entry:
         self.decoder: WorkerRecord | None = None  # Chosen at once, but told only with the offer.
         self.runs_on: list[WorkerRecord] = []  # Those that were told of this attempt.
         self._weight = weight
+        self._token_ids = list(request.prompt_ids)
+        self._prefixes = Prefixes(cache_scope, self._token_ids)
         self.serve_by(request.route)
 
     def serve_by(self, route: Route) -> None:
@@ -70,7 +78,7 @@ class Entry:
             self.prefiller.prompts.drop(self.request.id)
         self.prefiller = worker
         if worker:
-            worker.prompts.put(self.request.id, self.group, self.prompt_amount())
+            worker.prompts.put(self.request.id, self.group, self.prompt_amount(worker))
 
     def claim_decode(self, worker: WorkerRecord | None) -> None:
         if self.decoder:
@@ -78,6 +86,18 @@ class Entry:
         self.decoder = worker
         if worker:
             worker.decodes.put(self.request.id, self.group, self.decode_amount())
+
+    def look_in(self, workers: Iterable[WorkerRecord]) -> None:
+        prefix = self._prefixes.up_to(reusable_blocks(len(self.request.prompt_ids)))
+        if prefix and self.request.prompt_logprobs is None:
+            holders = (worker for worker in workers if prefix[0] in worker.cache.digests)
+            self.cached = {worker: worker.cache.tokens_of(prefix) for worker in holders}
+
+    def note_cached_on(self, worker: WorkerRecord) -> None:
+        """It has the KV of all but the last token."""
+        self._token_ids[len(self.request.prompt_ids) :] = self.output_ids
+        prefix = self._prefixes.up_to(reusable_blocks(self.length))
+        worker.cache.note(prefix, worker.load.kv_blocks_total)
 
     def conclude(self, ending: str) -> Outcome:
         timeline = self.timeline
@@ -92,10 +112,13 @@ class Entry:
             timings=timeline.timings(len(self.output_ids)),
         )
 
-    def prompt_amount(self, computed: int = 0) -> Amount:
+    def prompt_amount(self, worker: WorkerRecord | None = None, computed: int = 0) -> Amount:
+        """What is left to compute on this worker, or on the one that has the most of it."""
         request = self.request
+        cached = self.cached.get(worker, 0) if worker else max(self.cached.values(), default=0)
         if request.family not in ("", request.id):
-            computed = max(computed, stem_tokens(len(request.prompt_ids)))
+            cached = reusable_blocks(len(request.prompt_ids)) * BLOCK_TOKENS
+        computed = max(computed, cached)
         tokens = self.length - computed
         return Amount(1, tokens, pairs=attended_pairs(computed, tokens))
 

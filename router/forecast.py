@@ -85,7 +85,7 @@ class Forecaster:
         prompt_share = max(available * chunk_s / (decoding_s + chunk_s), LEAST_PROMPT_SHARE)
 
         work = self.prompts_ahead(worker.prompts)
-        work.add(self._entry.prompt_amount(), 1)
+        work.add(self._entry.prompt_amount(worker), 1)
         work_s = work.prompts_s(costs)
         step_under_way_s = min(fill_s, pace_s) / 2 if worker.prompts or worker.decodes else 0.0
         return step_under_way_s + max(work_s / prompt_share, work_s + decoding_s)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from hotstage.core.step_time import StepCosts
 from hotstage.protos.worker_pb2 import Commit, Identity, Load
+from hotstage.router.caches import CacheGuess
 
 COPY_SAMPLES = 15
 COPY_MEMORY_S = 60.0  # After that a link that was found slow is tried again.
@@ -97,6 +98,7 @@ class WorkerRecord:
     costs: StepCosts
     prompts: Tally = field(default_factory=Tally)
     decodes: Tally = field(default_factory=Tally)
+    cache: CacheGuess = field(default_factory=CacheGuess)
     sources: dict[str, Source] = field(default_factory=dict)  # By the holder's id.
     _copies: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=COPY_SAMPLES))
 

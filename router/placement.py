@@ -47,7 +47,7 @@ class Path:
     def makespan_s(self, entry: Entry) -> float:
         """When the busier of its workers would be through with its work, this request included."""
         prefill, decode = self.prefill, self.decode
-        own_prompt_s = entry.prompt_amount().prompts_s(prefill.worker.costs)
+        own_prompt_s = entry.prompt_amount(prefill.worker).prompts_s(prefill.worker.costs)
         own_answer_s = entry.decode_amount().answers_s(decode.worker.costs)
         if not self.is_split:
             return prefill.backlog_s + own_prompt_s + own_answer_s
@@ -74,6 +74,8 @@ def choose_path(
     hosts = _of_role(DECODE, takers) if placement == "split" and decoders else takers
     paths = [Path(host, host) for host in hosts]
     waited_s = now - entry.request.arrived_at
+    if split and (follow_up := _on_the_last_turns_decoder(paths, split, entry, waited_s)):
+        return follow_up
     if split and split.copy_s <= max(split.prefill.first_token_s, split.decode.fill_s):
         if _is_plainly_good(split, entry, waited_s):
             return split
@@ -87,6 +89,19 @@ def best_decoder(decoders: list[Outlook]) -> Outlook:
 
 def _of_role(role: str, outlooks: list[Outlook]) -> list[Outlook]:
     return [outlook for outlook in outlooks if outlook.worker.identity.role == role]
+
+
+def _on_the_last_turns_decoder(
+    paths: list[Path], split: Path, entry: Entry, waited_s: float
+) -> Path | None:
+    """Only a decode worker has the KV of a chat's last answer, and it hands nothing off."""
+    on_prefiller = entry.cached.get(split.prefill.worker, 0)
+    holders = [path for path in paths if entry.cached.get(path.prefill.worker, 0) > on_prefiller]
+    best = min(holders, key=lambda path: path.prefill.first_token_s, default=None)
+    if best is None or best.strain(entry, waited_s) > COMFORTABLE:
+        return None
+    is_sooner = best.prefill.first_token_s <= WORTH_MIXING * split.prefill.first_token_s
+    return best if is_sooner else None
 
 
 def _is_plainly_good(split: Path, entry: Entry, waited_s: float) -> bool:

@@ -5,6 +5,8 @@ from typing import Any
 
 from hotstage.router.core import RouterCore
 
+WORKER_FACTS = ("id", "role", "host", "pid", "tensor_parallel", "kv_bytes_per_token")
+WORKER_COUNTS = ("preemptions", "guesses", "right_guesses")
 WORKER_GAUGES = {
     "running": "Sequences that hold KV blocks.",
     "waiting": "Sequences that wait for a place or for blocks.",
@@ -30,8 +32,8 @@ def cluster_status(core: RouterCore, refused_edit: str | None) -> dict[str, Any]
 
 def worker_status(core: RouterCore) -> list[dict[str, Any]]:
     return [
-        {name: getattr(worker.identity, name) for name in ("id", "role", "host", "pid")}
-        | {name: getattr(worker.load, name) for name in (*WORKER_GAUGES, "preemptions")}
+        {name: getattr(worker.identity, name) for name in WORKER_FACTS}
+        | {name: getattr(worker.load, name) for name in (*WORKER_GAUGES, *WORKER_COUNTS)}
         | {"step_time": asdict(worker.costs)}
         for _, worker in sorted(core.workers.items())
     ]

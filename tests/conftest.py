@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -30,6 +31,12 @@ def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     save_tiny_model(folder)
     return open_checkpoint(folder, "tiny")
+
+
+@pytest.fixture(scope="session")
+def tiny_draft(tiny):
+    """The tiny model without its last layer."""
+    return replace(tiny, architecture=replace(tiny.architecture, layers=2))
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from hotstage.engine.cpu.matmul import STRIPS_IN_PANEL
 from hotstage.engine.cpu.simd import load, prefetch, splat, store
 from hotstage.engine.cpu.target import HAS_BF16_DOT, LANES, PANEL, TILE_ROWS, entry_point, inline
 from hotstage.engine.cpu.tile import Tile, add_two_terms, for_any_height
@@ -33,12 +34,12 @@ def _read(memory: Floats, streams: int, result: Floats) -> None:
 def _multiply(sums: Tile, left: Numbers, panel: Numbers, result: Floats) -> None:
     for _ in range(REPEATS):
         for k in range(0, len(panel) // PANEL, 2):
-            sums = add_two_terms(sums, left, k, INNER, panel, k * PANEL)
+            sums = add_two_terms(sums, left, k, INNER, panel, STRIPS_IN_PANEL, k * PANEL)
     for row in range(len(sums)):
         store(result, row * PANEL, sums[row])
 
 
-_multiply_tile = for_any_height(_multiply, PANEL)
+_multiply_tile = for_any_height(_multiply)
 
 
 @entry_point

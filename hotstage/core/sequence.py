@@ -1,10 +1,12 @@
 """One attempt at a request, as the worker that runs it sees it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, Self
 
-from hotstage.core.blocks import BLOCK_TOKENS, blocks_for
+from hotstage.core.blocks import BLOCK_TOKENS, BlockPool, blocks_for, reusable_blocks
+from hotstage.core.guessing import DraftModel, Lookup
+from hotstage.core.prefix import Prefixes
 from hotstage.core.steering import Steering
 from hotstage.core.step import Sample
 from hotstage.core.step_time import StepCosts
@@ -34,37 +36,6 @@ class Stage(Enum):
     ENDED = auto()
 
 
-@dataclass(eq=False)
-class Stem:
-    """The start of a prompt, whose blocks the choices that continue it hold together.
-
-    The oldest member computes it while the others wait. If that one leaves, the next goes on.
-    """
-
-    tokens: int
-    computed: int = 0
-    members: "list[Sequence]" = field(default_factory=list)  # Those that are admitted.
-
-    @property
-    def blocks(self) -> list[int]:
-        return self.members[0].blocks[: blocks_for(self.tokens)] if self.members else []
-
-    def join(self, sequence: "Sequence") -> None:
-        if self.members:
-            sequence.computed = self.tokens
-        self.members.append(sequence)
-
-    def leave(self, sequence: "Sequence") -> None:
-        self.members.remove(sequence)
-        if not self.members:
-            self.computed = 0
-        elif self.computed < self.tokens:
-            self.members[0].computed = self.computed
-
-    def holds_up(self, sequence: "Sequence") -> bool:
-        return self.computed < self.tokens and sequence is not self.members[0]
-
-
 class Sequence:
     def __init__(self, run: Run, router: int, now: float) -> None:
         self.key = Key.of(run)
@@ -84,8 +55,6 @@ class Sequence:
         # The length at which this worker's part is done.
         self.final_length = len(self.token_ids) + 1 if run.hand_off else self.max_length
 
-        self.family = run.family
-        self.stem: Stem | None = None
         self.steering: Steering | None = None
         if run.HasField("steering"):
             stop_ids = list(run.stop_ids)
@@ -93,6 +62,12 @@ class Sequence:
         # The prompt's logprobs so far. None if they are not wanted, or have been reported.
         self.scores: list[Sample] | None = [] if run.HasField("prompt_logprobs") else None
         self.scored_alternatives = run.prompt_logprobs
+        self.guesser = self._guesser(run.speculation)
+
+        self.prefixes = Prefixes(run.cache_scope, self.token_ids)
+        self.cached_tokens = 0  # That its first step found computed.
+        self.borrowed_blocks = 0  # Of its cached ones: those that others held when it last looked.
+        self.published_blocks = 0
 
         self.ticket = Ticket(run.terms, len(self.token_ids), now)
 
@@ -101,7 +76,7 @@ class Sequence:
         self.first_step_at: float | None = None
         self.blocks: list[int] = []
         self.computed = 0  # Tokens whose KV is stored, or will be by a submitted step.
-        self.steps_in_flight = 0
+        self.spans_in_flight = 0
         self.pending_tokens = 0  # To be sampled by submitted steps.
         self.pending_sample = 0  # The newest one's index among its step's samples.
 
@@ -113,15 +88,17 @@ class Sequence:
             return 0
         if self.steering and not self.steering.is_ready:
             return 0
-        if self.stem and self.stem.holds_up(self):
-            return 0
         return length - self.computed
 
     @property
-    def blocks_to_start(self) -> int:
+    def first_blocks(self) -> int:
         """For every known token, so that half-done prompts cannot deadlock; plus room to grow."""
-        blocks = min(blocks_for(len(self.token_ids) + BLOCK_TOKENS), self.blocks_to_finish)
-        return blocks - len(self.stem.blocks) if self.stem else blocks
+        return min(blocks_for(len(self.token_ids) + BLOCK_TOKENS), self.blocks_to_finish)
+
+    @property
+    def blocks_to_start(self) -> int:
+        """That it would take from the free ones."""
+        return self.first_blocks - self.borrowed_blocks
 
     @property
     def blocks_to_finish(self) -> int:
@@ -132,16 +109,46 @@ class Sequence:
         """How many more tokens it is likely to hold KV for."""
         return min(self.ticket.tokens_left, self.final_length - len(self.token_ids))
 
+    @property
+    def reusable_blocks(self) -> int:
+        if self.scores is not None:
+            return 0  # It needs the logits of every token.
+        return reusable_blocks(self.source.tokens if self.source else len(self.token_ids))
+
+    def look_in(self, pool: BlockPool) -> list[int]:
+        """While it waits: the cached blocks that it would start from. They count as computed."""
+        blocks = pool.find(self.prefixes.up_to(self.reusable_blocks))
+        self.computed = len(blocks) * BLOCK_TOKENS
+        self.published_blocks = len(blocks)
+        self.borrowed_blocks = sum(map(pool.is_held, blocks))
+        return blocks
+
+    def publish_to(self, pool: BlockPool) -> None:
+        """Let others find the blocks that it has filled."""
+        whole = min(self.computed, len(self.token_ids)) // BLOCK_TOKENS
+        if whole > self.published_blocks:
+            digests = self.prefixes.up_to(whole)
+            for index in range(self.published_blocks, whole):
+                pool.publish(self.blocks[index], digests[index])
+            self.published_blocks = whole
+
+    def will_compute_for(self, waiting: "Sequence") -> bool:
+        """Whether it has yet to compute the very block that the other lacks first."""
+        blocks = waiting.published_blocks + 1
+        if self.stage is not Stage.RUNNING or blocks > waiting.reusable_blocks:
+            return False
+        is_to_come = self.computed < blocks * BLOCK_TOKENS <= len(self.token_ids)
+        return is_to_come and self.prefixes.up_to(blocks)[-1] == waiting.prefixes.up_to(blocks)[-1]
+
     def slack_s(self, start: float) -> float:
         """How long a step that starts then may take, if it is to give the next token on time."""
         return self.ticket.next_due(start, self.pending_tokens) - start
 
     def standing(self, now: float, costs: StepCosts) -> Standing:
         shortest_s = work_s = costs.shortest_s
-        computed = max(self.computed, self.stem.computed) if self.stem else self.computed
-        tokens = len(self.token_ids) - computed
+        tokens = len(self.token_ids) - self.computed
         if tokens > 1 and self.source is None:
-            work_s += costs.chunk_s(computed, tokens)
+            work_s += costs.chunk_s(self.computed, tokens)
         return self.ticket.standing(now, work_s, shortest_s)
 
     def append(self, token_id: int, now: float) -> str:
@@ -151,6 +158,18 @@ class Sequence:
         if token_id in self.stop_ids:
             return "stop"
         return "length" if len(self.token_ids) == self.max_length else ""
+
+    def _guesser(self, speculation: str) -> Lookup | DraftModel | None:
+        # A grammar or a penalty must know each token before it can treat the next.
+        if self.hand_off or (self.steering and self.steering.follows_output):
+            return None
+        match speculation:
+            case "lookup":
+                return Lookup(self.token_ids)
+            case "draft":
+                return DraftModel()
+            case _:
+                return None
 
 
 @dataclass(slots=True)

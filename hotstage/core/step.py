@@ -1,6 +1,6 @@
 """What a worker asks of its engine, and what it gets back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hotstage.core.steering import Adjustment, Steering
 from hotstage.protos.worker_pb2 import Sampling
@@ -25,6 +25,7 @@ class Span:
     # To score a prompt: the token that follows each of its first rows. A sampled row has none.
     scored_ids: tuple[int, ...] = ()
     scored_alternatives: int = 0
+    is_guess: bool = False  # Its sample counts only if the span before it samples its token.
 
     @property
     def end(self) -> int:
@@ -46,9 +47,18 @@ class Span:
         return self.steering.adjustment(self.end, previous_samples[self.pending_sample].token_id)
 
 
+@dataclass(frozen=True, slots=True)
+class Drafting:
+    """What the draft model does for one sequence, before the step runs."""
+
+    unread: Span  # If it has a pending sample, that token follows its `token_ids`.
+    guesses: list[Span]  # The step's own spans, whose tokens it is to fill in.
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
     spans: list[Span]
+    draftings: list[Drafting] = field(default_factory=list)
     # Report progress after every so many layers, as a hand-off waits for them. 0 is never.
     layers_per_report: int = 0
 

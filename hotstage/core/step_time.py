@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hotstage.core.step import Span
+from hotstage.core.step import Span, Step
 
 SPEED_MEMORY_S = 1.0
 SHAPE_MEMORY_S = 15.0
@@ -27,10 +27,10 @@ EFFICIENT_STEPS = 4  # A step this many times the shortest spends little on its 
 class Work(NamedTuple):
     """What a step computes, in the order of the costs below."""
 
-    steps: int
-    tokens: int
-    samples: int
-    context: int
+    steps: float
+    tokens: float
+    samples: float
+    context: float
     pairs: float
 
     @classmethod
@@ -45,6 +45,17 @@ class Work(NamedTuple):
             if length > 1:
                 pairs += attended_pairs(span.start, length)
         return cls(1, tokens, samples, context, pairs)
+
+    @classmethod
+    def of_step(cls, step: Step, draft_cost: float) -> "Work":
+        """The draft model's part counts as so much of the model's own."""
+        own = cls.of(step.spans)
+        if not step.draftings:
+            return own
+        steps = max(1, *(len(drafting.guesses) for drafting in step.draftings))
+        spans = [span for one in step.draftings for span in (one.unread, *one.guesses[:-1])]
+        drafted = cls.of(spans)._replace(steps=steps)
+        return cls(*(mine + draft_cost * other for mine, other in zip(own, drafted, strict=True)))
 
 
 def attended_pairs(start: int, tokens: int) -> float:

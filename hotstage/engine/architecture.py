@@ -5,14 +5,33 @@ seconds and hundreds of megabytes each. Tests compare this reading with theirs.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
 from hotstage.errors import SetupError
 
-SUPPORTED = "Choose a Llama-family model (LlamaForCausalLM), such as Llama 3 or SmolLM2."
+SUPPORTED = (
+    "Choose a Llama 2, Llama 3 (or SmolLM2), Mistral, Qwen2, Qwen2.5 or Qwen3 model that is not a "
+    "mixture of experts, with weights in 16 or 32 bits or in FP8."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    class_name: str
+    defaults: dict[str, Any] = field(default_factory=dict)  # transformers', if not Llama's.
+    has_qkv_biases: bool = False
+    has_head_norms: bool = False
+
+
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM"),
+    "mistral": Family("MistralForCausalLM", {"sliding_window": 4096}),
+    "qwen2": Family("Qwen2ForCausalLM", has_qkv_biases=True),
+    "qwen3": Family("Qwen3ForCausalLM", {"head_dim": 128}, has_head_norms=True),
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,8 +44,11 @@ class Architecture:
     head_dim: int
     vocabulary: int
     max_positions: int
+    window: int  # A token sees this many, itself included.
     norm_epsilon: float
     tied_head: bool
+    has_qkv_biases: bool
+    has_head_norms: bool  # On each head's query and key.
     rope_frequencies: tuple[float, ...]  # Radians per position, for each pair of dimensions.
 
     @property
@@ -52,9 +74,13 @@ def read_architecture(config: dict[str, Any], model: str) -> Architecture:
     unsupported = _unsupported_feature(config)
     if unsupported:
         raise SetupError(f"{model} uses {unsupported}, which Hotstage cannot run. {SUPPORTED}")
+    family = FAMILIES[config["model_type"]]
+    config = family.defaults | config
     try:
         heads = config["num_attention_heads"]
         head_dim = config.get("head_dim") or config["hidden_size"] // heads
+        max_positions = config.get("max_position_embeddings", 2048)
+        window = config["sliding_window"] if config["model_type"] == "mistral" else None
         return Architecture(
             layers=config["num_hidden_layers"],
             hidden=config["hidden_size"],
@@ -63,9 +89,12 @@ def read_architecture(config: dict[str, Any], model: str) -> Architecture:
             kv_heads=config.get("num_key_value_heads") or heads,
             head_dim=head_dim,
             vocabulary=config["vocab_size"],
-            max_positions=config.get("max_position_embeddings", 2048),
+            max_positions=max_positions,
+            window=window or max_positions,
             norm_epsilon=config.get("rms_norm_eps", 1e-6),
             tied_head=config.get("tie_word_embeddings", False),
+            has_qkv_biases=family.has_qkv_biases,
+            has_head_norms=family.has_head_norms,
             rope_frequencies=_rope_frequencies(_rope_settings(config), head_dim),
         )
     except KeyError as missing:
@@ -75,21 +104,36 @@ def read_architecture(config: dict[str, Any], model: str) -> Architecture:
 
 
 def _unsupported_feature(config: dict[str, Any]) -> str | None:
-    names = config.get("architectures") or ["LlamaForCausalLM"]
-    if config.get("model_type") != "llama":
-        return f"the architecture {config.get('model_type')!r}"
-    if "LlamaForCausalLM" not in names:
+    model_type = config.get("model_type")
+    if model_type not in FAMILIES:
+        return f"the architecture {model_type!r}{_kind_of(config)}"
+    names = config.get("architectures")
+    if names and FAMILIES[model_type].class_name not in names:
         return f"the architecture {names[0]!r}"
-    if config.get("quantization_config"):
-        return "quantized weights"
+    if (quantization := config.get("quantization_config")) and not _is_fp8(quantization):
+        return f"quantized weights ({quantization.get('quant_method', 'of an unknown kind')})"
     if config.get("attention_bias") or config.get("mlp_bias"):
         return "biases in its projections"
+    if config.get("use_sliding_window"):
+        return "a sliding window in some of its layers"
     if config.get("hidden_act", "silu") != "silu":
         return f"the activation {config['hidden_act']!r}"
     rope_type = _rope_settings(config)["rope_type"]
     if rope_type not in ("default", "linear", "llama3"):
         return f"the rope scaling {rope_type!r}"
     return None
+
+
+def _kind_of(config: dict[str, Any]) -> str:
+    keys = " ".join(key for key, value in config.items() if value)
+    if any(word in keys for word in ("mamba", "ssm", "state_size", "conv")):
+        return ", a hybrid or state-space model"
+    return ", a mixture of experts" if "experts" in keys else ""
+
+
+def _is_fp8(quantization: dict[str, Any]) -> bool:
+    is_float = quantization.get("format") == "float-quantized"  # Of compressed-tensors.
+    return is_float or quantization.get("quant_method") in ("fp8", "fbgemm_fp8")
 
 
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,19 +1,24 @@
 """A model's folder: what is in it, and whether it is whole."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import xxhash
 from safetensors import SafetensorError, safe_open
+from tokenizers import Tokenizer
 
-from hotstage.engine.architecture import Architecture, read_architecture
+from hotstage.engine.architecture import SUPPORTED, Architecture, read_architecture
 from hotstage.engine.model import all_weights
 from hotstage.errors import SetupError
 
 SHARD_INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+TOKENIZER = "tokenizer.json"
+ADAPTER = "adapter_config.json"
+SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+FP8_BLOCK = (128, 128)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,6 +28,13 @@ class Checkpoint:
     architecture: Architecture
     eos_ids: tuple[int, ...]
     weight_files: tuple[str, ...]
+    sampling_defaults: dict[str, float] = field(default_factory=dict)  # For what a caller omits.
+    fp8_block: tuple[int, int] = FP8_BLOCK  # The part of a matrix that shares a scale.
+
+    def version(self) -> str:
+        """Changes whenever a file of weights is written again."""
+        files = [(self.folder / name).stat() for name in self.weight_files]
+        return repr([(file.st_ino, file.st_mtime_ns) for file in files])
 
     def identity(self) -> str:
         """Tells this model's KV from another's, by its shape and a sample of its weights."""
@@ -38,6 +50,11 @@ class Checkpoint:
 
 def open_checkpoint(folder: Path, name: str) -> Checkpoint:
     """Read a model's description. The weights need not be there yet."""
+    if (folder / ADAPTER).is_file():
+        raise SetupError(
+            f"{name} is an adapter (such as LoRA), which Hotstage cannot run. Merge it into its "
+            f"base model with PEFT's merge_and_unload, and serve the result. {SUPPORTED}"
+        )
     if not (folder / "config.json").is_file():
         raise SetupError(f"{name} has no config.json. Give a model in the Hugging Face format.")
     config = _read_json(folder / "config.json")
@@ -47,9 +64,11 @@ def open_checkpoint(folder: Path, name: str) -> Checkpoint:
     return Checkpoint(
         name=name,
         folder=folder,
-        architecture=architecture,
+        architecture=_without_padding(architecture, folder),
         eos_ids=tuple(sorted(_eos_ids(config) | _eos_ids(generation))),
         weight_files=tuple(sorted(set(shards.values()))) or (SINGLE_FILE,),
+        sampling_defaults=_sampling_defaults(generation),
+        fp8_block=_fp8_block(config.get("quantization_config") or {}),
     )
 
 
@@ -66,12 +85,43 @@ def check_weights(checkpoint: Checkpoint) -> None:
                 f"Cannot read {name} of {checkpoint.name} ({error}). Hotstage needs weights in "
                 "safetensors: download them again, or save them with transformers."
             ) from None
+    vocabulary = checkpoint.architecture.vocabulary
     for weight in all_weights(checkpoint.architecture):
-        if shapes.get(weight.name) != weight.shape:
+        shape = shapes.get(weight.name, (0,))
+        if weight.shape[0] == vocabulary <= shape[0]:
+            shape = (vocabulary, *shape[1:])  # The rest is padding.
+        if shape != weight.shape:
             raise SetupError(
                 f"{checkpoint.name} lacks the weight {weight.name} of shape {weight.shape} that "
                 "its config.json calls for. Check that both come from the same model."
             )
+
+
+def vocabulary_in(folder: Path) -> dict[str, int]:
+    try:
+        return dict(Tokenizer.from_file(str(folder / TOKENIZER)).get_vocab())
+    except Exception as error:  # The library raises nothing narrower.
+        raise _unreadable(folder / TOKENIZER, error) from None
+
+
+def _without_padding(model: Architecture, folder: Path) -> Architecture:
+    """Rows of the embeddings that no token has are never loaded, and so never sampled."""
+    if not (folder / TOKENIZER).is_file():
+        return model
+    tokens = max(vocabulary_in(folder).values()) + 1
+    return replace(model, vocabulary=min(model.vocabulary, tokens))
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+    defaults = {key: generation[key] for key in SAMPLING_KEYS if generation.get(key) is not None}
+    return defaults | {"temperature": 0.0} if generation.get("do_sample") is False else defaults
+
+
+def _fp8_block(quantization: dict[str, Any]) -> tuple[int, int]:
+    groups = quantization.get("config_groups", {}).values()  # Of compressed-tensors.
+    stated = [(group.get("weights") or {}).get("block_structure") for group in groups]
+    rows, columns = next(filter(None, [quantization.get("weight_block_size"), *stated]), FP8_BLOCK)
+    return rows, columns
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -80,7 +130,11 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, TypeError, ValueError) as error:
-        raise SetupError(f"Cannot read {path} ({error}). Mend it or download it again.") from None
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: Exception) -> SetupError:
+    return SetupError(f"Cannot read {path} ({error}). Mend it or download it again.")
 
 
 def _eos_ids(config: dict[str, Any]) -> set[int]:

@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from hotstage.core.step import Sample, Step
 from hotstage.engine.batch import Batch
+from hotstage.engine.checkpoint import Checkpoint
 from hotstage.kv_transfer.layout import KVMemory
 
 BackendName = Literal["cpu", "cuda", "reference"]
 DtypeName = Literal["float32", "bfloat16"]
 ProductsName = Literal["exact", "cublas"]
+Quantization = Literal["none", "int8"]
 
 DTYPE_BYTES: dict[DtypeName, int] = {"float32": 4, "bfloat16": 2}
 
@@ -30,6 +32,12 @@ class EngineSettings:
     ranks: int = 1  # Processes that share each layer between them: the tensor-parallel degree.
     meeting_place: str = ""  # A private folder where one worker's ranks find each other.
     products: ProductsName = "exact"
+    quantization: Quantization = "none"  # Of the matrices.
+    draft: Checkpoint | None = None
+
+    @property
+    def number_format(self) -> str:
+        return self.dtype if self.quantization == "none" else f"{self.dtype} with int8 weights"
 
 
 class Engine(Protocol):

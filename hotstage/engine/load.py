@@ -4,12 +4,14 @@ Most imports are inside the functions, so that only a process that runs a model 
 and only for the compiler that its back end uses.
 """
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hotstage.engine.checkpoint import Checkpoint
+from hotstage.engine.drafting import DraftingEngine
 from hotstage.engine.engine import ModelEngine
 from hotstage.engine.interface import Backend, Engine, EngineSettings
-from hotstage.engine.model import describe, layer_ops
+from hotstage.engine.model import describe, layer_ops, parameter_count
 
 if TYPE_CHECKING:
     from hotstage.engine.group import Group
@@ -17,6 +19,16 @@ if TYPE_CHECKING:
 
 def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
     """With several ranks, each of the others must be running `run_follower`."""
+    engine = _load_model(checkpoint, settings)
+    if settings.draft is None:
+        return engine
+    draft_model = _load_model(settings.draft, replace(settings, ranks=1))
+    own_share = checkpoint.architecture.share(settings.ranks)
+    cost = parameter_count(settings.draft.architecture) / parameter_count(own_share)
+    return DraftingEngine(engine, draft_model, cost)
+
+
+def _load_model(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
     own, whole = load_backends(checkpoint, settings)
     if settings.backend != "cuda":
         return ModelEngine(checkpoint.architecture, whole)

@@ -41,9 +41,10 @@ class Norm:
 
 @dataclass(frozen=True, slots=True)
 class Project:
-    """product = operand @ each matrix, side by side"""
+    """product = operand @ each matrix, side by side, plus its bias"""
 
     matrices: tuple[Weight, ...]
+    biases: tuple[Weight, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,7 @@ class StoreKV:
     """Split product into queries, keys and values; rotate the first two; store the last two."""
 
     layer: int
+    head_norms: tuple[Weight, ...] = ()  # Scales for a norm of each query and key, before rotating.
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,10 +101,15 @@ def _describe_layer(model: Architecture, layer: int) -> list[Op]:
     value = weight("self_attn.v_proj", model.kv_heads * model.head_dim, model.hidden)
     gate = weight("mlp.gate_proj", model.intermediate, model.hidden)
     up = weight("mlp.up_proj", model.intermediate, model.hidden)
+    biases = tuple(
+        Weight(matrix.name.removesuffix("weight") + "bias", matrix.shape[:1])
+        for matrix in (query, key, value)
+    )
+    norms = weight("self_attn.q_norm", model.head_dim), weight("self_attn.k_norm", model.head_dim)
     return [
         Norm(weight("input_layernorm", model.hidden)),
-        Project((query, key, value)),
-        StoreKV(layer),
+        Project((query, key, value), biases if model.has_qkv_biases else ()),
+        StoreKV(layer, norms if model.has_head_norms else ()),
         Attend(layer),
         ProjectBack(weight("self_attn.o_proj", model.hidden, model.heads * model.head_dim)),
         Norm(weight("post_attention_layernorm", model.hidden)),
@@ -127,19 +134,30 @@ def kv_stored_at(ops: list[Op], ranks: int) -> list[int]:
     return [sums[bisect(sums, index)] + 1 for index in stores]
 
 
-def weights_of(op: Op) -> tuple[Weight, ...]:
+def matrices_of(op: Op) -> tuple[Weight, ...]:
     match op:
-        case Embed(weight) | Norm(weight) | ProjectBack(weight):
-            return (weight,)
+        case Embed(matrix) | ProjectBack(matrix):
+            return (matrix,)
         case Project(matrices):
             return matrices
         case _:
             return ()
 
 
+def vectors_of(op: Op) -> tuple[Weight, ...]:
+    match op:
+        case Norm(scale):
+            return (scale,)
+        case Project(biases=vectors) | StoreKV(head_norms=vectors):
+            return vectors
+        case _:
+            return ()
+
+
 def all_weights(model: Architecture) -> list[Weight]:
     """Each weight once, in the order of first use."""
-    return list(dict.fromkeys(weight for op in describe(model) for weight in weights_of(op)))
+    ops = describe(model)
+    return list(dict.fromkeys(weight for op in ops for weight in matrices_of(op) + vectors_of(op)))
 
 
 def parameter_count(model: Architecture) -> int:

@@ -21,7 +21,7 @@ def create_pool(
     layout = KVLayout(
         layers=shape.layers,
         block_bytes=math.prod(block) * DTYPE_BYTES[settings.dtype],
-        contents=f"model {identity}, {settings.backend}, {settings.dtype}",
+        contents=f"model {identity}, {settings.backend}, {settings.number_format}",
     )
     memory: SharedKV | DeviceKV
     if settings.device == "cpu":

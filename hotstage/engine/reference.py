@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from hotstage.core.blocks import BLOCK_TOKENS, blocks_for
 from hotstage.engine import model
+from hotstage.engine.architecture import Architecture
 from hotstage.engine.batch import Batch
 from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.group import Group
@@ -32,7 +33,7 @@ class ReferenceBackend:
         self._group = group
         self._device = torch.device(settings.device)
         self._ops = model.describe(shape)
-        self._weights = {weight: weights.read(weight) for weight in model.all_weights(shape)}
+        self._weights = {weight: _read(weights, weight) for weight in model.all_weights(shape)}
         rope = torch.from_numpy(model.rope_table(shape, settings.max_context))
         self._rope = rope.to(self._device, weights.dtype)
         self.kv, self._pool = create_pool(shape, settings, checkpoint.identity())
@@ -56,13 +57,18 @@ class ReferenceBackend:
                 self._hidden = self._weights[table][self._batch.token_ids]
             case model.Norm(scale):
                 self._operand = norm(self._hidden, self._weights[scale], self._shape.norm_epsilon)
-            case model.Project(matrices):
+            case model.Project(matrices, biases):
                 products = [self._operand @ self._weights[matrix].T for matrix in matrices]
                 self._product = torch.cat(products, dim=1)
-            case model.StoreKV(layer):
+                if biases:
+                    self._product += torch.cat([self._weights[bias] for bias in biases])
+            case model.StoreKV(layer, head_norms):
+                if head_norms:
+                    scales = torch.stack([self._weights[scale] for scale in head_norms])
+                    self._product = norm_heads(self._product, scales, self._shape)
                 self._queries = store_kv(self._product, self._pool[layer], self._rope, self._batch)
             case model.Attend(layer):
-                window = len(self._rope)
+                window = self._shape.window
                 self._operand = attend(self._queries, self._pool[layer], self._batch, window)
             case model.Gate():
                 self._operand = gate(self._product)
@@ -73,9 +79,25 @@ class ReferenceBackend:
                 self._hidden = self._hidden[self._batch.sampled_rows]
 
 
+def _read(weights: Weights, weight: model.Weight) -> Tensor:
+    """An int8 matrix is widened again, so it loses what the other back ends' do."""
+    if len(weight.shape) == 1:
+        return weights.read(weight)
+    return weights.read_matrix((weight,)).widened(weights.dtype)
+
+
 def norm(hidden: Tensor, scale: Tensor, epsilon: float) -> Tensor:
-    mean_square = hidden.float().square().mean(dim=1, keepdim=True)
+    mean_square = hidden.float().square().mean(dim=-1, keepdim=True)
     return (hidden * torch.rsqrt(mean_square + epsilon)).to(hidden.dtype) * scale
+
+
+def norm_heads(product: Tensor, scales: Tensor, shape: Architecture) -> Tensor:
+    """scales: [queries' or keys', head_dim]. The values stay as they are."""
+    heads = product.unflatten(1, (-1, shape.head_dim))
+    queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+    queries = norm(queries, scales[0], shape.norm_epsilon)
+    keys = norm(keys, scales[1], shape.norm_epsilon)
+    return torch.cat([queries, keys, values], dim=1).flatten(1)
 
 
 def gate(product: Tensor) -> Tensor:

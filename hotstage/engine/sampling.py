@@ -61,28 +61,55 @@ def score(logits: Logits, token_id: int, alternatives: int) -> Sample:
 
 
 def _draw(logits: Logits, sampling: Sampling, position: int) -> int:
-    """Gumbel-max: add noise to each candidate's score and take the highest."""
-    scores = (logits - logits.max()) / np.float32(sampling.temperature)
-    candidates = np.arange(len(scores))
+    """Gumbel-max: of the tokens that the filters allow, the highest in score plus noise.
+
+    Only the few that beat the likeliest token are looked at one by one, so nothing long is sorted.
+    """
+    likeliest = int(logits.argmax())
+    scores = (logits - logits[likeliest]) / np.float32(sampling.temperature)
+    weights = np.exp(scores)
     if sampling.top_k:
-        candidates = _likeliest(scores, sampling.top_k)
-    if sampling.top_p < 1:
-        kept = scores[candidates]
-        candidates = candidates[_likeliest(kept, _nucleus_size(kept, sampling.top_p))]
-    if sampling.min_p:
-        candidates = candidates[scores[candidates] >= np.float32(math.log(sampling.min_p))]
+        kept, every_weight = _likeliest(scores, sampling.top_k), weights
+        weights = np.zeros_like(weights)
+        weights[kept] = every_weight[kept]
+    nucleus = sampling.top_p * weights.sum()
+    least_score = np.float32(math.log(sampling.min_p) if sampling.min_p else -np.inf)
 
+    for token_id in _luckiest_first(scores, weights, likeliest, sampling.seed, position):
+        if scores[token_id] < least_score:
+            continue
+        if token_id == likeliest or sampling.top_p >= 1:
+            return token_id
+        if _weight_above(scores, weights, token_id) < nucleus:
+            return token_id
+        least_score = scores[token_id]
+    return likeliest
+
+
+def _luckiest_first(
+    scores: Logits, weights: Logits, likeliest: int, seed: int, position: int
+) -> list[int]:
+    """At least every token with a weight whose score plus noise reaches the likeliest one's."""
     # Noise is indexed by token id, so it does not depend on which other tokens are candidates.
-    generator = np.random.Philox(key=sampling.seed, counter=[0, position, 0, 0])
-    bits = np.asarray(generator.random_raw(len(scores)))[candidates]
-    uniform = ((bits >> 12) + 0.5) * 2.0**-52  # Strictly between 0 and 1.
-    return int(candidates[np.argmax(scores[candidates] - np.log(-np.log(uniform)))])
+    generator = np.random.Philox(key=seed, counter=[0, position, 0, 0])
+    bits = np.asarray(generator.random_raw(len(scores)))
+    # The noise of a uniform u is -log(-log u), and -log u is more than 1 - u.
+    gaps = (~bits >> 40).astype(np.int32).astype(np.float32)  # (1 - u) * 2**24, rounded down.
+    bar = np.float32(1.001 * 2**24 * -np.log(_uniform(bits[[likeliest]]))[0])
+    rivals = np.flatnonzero(gaps < weights * bar)
+    noisy = scores[rivals] - np.log(-np.log(_uniform(bits[rivals])))
+    return list(rivals[np.argsort(-noisy, kind="stable")].tolist())
 
 
-def _nucleus_size(scores: Logits, top_p: float) -> int:
-    """How many of the likeliest tokens it takes to reach a probability of `top_p`."""
-    mass = np.cumsum(np.exp(np.sort(scores)[::-1]), dtype=np.float64)
-    return int(np.searchsorted(mass, top_p * mass[-1])) + 1
+def _uniform(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
+    return ((bits >> 12) + 0.5) * 2.0**-52  # Strictly between 0 and 1.
+
+
+def _weight_above(scores: Logits, weights: Logits, token_id: int) -> float:
+    """Of the likelier tokens. A tie goes to the lower id."""
+    is_above = scores > scores[token_id]
+    is_above[:token_id] |= scores[:token_id] == scores[token_id]
+    return float((weights * is_above).sum())
 
 
 def _likeliest(scores: Logits, count: int) -> TokenIds:

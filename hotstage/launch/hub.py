@@ -18,7 +18,13 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
-from hotstage.engine.checkpoint import SHARD_INDEX, Checkpoint, check_weights, open_checkpoint
+from hotstage.engine.checkpoint import (
+    ADAPTER,
+    SHARD_INDEX,
+    Checkpoint,
+    check_weights,
+    open_checkpoint,
+)
 from hotstage.errors import SetupError
 from hotstage.policy.types import EmbeddingModel, Model
 from hotstage.progress import announce
@@ -30,6 +36,7 @@ DESCRIPTION_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    ADAPTER,
     SHARD_INDEX,
 )
 EMBEDDING_FILES = ("*.json", "model*.safetensors")

@@ -4,7 +4,7 @@ import contextlib
 import errno
 from dataclasses import replace
 
-from hotstage.engine.checkpoint import Checkpoint, check_weights
+from hotstage.engine.checkpoint import Checkpoint, check_weights, vocabulary_in
 from hotstage.engine.load import load_engine
 from hotstage.errors import SetupError
 from hotstage.launch import hub
@@ -29,12 +29,15 @@ def prepare(options: Options) -> ClusterSettings:
     tls = check_tls(options)
     port, grpc_port = _check_ports(options)
     checkpoint = hub.find_model(policy.model)
+    draft = _find_draft(policy.model.draft, checkpoint) if policy.model.draft else None
     machine = survey(look_for_gpus=options.device != "cpu")
-    pools = size_pools(checkpoint, policy, options, machine)
+    pools = size_pools(checkpoint, policy, options, machine, draft)
     if policy.model.chat_template:
         _check_template(checkpoint, policy.model.chat_template)
     embedding = find_embedding(policy.embeddings, machine.cores) if policy.embeddings else None
     fetch_weights(checkpoint)
+    if draft:
+        fetch_weights(draft)
     return ClusterSettings(
         policy=policy,
         policy_file=file,
@@ -58,6 +61,16 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
         announce("Downloading the weights")
         hub.download_weights(checkpoint)
     check_weights(checkpoint)
+
+
+def _find_draft(draft_id: str, checkpoint: Checkpoint) -> Checkpoint:
+    draft = hub.find_model(Model(id=draft_id))
+    if vocabulary_in(draft.folder) != vocabulary_in(checkpoint.folder):
+        raise SetupError(
+            f"{draft_id} cannot draft for {checkpoint.name}, because their tokens differ. "
+            "Set model.draft to a smaller model of the same family."
+        )
+    return draft
 
 
 def _with_flags(policy: Policy, options: Options) -> Policy:

@@ -38,7 +38,11 @@ class Room:
 
 
 def size_pools(
-    checkpoint: Checkpoint, policy: Policy, options: Options, machine: Machine
+    checkpoint: Checkpoint,
+    policy: Policy,
+    options: Options,
+    machine: Machine,
+    draft: Checkpoint | None = None,
 ) -> dict[str, Pool]:
     counts = _worker_counts(options)
     degrees = _degrees(checkpoint, policy, counts)
@@ -47,6 +51,8 @@ def size_pools(
     dtype: DtypeName = "bfloat16" if options.dtype == "auto" else options.dtype
     if policy.workers.kv_transport == "nixl" and not nixl.is_installed():
         raise SetupError(f"workers.kv_transport is nixl, but {nixl.NOT_INSTALLED}.")
+    if policy.workers.products == "cublas" and policy.model.quantization == "int8":
+        raise SetupError("cuBLAS cannot multiply by int8 weights. Remove workers.products.")
 
     if gpus:
         per_gpu = _ranks_per_gpu(sum(ranks.values()), max(degrees.values()), len(gpus))
@@ -61,7 +67,7 @@ def size_pools(
     threads = _share_cores(machine.cores, ranks)
     pools = {}
     for role, count in counts.items():
-        kv_blocks, max_context = _size_kv(checkpoint, policy, degrees[role], room)
+        kv_blocks, max_context = _size_kv(checkpoint, draft, policy, degrees[role], room)
         engine = EngineSettings(
             backend=policy.workers.backend or ("cuda" if gpus else "cpu"),
             device="cuda" if gpus else "cpu",
@@ -71,6 +77,8 @@ def size_pools(
             max_context=max_context,
             ranks=degrees[role],
             products=policy.workers.products,
+            quantization=policy.model.quantization,
+            draft=draft,
         )
         pools[role] = Pool(workers=count, gpus_each=gpus_each, engine=engine)
     return pools
@@ -152,7 +160,9 @@ def _share_cores(cores: int, counts: dict[str, int]) -> dict[str, int]:
     return threads
 
 
-def _size_kv(checkpoint: Checkpoint, policy: Policy, degree: int, room: Room) -> tuple[int, int]:
+def _size_kv(
+    checkpoint: Checkpoint, draft: Checkpoint | None, policy: Policy, degree: int, room: Room
+) -> tuple[int, int]:
     """A worker's KV blocks, and the longest context that they allow."""
     model, dtype = checkpoint.architecture.share(degree), room.dtype
     asked_context, asked_tokens = policy.model.max_context, policy.workers.kv_tokens
@@ -167,8 +177,10 @@ def _size_kv(checkpoint: Checkpoint, policy: Policy, degree: int, room: Room) ->
             f"({asked_tokens}). Lower the first or raise the second."
         )
 
-    weight_bytes = parameter_count(model) * DTYPE_BYTES[dtype]
-    token_bytes = model.layers * model.kv_numbers * DTYPE_BYTES[dtype]
+    models = [model, draft.architecture] if draft else [model]
+    are_int8 = policy.model.quantization == "int8"
+    weight_bytes = sum(map(parameter_count, models)) * (1 if are_int8 else DTYPE_BYTES[dtype])
+    token_bytes = sum(one.layers * one.kv_numbers for one in models) * DTYPE_BYTES[dtype]
     fitting_tokens = (room.size_bytes - weight_bytes) // token_bytes
     least_tokens = asked_tokens or asked_context or min(MIN_CONTEXT, model.max_positions)
     if fitting_tokens < least_tokens:

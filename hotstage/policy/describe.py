@@ -56,11 +56,14 @@ def _start_up(policy: Policy) -> dict[str, str]:
         "served_name": model.served_name,
         "max_context": model.max_context,
         "chat_template": template and f"{len(template)} characters",
+        "draft": model.draft,
+        "quantization": model.quantization,
         "backend": workers.backend,
         "products": workers.products,
         "tensor_parallel": f"prefill {degrees.prefill} and decode {degrees.decode}",
         "kv_tokens": workers.kv_tokens,
         "kv_transport": workers.kv_transport,
+        "prefix_cache": workers.prefix_cache,
         "scheduling": workers.scheduling,
         "embeddings": _embeddings(policy.embeddings),
         "store": policy.store and without_secrets(policy.store),
@@ -88,6 +91,7 @@ def _route(route: Route, policy: Policy) -> dict[str, str]:
         "class": route.traffic_class,
         "slo": _targets(route.slo),
         "max_output_tokens": str(route.max_output_tokens or "no cap"),
+        "speculation": route.speculation,
         "on_overload": ON_OVERLOAD[route.on_overload],
     }
 

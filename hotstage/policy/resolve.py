@@ -45,10 +45,12 @@ def resolve(file: PolicyFile, folder: Path) -> Policy:
     """`folder` holds the file, and any chat template that it names."""
     sections = {name: section or ClassSection() for name, section in (file.classes or {}).items()}
     classes = _classes(sections)
+    model, routes = _model(file.model, folder), _routes(file.routes or [], classes, sections)
+    _check_has_draft_model(routes, model)
     return Policy(
-        model=_model(file.model, folder),
+        model=model,
         classes=classes,
-        routes=_routes(file.routes or [], classes, sections),
+        routes=routes,
         tenants=_tenants(file.tenants or {}, classes),
         workers=_workers(file.workers or WorkersSection()),
         embeddings=EmbeddingModel(**_stated(file.embeddings)) if file.embeddings else None,
@@ -192,6 +194,7 @@ def _route(
         traffic_class=class_name,
         slo=slo,
         max_output_tokens=section.max_output_tokens,
+        speculation=section.speculation or "none",
         on_overload=on_overload or _default_on_overload(slo, section.slo or class_section.slo),
     )
 
@@ -209,6 +212,13 @@ def _check_route_fits(
         if route.match is not None and other.match == Match():
             message = f"can never match, as {other.name} matches all; move it above {other.name}"
             raise PolicyError((*place, "match"), message)
+
+
+def _check_has_draft_model(routes: tuple[Route, ...], model: Model) -> None:
+    for index, route in enumerate(routes):
+        if route.speculation == "draft" and model.draft is None:
+            message = "needs a draft model; set model.draft, or write lookup"
+            raise PolicyError(("routes", index, "speculation"), message)
 
 
 def _match(section: MatchSection, place: Place) -> Match:

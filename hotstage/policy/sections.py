@@ -49,6 +49,10 @@ class ModelSection(Section):
     """Prompt plus answer, in tokens."""
     chat_template: values.Text | None = None
     """Jinja source, or a file relative to this one."""
+    draft: values.Word | None = None
+    """A smaller model with the same tokenizer, for routes with `speculation: draft`."""
+    quantization: values.QuantizationChoice | None = None
+    """`int8` halves the weights' size, at a small loss in accuracy."""
 
 
 class EmbeddingsSection(Section):
@@ -90,6 +94,8 @@ class WorkersSection(Section):
     """The size of each worker's KV pool."""
     kv_transport: values.KVTransportChoice | None = None
     """How KV moves between workers. `auto` takes the fastest way for each pair."""
+    prefix_cache: values.PrefixCacheChoice | None = None
+    """Who may reuse the KV of a prompt or an answer: its own `tenant`, or everyone (`shared`)."""
     scheduling: values.SchedulingChoice | None = None
     """How a worker that both prefills and decodes shares its steps."""
 
@@ -197,6 +203,8 @@ class RouteSection(Section):
     """Overrides the class's targets key by key; `none` removes one."""
     max_output_tokens: values.Count | None = None
     """Lowers a request's `max_tokens` to this."""
+    speculation: values.SpeculationChoice | None = None
+    """Guess tokens by `lookup` in the text so far, or with `model.draft`. No answer changes."""
     on_overload: values.OverloadChoice | None = None
     """What becomes of a request that would miss its targets."""
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from hotstage.engine.interface import BackendName, ProductsName
+from hotstage.engine.interface import BackendName, ProductsName, Quantization
 from hotstage.kv_transfer.layout import TransportChoice
 from hotstage.policy.names import ANONYMOUS
 
@@ -17,6 +17,8 @@ CLASS_HEADER = "x-traffic-class"
 
 Placement = Literal["adaptive", "split", "colocated"]
 Scheduling = Literal["chunked", "prefill-first", "decode-first"]
+PrefixCache = Literal["tenant", "shared", "none"]
+Speculation = Literal["none", "lookup", "draft"]
 Order = Literal["arrival", "deadline", "shortest"]
 OnOverload = Literal["refuse", "demote", "queue"]
 Endpoint = Literal["chat", "completions", "responses", "embeddings"]
@@ -89,6 +91,7 @@ class Route:
     traffic_class: str = INTERACTIVE
     slo: Slo = Slo()
     max_output_tokens: int | None = None
+    speculation: Speculation = "none"
     on_overload: OnOverload = "queue"
 
 
@@ -107,6 +110,8 @@ class Model:
     served_name: str | None = None
     max_context: int | None = None
     chat_template: str | None = None  # Jinja source.
+    draft: str | None = None
+    quantization: Quantization = "none"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -132,6 +137,7 @@ class Workers:
     tensor_parallel: TensorParallel = TensorParallel()
     kv_tokens: int | None = None
     kv_transport: TransportChoice = "auto"
+    prefix_cache: PrefixCache = "tenant"
     scheduling: Scheduling = "chunked"
 
 

@@ -14,10 +14,18 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, GetPydanticSchema, PlainValidator
 
-from hotstage.engine.interface import BackendName, ProductsName
+from hotstage.engine.interface import BackendName, ProductsName, Quantization
 from hotstage.kv_transfer.layout import TransportChoice
 from hotstage.policy.names import MAX_NAME_CHARACTERS, fold, key_digest, suggest
-from hotstage.policy.types import ENDPOINT_PATHS, Endpoint, OnOverload, Order, Scheduling
+from hotstage.policy.types import (
+    ENDPOINT_PATHS,
+    Endpoint,
+    OnOverload,
+    Order,
+    PrefixCache,
+    Scheduling,
+    Speculation,
+)
 
 JsonSchema = dict[str, Any]
 T = TypeVar("T")
@@ -300,6 +308,9 @@ EndpointChoice = Annotated[
 BackendChoice = Annotated[BackendName, _one_of(*get_args(BackendName))]
 ProductsChoice = Annotated[ProductsName, _one_of(*get_args(ProductsName))]
 KVTransportChoice = Annotated[TransportChoice, _one_of(*get_args(TransportChoice))]
+QuantizationChoice = Annotated[Quantization, _one_of(*get_args(Quantization))]
+PrefixCacheChoice = Annotated[PrefixCache, _one_of(*get_args(PrefixCache))]
+SpeculationChoice = Annotated[Speculation, _one_of(*get_args(Speculation))]
 SchedulingChoice = Annotated[Scheduling, _one_of(*get_args(Scheduling))]
 OrderChoice = Annotated[Order, _one_of(*get_args(Order))]
 OverloadChoice = Annotated[OnOverload, _one_of(*get_args(OnOverload))]

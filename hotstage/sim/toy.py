@@ -46,10 +46,14 @@ class ToyEngine:
         for row in batch.sampled_rows:
             table = batch.tables[batch.table_starts[row] :][: entries[row] + 1]
             context = self._slots[:, table].reshape(LAYOUT.layers, -1)
-            self._samples.append(Sample(_hash(context[:, : batch.positions[row] + 1])))
+            self._samples.append(Sample(self.choose(context[:, : batch.positions[row] + 1])))
         done: Future[list[Sample]] = Future()
         done.set_result(self._samples)
         return done
+
+    def choose(self, context: np.ndarray) -> int:
+        """The next token. `context` is [layers, tokens]."""
+        return _hash(context)
 
 
 class ToyText:

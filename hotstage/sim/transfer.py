@@ -14,7 +14,6 @@ from hotstage.kv_transfer.handoff import (
     StartPull,
 )
 from hotstage.kv_transfer.layout import Bytes, KVMemory
-from hotstage.protos.transfer_pb2 import PullRequest
 from hotstage.sim.clock import Clock, Link
 
 
@@ -34,7 +33,7 @@ class SimTransfer:
         self._began_at = clock.now
         self._read_id = read_id
         self._blocks = order.blocks
-        request = PullRequest(offer=order.offer, layout=str(receiver.kv.layout))
+        request = order.request(receiver.kv.layout, "sim")
         holder.inbound.send(lambda: self._tell_holder(ReadRequested(read_id, request)))
 
     def send(self, order: SendLayers) -> None:

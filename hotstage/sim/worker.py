@@ -6,6 +6,7 @@ from functools import partial
 from hotstage.core.sequence import Key
 from hotstage.core.step import Step
 from hotstage.core.step_time import StepCosts, Work
+from hotstage.engine.drafting import draft_cost_of
 from hotstage.engine.interface import Engine
 from hotstage.kv_transfer.handoff import SendLayers, StartPull, StopPull, StopRead
 from hotstage.protos.worker_pb2 import Address, Identity, Report
@@ -53,12 +54,14 @@ class SimWorker:
         self.steps: list[Step] = []  # Every one submitted.
         self.from_router, self.to_router = Link(fabric.clock), Link(fabric.clock)
         self._clock = fabric.clock
+        self._draft_cost = draft_cost_of(engine)
         self.core = WorkerCore(
             identity=identity,
             address=Address(worker_id=identity.id),
             model=calibrate(self._duration_s, engine.kv.blocks, MAX_CONTEXT),
             layout=engine.kv.layout,
             kv_blocks=engine.kv.blocks,
+            draft_cost=self._draft_cost,
         )
         self._engine = engine
         self._fabric = fabric
@@ -119,7 +122,7 @@ class SimWorker:
 
     def _duration_s(self, step: Step) -> float:
         noise = self._clock.random.lognormvariate(0, self.hardware.spread)
-        return self.hardware.total_s(Work.of(step.spans)) * noise
+        return self.hardware.total_s(Work.of_step(step, self._draft_cost)) * noise
 
     def _run(self, step: Step, done_at: float) -> None:
         stored: list[int] = []

@@ -38,7 +38,8 @@ class WorkerActor:
     role: ClassVar[str]
 
     async def __init__(self, settings: ClusterSettings) -> None:  # type: ignore[misc]
-        self._worker = Worker(await self._load(settings), Grammars(settings.checkpoint))
+        ranks = settings.pools[self.role].engine.ranks
+        self._worker = Worker(await self._load(settings), Grammars(settings.checkpoint), ranks)
         host, transport = get_node_ip_address(), settings.policy.workers.kv_transport
         await self._worker.start(self.role, host, settings.max_context, transport)
         gc.freeze()  # A full collection would walk all of torch, and stall every stream.

@@ -10,7 +10,7 @@ from dataclasses import asdict
 
 from hotstage.core.blocks import BlockPool, blocks_for
 from hotstage.core.sequence import Key, Sequence, Stage
-from hotstage.core.step import Sample, Step
+from hotstage.core.step import Sample
 from hotstage.core.step_time import StepTimeModel
 from hotstage.kv_transfer.handoff import (
     Holder,
@@ -47,7 +47,8 @@ from hotstage.worker.events import (
     WakeAt,
     Woken,
 )
-from hotstage.worker.scheduler import Flight, Scheduler
+from hotstage.worker.flight import Flight
+from hotstage.worker.scheduler import Scheduler
 
 # Sending layers early costs a wake-up on both sides, which less KV than this does not repay.
 MIN_SEND_BYTES = 1 << 20
@@ -62,9 +63,10 @@ class WorkerCore:
         model: StepTimeModel,
         layout: KVLayout,
         kv_blocks: int,
+        draft_cost: float = 0.0,
     ) -> None:
         self.pool = BlockPool(kv_blocks)
-        self.scheduler = Scheduler(self.pool, model)
+        self.scheduler = Scheduler(self.pool, model, draft_cost)
         self.holder = Holder(address, layout, self.pool)
         self.receiver = Receiver(self.pool)
         self._identity = identity
@@ -185,12 +187,14 @@ class WorkerCore:
             return
         pulled = sequence.source.tokens
         if len(sequence.token_ids) > pulled:
+            blocks = blocks_for(pulled) - sequence.published_blocks
             sequence.stage = Stage.RUNNING
             sequence.computed = pulled
+            sequence.publish_to(self.pool)
             first_token_at = sequence.ticket.last_token_at
             self._reports[sequence.router].commits.add(
                 **sequence.key._asdict(),
-                size_bytes=self._layout.size_bytes(blocks_for(pulled)),
+                size_bytes=self._layout.size_bytes(blocks),
                 transport=sequence.transport,
                 moving_s=sequence.moving_s,
                 delay_s=now - first_token_at,
@@ -213,6 +217,7 @@ class WorkerCore:
         )
         if position == 0 and sequence.first_step_at is not None:
             token.prefill_s = now - sequence.first_step_at
+            token.cached_tokens = sequence.cached_tokens
         if sample.logprob is not None:
             _note_logprobs(token, sample)
         if sequence.scores is not None:
@@ -246,7 +251,8 @@ class WorkerCore:
         while True:
             for sequence in self.scheduler.admit(now):
                 if sequence.source is not None:
-                    blocks = sequence.blocks[: blocks_for(sequence.source.tokens)]
+                    cached = sequence.published_blocks
+                    blocks = sequence.blocks[cached : blocks_for(sequence.source.tokens)]
                     self._actions += self.receiver.start(sequence.source, blocks)
             flight = self.scheduler.next_step(now)
             if flight is None:
@@ -269,8 +275,7 @@ class WorkerCore:
                 most_blocks = max(most_blocks, len(sequence.blocks))
         layer_bytes = most_blocks * self._layout.block_bytes
         layers_per_report = math.ceil(MIN_SEND_BYTES / layer_bytes) if layer_bytes else 0
-        step = Step(spans=[span for _, span in flight.spans], layers_per_report=layers_per_report)
-        self._actions.append(Submit(step))
+        self._actions.append(Submit(flight.step(layers_per_report)))
 
     def _send_reports(self) -> None:
         load = self.scheduler.load()

@@ -90,6 +90,10 @@ class Draft:
         """Nothing more may make the step longer than this."""
         self._limit_s = min(self._limit_s, seconds)
 
+    @property
+    def spare_s(self) -> float:
+        return max(self._room_s(), 0.0)
+
     def _room_s(self) -> float:
         return min(self._limit_s - self.seconds, self._fill_left_s)
 

@@ -9,9 +9,11 @@ import secrets
 import time
 from concurrent.futures import Future
 
+from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.core.sequence import Key
 from hotstage.core.steering import Matcher
 from hotstage.core.step import Sample, Step
+from hotstage.engine.drafting import draft_cost_of
 from hotstage.engine.grammar import Grammars
 from hotstage.engine.interface import Engine
 from hotstage.kv_transfer.handoff import SendLayers, StartPull, StopPull, StopRead
@@ -44,10 +46,11 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, engine: Engine, grammars: Grammars | None = None) -> None:
+    def __init__(self, engine: Engine, grammars: Grammars | None = None, ranks: int = 1) -> None:
         self.failure: BaseException | None = None
         self._engine = engine
         self._grammars = grammars
+        self._ranks = ranks
         self._loop = asyncio.get_running_loop()
         self._links: dict[int, Connection] = {}
         self._router_ids = itertools.count()
@@ -66,6 +69,8 @@ class Worker:
             pid=os.getpid(),
             fingerprint=engine.fingerprint,
             exact=engine.exact,
+            tensor_parallel=self._ranks,
+            kv_bytes_per_token=engine.kv.layout.size_bytes(1) // BLOCK_TOKENS,
         )
         address = Address(
             worker_id=identity.id, host=host, port=await self._open_kv(host, transport)
@@ -76,6 +81,7 @@ class Worker:
             model=model,
             layout=engine.kv.layout,
             kv_blocks=engine.kv.blocks,
+            draft_cost=draft_cost_of(engine),
         )
 
         link_server = await asyncio.start_server(self._serve_link, host, port=0)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hotstage.core.blocks import BlockPool, blocks_for
-from hotstage.core.sequence import Sequence, Stage, Stem
+from hotstage.core.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from hotstage.core.sequence import Sequence, Stage
 from hotstage.core.ticket import Standing
 from hotstage.decode_workers.lanes import Lane
 from hotstage.prefill_workers.chunks import turn_of
@@ -32,7 +32,7 @@ def next_move(lanes: list[Lane], pool: BlockPool, conditions: Conditions) -> Adm
     for lane in lanes:
         if lane.owed_s > 0 and not lane.admitted:
             sequence = _next_in_line(lane, lanes, pool, conditions)
-            if sequence and sequence.blocks_to_start <= MAX_PROTECTED * pool.total:
+            if sequence and sequence.first_blocks <= MAX_PROTECTED * pool.total:
                 return _make_room(sequence, lane, lanes, pool)
 
     for rank, lane in enumerate(lanes):
@@ -59,13 +59,9 @@ def choose_victim(lanes: list[Lane]) -> Sequence:
 def expected_peak(sequences: list[Sequence]) -> int:
     """The most blocks that they will hold at once, if each answer is as long as expected."""
     peak = tokens = 0
-    stems: set[Stem] = set()
     by_life = sorted(sequences, key=lambda sequence: sequence.expected_growth, reverse=True)
     for alive, sequence in enumerate(by_life, start=1):
-        tokens += len(sequence.token_ids)
-        if stem := sequence.stem:
-            tokens -= stem.tokens if stem in stems else 0
-            stems.add(stem)
+        tokens += len(sequence.token_ids) - sequence.borrowed_blocks * BLOCK_TOKENS
         # When this one ends, all before it have grown as much. Each may waste part of a block.
         peak = max(peak, blocks_for(tokens + alive * sequence.expected_growth) + alive // 2)
     return peak
@@ -85,7 +81,10 @@ def _next_in_line(
     pulling_tokens = sum(len(s.token_ids) for s in lane.admitted if s.stage is Stage.PULLING)
     may_pull = not is_lower or pulling_tokens < MAX_PULLING_TOKENS
     heads = lane.pulls.heads(start, lambda _: False) if may_pull else []
+    for pull in heads:
+        pull.look_in(pool)
     for prompt in lane.prompts.heads(start, is_overdue):
+        prompt.look_in(pool)
         is_crowding = is_lower and prompt.hand_off and _offered_share(lanes, pool) >= MAX_OFFERED
         if not is_crowding and not _is_early(prompt, lane, conditions):
             heads.append(prompt)
@@ -93,19 +92,17 @@ def _next_in_line(
 
 
 def _offered_share(lanes: list[Lane], pool: BlockPool) -> float:
-    admitted = [sequence for lane in lanes for sequence in lane.admitted]
-    stems = {sequence.stem for sequence in admitted if sequence.stem}
-    repeats = sum(blocks_for(stem.tokens) * (len(stem.members) - 1) for stem in stems)
-    in_sequences = sum(len(sequence.blocks) for sequence in admitted) - repeats
-    return (pool.used - in_sequences) / pool.total
+    in_sequences = {block for lane in lanes for one in lane.admitted for block in one.blocks}
+    return (pool.used - len(in_sequences)) / pool.total
 
 
 def _is_early(prompt: Sequence, lane: Lane, conditions: Conditions) -> bool:
     """A prompt that the next step has no room for would only keep blocks from others."""
-    if prompt.stem and prompt.stem.members:
-        return False  # It takes few blocks, and must join before its relatives end.
     start, costs = conditions.start, conditions.costs
     standing = prompt.standing(start, costs)
+    for other in lane.admitted:
+        if other.will_compute_for(prompt) and other.standing(start, costs) <= standing:
+            return True  # It need only wait for that to be in the cache.
     turn = turn_of(prompt, lane.rules.order, lane.fairness, start)
     ahead = [
         other

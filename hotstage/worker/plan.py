@@ -29,6 +29,7 @@ class Plan:
     shares: list[Share]
     chunks: list[Chunk]
     seconds: float
+    spare_s: float  # That it could take besides, within its deadlines.
     growing: list[Sequence]  # Each needs one more block. Prompts got all theirs when admitted.
     due_at: float  # When some lane wants this step to run. The other lanes then ride along.
 
@@ -52,6 +53,7 @@ def plan_step(lanes: list[Lane], conditions: Conditions) -> Plan:
         shares=list(ready),
         chunks=chunks,
         seconds=draft.seconds,
+        spare_s=draft.spare_s,
         growing=[
             chunk.sequence
             for chunk in chunks

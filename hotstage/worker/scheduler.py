@@ -7,16 +7,17 @@ are therefore freed only after the last step that uses them has been collected.
 import math
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
-from weakref import WeakValueDictionary
 
-from hotstage.core.blocks import BlockPool, stem_tokens
+from hotstage.core.blocks import BlockPool, blocks_for
 from hotstage.core.fairness import Fairness
-from hotstage.core.sequence import Chunk, Key, Sequence, Stage, Stem
+from hotstage.core.guessing import DraftModel
+from hotstage.core.sequence import Key, Sequence, Stage
 from hotstage.core.step import Sample, Span
 from hotstage.core.step_time import StepTimeModel, Work
 from hotstage.decode_workers.lanes import Lane
+from hotstage.decode_workers.speculation import Guess, Spare, Speculator
 from hotstage.protos.worker_pb2 import Configure, Load
+from hotstage.worker.flight import Flight
 from hotstage.worker.memory import Admit, Evict, choose_victim, next_move
 from hotstage.worker.plan import Plan, plan_step
 from hotstage.worker.triage import Conditions
@@ -26,29 +27,19 @@ MAX_WAITING = 16_384
 PLANNING_S = 0.003  # A long step's successor is planned this long before it should end.
 
 
-@dataclass(slots=True, kw_only=True)
-class Flight:
-    """A step that has been submitted."""
-
-    spans: list[tuple[Sequence, Span]]
-    work: Work
-    predicted_s: float
-    began_at: float  # Or when it was submitted, while it waits behind another.
-
-
 class Scheduler:
-    def __init__(self, pool: BlockPool, model: StepTimeModel) -> None:
+    def __init__(self, pool: BlockPool, model: StepTimeModel, draft_cost: float) -> None:
         self.sequences: dict[Key, Sequence] = {}
         self.in_flight: deque[Flight] = deque()
         self.due_at = math.inf  # When to plan again, even if nothing happens.
         self._pool = pool
         self._model = model
+        self._draft_cost = draft_cost
         self._rules = Configure()
         self._lanes: dict[str, Lane] = {}
         self._by_urgency: list[Lane] = []
-        self._stems: WeakValueDictionary[str, Stem] = WeakValueDictionary()  # By family.
         self._last_step_s = 0.0
-        self._preemptions = 0
+        self._preemptions = self._guesses = self._right_guesses = 0
         self._wants_to_preempt = False
 
     def configure(self, rules: Configure) -> None:
@@ -71,6 +62,8 @@ class Scheduler:
             kv_blocks_used=self._pool.used,
             kv_blocks_total=self._pool.total,
             preemptions=self._preemptions,
+            guesses=self._guesses,
+            right_guesses=self._right_guesses,
         )
 
     def objection(self, sequence: Sequence) -> str | None:
@@ -83,9 +76,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.key] = sequence
-        if sequence.family:
-            stem = Stem(stem_tokens(sequence.prompt_tokens))
-            sequence.stem = self._stems.setdefault(sequence.family, stem)
+        sequence.look_in(self._pool)
         lane = self._lane_of(sequence)
         lane.add(sequence)
         lane.note_arrival(sequence.arrived_at)
@@ -93,10 +84,8 @@ class Scheduler:
     def end(self, sequence: Sequence) -> None:
         self._lane_of(sequence).remove(sequence)
         del self.sequences[sequence.key]
-        if sequence.stem and sequence.stage is not Stage.WAITING:
-            sequence.stem.leave(sequence)
         sequence.stage = Stage.ENDED
-        if sequence.steps_in_flight == 0:
+        if sequence.spans_in_flight == 0:
             self._release(sequence)
 
     def admit(self, now: float) -> Iterator[Sequence]:
@@ -111,7 +100,7 @@ class Scheduler:
                     sequence.admitted_at = now
                     yield sequence
                 case Evict(victims):
-                    self._wants_to_preempt = any(victim.steps_in_flight for victim in victims)
+                    self._wants_to_preempt = any(victim.spans_in_flight for victim in victims)
                     if self._wants_to_preempt:
                         return
                     for victim in victims:
@@ -144,29 +133,41 @@ class Scheduler:
         """Retire the oldest step. Yields what it did for each sequence that has not ended."""
         flight = self.in_flight.popleft()
         self._last_step_s = now - flight.began_at
-        self._model.observe(flight.work, self._last_step_s)
+        self._model.observe(Work.of_step(flight.step(), self._draft_cost), self._last_step_s)
         if self.in_flight:
             self.in_flight[0].began_at = now
         remaining = iter(samples)
         for sequence, span in flight.spans:
-            sequence.steps_in_flight -= 1
+            sequence.spans_in_flight -= 1
             sample = None
             if span.scored_ids and sequence.scores is not None:
                 sequence.scores[span.start :] = [next(remaining) for _ in span.scored_ids]
             if span.sampling is not None:
-                sequence.pending_tokens -= 1
+                sequence.pending_tokens -= not span.is_guess
                 sample = next(remaining)
-            if sequence.stage is not Stage.ENDED:
+            if sequence.stage is Stage.ENDED:
+                if sequence.spans_in_flight == 0:
+                    self._release(sequence)
+            elif not span.is_guess or self._keep_if_right(sequence, span):
+                sequence.publish_to(self._pool)
                 yield sequence, sample
-            elif sequence.steps_in_flight == 0:
-                self._release(sequence)
+
+    def _keep_if_right(self, sequence: Sequence, guess: Span) -> bool:
+        """The sample before it has been appended, unless that followed a wrong guess too."""
+        self._guesses += 1
+        if len(sequence.token_ids) != guess.end:
+            return False
+        is_right = sequence.token_ids[-1] == guess.token_ids[0]
+        if isinstance(sequence.guesser, DraftModel):
+            sequence.guesser.chance.note(is_right)
+        sequence.computed += is_right
+        self._right_guesses += is_right
+        return is_right
 
     def _give_blocks(self, sequence: Sequence) -> None:
-        shared = sequence.stem.blocks if sequence.stem else []
-        self._pool.retain(shared)
-        sequence.blocks = shared + self._pool.allocate(sequence.blocks_to_start)
-        if sequence.stem:
-            sequence.stem.join(sequence)
+        cached = sequence.look_in(self._pool)
+        self._pool.retain(cached)
+        sequence.blocks = cached + self._pool.allocate(sequence.first_blocks - len(cached))
 
     def _lane_of(self, sequence: Sequence) -> Lane:
         """A class that an edit has removed finishes in the least urgent lane."""
@@ -189,8 +190,9 @@ class Scheduler:
         if len(self.in_flight) >= MAX_STEPS_IN_FLIGHT or self._wants_to_preempt:
             return math.inf
         flight = self.in_flight[0]
-        is_short = flight.predicted_s < self._model.costs.wasteful_s
-        if is_short and flight.work.tokens == len(flight.spans):
+        if flight.has_guesses:
+            return math.inf  # Nobody knows yet where its sequences will be.
+        if flight.predicted_s < self._model.costs.wasteful_s and not flight.has_prompts:
             return -math.inf
         # Any sooner, and a newcomer would have to wait for two long steps.
         return flight.began_at + flight.predicted_s - PLANNING_S
@@ -200,24 +202,33 @@ class Scheduler:
             sequence.blocks += self._pool.allocate(1)
         self._account_for(plan)
 
-        spans = []
-        samples = 0
+        guesses = self._guess(plan)
+        flight = Flight(plan.seconds + sum(guess.seconds for guess in guesses.values()), now)
         for chunk in plan.chunks:
-            sequence, span = chunk.sequence, _span_of(chunk)
-            samples += len(span.scored_ids)
-            if chunk.is_sampled:
-                sequence.pending_tokens += 1
-                sequence.pending_sample = samples
-                samples += 1
-            sequence.computed += chunk.tokens
-            if stem := sequence.stem:
-                stem.computed = min(sequence.computed, stem.tokens)
-            sequence.steps_in_flight += 1
+            sequence = chunk.sequence
             if sequence.first_step_at is None:
-                sequence.first_step_at = now
-            spans.append((sequence, span))
-        work = Work.of(span for _, span in spans)
-        return Flight(spans=spans, work=work, predicted_s=plan.seconds, began_at=now)
+                sequence.first_step_at, sequence.cached_tokens = now, sequence.computed
+            flight.add(chunk, guesses.get(sequence))
+            sequence.publish_to(self._pool)
+        return flight
+
+    def _guess(self, plan: Plan) -> dict[Sequence, Guess]:
+        """Only in a step of decodes: otherwise its spare time is better spent on prompts."""
+        if not any(chunk.sequence.guesser for chunk in plan.chunks):
+            return {}
+        if not all(chunk.tokens == 1 and chunk.is_sampled for chunk in plan.chunks):
+            return {}
+        spare = Spare(seconds=plan.spare_s, blocks=self._pool.free)
+        costs = self._model.costs
+        speculator = Speculator(plan.chunks, plan.seconds, spare, costs, self._draft_cost)
+        guesses = {}
+        for share in plan.shares:
+            for sequence in (chunk.sequence for chunk in share.chunks):
+                guess = guesses[sequence] = speculator.guess(sequence, share.tokens_left)
+                share.tokens_left -= len(guess.token_ids)
+                blocks = blocks_for(sequence.computed + 1 + len(guess.token_ids))
+                sequence.blocks += self._pool.allocate(blocks - len(sequence.blocks))
+        return guesses
 
     def _account_for(self, plan: Plan) -> None:
         own_s = {share.lane: share.seconds for share in plan.shares}
@@ -235,13 +246,13 @@ class Scheduler:
                 share.lane.fairness.charge(ticket.tenant, chunk.tokens, ticket.weight)
 
     def _preempt(self, sequence: Sequence, now: float) -> None:
-        """Drop its KV. It is recomputed from its tokens when there is room again."""
-        if sequence.stem:
-            sequence.stem.leave(sequence)
-        sequence.computed = 0
-        sequence.source = None
-        self._move(sequence, Stage.WAITING)
+        """Give up its blocks. Those that are evicted meanwhile are computed again later."""
         self._release(sequence)
+        sequence.source = None
+        sequence.look_in(self._pool)
+        if isinstance(sequence.guesser, DraftModel):
+            sequence.guesser.computed = 0
+        self._move(sequence, Stage.WAITING)
         self._lane_of(sequence).gave_way_at = now
         self._preemptions += 1
 
@@ -254,20 +265,3 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)
         sequence.blocks = []
-
-
-def _span_of(chunk: Chunk) -> Span:
-    sequence = chunk.sequence
-    start, end = sequence.computed, sequence.computed + chunk.tokens
-    span = Span(
-        start=start,
-        token_ids=sequence.token_ids[start:end],
-        blocks=sequence.blocks,
-        sampling=sequence.sampling if chunk.is_sampled else None,
-        pending_sample=sequence.pending_sample if sequence.pending_tokens else None,
-        steering=sequence.steering if chunk.is_sampled else None,
-    )
-    if sequence.scores is not None:
-        span.scored_ids = tuple(sequence.token_ids[start + 1 : end + 1])
-        span.scored_alternatives = sequence.scored_alternatives
-    return span

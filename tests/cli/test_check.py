@@ -35,7 +35,7 @@ def test_it_prints_each_route_and_class_as_resolved(check):
         "voice url /routes/voice/v1 match header x-app is [bold]voice[/], "
         "and header x-api-key is (hidden), and api_key is listed (1 key) class interactive "
         "slo ttft 200ms + 1.5s per 1,000 prompt tokens, tpot 33ms, percentile 95 "
-        "max_output_tokens 200 on_overload refuse"
+        "max_output_tokens 200 speculation none on_overload refuse"
     ) in words(result.stdout)
     assert "url /routes/batch/v1 match endpoint is embeddings, or" in words(result.stdout)
     assert "order shortest min_share 5% max_requests 4096" in words(result.stdout)

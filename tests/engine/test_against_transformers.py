@@ -25,6 +25,11 @@ SHAPES = {
     "heads wider than hidden": {"head_dim": 48},
     "llama 3 rope": {"rope_parameters": LLAMA_3_ROPE},
     "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
+    "mistral": {"model_type": "mistral", "sliding_window": None},
+    "mistral with a window": {"model_type": "mistral", "sliding_window": 37},
+    "mistral with a window of whole blocks": {"model_type": "mistral", "sliding_window": 64},
+    "qwen2": {"model_type": "qwen2"},
+    "qwen3": {"model_type": "qwen3", "head_dim": 20},
 }
 
 
@@ -34,6 +39,13 @@ def test_float32_logits_match(tmp_path, backend, shape):
     model = save_tiny_model(tmp_path, **SHAPES[shape])
     ours = Scorer(open_checkpoint(tmp_path, shape), backend=backend, dtype="float32")
     torch.testing.assert_close(ours(TEXT), logits_of(model, TEXT), atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("shape", ["mistral with a window", "qwen2", "qwen3"])
+def test_the_cuda_kernels_match_too(tmp_path, shape):
+    model, text = save_tiny_model(tmp_path, num_hidden_layers=1, **SHAPES[shape]), TEXT[:40]
+    ours = Scorer(open_checkpoint(tmp_path, shape), backend="cuda", dtype="float32")
+    torch.testing.assert_close(ours(text), logits_of(model, text), atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("backend", "allowance"), [("cpu", 1.0), ("reference", 1.5)])

@@ -13,6 +13,8 @@ from hotstage.engine.cpu.simd import exp, load, store
 from hotstage.engine.cpu.target import LANES
 
 HERE = Path(__file__).parent
+IS_X86 = platform.machine() == "x86_64"
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"} if IS_X86 else {}
 
 
 @numba.njit
@@ -44,22 +46,27 @@ def test_bfloat16_rounds_as_torch_does_even_on_ties():
     assert (rounded == torch.from_numpy(values).bfloat16().view(torch.uint16).numpy()).all()
 
 
-def test_the_avx512_layout_is_right_and_exact_with_its_instruction_emulated(tmp_path):
+@pytest.mark.parametrize(
+    ("plugins", "processor"),
+    [(["-p", "tests.support.as_avx512"], {}), ([], AVX2)],
+    ids=["avx512 with its bf16 instruction emulated", "avx2"],
+)
+def test_other_processors_kernels_are_right_and_exact(tmp_path, plugins, processor):
     tests = [
         f"{HERE}/test_against_transformers.py::"
         "test_bfloat16_is_as_close_to_float32_as_transformers_own",
         f"{HERE}/test_exactness.py::test_preemption_changes_no_bit",
     ]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "tests.support.as_avx512", *tests],
-        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},  # Keeps its kernels apart.
+        [sys.executable, "-m", "pytest", "-q", *plugins, *tests],
+        env=os.environ | processor | {"XDG_CACHE_HOME": str(tmp_path)},  # Keeps its kernels apart.
         capture_output=True,
         text=True,
     )
     assert "4 passed" in result.stdout, result.stdout + result.stderr
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM is set up for this processor only")
+@pytest.mark.skipif(not IS_X86, reason="LLVM is set up for this processor only")
 def test_the_dot_loop_compiles_for_avx512_with_all_its_sums_in_registers(tiny):
     features = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16"
     output = subprocess.check_output(

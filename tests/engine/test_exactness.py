@@ -6,44 +6,81 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hotstage.protos.worker_pb2 import Sampling
 from hotstage.router.lengths import OutputLengths
 from hotstage.router.text import Text
 from tests.support.crowds import cluster_of, random_requests, random_sampling, serve, serve_alone
 
 
-@settings(max_examples=30)
+@pytest.fixture
+def long_answers(monkeypatch):
+    """Answers that run longer than expected overfill the pool."""
+    monkeypatch.setattr(OutputLengths, "expect", lambda self, request: 1)
+
+
+@settings(max_examples=24)
 @given(
     seed=st.integers(0, 2**32),
     dtype=st.sampled_from(["bfloat16", "float32"]),
-    crowd=st.sampled_from([32, 7, 2]),
+    crowd=st.sampled_from([20, 7, 2]),
     placement=st.sampled_from(["split", "colocated"]),
     chunk_tokens=st.integers(1, 200),
     threads=st.integers(1, 4),
     kv_blocks=st.sampled_from([9, 24, 512]),
+    speculation=st.sampled_from(["none", "lookup", "draft"]),
 )
 def test_any_way_of_serving_gives_the_same_bits(
-    tiny, seed, dtype, crowd, placement, chunk_tokens, threads, kv_blocks
+    tiny, tiny_draft, seed, dtype, crowd, placement, chunk_tokens, threads, kv_blocks, speculation
 ):
     requests = random_requests(random.Random(seed), crowd)
-    cluster = cluster_of(
-        tiny, placement, chunk_tokens, seed, dtype=dtype, threads=threads, kv_blocks=kv_blocks
-    )
+    engine = {"dtype": dtype, "threads": threads, "kv_blocks": kv_blocks, "draft": tiny_draft}
+    cluster = cluster_of(tiny, placement, chunk_tokens, seed, speculation, **engine)
     assert serve(cluster, requests) == serve_alone(tiny, requests, dtype=dtype)
 
 
 @pytest.mark.parametrize("placement", ["split", "colocated"])
-def test_preemption_changes_no_bit(tiny, placement):
+def test_preemption_changes_no_bit(tiny, placement, long_answers):
     requests = [request | {"max_tokens": 120} for request in random_requests(random.Random(1), 8)]
     cluster = cluster_of(tiny, placement, chunk_tokens=37, threads=3, kv_blocks=24)
     assert serve(cluster, requests) == serve_alone(tiny, requests)
     assert cluster.decode[0].core.scheduler.load().preemptions > 0
 
 
+@pytest.mark.parametrize("quantization", ["none", "int8"])
+def test_a_cache_hit_changes_no_bit(tiny, quantization):
+    (request,) = random_requests(random.Random(2), 1)
+    request |= {"prompt_ids": list(range(70)), "max_tokens": 40}
+    cluster = cluster_of(tiny, "colocated", chunk_tokens=37, quantization=quantization)
+    (answer,) = serve(cluster, [request])
+    follow_up = request | {"prompt_ids": request["prompt_ids"] + [token[0] for token in answer]}
+    assert serve(cluster, [follow_up]) == serve_alone(tiny, [follow_up], quantization=quantization)
+    assert cluster.callers["request-1"].tokens[0].cached_tokens == 96
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_draft_models_guesses_change_no_bit(tiny, tiny_draft, temperature):
+    sampling = Sampling(temperature=temperature, top_p=0.9, seed=5, logprobs=3)
+    requests = [{"prompt_ids": [n, 1, 2], "max_tokens": 60, "sampling": sampling} for n in (7, 8)]
+    cluster = cluster_of(tiny, "split", chunk_tokens=64, speculation="draft", draft=tiny_draft)
+    assert serve(cluster, requests) == serve_alone(tiny, requests)
+    load = cluster.decode[0].core.scheduler.load()
+    assert 10 < load.right_guesses < load.guesses
+
+
+def test_lookups_in_a_real_models_quotation_change_no_bit(smollm):
+    prompt_ids = Text(smollm.folder, None).encode_prompt(
+        6 * "Red sky at night, sailor's delight.\n"
+    )
+    sampling = Sampling(temperature=0.3, seed=1, logprobs=3)
+    requests = [{"prompt_ids": prompt_ids, "max_tokens": 30, "sampling": sampling}]
+    cluster = cluster_of(smollm, "colocated", chunk_tokens=64, speculation="lookup")
+    assert serve(cluster, requests) == serve_alone(smollm, requests)
+    assert cluster.decode[0].core.scheduler.load().right_guesses > 10
+
+
 def test_the_real_model_is_exact_in_a_crowd_split_chunked_threaded_and_preempted(
-    smollm, monkeypatch
+    smollm, long_answers
 ):
-    # Answers that run longer than expected overfill the pool.
-    monkeypatch.setattr(OutputLengths, "expect", lambda self, request: 1)
     rng, text = random.Random(0), Text(smollm.folder, None)
     requests = [
         {

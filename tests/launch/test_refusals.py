@@ -90,6 +90,8 @@ def test_an_unknown_revision(refusal, tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "uses the architecture 'mamba'"),
+        ({"model_type": "jamba", "mamba_d_state": 16}, "a hybrid or state-space model"),
+        ({"model_type": "qwen3_moe", "num_experts": 8}, "a mixture of experts, which"),
         ({"quantization_config": {"bits": 4}}, "uses quantized weights"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "uses the rope scaling 'yarn'"),
         ({"hidden_size": 60_000, "intermediate_size": 10**7}, "choose a smaller model"),
@@ -98,6 +100,19 @@ def test_an_unknown_revision(refusal, tmp_path):
 def test_a_model_that_cannot_run(refusal, model, changes, message):
     edit_config(model, **changes)
     assert message in refusal("--model", "some/model")
+
+
+def test_an_adapter(refusal, model):
+    (model / "adapter_config.json").write_text("{}")
+    assert "is an adapter (such as LoRA)" in refusal("--model", "some/model")
+
+
+def test_a_draft_model_with_other_tokens(refusal, model, tmp_path):
+    draft = shutil.copytree(model, tmp_path / "draft")
+    tokenizer = draft / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace("<end>", "<other>"))
+    (tmp_path / "policy.yaml").write_text(f"model: {{id: {model}, draft: {draft}}}")
+    assert "because their tokens differ" in refusal("--config", tmp_path / "policy.yaml")
 
 
 def test_weights_that_do_not_match_the_config(refusal, model):

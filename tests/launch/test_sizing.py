@@ -133,3 +133,12 @@ def test_what_cannot_work_is_refused_with_a_cure(large, policy, options, message
 def test_a_pool_that_is_too_large_is_told_what_would_fit(tiny):
     with pytest.raises(SetupError, match=r"To go on, lower workers\.kv_tokens to \d+"):
         size_pools(tiny, Policy(workers=Workers(kv_tokens=10**9)), Options(), LAPTOP)
+
+
+def test_int8_weights_leave_more_room_for_kv_and_a_draft_model_leaves_less(large, tiny):
+    def kv_blocks(model, draft=None):
+        machine = replace(LAPTOP, gpus=(H100, H100))
+        pools = size_pools(large, Policy(model=model), Options(), machine, draft)
+        return pools["decode"].engine.kv_blocks
+
+    assert kv_blocks(Model(), tiny) < kv_blocks(Model()) < kv_blocks(Model(quantization="int8"))

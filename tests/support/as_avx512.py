@@ -5,7 +5,8 @@ The wide panels and bf16 operands are the real code. Only the instruction itself
 
 from hotstage.engine.cpu import target
 
-target.PANEL = 64
+target.INSTRUCTION_SET = "emulated"
+target.STRIPS, target.PANEL = 4, 64
 target.HAS_BF16_DOT = True
 
 

@@ -1,6 +1,7 @@
 """Runs the cuda engine with every launch turned into a compilation for a GPU that is not there.
 
-Arguments: the compute capability, and the dtype. It prints what was compiled, as JSON.
+Arguments: the compute capability, the dtype and the quantization. It prints what was compiled,
+as JSON.
 """
 
 import json
@@ -22,7 +23,7 @@ from hotstage.engine.interface import EngineSettings
 from hotstage.engine.load import load_backends
 from hotstage.protos.worker_pb2 import Sampling
 
-capability, dtype = int(sys.argv[1]), sys.argv[2]
+capability, dtype, quantization = int(sys.argv[1]), *sys.argv[2:]
 compiled = {}
 
 
@@ -68,14 +69,22 @@ launch, JITFunction.run = JITFunction.run, compile_only
 # Llama 8B's heads. The products' kernel does not depend on the sizes that are cut down.
 model = random_model("8b")
 shape = replace(model.architecture, layers=1, hidden=512, intermediate=1024, vocabulary=8208)
+if quantization == "int8":  # The other variants of kernels ride along.
+    shape = replace(shape, has_qkv_biases=True, has_head_norms=True)
 settings = EngineSettings(
-    backend="cuda", device="cpu", dtype=dtype, threads=1, kv_blocks=8, max_context=4096
+    quantization=quantization,
+    backend="cuda",
+    device="cpu",
+    dtype=dtype,
+    threads=1,
+    kv_blocks=8,
+    max_context=4096,
 )
 backend, _ = load_backends(replace(model, architecture=shape), settings)
 assert isinstance(backend, CudaBackend)
 
 phase = "start-up"
-if dtype == "bfloat16":
+if (dtype, quantization) == ("bfloat16", "none"):
     backend.tune(timer=lambda work: 1.0)
 engine = CudaEngine(shape, backend, backend)
 

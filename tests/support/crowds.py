@@ -1,39 +1,51 @@
 """Requests served by real engines under the real cores, and the bits of their answers."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from hotstage.engine.drafting import DraftingEngine
 from hotstage.engine.load import load_engine
-from hotstage.policy.types import Batching
+from hotstage.policy.types import Batching, Route, Workers
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.sim.cluster import SimCluster
 from tests.support.models import engine_settings
 from tests.support.scenarios import lanes
 
 
-def cluster_of(checkpoint, placement, chunk_tokens, seed=0, **engine):
+def cluster_of(
+    checkpoint, placement, chunk_tokens, seed=0, speculation="none", prefix_cache="tenant", **engine
+):
     def make_engine(role):
         loaded = load_engine(checkpoint, engine_settings(**engine))
         loaded.kv.data[:] = 0xFF  # NaNs, which spoil any answer that reads a slot it should not.
+        if isinstance(loaded, DraftingEngine):
+            loaded.cost = 0.01  # So that it is worth asking, however poor its guesses.
         return loaded
 
+    policy = lanes(Batching(max_batch_tokens=chunk_tokens))
     return SimCluster(
         prefill=1 if placement == "split" else 0,
         placement=placement,
-        policy=lanes(Batching(max_batch_tokens=chunk_tokens)),
+        policy=replace(
+            policy,
+            routes=(Route(name="crowd", speculation=speculation),),
+            workers=Workers(prefix_cache=prefix_cache),
+        ),
         make_engine=make_engine,
         seed=seed,
     )
 
 
 def serve(cluster, requests):
-    callers = [cluster.submit(**request) for request in requests]
+    callers = [cluster.submit(route="crowd", **request) for request in requests]
     cluster.run_until_idle()
     cluster.assert_no_leaks()
     return [bits_of(caller) for caller in callers]
 
 
 def serve_alone(checkpoint, requests, **engine):
-    cluster = cluster_of(checkpoint, "colocated", chunk_tokens=512, **engine)
+    cluster = cluster_of(checkpoint, "colocated", chunk_tokens=512, prefix_cache="none", **engine)
     return [serve(cluster, [request])[0] for request in requests]
 
 
@@ -54,9 +66,11 @@ def random_sampling(rng):
 
 
 def random_requests(rng, count):
+    """Many have a prefix in common."""
+    starts = [rng.choices(range(259), k=length) for length in (0, 0, 20, 50)]
     return [
         {
-            "prompt_ids": rng.choices(range(259), k=rng.randint(1, 90)),
+            "prompt_ids": rng.choice(starts) + rng.choices(range(259), k=rng.randint(1, 40)),
             "max_tokens": rng.randint(1, 50),
             "sampling": random_sampling(rng),
         }

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from hotstage.core.blocks import blocks_for
 from hotstage.core.step import Span
@@ -40,15 +40,15 @@ FOUR_KV_HEADS = {
 }
 
 
-def save_tiny_model(folder, **changes):
+def save_tiny_model(folder, model_type="llama", **changes):
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**TINY | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | changes))
     for name, weight in model.named_parameters():
-        if "norm" in name:
+        if "norm" in name or "bias" in name:
             weight.data.uniform_(0.5, 1.5)
     model.save_pretrained(folder, max_shard_size="200KB")
     _byte_tokenizer().save_pretrained(folder)
-    return model
+    return model.eval()
 
 
 def _byte_tokenizer():

@@ -1,7 +1,20 @@
 """Helpers for stories told on a SimCluster."""
 
 from hotstage.policy.types import BATCH, INTERACTIVE, Batching, Policy, TrafficClass
-from hotstage.sim.toy import ToyEngine, next_token
+from hotstage.sim.toy import VOCABULARY, ToyEngine, next_token
+
+
+class FallibleEngine(ToyEngine):
+    """A draft model for the toy one."""
+
+    def __init__(self, kv_blocks, right_share):
+        super().__init__(kv_blocks)
+        self._right_share = right_share
+
+    def choose(self, context):
+        right = super().choose(context)
+        is_right = right < self._right_share * VOCABULARY
+        return right if is_right else (right + 1) % VOCABULARY
 
 
 def prompt(length, first=0):
@@ -51,3 +64,7 @@ def stage_of(caller, worker):
 
 def tokens_in(step):
     return sum(len(span.token_ids) or 1 for span in step.spans)
+
+
+def tokens_computed(cluster):
+    return sum(tokens_in(step) for w in cluster.fabric.workers.values() for step in w.steps)

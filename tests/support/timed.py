@@ -41,7 +41,8 @@ def one_worker(policy, **settings):
 
 
 def ask(cluster, prompt_tokens=20, max_tokens=20, **request):
-    return cluster.submit([1] * prompt_tokens, max_tokens=max_tokens, **request)
+    unlike_any_other = [len(cluster.callers)] * prompt_tokens
+    return cluster.submit(unlike_any_other, max_tokens=max_tokens, **request)
 
 
 def flood(cluster, count=200, prompt_tokens=400, max_tokens=50, route="batch", **request):

@@ -5,15 +5,11 @@ import pytest
 from hotstage.core.step import MAX_STEP_SAMPLES
 from hotstage.policy.types import Batching
 from hotstage.sim.cluster import SimCluster
-from tests.support.scenarios import finish, lanes, pools, prompt, tokens_in
+from tests.support.scenarios import finish, lanes, pools, prompt, tokens_computed
 
 
 def submit_family(cluster, choices, length, **options):
     return [cluster.submit(prompt(length), family="request-0", **options) for _ in range(choices)]
-
-
-def tokens_computed(cluster):
-    return sum(tokens_in(step) for w in cluster.fabric.workers.values() for step in w.steps)
 
 
 @pytest.mark.parametrize("placement", ["split", "adaptive", "colocated"])

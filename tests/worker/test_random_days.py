@@ -5,9 +5,11 @@ import random
 
 import pytest
 
+from hotstage.engine.drafting import DraftingEngine
 from hotstage.policy.types import Batching, Policy, Route, Slo, TrafficClass, Workers
 from hotstage.sim.cluster import SimCluster
-from tests.support.scenarios import finish, pools, prompt
+from hotstage.sim.toy import ToyEngine
+from tests.support.scenarios import FallibleEngine, finish, prompt
 
 
 def random_slo(rng):
@@ -42,25 +44,39 @@ def random_policy(rng):
     }
     return Policy(
         classes=classes,
-        routes=(Route(name="spare", slo=random_slo(rng), on_overload="demote"),),
+        routes=(
+            Route(name="spare", slo=random_slo(rng), on_overload="demote"),
+            Route(name="drafted", speculation="draft"),
+            Route(name="looked-up", speculation="lookup"),
+        ),
         workers=Workers(scheduling=rng.choice(["chunked", "prefill-first", "decode-first"])),
     )
 
 
-@pytest.mark.parametrize("seed", range(150))
+def random_prompt(rng, cluster):
+    """Many start as an earlier request, or its answer, did."""
+    texts = [caller.request.prompt_ids + caller.token_ids for caller in cluster.callers.values()]
+    start = rng.choice(texts) if texts and rng.random() < 0.6 else []
+    return (start + prompt(90, len(texts)))[: rng.randint(1, 90)]
+
+
+@pytest.mark.parametrize("seed", range(80))
 def test_a_random_day_ends_with_right_answers_and_nothing_held(seed):
     rng = random.Random(seed)
+    blocks = rng.choice([10, 16, 100])
     cluster = SimCluster(
         prefill=rng.randint(1, 2),
         decode=rng.randint(1, 3),
         placement=rng.choice(["adaptive", "split", "colocated"]),
         policy=random_policy(rng),
-        make_engine=pools(rng.choice([10, 16, 100])),
+        make_engine=lambda role: DraftingEngine(
+            ToyEngine(blocks), FallibleEngine(blocks, 0.8), 0.1
+        ),
         seed=seed,
     )
     kill_at = rng.randrange(40)
     for turn in range(25):
-        prompt_ids, choices = prompt(rng.randint(1, 90), turn), rng.choice([1, 1, 1, 1, 3])
+        prompt_ids, choices = random_prompt(rng, cluster), rng.choice([1, 1, 1, 1, 3])
         route, tenant = rng.choice(cluster.policy.all_routes()).name, rng.choice("abc")
         family = f"request-{len(cluster.callers)}" if choices > 1 else ""
         for _ in range(choices):

@@ -22,10 +22,10 @@ from tests.support.timed import (
 )
 
 
-def chat_beside_a_flood(the_policy, **request):
+def chat_beside_a_flood(the_policy, at_s=3, **request):
     cluster = one_worker(the_policy)
     flood(cluster)
-    cluster.run_for(3)
+    cluster.run_for(at_s)
     chat = ask(cluster, **{"max_tokens": 60} | request)
     wait_for(cluster, chat)
     stop(cluster)
@@ -44,8 +44,12 @@ def test_max_gap_alone_bounds_each_step():
 
 
 def test_a_tighter_first_token_target_shortens_the_chunks_that_a_newcomer_waits_for():
-    tight, loose = (chat_beside_a_flood(chat_policy(f"{{ttft: {t}}}")) for t in ("300ms", "8s"))
-    assert tight.record.timings.ttft_s < 0.15 < loose.record.timings.ttft_s
+    def longest_wait_s(target):
+        the_policy = chat_policy(f"{{ttft: {target}}}")
+        chats = (chat_beside_a_flood(the_policy, at_s, max_tokens=1) for at_s in (3, 3.2, 3.4))
+        return max(chat.record.timings.ttft_s for chat in chats)
+
+    assert longest_wait_s("300ms") < 0.15 < longest_wait_s("8s")
 
 
 def test_a_completion_target_alone_sets_the_pace():
@@ -196,9 +200,9 @@ def test_batch_keeps_its_share_of_a_worker_that_chat_would_fill(share, kv_blocks
     the_policy = chat_policy(interactive="on_overload: queue", batch=f"min_share: {share}")
     cluster = one_worker(the_policy, kv_blocks=kv_blocks)
     flood(cluster, 600, prompt_tokens=60, max_tokens=60, route="interactive")
-    backlog = flood(cluster, 200, prompt_tokens=100, max_tokens=1)
+    backlog = flood(cluster, 500, prompt_tokens=40, max_tokens=1)
     cluster.run_for(60)
-    used = sum(CPU.chunk_s(0, 100) for caller in backlog if caller.outcome) / 60
+    used = sum(CPU.chunk_s(0, 40) for caller in backlog if caller.outcome) / 60
     assert used >= 0.6 * share  # The rest of its share went on the steps' fixed cost.
     assert used <= share + 0.02 or kv_blocks == 60
     stop(cluster)

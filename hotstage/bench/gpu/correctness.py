@@ -38,6 +38,8 @@ async def check_model(scale: Scale) -> Figures:
 def _kernel_checks(scale: Scale, model: str) -> list[Check]:
     torch.manual_seed(0)
     twins = Twins(random_model(model).architecture, torch.bfloat16, torch.device(scale.device))
+    int8 = replace(twins, are_int8=True)
+    normed = replace(twins, shape=replace(twins.shape, has_head_norms=True))
     longest = scale.long_contexts[0]
     spans = [(0, 23), (longest, 1), (15, 2), (longest - 7, 20)]
     errors = {
@@ -50,6 +52,9 @@ def _kernel_checks(scale: Scale, model: str) -> list[Check]:
         "sampler": twins.sample(ROWS),
         "product": twins.multiply(ROWS, STANDARD, adds=True),
         "product in narrow tiles": twins.multiply(ROWS, TILES[1], adds=False),
+        "product with int8 weights": int8.multiply(ROWS, STANDARD, adds=True),
+        "embed from int8 weights": int8.embed(ROWS),
+        "rotary after a norm of each head": normed.store_kv(spans),
     }
     return [
         Check(f"{model}, error of {kernel}", error, at_most=TOLERANCES[twins.dtype])
@@ -60,7 +65,15 @@ def _kernel_checks(scale: Scale, model: str) -> list[Check]:
 def _model_check(scale: Scale) -> Check:
     random.seed(0)
     whole = random_model(scale.checked_models[0])
-    model = replace(whole, architecture=replace(whole.architecture, layers=LAYERS))
+    # With all that any family adds to Llama.
+    architecture = replace(
+        whole.architecture,
+        layers=LAYERS,
+        window=scale.context // 2,
+        has_qkv_biases=True,
+        has_head_norms=True,
+    )
+    model = replace(whole, architecture=architecture)
     shape = Shape.prefill(scale.context)
     prompt = random_prompt(model.architecture, shape.tokens)
     settings = replace(scale.settings([shape]), backend="cuda")

@@ -12,9 +12,10 @@ from hotstage.bench.gpu.shapes import random_model
 from hotstage.bench.steps import Shape, random_prompt
 from hotstage.engine.architecture import Architecture
 from hotstage.engine.interface import EngineSettings
+from hotstage.load.calls import Call, Reply
+from hotstage.load.mixes import CHAT
 from hotstage.policy.types import BATCH, INTERACTIVE, Placement, Policy
 from hotstage.protos.worker_pb2 import Sampling
-from hotstage.sim.traffic import CHAT, Call, Reply
 
 CROWD = 12
 ANSWER_TOKENS = 16
@@ -112,7 +113,15 @@ async def _chat_under_backlog(
         async def chat(call: Call) -> Reply:
             await asyncio.sleep(began_at + call.at_s - time.monotonic())
             answer = await front.ask(random_prompt(model, call.prompt_tokens), call.output_tokens)
-            return Reply(call, [at - began_at for at in answer.times])
+            times = [at - began_at for at in answer.times]
+            return Reply(
+                call=call,
+                token_times=times,
+                prompt_tokens=call.prompt_tokens,
+                output_tokens=len(times),
+                ended_at_s=times[-1],
+                ending="finished",
+            )
 
         calls = CHAT.calls(scale.chats_per_second, scale.traffic_s, seed=0)
         backlog = asyncio.gather(*(summarise() for _ in range(scale.backlog)))

@@ -22,6 +22,7 @@ from hotstage.engine.cuda.inputs import InputBuffer, Inputs
 from hotstage.engine.cuda.kernels import attention, matmul, rotary, rowwise
 from hotstage.engine.cuda.sampling import NONE, Draws, Row
 from hotstage.engine.model import rope_table
+from hotstage.engine.weights import Matrix, to_int8
 from hotstage.protos.worker_pb2 import Sampling
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1.5e-2}
@@ -33,13 +34,17 @@ class Twins:
     shape: Architecture
     dtype: torch.dtype
     device: torch.device
+    are_int8: bool = False  # The matrices.
 
     def embed(self, rows: int) -> float:
-        table = self._noise(self.shape.vocabulary, self.shape.hidden)
-        expected_ids = torch.randint(len(table), (rows,), device=self.device, dtype=torch.int32)
+        table = self._matrix(self.shape.vocabulary, self.shape.hidden)
+        expected_ids = torch.randint(
+            self.shape.vocabulary, (rows,), device=self.device, dtype=torch.int32
+        )
         token_ids, sampled_ids = expected_ids.clone(), expected_ids[::2].contiguous()
         token_ids[::2] = ~torch.arange(len(sampled_ids), device=self.device)
-        return worst_error(rowwise.embed(table, token_ids, sampled_ids), table[expected_ids])
+        hidden = rowwise.embed(table, token_ids, sampled_ids, self.dtype)
+        return worst_error(hidden, table.widened(torch.float32)[expected_ids])
 
     def norm(self, rows: int) -> float:
         hidden, scale = self._noise(rows, self.shape.hidden), self._noise(self.shape.hidden)
@@ -52,9 +57,9 @@ class Twins:
 
     def multiply(self, rows: int, tile: matmul.Tile, *, adds: bool) -> float:
         inner, columns = self.shape.intermediate, self.shape.hidden
-        operand, matrix = self._noise(rows, inner), self._noise(columns, inner) / inner**0.5
+        operand, matrix = self._noise(rows, inner), self._matrix(columns, inner)
         out = self._noise(rows, columns)
-        expected = operand.double() @ matrix.double().T + out * adds
+        expected = operand.double() @ matrix.widened(torch.float64).T + out * adds
         matmul.multiply(operand, matrix, out, tile, adds=adds)
         return worst_error(out, expected)
 
@@ -68,8 +73,13 @@ class Twins:
         )
         pool = self._pool(batch)
         expected_pool = pool.double()
-        expected = reference.store_kv(product[:rows].double(), expected_pool, rope.double(), batch)
-        queries = rotary.store_kv(product, pool, rope, inputs.schedule.positions, inputs.blocks)
+        normed, norms = product[:rows].double(), None
+        if shape.has_head_norms:
+            norms = self._noise(2 * shape.head_dim)
+            normed = reference.norm_heads(normed, norms.double().view(2, -1), shape)
+        expected = reference.store_kv(normed, expected_pool, rope.double(), batch)
+        positions, epsilon = inputs.schedule.positions, shape.norm_epsilon
+        queries = rotary.store_kv(product, pool, rope, positions, inputs.blocks, norms, epsilon)
         return max(worst_error(queries[:rows], expected), worst_error(pool, expected_pool))
 
     def attend(self, spans: Spans, window: int) -> float:
@@ -97,6 +107,10 @@ class Twins:
 
     def _noise(self, *size: int) -> Tensor:
         return torch.randn(size, device=self.device).to(self.dtype)
+
+    def _matrix(self, columns: int, inner: int) -> Matrix:
+        numbers = self._noise(columns, inner) / inner**0.5
+        return to_int8(numbers) if self.are_int8 else Matrix(numbers, scales=None)
 
     def _pool(self, batch: Batch) -> Tensor:
         shape = self.shape

@@ -2,7 +2,12 @@
 
 Prefill and decode use this same code. Every sum runs in order of absolute position, and a
 position that a query cannot see adds an exact zero, so tiles and chunks change no bit.
+
+Both products run on the tile of the matrix products. A block's keys are one strip, with a column
+for each token. Its values are a strip for every LANES dimensions, with a term for each token.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,11 +23,21 @@ from hotstage.engine.cpu.simd import (
     splat,
     store,
 )
-from hotstage.engine.cpu.target import LANES, TILE_ROWS, inline, kernel
-from hotstage.engine.cpu.tile import Tile, add_term, for_any_height
-from hotstage.engine.cpu.workspace import Floats, Workspace
+from hotstage.engine.cpu.target import LANES, PANEL, STRIPS, TILE_ROWS, inline, kernel
+from hotstage.engine.cpu.tile import Strips, Tile, add_one_term, add_two_terms, for_any_height
+from hotstage.engine.cpu.workspace import Scratch, Workspace
 
-assert BLOCK_TOKENS == LANES, "One vector holds a block's keys for one dimension."
+assert BLOCK_TOKENS == LANES, "One strip holds a block's keys."
+
+
+class Context(NamedTuple):
+    """What some query of the tile can see."""
+
+    head_at: int  # Where this KV head would be in block 0 of this layer.
+    table_at: int
+    start: int  # A position at the start of a block.
+    end: int
+    is_decode: bool  # Its KV comes from memory. A prompt's tiles find it in the cache.
 
 
 @inline
@@ -32,99 +47,129 @@ def head_in_block(work: Workspace, layer_at: int, block: int, kv_head: int) -> i
 
 
 @inline
-def _score(
-    zeros: Tile,
-    work: Workspace,
-    head_at: int,
-    table_at: int,
-    context: int,
-    query_at: int,
-    scores: Floats,
-) -> None:
+def _keys_at(work: Workspace, context: Context, position: int) -> int:
+    """Of the block with this position, or of the last block if it is beyond that."""
+    entry = min(position, context.end - 1) // BLOCK_TOKENS
+    return head_in_block(work, context.head_at, work.tables[context.table_at + entry], 0)
+
+
+@inline
+def _key_strips(work: Workspace, context: Context, position: int) -> Strips:
+    return (
+        _keys_at(work, context, position),
+        _keys_at(work, context, position + BLOCK_TOKENS),
+        _keys_at(work, context, position + 2 * BLOCK_TOKENS),
+        _keys_at(work, context, position + 3 * BLOCK_TOKENS),
+    )
+
+
+@inline
+def _value_strips(work: Workspace, dim: int) -> Strips:
+    """From a block's keys. Past the head's end, the last strip stands in."""
+    first = (work.sizes.head_dim + dim) * BLOCK_TOKENS
+    size = BLOCK_TOKENS * LANES
+    last = work.sizes.head_numbers - size
+    return first, min(first + size, last), min(first + 2 * size, last), min(first + 3 * size, last)
+
+
+@inline
+def _score(zeros: Tile, work: Workspace, context: Context, query_at: int, scratch: Scratch) -> None:
     """scores[row, position] = query[row] . key[position]"""
-    head_dim, stride = work.sizes.head_dim, len(scores) // TILE_ROWS
-    last = (context - 1) // BLOCK_TOKENS
-    for entry in range(last + 1):
-        keys_at = head_in_block(work, head_at, work.tables[table_at + entry], 0)
-        next_at = head_in_block(work, head_at, work.tables[table_at + min(entry + 1, last)], 0)
+    head_dim, stride = work.sizes.head_dim, len(scratch.scores) // TILE_ROWS
+    for position in range(context.start, context.end, PANEL):
+        keys = _key_strips(work, context, position)
+        next_keys = _key_strips(work, context, position + PANEL)
         sums = zeros
-        for dim in range(head_dim):
-            keys = load(work.pool, keys_at + dim * LANES)
-            sums = add_term(sums, work.queries, query_at + dim, head_dim, keys)
-            prefetch(work.pool, next_at + 2 * dim * LANES)  # Its keys and its values.
+        for dim in range(0, head_dim, 2):
+            at = dim * LANES
+            sums = add_two_terms(sums, work.queries, query_at + dim, head_dim, work.pool, keys, at)
+            if context.is_decode:
+                for strip in range(STRIPS):
+                    prefetch(work.pool, next_keys[strip] + at)
+                    prefetch(work.pool, keys[strip] + head_dim * LANES + at)  # The values.
         for row in range(len(sums)):
-            store(scores, row * stride + entry * BLOCK_TOKENS, sums[row])
+            store(scratch.scores, row * stride + position, sums[row])
 
 
 @inline
-def _mix(
-    zeros: Tile,
-    work: Workspace,
-    head_at: int,
-    table_at: int,
-    context: int,
-    weights: Floats,
-    mixed: Floats,
-) -> None:
+def _mix(zeros: Tile, work: Workspace, context: Context, scratch: Scratch) -> None:
     """mixed[row] = the sum of weights[row, position] * value[position]"""
-    head_dim, stride = work.sizes.head_dim, len(weights) // TILE_ROWS
-    for dim in range(0, head_dim, LANES):
+    weights, pool = scratch.weights, work.pool
+    stride = len(weights) // TILE_ROWS
+    for dim in range(0, work.sizes.head_dim, PANEL):
+        values = _value_strips(work, dim)
         sums = zeros
-        for first in range(0, context, BLOCK_TOKENS):
-            block = work.tables[table_at + first // BLOCK_TOKENS]
-            values_at = head_in_block(work, head_at, block, 0) + (head_dim + dim) * BLOCK_TOKENS
-            # Slots past the context hold another request's numbers, and are never read.
-            for slot in range(min(BLOCK_TOKENS, context - first)):
-                values = load(work.pool, values_at + slot * LANES)
-                sums = add_term(sums, weights, first + slot, stride, values)
+        for first in range(context.start, context.end, BLOCK_TOKENS):
+            at, slots = _keys_at(work, context, first), min(BLOCK_TOKENS, context.end - first)
+            ahead = _keys_at(work, context, first + 2 * BLOCK_TOKENS)
+            for slot in range(0, slots - 1, 2):
+                offset = slot * LANES
+                sums = add_two_terms(sums, weights, first + slot, stride, pool, values, at + offset)
+                if context.is_decode:
+                    for strip in range(STRIPS):
+                        prefetch(pool, ahead + values[strip] + offset)
+            # Slots past the context hold another request's numbers, which may not be finite.
+            if slots % 2:
+                last = slots - 1
+                sums = add_one_term(
+                    sums, weights, first + last, stride, pool, values, at + last * LANES
+                )
         for row in range(len(sums)):
-            store(mixed, row * (len(mixed) // TILE_ROWS) + dim, sums[row])
+            store(scratch.mixed, row * (len(scratch.mixed) // TILE_ROWS) + dim, sums[row])
 
 
-_score_tile = for_any_height(_score, LANES)
-_mix_tile = for_any_height(_mix, LANES)
+_score_tile = for_any_height(_score)
+_mix_tile = for_any_height(_mix)
 
 
 @inline
-def _exponentiate(scores: Floats, at: int, visible: int, context: int) -> np.float32:
-    """Turn a row of scores into softmax's numerators, in place, and return their sum."""
-    end = at + -(-context // LANES) * LANES
-    for unseen in range(at + visible, end):
-        store(scores, unseen, np.float32(-np.inf))
+def _exponentiate(
+    scratch: Scratch, row: int, context: Context, position: int, window: int
+) -> np.float32:
+    """Turn a row of scores into softmax's numerators, and return their sum."""
+    scores, at = scratch.scores, row * (len(scratch.scores) // TILE_ROWS)
+    start, end = at + context.start, at + -(-context.end // LANES) * LANES
+    for too_old in range(start, at + position + 1 - window):
+        store(scores, too_old, np.float32(-np.inf))
+    for to_come in range(at + position + 1, end):
+        store(scores, to_come, np.float32(-np.inf))
     highest = splat(-np.inf)
-    for index in range(at, end, LANES):
+    for index in range(start, end, LANES):
         highest = maximum(highest, load(scores, index))
     highest = splat(lane_max(highest))
     total = splat(0.0)
-    for index in range(at, end, LANES):
+    for index in range(start, end, LANES):
         weights = exp(load(scores, index) - highest)
-        store(scores, index, weights)
+        store(scratch.weights, index, weights)
         total = total + weights
     return np.float32(lane_sum(total))
 
 
 @kernel
-def attend(work: Workspace, layer_at: int, task: int, scores: Floats, mixed: Floats) -> None:
-    """`scores` and `mixed` are this thread's own, and have TILE_ROWS rows each."""
-    group, head_dim = work.sizes.group, work.sizes.head_dim
+def attend(work: Workspace, layer_at: int, task: int, scratch: Scratch) -> None:
+    group, head_dim, window = work.sizes.group, work.sizes.head_dim, work.sizes.window
     kv_head, tile = divmod(task, len(work.query_tiles) - 1)
     first, end = work.query_tiles[tile], work.query_tiles[tile + 1]
-    context = work.positions[(end - 1) // group] + 1
-    table_at = work.table_starts[first // group]
-    head_at = head_in_block(work, layer_at, 0, kv_head)
+    oldest = max(work.positions[first // group] + 1 - window, 0)
+    context = Context(
+        head_in_block(work, layer_at, 0, kv_head),
+        work.table_starts[first // group],
+        oldest - oldest % BLOCK_TOKENS,
+        work.positions[(end - 1) // group] + 1,
+        first // group == (end - 1) // group,
+    )
     query_at = (kv_head * len(work.positions) * group + first) * head_dim
-    scores_stride, mixed_stride = len(scores) // TILE_ROWS, len(mixed) // TILE_ROWS
 
-    _score_tile(end - first, work, head_at, table_at, context, query_at, scores)
+    _score_tile(end - first, work, context, query_at, scratch)
     for row in range(end - first):
-        visible = work.positions[(first + row) // group] + 1
-        total = _exponentiate(scores, row * scores_stride, visible, context)
-        store(mixed, (row + 1) * mixed_stride - 1, total)  # The row's last slot is spare.
-    _mix_tile(end - first, work, head_at, table_at, context, scores, mixed)
+        position = work.positions[(first + row) // group]
+        store(scratch.totals, row, _exponentiate(scratch, row, context, position, window))
+    _mix_tile(end - first, work, context, scratch)
 
     for row in range(end - first):
         token, member = divmod(first + row, group)
+        source = row * (len(scratch.mixed) // TILE_ROWS)
         target = token * work.sizes.operand_stride + (kv_head * group + member) * head_dim
-        total = load_one(mixed, (row + 1) * mixed_stride - 1)
+        total = load_one(scratch.totals, row)
         for dim in range(head_dim):
-            store(work.operand, target + dim, load_one(mixed, row * mixed_stride + dim) / total)
+            store(work.operand, target + dim, load_one(scratch.mixed, source + dim) / total)

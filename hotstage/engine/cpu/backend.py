@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 
 from hotstage.core.blocks import BLOCK_TOKENS
@@ -13,9 +14,18 @@ from hotstage.engine.architecture import Architecture
 from hotstage.engine.batch import Batch, Indices
 from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.cpu import cache, interpreter, target
-from hotstage.engine.cpu.program import assemble, pack_weights
+from hotstage.engine.cpu.packing import packed_weights
+from hotstage.engine.cpu.program import Layout, assemble
 from hotstage.engine.cpu.target import LANES, PANEL, TILE_ROWS
-from hotstage.engine.cpu.workspace import Kind, Numbers, Sizes, Workspace, aligned_zeros, padded
+from hotstage.engine.cpu.workspace import (
+    Kind,
+    Numbers,
+    Scratch,
+    Sizes,
+    Workspace,
+    aligned_zeros,
+    padded,
+)
 from hotstage.engine.group import Group
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.weights import Weights
@@ -35,32 +45,35 @@ class CpuBackend:
         self.ranks = settings.ranks
         self._sizes = sizes = _sizes(shape)
         ops = model.describe(shape)
-        self._weights = pack_weights(ops, weights)
         self._rope = model.rope_table(shape, settings.max_context).ravel()
-        self._operand_dtype = self._weights.dtype if target.HAS_BF16_DOT else np.dtype(np.float32)
+        dtype = np.dtype(np.uint16 if settings.dtype == "bfloat16" else np.float32)
+        self._operand_dtype = dtype if target.HAS_BF16_DOT else np.dtype(np.float32)
         self._buffers: dict[str, Numbers] = {}
 
         block_numbers = shape.kv_heads * sizes.head_numbers
         layout = KVLayout(
             layers=shape.layers,
-            block_bytes=block_numbers * self._weights.itemsize,
-            contents=f"model {checkpoint.identity()}, cpu, {settings.dtype}",
+            block_bytes=block_numbers * dtype.itemsize,
+            contents=f"model {checkpoint.identity()}, cpu, {settings.number_format}",
         )
         memory = SharedKV.create(layout, settings.kv_blocks)
         self.kv: KVMemory = memory
-        self._pool = memory.data.ravel().view(self._weights.dtype)
+        self._pool = memory.data.ravel().view(dtype)
         self.fingerprint = f"{layout.contents}, {target.INSTRUCTION_SET}, kernels {cache.VERSION}"
 
-        self.program = assemble(ops, layer_numbers=settings.kv_blocks * block_numbers)
+        places = Layout(ops, has_scales=weights.are_int8)
+        packing = f"{self.fingerprint}, {checkpoint.version()}, rank {group.rank} of {group.size}"
+        self._vectors, self._matrices = packed_weights(
+            xxhash.xxh3_128_hexdigest(packing.encode()),
+            places,
+            weights,
+            has_bf16_operands=self._operand_dtype == np.uint16,
+        )
+        self.program = assemble(ops, places, layer_numbers=settings.kv_blocks * block_numbers)
         projections = self.program["columns"][self.program["kind"] == Kind.PROJECT]
         self._layer_columns, self._head_columns = int(projections[:-1].max()), int(projections[-1])
 
-        # The extra vector keeps rows out of each other's cache sets, and holds softmax's sum.
-        row_sizes = [padded(size, LANES) + LANES for size in (settings.max_context, shape.head_dim)]
-        self._scratch = [
-            [aligned_zeros(TILE_ROWS * size, np.float32) for size in row_sizes]
-            for _ in range(settings.threads)
-        ]
+        self._scratch = [self._new_scratch(settings.max_context) for _ in range(settings.threads)]
         self._helpers = [
             ThreadPoolExecutor(max_workers=1, thread_name_prefix="kernels")
             for _ in range(settings.threads - 1)
@@ -71,7 +84,8 @@ class CpuBackend:
         products = max(rows * self._layer_columns, len(batch.sampled_rows) * self._head_columns)
         self._work = Workspace(
             sizes=sizes,
-            weights=self._weights,
+            matrices=self._matrices,
+            vectors=self._vectors,
             rope=self._rope,
             pool=self._pool,
             hidden=self._buffer("hidden", rows * sizes.hidden_stride),
@@ -105,18 +119,28 @@ class CpuBackend:
         counters = aligned_zeros(len(program) * interpreter.COUNTERS_PER_INSTRUCTION, np.int64)
         shared = (program, self._work, len(self._scratch), counters)
         for helper, scratch in zip(self._helpers, self._scratch[1:], strict=True):
-            helper.submit(interpreter.run, *shared, *scratch)
-        interpreter.run(*shared, *self._scratch[0])
+            helper.submit(interpreter.run, *shared, scratch)
+        interpreter.run(*shared, self._scratch[0])
 
     def logits(self) -> NDArray[np.float32]:
         size = len(self._work.sampled_rows) * self._head_columns
         rows = self._work.product[:size].reshape(-1, self._head_columns)
         return rows[:, : self._shape.vocabulary]
 
+    def _new_scratch(self, max_context: int) -> Scratch:
+        # A last tile may overhang. The odd length keeps rows out of each other's cache sets.
+        scores = TILE_ROWS * (padded(max_context, PANEL) + PANEL + 2 * LANES)
+        return Scratch(
+            scores=aligned_zeros(scores, np.float32),
+            weights=aligned_zeros(scores, self._operand_dtype),
+            totals=aligned_zeros(TILE_ROWS, np.float32),
+            mixed=aligned_zeros(TILE_ROWS * padded(self._shape.head_dim, PANEL), np.float32),
+        )
+
     def _buffer(self, name: str, size: int) -> Numbers:
         """Kept from step to step, since fresh memory costs a page fault for every 4 KB."""
         if name not in self._buffers or len(self._buffers[name]) < size:
-            dtype = self._operand_dtype if name == "operand" else np.float32
+            dtype = self._operand_dtype if name in ("operand", "queries") else np.float32
             self._buffers[name] = aligned_zeros(size, dtype)
         return self._buffers[name]
 
@@ -130,6 +154,7 @@ def _sizes(shape: Architecture) -> Sizes:
         group=shape.heads // shape.kv_heads,
         head_dim=shape.head_dim,
         head_numbers=(shape.head_dim + padded(shape.head_dim, LANES)) * BLOCK_TOKENS,
+        window=shape.window,
         hidden_stride=padded(shape.hidden, PANEL),
         operand_stride=padded(widest_operand, 32) + 32,  # Rows fall in different cache sets.
         norm_epsilon=float(shape.norm_epsilon),

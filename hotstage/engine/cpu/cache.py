@@ -1,4 +1,4 @@
-"""Where compiled kernels are kept."""
+"""Where compiled kernels and packed weights are kept."""
 
 import os
 from pathlib import Path
@@ -17,6 +17,10 @@ def cache_home() -> Path:
 
 def kernel_folder() -> Path:
     return cache_home() / "hotstage" / "kernels" / VERSION
+
+
+def weight_folder() -> Path:
+    return cache_home() / "hotstage" / "weights"
 
 
 def has_kernels() -> bool:

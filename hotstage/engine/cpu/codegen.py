@@ -1,7 +1,8 @@
 """A vector type for Numba, and the pieces of LLVM code that our intrinsics are made of.
 
 Arrays are flat and unchecked. An array of uint16 holds bf16: it is widened to float32 when
-loaded and rounded when stored, so one kernel serves both number formats.
+loaded and rounded when stored, so one kernel serves both number formats. An array of
+int8 is only ever loaded.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ NumbaType = Any
 Value = Any
 Builder = Any
 
-F32, I16, I32 = ir.FloatType(), ir.IntType(16), ir.IntType(32)
+F32, I8, I16, I32 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -60,6 +61,10 @@ def is_bf16(array: NumbaType) -> bool:
     return bool(array.dtype == types.uint16)
 
 
+def is_int8(array: NumbaType) -> bool:
+    return bool(array.dtype == types.int8)
+
+
 def like(value: Value, element: Any) -> Any:
     """The type with as many lanes as `value`, of another element."""
     is_vector = isinstance(value.type, ir.VectorType)
@@ -79,9 +84,21 @@ def write(builder: Builder, data: Value, index: Value, value: Value) -> None:
 
 def read_floats(builder: Builder, array: NumbaType, data: Value, index: Value, lanes: int) -> Value:
     """One lane gives a scalar."""
-    element = I16 if is_bf16(array) else F32
+    element = I16 if is_bf16(array) else I8 if is_int8(array) else F32
     value = read(builder, data, index, element if lanes == 1 else ir.VectorType(element, lanes))
+    if is_int8(array):
+        return builder.sitofp(value, like(value, F32))
     return low_bf16(builder, builder.zext(value, like(value, I32))) if is_bf16(array) else value
+
+
+def read_pairs(builder: Builder, array: NumbaType, data: Value, index: Value, lanes: int) -> Value:
+    """Two bf16 in each 32-bit word. An int8 fits a bf16 exactly."""
+    words = ir.VectorType(I32, lanes)
+    if is_bf16(array):
+        return read(builder, data, index, words)
+    floats = read_floats(builder, array, data, index, 2 * lanes)
+    halves = builder.bitcast(floats, ir.VectorType(I16, 4 * lanes))
+    return builder.bitcast(shuffle(builder, halves, halves, list(range(1, 4 * lanes, 2))), words)
 
 
 def low_bf16(builder: Builder, words: Value) -> Value:
@@ -110,6 +127,15 @@ def broadcast(builder: Builder, scalar: Value, lanes: int) -> Value:
 def shuffle(builder: Builder, left: Value, right: Value, lanes: list[int]) -> Value:
     """Pick lanes from two vectors laid end to end."""
     return builder.shuffle_vector(left, right, ir.VectorType(I32, len(lanes))(lanes))
+
+
+def join(builder: Builder, vectors: list[Value]) -> Value:
+    """End to end. Their number is a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    half = len(vectors) // 2
+    low, high = join(builder, vectors[:half]), join(builder, vectors[half:])
+    return shuffle(builder, low, high, list(range(2 * low.type.count)))
 
 
 def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:

@@ -13,7 +13,7 @@ from hotstage.engine.cpu.atomics import increment, observe, yield_core
 from hotstage.engine.cpu.attention import attend
 from hotstage.engine.cpu.matmul import project
 from hotstage.engine.cpu.target import PANEL, entry_point, inline
-from hotstage.engine.cpu.workspace import Floats, Instruction, Kind, Workspace
+from hotstage.engine.cpu.workspace import Instruction, Kind, Scratch, Workspace
 
 TASKS_PER_THREAD = 6
 SPINS_BEFORE_YIELDING = 2000
@@ -26,10 +26,9 @@ def run(
     work: Workspace,
     threads: int,
     counters: NDArray[np.int64],
-    scores: Floats,
-    mixed: Floats,
+    scratch: Scratch,
 ) -> None:
-    """`counters` is shared by the threads and starts as zeros; the last two are scratch."""
+    """`counters` is shared by the threads and starts as zeros."""
     for index in range(len(program)):
         op = program[index]
         rows = len(work.sampled_rows) if op.sampled_only else len(work.positions)
@@ -44,7 +43,7 @@ def run(
             if task >= tasks:
                 break
             first, end = units * task // tasks, units * (task + 1) // tasks
-            _run_units(work, op, rows, first, end, scores, mixed)
+            _run_units(work, op, rows, first, end, scratch)
             increment(counters, finished)
 
         spins = 0
@@ -70,14 +69,14 @@ def _count_units(work: Workspace, op: Instruction, rows: int) -> int:
 
 @inline
 def _run_units(
-    work: Workspace, op: Instruction, rows: int, first: int, end: int, scores: Floats, mixed: Floats
+    work: Workspace, op: Instruction, rows: int, first: int, end: int, scratch: Scratch
 ) -> None:
     if op.kind in (Kind.PROJECT, Kind.PROJECT_BACK):
         project(work, op, rows, first, end)
         return
     for unit in range(first, end):
         if op.kind == Kind.ATTEND:
-            attend(work, op.at, unit, scores, mixed)
+            attend(work, op.at, unit, scratch)
         elif op.kind == Kind.NORM:
             rowwise.norm(work, op, unit)
         elif op.kind == Kind.STORE_KV:

@@ -1,13 +1,14 @@
 """Matrix products over weights that are packed in panels of PANEL columns."""
 
-from hotstage.engine.cpu.simd import load_panel, prefetch, store
-from hotstage.engine.cpu.target import PANEL, TILE_ROWS, inline, kernel
+from hotstage.engine.cpu.simd import item_bytes, load_panel, prefetch, store
+from hotstage.engine.cpu.target import LANES, PANEL, TILE_ROWS, inline, kernel
 from hotstage.engine.cpu.tile import Tile, add_two_terms, for_any_height
-from hotstage.engine.cpu.workspace import Instruction, Kind, Workspace
+from hotstage.engine.cpu.workspace import NONE, Instruction, Kind, Workspace
 
 # So many rows meet each panel in turn. They stay in the cache while the weights stream past.
 ROW_BLOCK = 16 * TILE_ROWS
-BF16_PER_LINE = 32
+LINE_BYTES = 64
+STRIPS_IN_PANEL = (0, 2 * LANES, 4 * LANES, 6 * LANES)
 
 
 @inline
@@ -19,22 +20,27 @@ def _multiply(
     operand_at = row * stride
     panel_at = op.at + column * op.inner
     for k in range(0, op.inner, 2):
+        at = panel_at + k * PANEL
         sums = add_two_terms(
-            sums, work.operand, operand_at + k, stride, work.weights, panel_at + k * PANEL
+            sums, work.operand, operand_at + k, stride, work.matrices, STRIPS_IN_PANEL, at
         )
-        for line in range(0, 2 * PANEL, BF16_PER_LINE):
-            prefetch(work.weights, ahead + line)
+        for line in range(0, 2 * PANEL, LINE_BYTES // item_bytes(work.matrices)):
+            prefetch(work.matrices, ahead + line)
         ahead += pace
 
     for offset in range(len(sums)):
-        at = (row + offset) * op.columns + column
+        at, result = (row + offset) * op.columns + column, sums[offset]
+        if op.scales_at != NONE:
+            result = result * load_panel(work.vectors, op.scales_at + column)
+        if op.vector_at != NONE:
+            result = result + load_panel(work.vectors, op.vector_at + column)
         if op.kind == Kind.PROJECT_BACK:
-            store(work.hidden, at, load_panel(work.hidden, at) + sums[offset])
+            store(work.hidden, at, load_panel(work.hidden, at) + result)
         else:
-            store(work.product, at, sums[offset])
+            store(work.product, at, result)
 
 
-_multiply_tile = for_any_height(_multiply, PANEL)
+_multiply_tile = for_any_height(_multiply)
 
 
 @kernel

@@ -1,14 +1,14 @@
-"""Turns the model's operations into instructions, and packs its weights for the kernels."""
+"""Turns the model's operations into instructions, and gives each weight its place."""
+
+import math
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from hotstage.engine import model
 from hotstage.engine.cpu.target import PANEL
-from hotstage.engine.cpu.workspace import INSTRUCTION, Kind, Numbers, aligned_zeros, padded
+from hotstage.engine.cpu.workspace import INSTRUCTION, NONE, Kind, padded
 from hotstage.engine.model import Op, Weight
-from hotstage.engine.weights import Weights
 
 KINDS = {
     model.Embed: Kind.EMBED,
@@ -20,64 +20,53 @@ KINDS = {
     model.ProjectBack: Kind.PROJECT_BACK,
     model.KeepSampled: Kind.KEEP_SAMPLED,
 }
+ALIGNMENT = 64  # Numbers. It is at least a panel and a cache line.
 
-Group = tuple[Weight, ...]  # An operation's weights. Matrices are packed side by side, as one.
-
-
-def pack_weights(ops: list[Op], weights: Weights) -> Numbers:
-    """All the weights in one array, in the order in which a step reads them."""
-    starts, size = _lay_out(ops)
-    storage = aligned_zeros(size, np.uint16 if weights.dtype is torch.bfloat16 else np.float32)
-    packed = torch.from_numpy(storage).view(weights.dtype)
-    for group, start in starts.items():
-        tensors = [weights.read(weight) for weight in group]
-        numbers = tensors[0] if tensors[0].ndim == 1 else _as_panels(torch.cat(tensors))
-        packed[start : start + numbers.numel()].view(numbers.shape).copy_(numbers)
-    return storage
+Group = tuple[Weight, ...]  # An operation's matrices or its vectors, which lie side by side as one.
 
 
-def assemble(ops: list[Op], layer_numbers: int) -> NDArray[np.void]:
+class Layout:
+    """Where each group starts. The matrices are in the order in which a step reads them."""
+
+    def __init__(self, ops: list[Op], *, has_scales: bool) -> None:
+        self.matrices: dict[Group, int] = {}
+        self.vectors: dict[Group, int] = {}
+        self.scales: dict[Group, int] = {}  # Of int8 matrices, among the vectors.
+        self.matrix_numbers = self.vector_numbers = 0
+        for group in dict.fromkeys(filter(None, map(model.matrices_of, ops))):
+            self.matrices[group] = self.matrix_numbers
+            self.matrix_numbers += padded(math.prod(_padded_shape(group)), ALIGNMENT)
+            if has_scales:
+                self.scales[group] = self._place_vector(group)
+        for group in filter(None, map(model.vectors_of, ops)):
+            self.vectors[group] = self._place_vector(group)
+
+    def _place_vector(self, group: Group) -> int:
+        at = self.vector_numbers
+        self.vector_numbers += padded(sum(weight.shape[0] for weight in group), ALIGNMENT)
+        return at
+
+
+def assemble(ops: list[Op], layout: Layout, layer_numbers: int) -> NDArray[np.void]:
     """An instruction for each operation. `layer_numbers` is the size of a layer of the pool."""
-    starts, _ = _lay_out(ops)
     instructions = []
     sampled_only = False
     at = inner = columns = 0
     for op in ops:
         sampled_only |= isinstance(op, model.KeepSampled)
+        matrices = model.matrices_of(op)
         if isinstance(op, model.StoreKV | model.Attend):
             at = op.layer * layer_numbers
-        elif group := model.weights_of(op):
-            at = starts[group]
-            inner, columns = _padded_shape(group)
-        instructions.append((KINDS[type(op)], sampled_only, at, inner, columns))
+        elif matrices:
+            at = layout.matrices[matrices]
+            inner, columns = _padded_shape(matrices)
+        scales_at = layout.scales.get(matrices, NONE)
+        vector_at = layout.vectors.get(model.vectors_of(op), NONE)
+        kind = KINDS[type(op)]
+        instructions.append((kind, sampled_only, at, inner, columns, scales_at, vector_at))
     return np.array(instructions, INSTRUCTION)
 
 
-def _lay_out(ops: list[Op]) -> tuple[dict[Group, int], int]:
-    """Where each group of weights starts, and their total size."""
-    starts: dict[Group, int] = {}
-    size = 0
-    for group in map(model.weights_of, ops):
-        if group and group not in starts:
-            starts[group] = size
-            inner, columns = _padded_shape(group)
-            size += padded(inner * columns, 64)
-    return starts, size
-
-
-def _padded_shape(group: Group) -> tuple[int, int]:
-    shape = group[0].shape
-    columns = padded(sum(weight.shape[0] for weight in group), PANEL)
-    return 1 if len(shape) == 1 else padded(shape[1], 2), columns
-
-
-def _as_panels(matrix: torch.Tensor) -> torch.Tensor:
-    """From [columns, inner] to the order in which `add_two_terms` reads.
-
-    float32: [panels, inner / 2, 2, PANEL]
-    bf16:    [panels, inner / 2, PANEL, 2]
-    """
-    columns, inner = matrix.shape
-    matrix = torch.nn.functional.pad(matrix, (0, inner % 2, 0, -columns % PANEL))
-    pairs = matrix.reshape(-1, PANEL, matrix.shape[1] // 2, 2).transpose(1, 2)
-    return pairs if matrix.dtype is torch.bfloat16 else pairs.transpose(2, 3)
+def _padded_shape(matrices: Group) -> tuple[int, int]:
+    columns = sum(matrix.shape[0] for matrix in matrices)
+    return padded(matrices[0].shape[1], 2), padded(columns, PANEL)

@@ -4,34 +4,51 @@ import numpy as np
 
 from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.engine.cpu.attention import head_in_block
-from hotstage.engine.cpu.simd import exp, first_lanes, fma, lane_sum, load, load_one, splat, store
+from hotstage.engine.cpu.simd import (
+    exp,
+    first_lanes,
+    fma,
+    item_bytes,
+    lane_sum,
+    load,
+    load_one,
+    splat,
+    store,
+)
 from hotstage.engine.cpu.target import LANES, PANEL, inline, kernel
-from hotstage.engine.cpu.workspace import Instruction, Workspace
+from hotstage.engine.cpu.tile import place_in_strip
+from hotstage.engine.cpu.workspace import NONE, Floats, Instruction, Workspace
 
 
 @kernel
 def embed(work: Workspace, op: Instruction, row: int) -> None:
     """The table is packed like any matrix, so a tied output head needs no second copy."""
-    panel, column = divmod(work.token_ids[row], PANEL)
-    panel_at = op.at + panel * PANEL * op.inner
-    is_interleaved = work.weights.itemsize == 2
+    token_id = work.token_ids[row]
+    panel, column = divmod(token_id, PANEL)
+    strip_at = op.at + panel * PANEL * op.inner + column // LANES * 2 * LANES
+    is_paired = item_bytes(work.matrices) == 2 or item_bytes(work.operand) == 2
+    scale = np.float32(1) if op.scales_at == NONE else work.vectors[op.scales_at + token_id]
     for k in range(work.sizes.hidden):
-        within = (k & ~1) * PANEL + 2 * column + (k & 1) if is_interleaved else k * PANEL + column
-        value = load_one(work.weights, panel_at + within)
-        store(work.hidden, row * work.sizes.hidden_stride + k, value)
+        at = strip_at + place_in_strip(k, column % LANES, is_paired, 2 * PANEL)
+        store(work.hidden, row * work.sizes.hidden_stride + k, load_one(work.matrices, at) * scale)
+
+
+@inline
+def _norm_factor(numbers: Floats, at: int, width: int, epsilon: float) -> np.float32:
+    squares = splat(0.0)
+    for k in range(0, width, LANES):
+        values = first_lanes(load(numbers, at + k), width - k)
+        squares = fma(values, values, squares)
+    return np.float32(1 / np.sqrt(lane_sum(squares) / width + epsilon))
 
 
 @kernel
 def norm(work: Workspace, op: Instruction, row: int) -> None:
     width = work.sizes.hidden
     source, target = row * work.sizes.hidden_stride, row * work.sizes.operand_stride
-    squares = splat(0.0)
+    factor = splat(_norm_factor(work.hidden, source, width, work.sizes.norm_epsilon))
     for k in range(0, width, LANES):
-        values = first_lanes(load(work.hidden, source + k), width - k)
-        squares = fma(values, values, squares)
-    factor = splat(1 / np.sqrt(lane_sum(squares) / width + work.sizes.norm_epsilon))
-    for k in range(0, width, LANES):
-        values = load(work.hidden, source + k) * factor * load(work.weights, op.at + k)
+        values = load(work.hidden, source + k) * factor * load(work.vectors, op.vector_at + k)
         store(work.operand, target + k, first_lanes(values, width - k))
 
 
@@ -43,6 +60,15 @@ def gate(work: Workspace, op: Instruction, row: int) -> None:
         gates, ups = load(work.product, source + k), load(work.product, source + width + k)
         values = gates / (splat(1.0) + exp(splat(0.0) - gates)) * ups
         store(work.operand, target + k, first_lanes(values, width - k))
+
+
+@inline
+def _norm_head(work: Workspace, head_at: int, scales_at: int) -> None:
+    head_dim = work.sizes.head_dim
+    factor = _norm_factor(work.product, head_at, head_dim, work.sizes.norm_epsilon)
+    for k in range(head_dim):
+        scale = load_one(work.vectors, scales_at + k)
+        store(work.product, head_at + k, load_one(work.product, head_at + k) * factor * scale)
 
 
 @inline
@@ -68,9 +94,11 @@ def store_kv(work: Workspace, op: Instruction, row: int) -> None:
     keys_at = queries_at + kv_heads * group * head_dim
     values_at = keys_at + kv_heads * head_dim
     for head_at in range(queries_at, values_at, head_dim):
+        if op.vector_at != NONE:
+            _norm_head(work, head_at, op.vector_at + (0 if head_at < keys_at else head_dim))
         _rotate(work, head_at, position)
 
-    scale = np.float32(1 / np.sqrt(head_dim))
+    scale, is_paired = np.float32(1 / np.sqrt(head_dim)), item_bytes(work.pool) == 2
     for kv_head in range(kv_heads):
         source = queries_at + kv_head * group * head_dim
         target = (kv_head * len(work.positions) + row) * group * head_dim
@@ -80,11 +108,12 @@ def store_kv(work: Workspace, op: Instruction, row: int) -> None:
         target = head_in_block(work, op.at, block, kv_head)
         for dim in range(head_dim):
             key = load_one(work.product, keys_at + kv_head * head_dim + dim)
-            store(work.pool, target + dim * BLOCK_TOKENS + slot, key)
-        for dim in range(0, head_dim, LANES):
-            values = load(work.product, values_at + kv_head * head_dim + dim)
-            at = target + (head_dim + dim) * BLOCK_TOKENS + slot * LANES
-            store(work.pool, at, first_lanes(values, head_dim - dim))
+            store(work.pool, target + place_in_strip(dim, slot, is_paired, 2 * LANES), key)
+        for dim in range(head_dim):
+            value = load_one(work.product, values_at + kv_head * head_dim + dim)
+            strip_at = target + (head_dim + dim - dim % LANES) * BLOCK_TOKENS
+            at = strip_at + place_in_strip(slot, dim % LANES, is_paired, 2 * LANES)
+            store(work.pool, at, value)
 
 
 @kernel

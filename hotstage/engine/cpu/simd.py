@@ -58,6 +58,12 @@ def prefetch(array: NumbaType, index: NumbaType) -> Any:
 
 
 @intrinsic
+def item_bytes(array: NumbaType) -> Any:
+    """Unlike `itemsize`, a constant."""
+    return types.int64, lambda builder, data: ir.IntType(64)(array.dtype.bitwidth // 8)
+
+
+@intrinsic
 def splat(number: NumbaType) -> Any:
     """A float in every lane."""
 

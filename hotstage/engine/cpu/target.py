@@ -27,7 +27,8 @@ INSTRUCTION_SET = next(
 LANES = 16
 # A tile of sums stays in registers: 6 x 64 floats in 24 of AVX-512's 32, 6 x 16 in 12 of AVX2's 16.
 TILE_ROWS = 6
-PANEL = 64 if _HAS_AVX512 else 16
+STRIPS = 4 if _HAS_AVX512 else 1
+PANEL = STRIPS * LANES
 
 
 def inline(function: Function) -> Function:

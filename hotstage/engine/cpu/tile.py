@@ -3,10 +3,14 @@
 A tile is a tuple with one vector for each row. Each sum takes its terms one after another, in
 the order of the inner dimension, and never meets another sum. So a result cannot depend on how
 many rows are computed together, nor on which tile or thread computes it.
+
+The right operand comes in strips of LANES columns, two terms at a time. For a dot instruction,
+and in bf16, a column's two terms are paired in one word, which also widens with one shift and one
+mask. Otherwise a row of first terms is followed by a row of second terms.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -14,18 +18,19 @@ from numba.core import cgutils
 
 from hotstage.engine.cpu import codegen
 from hotstage.engine.cpu.codegen import I32, Builder, NumbaType, Value, VectorType, intrinsic
-from hotstage.engine.cpu.target import TILE_ROWS, inline
+from hotstage.engine.cpu.target import LANES, PANEL, STRIPS, TILE_ROWS, inline
 
 Tile = Any
+Strips = tuple[int, int, int, int]  # Where each starts. Only the first STRIPS are read.
 
 
-def for_any_height(compute: Callable[..., None], lanes: int) -> Callable[..., None]:
+def for_any_height(compute: Callable[..., None]) -> Callable[..., None]:
     """Turn `compute(tile, *arguments)` into `f(rows, *arguments)`, which starts from zeros.
 
     A tile's height must be a constant for its sums to stay in registers, so each height gets
     its own copy of the code.
     """
-    one, two, three, four, five, six = (_zeros(rows + 1, lanes) for rows in range(TILE_ROWS))
+    one, two, three, four, five, six = (_zeros(rows + 1) for rows in range(TILE_ROWS))
 
     @inline
     def dispatch(rows: int, *arguments: Any) -> None:
@@ -45,77 +50,75 @@ def for_any_height(compute: Callable[..., None], lanes: int) -> Callable[..., No
     return dispatch
 
 
-def _zeros(rows: int, lanes: int) -> Callable[[], Tile]:
-    tile = ir.ArrayType(ir.VectorType(codegen.F32, lanes), rows)(None)
-    return intrinsic(lambda: (types.UniTuple(VectorType(lanes), rows), lambda builder: tile))
+def _zeros(rows: int) -> Callable[[], Tile]:
+    tile = ir.ArrayType(ir.VectorType(codegen.F32, PANEL), rows)(None)
+    return intrinsic(lambda: (types.UniTuple(VectorType(PANEL), rows), lambda builder: tile))
 
 
-@intrinsic
-def add_term(
-    tile: NumbaType, left: NumbaType, at: NumbaType, stride: NumbaType, right: NumbaType
-) -> Any:
-    """tile[row] += left[at + row * stride] * right, where `right` is a vector."""
-
-    def emit(
-        builder: Builder, sums: Value, data: Value, at: Value, stride: Value, right: Value
-    ) -> Value:
-        starts = _row_starts(builder, at, stride, len(tile))
-        factors = [codegen.read_floats(builder, left, data, start, 1) for start in starts]
-        return _add_scaled(builder, sums, factors, right)
-
-    return tile, emit
+@inline
+def place_in_strip(term: int, column: int, is_paired: bool, terms_apart: int) -> int:
+    """`terms_apart` is the distance from one two terms of the strip to the next."""
+    within = 2 * column + term % 2 if is_paired else term % 2 * LANES + column
+    return term // 2 * terms_apart + within
 
 
-@intrinsic
-def add_two_terms(
-    tile: NumbaType,
-    left: NumbaType,
-    at: NumbaType,
-    stride: NumbaType,
-    panel: NumbaType,
-    panel_at: NumbaType,
-) -> Any:
-    """tile[row] += the two numbers at left[at + row * stride], times two rows of a panel.
+def _term_adder(terms: int) -> Callable[..., Tile]:
+    """Makes `f(tile, left, at, stride, right, strips, offset)`, which returns the tile plus
 
-    In float32 the panel's two rows follow each other. In bf16 they are interleaved, so that
-    each 32-bit word holds one column's pair: the form that a dot instruction takes, and that
-    widens with one shift and one mask where there is none.
+    for each row and term, left[at + row * stride + term] * that term of each strip, at `offset`.
     """
-    lanes = tile.dtype.lanes
 
-    def emit(
-        builder: Builder,
-        sums: Value,
-        data: Value,
-        at: Value,
-        stride: Value,
-        panel_data: Value,
-        panel_at: Value,
-    ) -> Value:
-        def read_pairs() -> Value:
-            return codegen.read(builder, panel_data, panel_at, ir.VectorType(I32, lanes))
+    def define(tile: NumbaType, left: NumbaType, *others: NumbaType) -> Any:
+        right = others[2]
 
-        def read_panel_row(term: int) -> Value:
-            if codegen.is_bf16(panel):
-                return (codegen.high_bf16 if term else codegen.low_bf16)(builder, read_pairs())
-            row_at = builder.add(panel_at, panel_at.type(term * lanes))
-            return codegen.read_floats(builder, panel, panel_data, row_at, lanes)
+        def emit(builder: Builder, sums: Value, left_data: Value, *values: Value) -> Value:
+            at, stride, right_data, strips, offset = values
+            rows = _row_starts(builder, at, stride, len(tile))
+            starts = cgutils.unpack_tuple(builder, strips)[:STRIPS]
+            panel = _Panel(builder, right, right_data, [builder.add(s, offset) for s in starts])
+            # The registers are full: were LLVM to load a later term early, the sums would spill.
+            if codegen.is_bf16(left):
+                codegen.keep_loads_below(builder)
+                factors = [codegen.read(builder, left_data, row, I32) for row in rows]
+                return _add_dots(builder, sums, factors, panel.pairs(terms))
+            for term in range(terms):
+                codegen.keep_loads_below(builder)
+                vector = panel.floats(term)
+                indices = [builder.add(row, row.type(term)) for row in rows]
+                factors = [codegen.read_floats(builder, left, left_data, i, 1) for i in indices]
+                sums = _add_scaled(builder, sums, factors, vector)
+            return sums
 
-        # The registers are full: were LLVM to load a later term early, the sums would spill.
-        starts = _row_starts(builder, at, stride, len(tile))
-        if codegen.is_bf16(left):
-            codegen.keep_loads_below(builder)
-            factors = [codegen.read(builder, data, start, I32) for start in starts]
-            return _add_dots(builder, sums, factors, read_pairs())
-        for term in range(2):
-            codegen.keep_loads_below(builder)
-            right = read_panel_row(term)
-            indices = [builder.add(start, start.type(term)) for start in starts]
-            factors = [codegen.read_floats(builder, left, data, index, 1) for index in indices]
-            sums = _add_scaled(builder, sums, factors, right)
-        return sums
+        return tile, emit
 
-    return tile, emit
+    return intrinsic(define)
+
+
+add_one_term, add_two_terms = _term_adder(1), _term_adder(2)
+
+
+class _Panel(NamedTuple):
+    """Two terms of the right operand."""
+
+    builder: Builder
+    array: NumbaType
+    data: Value
+    starts: list[Value]
+
+    def pairs(self, terms: int = 2) -> Value:
+        """With one term, the second is zero."""
+        builder, array, data, starts = self
+        strips = [codegen.read_pairs(builder, array, data, start, LANES) for start in starts]
+        words = codegen.join(builder, strips)
+        return words if terms == 2 else builder.and_(words, words.type(0xFFFF))
+
+    def floats(self, term: int) -> Value:
+        builder, array, data, starts = self
+        if codegen.is_bf16(array):
+            return (codegen.high_bf16 if term else codegen.low_bf16)(builder, self.pairs())
+        indices = [builder.add(start, start.type(term * LANES)) for start in starts]
+        strips = [codegen.read_floats(builder, array, data, index, LANES) for index in indices]
+        return codegen.join(builder, strips)
 
 
 def _row_starts(builder: Builder, at: Value, stride: Value, rows: int) -> list[Value]:

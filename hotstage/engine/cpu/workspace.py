@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from hotstage.engine.batch import Indices
 
 Floats = NDArray[np.float32]
-Numbers = NDArray[Any]  # float32, or bf16 held as uint16.
+Numbers = NDArray[Any]  # float32, or bf16 held as uint16. Matrices may also be int8.
 Instruction = Any  # One record of INSTRUCTION.
+NONE = -1
 
 
 class Kind(IntEnum):
@@ -33,9 +34,11 @@ INSTRUCTION = np.dtype(
     [
         ("kind", np.int64),
         ("sampled_only", np.int64),  # Whether it comes after KEEP_SAMPLED.
-        ("at", np.int64),  # Where its weights start, or its layer of the pool.
+        ("at", np.int64),  # Where its matrix starts, or its layer of the pool.
         ("inner", np.int64),  # Of a matrix: its rows, padded to even.
         ("columns", np.int64),  # Of a matrix, or of the product that it reads: padded to panels.
+        ("scales_at", np.int64),  # Of an int8 matrix's columns, among the vectors; or NONE.
+        ("vector_at", np.int64),  # Its biases or its norms' scales; or NONE.
     ]
 )
 
@@ -46,9 +49,8 @@ class Sizes(NamedTuple):
     kv_heads: int
     group: int  # Query heads for each KV head.
     head_dim: int
-    # Of one KV head in one block: keys as [head_dim, tokens], then values as
-    # [head_dim / LANES, tokens, LANES], so that attention reads whole vectors of both.
-    head_numbers: int
+    head_numbers: int  # Of one KV head in one block: a strip of keys, then the strips of values.
+    window: int
     hidden_stride: int
     operand_stride: int
     norm_epsilon: float
@@ -56,14 +58,15 @@ class Sizes(NamedTuple):
 
 class Workspace(NamedTuple):
     sizes: Sizes
-    weights: Numbers
+    matrices: Numbers
+    vectors: Floats
     rope: Floats
     pool: Numbers  # [layers, blocks, kv_heads, head_numbers]
 
     hidden: Floats
     operand: Numbers  # bf16 if the processor has dot instructions for it.
     product: Floats
-    queries: Floats  # [kv_heads, rows, group, head_dim]
+    queries: Numbers  # [kv_heads, rows, group, head_dim], in the format of `operand`
 
     token_ids: Indices
     positions: Indices
@@ -71,6 +74,15 @@ class Workspace(NamedTuple):
     tables: Indices
     sampled_rows: Indices
     query_tiles: Indices  # Where each tile starts among a KV head's queries, then their number.
+
+
+class Scratch(NamedTuple):
+    """One thread's own, for attention. Each has TILE_ROWS rows."""
+
+    scores: Floats
+    weights: Numbers  # The size of `scores`, in the format of `operand`.
+    totals: Floats
+    mixed: Floats
 
 
 def padded(size: int, multiple: int) -> int:

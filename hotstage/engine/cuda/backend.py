@@ -30,7 +30,7 @@ from hotstage.engine.cuda.products import (
 from hotstage.engine.group import Group
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.pool import create_pool
-from hotstage.engine.weights import Weights
+from hotstage.engine.weights import Matrix, Weights
 
 VERSION = xxhash.xxh3_64_hexdigest(
     b"".join(source.read_bytes() for source in sorted(Path(__file__).parent.rglob("*.py")))
@@ -46,16 +46,22 @@ class CudaBackend:
         self._ops = model.describe(shape)
         self._layer_ops = model.layer_ops(self._ops)
         device = torch.device(settings.device)
-        # An operation's matrices lie side by side, as one.
-        self._weights = {
-            named: torch.cat([weights.read(weight) for weight in named])
-            for named in dict.fromkeys(map(model.weights_of, self._ops))
+        self._dtype = weights.dtype
+        # An operation's matrices lie side by side, as one. So do its vectors.
+        self._matrices = {
+            named: weights.read_matrix(named)
+            for named in dict.fromkeys(map(model.matrices_of, self._ops))
+            if named
+        }
+        self._vectors = {
+            named: torch.cat([weights.read(vector) for vector in named])
+            for named in map(model.vectors_of, self._ops)
             if named
         }
         self._rope = torch.from_numpy(model.rope_table(shape, settings.max_context)).to(device)
         self._buffer = InputBuffer(
             group=shape.heads // shape.kv_heads,
-            window=settings.max_context,
+            window=min(shape.window, settings.max_context),
             max_context=settings.max_context,
             device=device,
         )
@@ -64,12 +70,12 @@ class CudaBackend:
 
         self.ranks = settings.ranks
         self.exact = settings.products == "exact"
-        self._products: Products = ExactProducts() if self.exact else CublasProducts()
+        self._products: Products = ExactProducts(self._dtype) if self.exact else CublasProducts()
         self._graphs = Graphs()
         hardware = torch.cuda.get_device_name(device) if self.kv.on_gpu else "interpreted"
         self.fingerprint = (
-            f"{self.kv.layout.contents}, {hardware}, {settings.products} products, "
-            f"Triton {triton.__version__}, kernels {VERSION}"
+            f"{self.kv.layout.contents}, {hardware}, {settings.number_format}, "
+            f"{settings.products} products, Triton {triton.__version__}, kernels {VERSION}"
         )
         if self.kv.on_gpu:
             self.tune(device_seconds)
@@ -77,9 +83,9 @@ class CudaBackend:
 
     def tune(self, timer: Timer) -> None:
         *inner, head = (op for op in self._ops if isinstance(op, model.Project | model.ProjectBack))
-        for matrix in map(self._weight_of, inner):
-            self._products.tune(matrix, matrix.dtype, MAX_STEP_TOKENS, timer)
-        self._products.tune(self._weight_of(head), torch.float32, MAX_STEP_SAMPLES, timer)
+        for matrix in map(self._matrix_of, inner):
+            self._products.tune(matrix, self._dtype, MAX_STEP_TOKENS, timer)
+        self._products.tune(self._matrix_of(head), torch.float32, MAX_STEP_SAMPLES, timer)
 
     def capture(self) -> None:
         """It writes to the pool. The largest comes first, so that the others fit its memory."""
@@ -114,35 +120,44 @@ class CudaBackend:
         return self._hidden
 
     def _apply(self, op: model.Op, *, is_head: bool) -> None:
-        inputs = self._inputs
+        inputs, epsilon = self._inputs, self._shape.norm_epsilon
         match op:
             case model.Embed():
-                table = self._weight_of(op)
-                self._hidden = rowwise.embed(table, inputs.token_ids, self.sampled_ids)
+                table = self._matrix_of(op)
+                self._hidden = rowwise.embed(table, inputs.token_ids, self.sampled_ids, self._dtype)
                 self._group.broadcast(self._hidden)  # Only the first rank has the samples.
-            case model.Norm():
-                scale, epsilon = self._weight_of(op), self._shape.norm_epsilon
-                self._operand = rowwise.norm(self._hidden, scale, epsilon)
+            case model.Norm(scale):
+                self._operand = rowwise.norm(self._hidden, self._vectors[scale,], epsilon)
             case model.Project():
-                matrix = self._weight_of(op)
-                dtype = torch.float32 if is_head else matrix.dtype
-                self._product = matrix.new_empty(len(self._operand), len(matrix), dtype=dtype)
-                self._products.multiply(self._operand, matrix, self._product, adds=False)
-            case model.StoreKV(layer):
-                positions, pool = inputs.schedule.positions, self._pool[layer]
+                self._project(op, torch.float32 if is_head else self._dtype)
+            case model.StoreKV(layer, head_norms):
+                positions, norms = inputs.schedule.positions, self._vectors.get(head_norms)
                 self._queries = rotary.store_kv(
-                    self._product, pool, self._rope, positions, inputs.blocks
+                    self._product,
+                    self._pool[layer],
+                    self._rope,
+                    positions,
+                    inputs.blocks,
+                    norms,
+                    epsilon,
                 )
             case model.Attend(layer):
                 self._operand = attention.attend(self._queries, self._pool[layer], inputs.schedule)
             case model.Gate():
                 self._operand = rowwise.gate(self._product)
             case model.ProjectBack():
-                matrix = self._weight_of(op)
+                matrix = self._matrix_of(op)
                 with self._group.summing(self._hidden):
                     self._products.multiply(self._operand, matrix, self._hidden, adds=True)
             case model.KeepSampled():
                 self._hidden = self._hidden.index_select(0, inputs.sampled_rows)
 
-    def _weight_of(self, op: model.Op) -> Tensor:
-        return self._weights[model.weights_of(op)]
+    def _project(self, op: model.Project, dtype: torch.dtype) -> None:
+        operand, matrix = self._operand, self._matrix_of(op)
+        self._product = operand.new_empty(len(operand), len(matrix.numbers), dtype=dtype)
+        if op.biases:
+            self._product.copy_(self._vectors[op.biases])
+        self._products.multiply(operand, matrix, self._product, adds=bool(op.biases))
+
+    def _matrix_of(self, op: model.Op) -> Matrix:
+        return self._matrices[model.matrices_of(op)]

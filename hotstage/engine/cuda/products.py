@@ -11,6 +11,7 @@ import triton
 from torch import Tensor
 
 from hotstage.engine.cuda.kernels.matmul import Tile, multiply
+from hotstage.engine.weights import Matrix
 
 Timer = Callable[[Callable[[], None]], float]
 
@@ -32,39 +33,44 @@ TUNED_ROWS = (16, 32, 64, 128, 256, 512, 2048)
 
 
 class Products(Protocol):
-    def tune(self, matrix: Tensor, out_dtype: torch.dtype, most_rows: int, timer: Timer) -> None:
+    def tune(self, matrix: Matrix, out_dtype: torch.dtype, most_rows: int, timer: Timer) -> None:
         """Get ready for matrices of this one's shape."""
 
-    def multiply(self, operand: Tensor, matrix: Tensor, out: Tensor, *, adds: bool) -> None:
+    def multiply(self, operand: Tensor, matrix: Matrix, out: Tensor, *, adds: bool) -> None:
         """out = operand @ matrix.T, or out += that."""
 
 
 class ExactProducts:
     """A tile's shape should change no bit. One is used only after that has been seen to hold."""
 
-    def __init__(self) -> None:
+    def __init__(self, operand_dtype: torch.dtype) -> None:
+        self._operand_dtype = operand_dtype
         self._tiles: dict[tuple[torch.Size, torch.dtype, int], Tile] = {}
 
-    def tune(self, matrix: Tensor, out_dtype: torch.dtype, most_rows: int, timer: Timer) -> None:
+    def tune(self, matrix: Matrix, out_dtype: torch.dtype, most_rows: int, timer: Timer) -> None:
         for index, rows in enumerate(TUNED_ROWS[: _size_class(most_rows) + 1]):
-            key = (matrix.shape, out_dtype, index)
+            key = (matrix.numbers.shape, out_dtype, index)
             if key not in self._tiles:
-                self._tiles[key] = _fastest_tile(matrix, out_dtype, min(rows, most_rows), timer)
+                size = min(rows, most_rows), matrix.numbers.shape[1]
+                operand = matrix.numbers.new_empty(size, dtype=self._operand_dtype).normal_()
+                self._tiles[key] = _fastest_tile(operand, matrix, out_dtype, timer)
 
-    def multiply(self, operand: Tensor, matrix: Tensor, out: Tensor, *, adds: bool) -> None:
-        tile = self._tiles.get((matrix.shape, out.dtype, _size_class(len(operand))), STANDARD)
+    def multiply(self, operand: Tensor, matrix: Matrix, out: Tensor, *, adds: bool) -> None:
+        key = (matrix.numbers.shape, out.dtype, _size_class(len(operand)))
+        tile = self._tiles.get(key, STANDARD)
         multiply(operand, matrix, out, tile, adds=adds)
 
 
 class CublasProducts:
-    def tune(self, matrix: Tensor, out_dtype: torch.dtype, most_rows: int, timer: Timer) -> None:
+    def tune(self, matrix: Matrix, out_dtype: torch.dtype, most_rows: int, timer: Timer) -> None:
         """cuBLAS chooses for itself."""
 
-    def multiply(self, operand: Tensor, matrix: Tensor, out: Tensor, *, adds: bool) -> None:
+    def multiply(self, operand: Tensor, matrix: Matrix, out: Tensor, *, adds: bool) -> None:
+        assert matrix.scales is None
         if out.dtype == operand.dtype:
-            out.addmm_(operand, matrix.T, beta=int(adds))
+            out.addmm_(operand, matrix.numbers.T, beta=int(adds))
         else:
-            out.copy_(operand @ matrix.T)
+            out.copy_(operand @ matrix.numbers.T)
 
 
 def device_seconds(work: Callable[[], None]) -> float:
@@ -76,9 +82,9 @@ def _size_class(rows: int) -> int:
     return bisect_left(TUNED_ROWS[:-1], rows)
 
 
-def _fastest_tile(matrix: Tensor, out_dtype: torch.dtype, rows: int, timer: Timer) -> Tile:
-    operand = matrix.new_empty(rows, matrix.shape[1]).normal_()
-    expected, out = (matrix.new_empty(rows, len(matrix), dtype=out_dtype) for _ in range(2))
+def _fastest_tile(operand: Tensor, matrix: Matrix, out_dtype: torch.dtype, timer: Timer) -> Tile:
+    rows, columns = len(operand), len(matrix.numbers)
+    expected, out = (operand.new_empty(rows, columns, dtype=out_dtype) for _ in range(2))
     multiply(operand, matrix, expected, STANDARD, adds=False)
     seconds = {}
     for tile in TILES:

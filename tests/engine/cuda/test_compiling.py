@@ -26,9 +26,10 @@ SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 MATRIX_INSTRUCTION = {80: "mma.sync", 90: "wgmma"}
 
 
-def compile_for(capability, dtype):
+def compile_for(capability, dtype, quantization="none"):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), dtype]
+    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]
+    command += [dtype, quantization]
     output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3])
     kernels = json.loads(output)
     assert {kernel["name"] for kernel in kernels} == KERNELS
@@ -59,3 +60,10 @@ def test_float32_is_not_quietly_rounded_to_tf32(capability):
     for kernel in compile_for(capability, "float32"):
         assert "tf32" not in kernel["instructions"]
         assert kernel["shared_bytes"] <= SHARED_BYTES[capability]
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_int8_weights_are_multiplied_on_the_matrix_units(capability):
+    kernels = compile_for(capability, "bfloat16", "int8")
+    for kernel in (kernel for kernel in kernels if kernel["name"] == "_multiply"):
+        assert MATRIX_INSTRUCTION[capability] in kernel["instructions"]

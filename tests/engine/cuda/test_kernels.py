@@ -10,6 +10,7 @@ from hotstage.bench.gpu.twins import TOLERANCES, Twins
 from hotstage.engine.cuda import products, tasks
 from hotstage.engine.cuda.kernels import sampler
 from hotstage.engine.cuda.products import STANDARD, TILES, ExactProducts
+from hotstage.engine.weights import Matrix
 
 CPU = torch.device("cpu")
 NO_WINDOW = 1 << 20
@@ -60,10 +61,18 @@ def test_products_with_each_tile(dtype, tile):
     assert even.multiply(1, tile, adds=False) < TOLERANCES[dtype]
 
 
+def test_int8_weights(dtype):
+    twins = Twins(shaped(), dtype, CPU, are_int8=True)
+    assert twins.multiply(65, STANDARD, adds=True) < TOLERANCES[dtype]
+    assert twins.embed(5) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("has_head_norms", [False, True])
 @pytest.mark.parametrize("heads", HEADS)
-def test_rotating_and_storing(dtype, heads):
+def test_rotating_and_storing(dtype, heads, has_head_norms):
     spans = [(0, 1), (15, 2), (300, 18)]
-    assert Twins(HEADS[heads], dtype, CPU).store_kv(spans) < TOLERANCES[dtype]
+    shape = replace(HEADS[heads], has_head_norms=has_head_norms)
+    assert Twins(shape, dtype, CPU).store_kv(spans) < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("heads", HEADS)
@@ -107,14 +116,14 @@ def test_tuning_takes_the_fastest_tile_that_changes_no_bit(monkeypatch):
 
     def multiply(operand, matrix, out, tile, adds):
         used.append(tile)
-        out.copy_(operand @ matrix.T + (tile == inexact) * 1e-3)
+        out.copy_(operand @ matrix.numbers.T + (tile == inexact) * 1e-3)
 
     def timer(work):
         work()
         return {inexact: 1, fastest_exact: 2}.get(used[-1], 3)
 
     monkeypatch.setattr(products, "multiply", multiply)
-    tuned, matrix = ExactProducts(), torch.randn(8, 8)
+    tuned, matrix = ExactProducts(torch.float32), Matrix(torch.randn(8, 8), scales=None)
     tuned.tune(matrix, torch.float32, most_rows=512, timer=timer)
     for rows, expected in [(1, fastest_exact), (16, fastest_exact), (300, STANDARD)]:
         tuned.multiply(torch.randn(rows, 8), matrix, torch.empty(rows, 8), adds=False)

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hotstage.engine.cuda.kernels.dot import add_product
+from hotstage.engine.weights import Matrix
 
 
 class Tile(NamedTuple):
@@ -21,15 +22,16 @@ class Tile(NamedTuple):
     stages: int  # How many slices of `inner` are on their way from memory at once.
 
 
-def multiply(operand: Tensor, matrix: Tensor, out: Tensor, tile: Tile, *, adds: bool) -> None:
+def multiply(operand: Tensor, matrix: Matrix, out: Tensor, tile: Tile, *, adds: bool) -> None:
     """out = operand @ matrix.T, or out += that. All three are contiguous."""
-    (rows, inner), columns = operand.shape, len(matrix)
+    (rows, inner), columns = operand.shape, len(matrix.numbers)
     # Rows vary fastest, so the programs that run together share their slices of the matrix.
     grid = (triton.cdiv(rows, tile.rows), triton.cdiv(columns, tile.columns))
     _multiply[grid](
         out,
         operand,
-        matrix,
+        matrix.numbers,
+        matrix.scales,
         rows,
         columns,
         inner,
@@ -48,6 +50,7 @@ def _multiply(
     out: tl.tensor,
     operand: tl.tensor,
     matrix: tl.tensor,
+    scales: tl.tensor | None,
     rows: tl.tensor,
     columns: tl.tensor,
     inner: tl.tensor,
@@ -69,10 +72,15 @@ def _multiply(
         if IS_RAGGED:
             has_left = has_left & (terms[None, :] < inner - done)
             has_right = has_right & (terms[:, None] < inner - done)
-        sums = add_product(sums, tl.load(left, has_left, 0.0), tl.load(right, has_right, 0.0))
+        inputs, weights = tl.load(left, has_left, 0.0), tl.load(right, has_right, 0.0)
+        if scales is not None:
+            weights = weights.to(tl.float32).to(inputs.dtype)  # Any int8 fits, unrounded.
+        sums = add_product(sums, inputs, weights)
         left += INNER
         right += INNER
 
+    if scales is not None:
+        sums *= tl.load(scales + column, column < columns, other=0.0)
     places = out + row.to(tl.int64) * columns + column
     exists = (row < rows) & (column < columns)
     if adds:

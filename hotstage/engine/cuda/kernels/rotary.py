@@ -6,7 +6,13 @@ from torch import Tensor
 
 
 def store_kv(
-    product: Tensor, pool: Tensor, rope: Tensor, positions: Tensor, blocks: Tensor
+    product: Tensor,
+    pool: Tensor,
+    rope: Tensor,
+    positions: Tensor,
+    blocks: Tensor,
+    norms: Tensor | None,
+    epsilon: float,
 ) -> Tensor:
     """Returns the rotated queries: [rows, heads, head_dim].
 
@@ -14,6 +20,7 @@ def store_kv(
     pool:    [pool_blocks, kv_heads, key or value, block_tokens, head_dim]
     rope:    [max_context, head_dim], cosines and then sines
     blocks:  [rows], each row's block; -1 for a row that is only padding
+    norms:   [2 * head_dim], the scales of a norm of each query and of each key, if there is one
     """
     _, kv_heads, _, block_tokens, head_dim = pool.shape
     rows, all_heads = len(product), product.shape[1] // head_dim
@@ -25,6 +32,8 @@ def store_kv(
         rope,
         positions,
         blocks,
+        norms,
+        epsilon,
         HEADS=queries.shape[1],
         KV_HEADS=kv_heads,
         BLOCK_TOKENS=block_tokens,
@@ -44,6 +53,8 @@ def _store_kv(
     rope: tl.tensor,
     positions: tl.tensor,
     blocks: tl.tensor,
+    norms: tl.tensor | None,
+    epsilon: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -62,6 +73,12 @@ def _store_kv(
     source = product + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + pair
     left = tl.load(source, exists, other=0.0).to(tl.float32)
     right = tl.load(source + HEAD_DIM // 2, exists, other=0.0).to(tl.float32)
+    if norms is not None:
+        mean_square = tl.sum(left * left + right * right, axis=1, keep_dims=True) / HEAD_DIM
+        factor = tl.where(is_value, 1.0, tl.rsqrt(mean_square + epsilon))
+        scale, is_normed = norms + tl.where(is_query, 0, HEAD_DIM) + pair, exists & ~is_value
+        left *= factor * tl.load(scale, is_normed, other=1.0).to(tl.float32)
+        right *= factor * tl.load(scale + HEAD_DIM // 2, is_normed, other=1.0).to(tl.float32)
     cos = tl.load(rope + position * HEAD_DIM + pair, is_pair, other=0.0)
     sin = tl.load(rope + position * HEAD_DIM + HEAD_DIM // 2 + pair, is_pair, other=0.0)
     new_left = tl.where(is_value, left, left * cos - right * sin)

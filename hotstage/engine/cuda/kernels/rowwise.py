@@ -5,14 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hotstage.engine.weights import Matrix
+
 GATE_COLUMNS = 1024
 
 
-def embed(table: Tensor, token_ids: Tensor, sampled_ids: Tensor) -> Tensor:
+def embed(table: Matrix, token_ids: Tensor, sampled_ids: Tensor, dtype: torch.dtype) -> Tensor:
     """A negative id, ~i, stands for the last step's sample i, which the host has not yet seen."""
-    rows, width = len(token_ids), table.shape[1]
-    hidden = table.new_empty(rows, width)
-    _embed[(rows,)](hidden, table, token_ids, sampled_ids, width, triton.next_power_of_2(width))
+    rows, width = len(token_ids), table.numbers.shape[1]
+    hidden = table.numbers.new_empty(rows, width, dtype=dtype)
+    _embed[(rows,)](hidden, *table, token_ids, sampled_ids, width, triton.next_power_of_2(width))
     return hidden
 
 
@@ -20,6 +22,7 @@ def embed(table: Tensor, token_ids: Tensor, sampled_ids: Tensor) -> Tensor:
 def _embed(
     hidden: tl.tensor,
     table: tl.tensor,
+    scales: tl.tensor | None,
     token_ids: tl.tensor,
     sampled_ids: tl.tensor,
     WIDTH: tl.constexpr,
@@ -31,6 +34,8 @@ def _embed(
         token_id = tl.load(sampled_ids + (-1 - token_id))
     columns = tl.arange(0, PADDED)
     vector = tl.load(table + token_id.to(tl.int64) * WIDTH + columns, columns < WIDTH)
+    if scales is not None:
+        vector = vector.to(tl.float32) * tl.load(scales + token_id)
     tl.store(hidden + row * WIDTH + columns, vector, columns < WIDTH)
 
 

@@ -1,0 +1,85 @@
+"""Packs the weights for the kernels, into a file that all the workers of a host map."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from hotstage.engine.cpu.cache import weight_folder
+from hotstage.engine.cpu.program import Layout
+from hotstage.engine.cpu.target import LANES, PANEL, STRIPS
+from hotstage.engine.cpu.workspace import Floats, Numbers
+from hotstage.engine.weights import Weights
+from hotstage.errors import SetupError
+
+PATIENCE_S = 3600  # For another worker that is packing.
+KEPT_S = (
+    3600  # After it was last opened. Those that have it mapped keep it for as long as they run.
+)
+
+
+def packed_weights(
+    name: str, layout: Layout, weights: Weights, *, has_bf16_operands: bool
+) -> tuple[Floats, Numbers]:
+    """The vectors and the matrices. `name` stands for all that decides their bytes."""
+    dtype = np.dtype(np.uint16 if weights.dtype is torch.bfloat16 else np.float32)
+    is_paired = has_bf16_operands if weights.are_int8 else dtype == np.uint16
+    dtype = np.dtype(np.int8) if weights.are_int8 else dtype
+    vector_bytes = layout.vector_numbers * 4
+
+    def write(file: BinaryIO) -> None:
+        def put(at_byte: int, numbers: Tensor) -> None:
+            file.seek(at_byte)
+            file.write(numbers.contiguous().flatten().view(torch.uint8).numpy().data)
+
+        for group, at in layout.vectors.items():
+            put(4 * at, torch.cat([weights.read(weight) for weight in group]).float())
+        for group, at in layout.matrices.items():
+            numbers, scales = weights.read_matrix(group)
+            put(vector_bytes + at * dtype.itemsize, _as_panels(numbers, is_paired=is_paired))
+            if scales is not None:
+                put(4 * layout.scales[group], scales)
+        file.truncate(vector_bytes + layout.matrix_numbers * dtype.itemsize)
+
+    try:
+        memory = _map(weight_folder() / name, write)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot keep the packed weights in {weight_folder()} ({error}). They take as much "
+            "disk as the model: make room, or set XDG_CACHE_HOME to another folder."
+        ) from None
+    return memory[:vector_bytes].view(np.float32), memory[vector_bytes:].view(dtype)
+
+
+def _map(path: Path, write: Callable[[BinaryIO], None]) -> Numbers:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.parent.with_suffix(".lock"), timeout=PATIENCE_S):
+        if not path.exists():
+            _delete_stale_files(path.parent)
+            unfinished = path.with_name("unfinished")
+            with unfinished.open("wb") as file:
+                write(file)
+                os.fsync(file.fileno())
+            unfinished.rename(path)
+        path.touch()
+        return np.asarray(np.memmap(path, mode="c"))
+
+
+def _delete_stale_files(folder: Path) -> None:
+    for path in folder.iterdir():
+        if path.stat().st_mtime < time.time() - KEPT_S:
+            path.unlink()
+
+
+def _as_panels(matrix: Tensor, *, is_paired: bool) -> Tensor:
+    """From [columns, inner] to [panels, inner / 2, STRIPS], and then a strip's two terms."""
+    columns, inner = matrix.shape
+    matrix = torch.nn.functional.pad(matrix, (0, inner % 2, 0, -columns % PANEL))
+    pairs = matrix.reshape(-1, STRIPS, LANES, matrix.shape[1] // 2, 2).permute(0, 3, 1, 2, 4)
+    return pairs if is_paired else pairs.transpose(3, 4)
