@@ -11,21 +11,30 @@ from collections.abc import Callable, Sequence
 
 class Detokenizer:
     def __init__(
-        self, bytes_of: Callable[[int], bytes], stops: Sequence[str], drops_leading_space: bool
+        self,
+        bytes_of: Callable[[int], bytes],
+        stops: Sequence[str],
+        drops_leading_space: bool,
+        min_tokens: int,
     ) -> None:
+        """No stop string that begins in the first `min_tokens` tokens counts."""
         self.stopped = False
         self._bytes_of = bytes_of
         self._stops = stops
         self._drops_space = drops_leading_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
+        self._unstoppable_tokens = min_tokens
 
     def push(self, token_id: int) -> str:
         piece = self._decoder.decode(self._bytes_of(token_id))
         if self._drops_space and piece:
             self._drops_space = False
             piece = piece.removeprefix(" ")
-        return self._release(piece) if self._stops else piece
+        if not self._stops:
+            return piece
+        self._unstoppable_tokens -= 1
+        return piece if self._unstoppable_tokens >= 0 else self._release(piece)
 
     def flush(self) -> str:
         text = self._release(self._decoder.decode(b"", final=True))

@@ -2,18 +2,20 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
 
 import orjson
-import pydantic_core
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from hotstage.router.replies import Json
-from hotstage.router.request import ApiError
-from hotstage.router.schemas.base import MAX_BODY_BYTES
+from hotstage.router.request import ApiError, Json
+from hotstage.router.schemas.base import MAX_BODY_BYTES, Schema, decode_json
 
 BODY_TIMEOUT_S = 60.0
+INLINE_BYTES = 64 << 10  # A larger body is checked on a thread, which lets streams go on.
+
+AnyBody = TypeVar("AnyBody", bound=Schema)
 
 
 def tenant_of(request: Request) -> str:
@@ -22,6 +24,17 @@ def tenant_of(request: Request) -> str:
 
 
 async def read_json(request: Request) -> object:
+    return decode_json(await _read(request))
+
+
+async def read_body(request: Request, body_type: type[AnyBody]) -> AnyBody:
+    encoded = await _read(request)
+    if len(encoded) <= INLINE_BYTES:
+        return body_type.parse(decode_json(encoded))
+    return await asyncio.to_thread(lambda: body_type.parse(decode_json(encoded)))
+
+
+async def _read(request: Request) -> bytearray:
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
@@ -32,10 +45,7 @@ async def read_json(request: Request) -> object:
                     raise ApiError(message, status=413)
     except (TimeoutError, ClientDisconnect):
         raise ApiError("The body did not arrive whole. Send it again.", status=408) from None
-    try:
-        return pydantic_core.from_json(body)
-    except ValueError as error:
-        raise ApiError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    return body
 
 
 def json_response(

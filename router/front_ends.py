@@ -19,6 +19,7 @@ from hotstage.protos.inference_pb2_grpc import add_InferenceServicer_to_server
 from hotstage.router.batches.files_http import file_routes
 from hotstage.router.batches.http import batch_routes
 from hotstage.router.batches.runner import BatchRunner
+from hotstage.router.connection import Connection
 from hotstage.router.embeddings.batcher import Encode
 from hotstage.router.embeddings.http import embedding_routes
 from hotstage.router.embeddings.service import Embeddings
@@ -26,7 +27,6 @@ from hotstage.router.grpc_service import InferenceService
 from hotstage.router.http import build_app
 from hotstage.router.loop import Router
 from hotstage.router.schemas.base import MAX_BODY_BYTES
-from hotstage.router.sse import StreamingProtocol
 from hotstage.settings import ClusterSettings
 from hotstage.store.open import Store, open_store
 
@@ -92,7 +92,7 @@ async def _http_server(
 ) -> AsyncIterator[asyncio.Task[None]]:
     config = uvicorn.Config(
         app,
-        http=StreamingProtocol,
+        http=Connection,
         lifespan="off",
         log_config=None,
         access_log=False,

@@ -1,37 +1,40 @@
-"""A running request, as a front end sees it."""
+"""A running call, as a front end sees it."""
 
 import asyncio
 from collections.abc import Callable
 
 from hotstage.policy.types import CLASS_HEADER
+from hotstage.router.call import Call
 from hotstage.router.events import Output
-from hotstage.router.request import ApiError, Request
+from hotstage.router.request import ApiError
 
 
 class Generation:
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.traffic_class = request.route.traffic_class  # Until it is demoted.
-        self.prompt_tokens = len(request.prompt_ids)
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.id = call.requests[0].id
+        self.traffic_class = call.requests[0].route.traffic_class  # Until it is demoted.
+        self.prompt_tokens = call.prompt_tokens
         self.output_tokens = 0
-        self.finish_reason = ""
         self.error: ApiError | None = None
         # A front end may pass an output on in here, and return True, to save waking its reader.
         self.shortcut: Callable[[Output], bool] = lambda output: False
-        self._unread: list[Output] = []  # At most max_tokens, however slowly the caller reads.
+        self._unfinished = len(call.requests)
+        self._unread: list[Output] = []  # At most max_tokens a choice, however slow the caller.
         self._waiting_reader: asyncio.Future[None] | None = None
 
     @property
     def headers(self) -> dict[str, str]:
         return {
-            "x-request-id": self.request.id,
-            "x-route": self.request.route.name,
+            "x-request-id": self.id,
+            "x-route": self.call.requests[0].route.name,
             CLASS_HEADER: self.traffic_class,
         }
 
     def deliver(self, output: Output) -> None:
         self.output_tokens += 1
-        self.finish_reason = output.finish_reason
+        if output.finish_reason:
+            self._unfinished -= 1
         # Only while the reader waits is nothing ahead of this output.
         if not (self._waiting_reader and self.shortcut(output)):
             self._unread.append(output)
@@ -39,16 +42,16 @@ class Generation:
 
     def fail(self, error: ApiError) -> None:
         error.headers |= self.headers
-        self.error = error
+        self.error = self.error or error
         self._wake_reader()
 
     async def read(self) -> list[Output]:
-        """Wait for outputs, and take all that there are. Empty once the last has been read."""
-        while not (self._unread or self.finish_reason):
-            if self.error:
-                raise self.error
+        """Wait for outputs, and take all that there are. Empty once every choice has ended."""
+        while self._unfinished and not (self._unread or self.error):
             self._waiting_reader = asyncio.get_running_loop().create_future()
             await self._waiting_reader
+        if self.error and not self._unread:
+            raise self.error
         outputs, self._unread = self._unread, []
         return outputs
 

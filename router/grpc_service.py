@@ -9,12 +9,13 @@ from hotstage.protos.inference_pb2 import GenerateRequest, GenerateResponse
 from hotstage.protos.inference_pb2_grpc import InferenceServicer
 from hotstage.router.events import Output
 from hotstage.router.generation import Generation
-from hotstage.router.intake import Body, envelope_of
+from hotstage.router.intake import envelope_of
 from hotstage.router.loop import Router
+from hotstage.router.prompts import Body
 from hotstage.router.request import ApiError
 from hotstage.router.schemas.chat import ChatBody
 from hotstage.router.schemas.completions import CompletionBody
-from hotstage.router.schemas.generation import Alternatives
+from hotstage.router.schemas.values import Alternatives
 
 STATUS_CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,

@@ -11,36 +11,47 @@ from starlette.types import Receive, Scope, Send
 
 from hotstage.router.classify import Envelope
 from hotstage.router.endpoints import BODIES, reply_to
-from hotstage.router.exchange import WhileConnected, json_response, read_json
-from hotstage.router.intake import Body, envelope_of
+from hotstage.router.exchange import WhileConnected, json_response, read_body
+from hotstage.router.intake import envelope_of
 from hotstage.router.loop import Router
-from hotstage.router.replies import error_reply
+from hotstage.router.openapi import takes
+from hotstage.router.prompts import Body
 from hotstage.router.request import ApiError
+from hotstage.router.schemas.tokens import DetokenizeBody, TokenizeBody
 from hotstage.router.sse import stream_reply
 from hotstage.router.status import cluster_status
 
 
 def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
     """All routes but the operator's check the key first, and are served under named routes too."""
-    app = FastAPI(title="Hotstage", openapi_url=None)
+    app = FastAPI(title="Hotstage", version="1", docs_url=None, redoc_url=None)
 
     async def identify(request: Request) -> None:
         request.state.tenant = router.intake.classifier.caller(request.headers)
 
-    for routes in (_generation_routes(router), _model_routes(router), *more_routes):
-        app.include_router(routes, dependencies=[Depends(identify)])
-        app.include_router(routes, dependencies=[Depends(identify)], prefix="/routes/{route}")
+    keyed = [Depends(identify)]
+    own_routes = [_generation_routes(router), _token_routes(router), _model_routes(router)]
+    for routes in (*own_routes, *more_routes):
+        app.include_router(routes, dependencies=keyed)
+        app.include_router(
+            routes, dependencies=keyed, prefix="/routes/{route}", include_in_schema=False
+        )
     app.include_router(_operator_routes(router))
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
-        return json_response(error_reply(error), error.status, error.headers)
+        return json_response(error.reply(), error.status, error.headers)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.url.path}. The API is under /v1."
         refusal = ApiError(message, status=error.status_code)
-        return json_response(error_reply(refusal), refusal.status, error.headers)
+        return json_response(refusal.reply(), refusal.status, error.headers)
+
+    @app.exception_handler(Exception)
+    async def admit_fault(_: Request, error: Exception) -> Response:
+        fault = ApiError("Hotstage failed. See the router's log.", status=500)
+        return json_response(fault.reply(), fault.status)
 
     return app
 
@@ -49,9 +60,9 @@ def _generation_routes(router: Router) -> APIRouter:
     routes = APIRouter()
 
     def add(path: str, body_type: type[Body]) -> None:
-        @routes.post(path)
+        @routes.post(path, name=body_type.endpoint, openapi_extra=takes(body_type))
         async def generate(request: Request) -> Response:
-            body = body_type.parse(await read_json(request))
+            body = await read_body(request, body_type)
             envelope = envelope_of(body, request.headers, request.path_params.get("route"))
             return WhileConnected(functools.partial(_answer, router, body, envelope))
 
@@ -66,10 +77,28 @@ async def _answer(
     async with router.generate(body, envelope) as generation:
         reply = reply_to(router, body, generation)
         if body.stream:
-            await stream_reply(generation, reply, body.stream_options.include_usage, scope, send)
+            await stream_reply(generation, reply, scope, send)
         else:
             response = json_response(await reply.whole(), headers=generation.headers)
             await response(scope, receive, send)
+
+
+def _token_routes(router: Router) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.post("/tokenize", openapi_extra=takes(TokenizeBody))
+    async def tokenize(request: Request) -> Response:
+        body = await read_body(request, TokenizeBody)
+        tokens = await router.intake.tokenize(body, request.headers)
+        context = router.settings.max_context
+        return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens})
+
+    @routes.post("/detokenize", openapi_extra=takes(DetokenizeBody))
+    async def detokenize(request: Request) -> Response:
+        body = await read_body(request, DetokenizeBody)
+        return json_response({"prompt": await router.intake.detokenize(body, request.headers)})
+
+    return routes
 
 
 def _model_routes(router: Router) -> APIRouter:
@@ -95,7 +124,8 @@ def _model_routes(router: Router) -> APIRouter:
 def _operator_routes(router: Router) -> APIRouter:
     routes = APIRouter()
 
-    @routes.api_route("/health", methods=["GET", "HEAD"])
+    @routes.get("/health")
+    @routes.head("/health")
     async def health() -> Response:
         if not router.core.workers:
             raise ApiError("No worker is running.", status=503, code="unavailable")

@@ -1,66 +1,94 @@
-"""Turns a valid body into a request: classified, tokenized, and checked against the model."""
+"""Turns a valid body into a call: classified, tokenized, and checked against the model."""
 
-import asyncio
 import secrets
-from collections import Counter, defaultdict
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 
-from hotstage.policy.types import Policy
-from hotstage.protos.worker_pb2 import Sampling
+from hotstage.policy.types import BATCH, Policy, Route
+from hotstage.protos.worker_pb2 import Sampling, SteeringRules
+from hotstage.router.call import Call
+from hotstage.router.chat.grammar import GrammarWriter
+from hotstage.router.chat.layout import Layout
+from hotstage.router.class_threads import ClassThreads, Result
 from hotstage.router.classify import Classifier, Envelope
+from hotstage.router.prompts import Body, PromptReader
 from hotstage.router.request import ApiError, Request
-from hotstage.router.schemas.chat import ChatBody
+from hotstage.router.schemas.base import Schema, invalid
 from hotstage.router.schemas.completions import CompletionBody
+from hotstage.router.schemas.tokens import DetokenizeBody, TokenizeBody
 from hotstage.router.text import Text
 from hotstage.settings import ClusterSettings
 
-Body = ChatBody | CompletionBody
-
-# A shorter prompt is tokenized sooner than a thread would wake up.
+# A shorter body is tokenized sooner than a thread would wake up.
 INLINE_CHARACTERS = 1000
 CHARACTERS_PER_TOKEN = 4  # A guess, good enough to choose whose thread counts the tokens.
+SEED_STRIDE = 0x9E3779B97F4A7C15  # Between choices, so that nearby seeds share none.
 
 
 class Intake:
     def __init__(self, settings: ClusterSettings) -> None:
-        self._far_too_long = 2 * settings.max_context  # Counting a prompt's tokens stops here.
-        template = settings.policy.model.chat_template
-        self.text = Text(settings.checkpoint.folder, template, self._far_too_long)
+        checkpoint = settings.checkpoint
+        self.text = Text(checkpoint.folder, settings.policy.model.chat_template)
         self._settings = settings
-        eos_ids = {*settings.checkpoint.eos_ids, self.text.eos_id}
-        self._eos_ids = tuple(token_id for token_id in eos_ids if token_id is not None)
-        # A thread for each class, so that a flood of documents holds up no other class's prompt.
-        self._threads: defaultdict[str, ThreadPoolExecutor] = defaultdict(
-            lambda: ThreadPoolExecutor(max_workers=1, thread_name_prefix="tokenizer")
+        self._reader = PromptReader(
+            self.text, checkpoint.architecture.vocabulary, settings.max_context
         )
-        self._tokenizing: Counter[str] = Counter()
+        eos_ids = {*checkpoint.eos_ids, self.text.eos_id}
+        self._eos_ids = {token_id for token_id in eos_ids if token_id is not None}
+        self._prompt_threads = ClassThreads("prompts")
+        self._schema_threads = ClassThreads("schemas")  # A large one takes a second or more.
         self.follow(settings.policy)
 
     def follow(self, policy: Policy) -> None:
         self._classes = policy.classes
         self.classifier = Classifier(policy)
 
-    async def prepare(self, body: Body, envelope: Envelope, arrived_at: float) -> Request:
+    async def prepare(self, body: Body, envelope: Envelope, arrived_at: float) -> Call:
         self.check_model(body.model)
-        tenant, characters = self.classifier.tenant(envelope), _characters(body)
-        if characters <= INLINE_CHARACTERS:
-            prompt_ids = self._tokenize(body)
-        else:
-            likely = self.classifier.route(envelope, tenant, characters // CHARACTERS_PER_TOKEN)
-            prompt_ids = await self._tokenize_in_turn(body, likely.traffic_class)
-        route = self.classifier.route(envelope, tenant, len(prompt_ids))
-        return Request(
-            id=secrets.token_hex(12),
-            arrived_at=arrived_at,
-            route=route,
-            tenant=tenant,
-            prompt_ids=prompt_ids,
-            max_tokens=self._output_limit(body, len(prompt_ids), route.max_output_tokens),
-            stop_ids=() if body.ignore_eos else self._eos_ids,
-            sampling=_sampling(body),
-            text=self.text.detokenizer(body.stop, continues_text=isinstance(body, CompletionBody)),
-        )
+        tenant = self.classifier.tenant(envelope)
+        prompts = await self._in_turn(body, envelope, lambda: self._reader.read(body))
+        route = self.classifier.route(envelope, tenant, prompts.longest)
+        limits = [self._output_limit(body, len(ids), route) for ids in prompts.token_ids]
+        stop_ids = self._stop_ids(body)
+        steering = await self._steering(body, prompts.layout, stop_ids, route)
+
+        is_completion = isinstance(body, CompletionBody)
+        is_scored = isinstance(body, CompletionBody) and body.echo
+        prompt_logprobs = body.alternatives if is_scored else None
+        shares_kv = body.n > 1 and prompt_logprobs is None  # Scores need every position's logits.
+        first_id = secrets.token_hex(12)
+        ids = [first_id, *(f"{first_id}-{i}" for i in range(1, body.n * len(limits)))]
+        requests = []
+        for index, request_id in enumerate(ids):
+            prompt, choice = divmod(index, body.n)
+            request = Request(
+                id=request_id,
+                arrived_at=arrived_at,
+                route=route,
+                tenant=tenant,
+                prompt_ids=prompts.token_ids[prompt],
+                max_tokens=limits[prompt],
+                stop_ids=stop_ids,
+                sampling=_sampling(body, choice),
+                text=self.text.detokenizer(
+                    body.stop, is_completion, prompts.layout.tags, body.min_tokens
+                ),
+                steering=steering,
+                prompt_logprobs=prompt_logprobs,
+                index=index,
+                first_id=first_id if index else "",
+                family=ids[index - choice] if shares_kv else "",
+            )
+            requests.append(request)
+        prompt_tokens = sum(map(len, prompts.token_ids))
+        return Call(requests=requests, prompt_tokens=prompt_tokens, layout=prompts.layout)
+
+    async def tokenize(self, body: TokenizeBody, headers: Mapping[str, str]) -> list[int]:
+        self.check_model(body.model)
+        return await self._in_turn(body, _bare(headers), lambda: self._reader.tokenize(body))
+
+    async def detokenize(self, body: DetokenizeBody, headers: Mapping[str, str]) -> str:
+        self.check_model(body.model)
+        return await self._in_turn(body, _bare(headers), lambda: self._reader.detokenize(body))
 
     def check_model(self, model: str | None) -> None:
         served = self._settings.served_name
@@ -68,58 +96,65 @@ class Intake:
             message = f"model: {model!r:.200} is not served here. Ask for {served!r}."
             raise ApiError(message, status=404, param="model", code="model_not_found")
 
-    async def _tokenize_in_turn(self, body: Body, traffic_class: str) -> list[int]:
-        waiting = self._tokenizing[traffic_class]
-        if waiting >= self._classes[traffic_class].max_requests:
-            message = f"{waiting} {traffic_class} prompts wait to be read. Try again in 1 s."
-            raise ApiError(message, status=429, code="rate_limit_exceeded")
-        self._tokenizing[traffic_class] += 1
-        try:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._threads[traffic_class], self._tokenize, body)
-        finally:
-            self._tokenizing[traffic_class] -= 1
+    async def _in_turn(
+        self, body: Schema, envelope: Envelope, work: Callable[[], Result]
+    ) -> Result:
+        tenant = self.classifier.tenant(envelope)
+        characters = len(body.model_dump_json(exclude_unset=True))
+        if characters <= INLINE_CHARACTERS:
+            return work()
+        likely = self.classifier.route(envelope, tenant, characters // CHARACTERS_PER_TOKEN)
+        return await self._on_thread(self._prompt_threads, likely, work)
 
-    def _tokenize(self, body: Body) -> list[int]:
-        if isinstance(body, ChatBody):
-            ids = self.text.encode_chat([message.for_template() for message in body.messages])
-        elif isinstance(body.prompt, str):
-            ids = self.text.encode_prompt(body.prompt)
-        else:
-            ids = body.prompt
-        field, vocabulary = _prompt_field(body), self._settings.checkpoint.architecture.vocabulary
-        if not ids:
-            raise ApiError(f"{field}: comes to no tokens. Give some text.", param=field)
-        if min(ids) < 0 or max(ids) >= vocabulary:
-            raise ApiError(f"{field}: token ids go from 0 to {vocabulary - 1}.", param=field)
-        return ids
+    async def _on_thread(
+        self, threads: ClassThreads, route: Route, work: Callable[[], Result]
+    ) -> Result:
+        # A job keeps its route, even if an edit has since removed that class.
+        limits = self._classes.get(route.traffic_class, self._classes[BATCH])
+        return await threads.run(route.traffic_class, limits.max_requests, work)
 
-    def _output_limit(self, body: Body, prompt_tokens: int, cap: int | None) -> int:
-        field, asked = "max_tokens", body.max_tokens
-        if isinstance(body, ChatBody) and body.max_completion_tokens:
-            field, asked = "max_completion_tokens", body.max_completion_tokens
-        if asked and cap:
-            asked = min(asked, cap)
-        context = self._settings.max_context
-        room = context - prompt_tokens
-        if room < 1:
-            field, cure = _prompt_field(body), "Shorten the prompt."
-        elif asked and asked > room:
-            cure = f"That leaves {room} for the answer, not {asked}."
-        else:
-            return asked or min(cap or room, room)
-        at_least = "at least " if prompt_tokens >= self._far_too_long else ""
-        raise ApiError(
-            f"{field}: this model's maximum context length is {context} tokens, and the prompt "
-            f"has {at_least}{prompt_tokens}. {cure}",
-            param=field,
-            code="context_length_exceeded",
+    def _output_limit(self, body: Body, prompt_tokens: int, route: Route) -> int:
+        (field, asked), cap = body.output_limit, route.max_output_tokens
+        room = self._settings.max_context - prompt_tokens
+        limit = room if asked is None else max(asked, 1)
+        limit = min(limit, cap or limit)
+        if limit > room:
+            cure = f"That leaves {room} for the answer, not {limit}."
+            raise self._reader.too_long(field, prompt_tokens, cure)
+        if body.min_tokens > limit:
+            raise invalid("min_tokens", f"is more than the {limit} tokens that the answer may have")
+        return limit
+
+    def _stop_ids(self, body: Body) -> tuple[int, ...]:
+        self._reader.check_ids(body.stop_token_ids, "stop_token_ids")
+        eos_ids = set() if body.ignore_eos else self._eos_ids
+        return tuple(sorted(eos_ids.union(body.stop_token_ids)))
+
+    async def _steering(
+        self, body: Body, layout: Layout, stop_ids: tuple[int, ...], route: Route
+    ) -> SteeringRules | None:
+        self._reader.check_ids(list(body.logit_bias), "logit_bias")
+        rules = SteeringRules(
+            presence_penalty=body.presence_penalty,
+            frequency_penalty=body.frequency_penalty,
+            repetition_penalty=0 if body.repetition_penalty == 1 else body.repetition_penalty,
+            logit_bias=body.logit_bias,
+            min_tokens=body.min_tokens,
         )
+        if layout.needs_grammar:
+            if body.ignore_eos or body.min_tokens:
+                field = "ignore_eos" if body.ignore_eos else "min_tokens"
+                raise invalid(field, "JSON and tool calls end when they are whole. Leave it out")
+            writer = GrammarWriter(layout, self.text)
+            rules.grammar = await self._on_thread(
+                self._schema_threads, route, lambda: writer.write(body.schema_field, stop_ids)
+            )
+        return rules if rules.ListFields() else None
 
 
 def envelope_of(body: Body, headers: Mapping[str, str], route_name: str | None) -> Envelope:
     return Envelope(
-        endpoint="chat" if isinstance(body, ChatBody) else "completions",
+        endpoint=body.endpoint,
         headers=headers,
         route_name=route_name,
         service_tier=body.service_tier,
@@ -127,26 +162,20 @@ def envelope_of(body: Body, headers: Mapping[str, str], route_name: str | None) 
     )
 
 
-def _prompt_field(body: Body) -> str:
-    return "messages" if isinstance(body, ChatBody) else "prompt"
+def _bare(headers: Mapping[str, str]) -> Envelope:
+    return Envelope(
+        endpoint="completions", headers=headers, route_name=None, service_tier=None, stream=False
+    )
 
 
-def _characters(body: Body) -> int:
-    if isinstance(body, CompletionBody):
-        return len(body.prompt)
-    return sum(len(message.role) + len(message.content) for message in body.messages)
-
-
-def _sampling(body: Body) -> Sampling:
-    if isinstance(body, CompletionBody):
-        logprobs = body.logprobs
-    else:
-        logprobs = body.top_logprobs if body.logprobs else None
+def _sampling(body: Body, choice: int) -> Sampling:
+    # Drawn here, so that every worker that takes this request samples alike.
+    seed = secrets.randbits(64) if body.seed is None else body.seed
     return Sampling(
         temperature=body.temperature,
         top_p=body.top_p,
         top_k=max(body.top_k, 0),
-        # Drawn here, so that every worker that takes this request samples alike.
-        seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
-        logprobs=logprobs,
+        min_p=body.min_p,
+        seed=(seed + choice * SEED_STRIDE) % 2**64,
+        logprobs=body.alternatives,
     )

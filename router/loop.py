@@ -20,9 +20,10 @@ from hotstage.router.events import (
     Warn,
 )
 from hotstage.router.generation import Generation
-from hotstage.router.intake import Body, Intake
+from hotstage.router.intake import Intake
 from hotstage.router.links import Links
 from hotstage.router.metrics import Metrics
+from hotstage.router.prompts import Body
 from hotstage.router.rates import TokenRates
 from hotstage.router.request_log import RequestLog
 from hotstage.settings import ClusterSettings
@@ -44,19 +45,20 @@ class Router:
 
     @contextlib.asynccontextmanager
     async def generate(self, body: Body, envelope: Envelope) -> AsyncIterator[Generation]:
-        """Start a request. Leaving the block, for any reason, stops it and frees its KV."""
-        request = await self.intake.prepare(body, envelope, arrived_at=time.monotonic())
-        self.rates.admit(request.tenant, len(request.prompt_ids))
-        generation = self._generations[request.id] = Generation(request)
-        try:
-            self._dispatch(Submitted(request))
-            if generation.error:
-                raise generation.error
-            generation.traffic_class = self.core.entries[request.id].route.traffic_class
+        """Start a call. Leaving the block, for any reason, stops it and frees its KV."""
+        call = await self.intake.prepare(body, envelope, arrived_at=time.monotonic())
+        self.rates.admit(call.requests[0].tenant, prompt_tokens=0)
+        generation = Generation(call)
+        with contextlib.ExitStack() as submitted:
+            for request in call.requests:
+                self._generations[request.id] = generation
+                submitted.callback(self._forget, request.id)
+                self.rates.charge(request)
+                self._dispatch(Submitted(request))
+                if generation.error:
+                    raise generation.error
+            generation.traffic_class = self.core.entries[generation.id].route.traffic_class
             yield generation
-        finally:
-            self._dispatch(Abandoned(request.id))
-            del self._generations[request.id]
 
     def apply_policy(self, policy: Policy) -> None:
         """Open requests keep their routes and targets."""
@@ -69,6 +71,10 @@ class Router:
     def refuse_edit(self, reason: str) -> None:
         self.refused_edit = reason
         log.warning("The policy stays as it was. %s", reason)
+
+    def _forget(self, request_id: str) -> None:
+        self._dispatch(Abandoned(request_id))
+        del self._generations[request_id]
 
     def _dispatch(self, event: Event) -> None:
         for action in self.core.handle(event, time.monotonic()):

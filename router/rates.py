@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from hotstage.policy.types import Policy
 from hotstage.router.outcome import Outcome
-from hotstage.router.request import ApiError
+from hotstage.router.request import ApiError, Request
 
 MINUTE_S = 60
 
@@ -65,15 +65,25 @@ class TokenRates:
         allowance = self._allowance(tenant)
         return allowance.tokens - allowance.per_minute / 2 if allowance else math.inf
 
+    def charge(self, request: Request) -> None:
+        """For the prompt of one request in a call that has been let in."""
+        if allowance := self._allowance(request.tenant):
+            allowance.tokens -= _own_prompt_tokens(request)
+
     def settle(self, outcome: Outcome) -> None:
         """Charges for the answer, or gives back the prompt of a request that never ran."""
         if allowance := self._allowance(outcome.request.tenant):
             allowance.tokens -= outcome.output_tokens
             if not outcome.workers:
-                allowance.tokens += len(outcome.request.prompt_ids)
+                allowance.tokens += _own_prompt_tokens(outcome.request)
 
     def _allowance(self, tenant: str) -> _Allowance | None:
         allowance = self._allowances.get(tenant)
         if allowance:
             allowance.refill(self._clock())
         return allowance
+
+
+def _own_prompt_tokens(request: Request) -> int:
+    """Choices that share a prompt pay for it once."""
+    return len(request.prompt_ids) if request.family in ("", request.id) else 0

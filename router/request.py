@@ -1,10 +1,12 @@
 """A request once it is valid and tokenized, whichever front end it came through."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from hotstage.policy.types import Route
 from hotstage.protos.worker_pb2 import Sampling, SteeringRules
+
+Json = dict[str, Any]
 
 
 class ApiError(Exception):
@@ -24,6 +26,11 @@ class ApiError(Exception):
         self.param = param
         self.code = code
         self.headers = {"retry-after": str(retry_after_s)} if status in (429, 503) else {}
+
+    def reply(self) -> Json:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
 
 
 class TextStream(Protocol):

@@ -7,11 +7,11 @@ passing through the ASGI layers would nearly double the cost of sending each one
 import asyncio
 
 from starlette.types import Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from hotstage.router.connection import TRANSPORT
 from hotstage.router.events import Output
 from hotstage.router.generation import Generation
-from hotstage.router.replies import Reply, as_event, error_reply
+from hotstage.router.replies.base import Reply
 from hotstage.router.request import ApiError
 
 HEADERS = {
@@ -19,40 +19,65 @@ HEADERS = {
     "cache-control": "no-cache",
     "transfer-encoding": "chunked",
 }
-TRANSPORT = "hotstage.transport"
+KEEP_ALIVE = b": keep-alive\n\n"
+KEEP_ALIVE_S = 5.0
+OUTPUTS_PER_SEND = 64  # A slow reader's backlog is encoded only as fast as it reads.
 
 
-class StreamingProtocol(HttpToolsProtocol):
-    """uvicorn's HTTP, with the connection's transport in each request's scope."""
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self.scope["state"][TRANSPORT] = self.transport
-
-
-async def stream_reply(
-    generation: Generation, reply: Reply, include_usage: bool, scope: Scope, send: Send
-) -> None:
-    transport: asyncio.Transport = scope["state"][TRANSPORT]
-
-    def write_at_once(output: Output) -> bool:
-        # A slow reader's events take the long way, where they wait for it.
-        if transport.is_closing() or transport.get_write_buffer_size():
-            return False
-        if output.finish_reason:
-            return False  # The task has to wake, to end the response.
-        if event := reply.event(output):
-            transport.write(b"%x\r\n%s\r\n" % (len(event), event))
-        return True
+async def stream_reply(generation: Generation, reply: Reply, scope: Scope, send: Send) -> None:
+    async def send_more(events: bytes) -> None:
+        if events:
+            await send({"type": "http.response.body", "body": events, "more_body": True})
 
     headers = [(k.encode(), v.encode()) for k, v in (HEADERS | generation.headers).items()]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    generation.shortcut = write_at_once
+    await send_more(reply.first_events())
+    socket = _Socket(scope["state"][TRANSPORT], reply)
+    generation.shortcut = socket.write_at_once
     try:
         while outputs := await generation.read():
-            events = b"".join(map(reply.event, outputs))
-            await send({"type": "http.response.body", "body": events, "more_body": True})
-        ending = reply.usage_event() if include_usage else b""
+            for start in range(0, len(outputs), OUTPUTS_PER_SEND):
+                some = outputs[start : start + OUTPUTS_PER_SEND]
+                await send_more(b"".join(map(reply.events, some)))
+        ending = reply.last_events()
     except ApiError as error:
-        ending = as_event(error_reply(error))  # A stream that just ended would look like success.
-    await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+        ending = reply.error_events(error)
+    finally:
+        socket.keep_alive.cancel()
+    await send({"type": "http.response.body", "body": ending})
+
+
+class _Socket:
+    """Writes whole chunks of the response, past the ASGI layers."""
+
+    def __init__(self, transport: asyncio.Transport, reply: Reply) -> None:
+        self._transport = transport
+        self._reply = reply
+        self._watch_for_silence()
+
+    def write_at_once(self, output: Output) -> bool:
+        # A slow reader's events take the long way, where they wait for it.
+        if not self._is_clear():
+            return False
+        if output.finish_reason:
+            return False  # The task has to wake, to end the response.
+        if events := self._reply.events(output):
+            self._write(events)
+        return True
+
+    def _watch_for_silence(self) -> None:
+        self._is_silent = True
+        self.keep_alive = asyncio.get_running_loop().call_later(KEEP_ALIVE_S, self._break_silence)
+
+    def _break_silence(self) -> None:
+        """Proxies and clients give up on a stream that says nothing while it waits its turn."""
+        if self._is_silent and self._is_clear():
+            self._write(KEEP_ALIVE)
+        self._watch_for_silence()
+
+    def _is_clear(self) -> bool:
+        return not (self._transport.is_closing() or self._transport.get_write_buffer_size())
+
+    def _write(self, events: bytes) -> None:
+        self._is_silent = False
+        self._transport.write(b"%x\r\n%s\r\n" % (len(events), events))

@@ -17,8 +17,7 @@ from hotstage.router.embeddings.service import Embeddings, embeddings_envelope
 from hotstage.router.endpoints import BODIES, reply_to
 from hotstage.router.intake import envelope_of
 from hotstage.router.loop import Router
-from hotstage.router.replies import Json, error_reply
-from hotstage.router.request import ApiError
+from hotstage.router.request import ApiError, Json
 from hotstage.store.batches import Result
 from hotstage.store.records import Batch
 
@@ -101,7 +100,7 @@ def _refusal(line: Line, error: ApiError) -> Result:
     response = {
         "status_code": error.status,
         "request_id": error.headers.get("x-request-id", secrets.token_hex(12)),
-        "body": error_reply(error),
+        "body": error.reply(),
     }
     fault = BadLine(line.number, error.code or "invalid_request", str(error))
     json = _row(line.custom_id, response=response, error=fault.error())

@@ -13,6 +13,7 @@ from hotstage.router.batches.schemas import BatchBody, BatchesQuery
 from hotstage.router.embeddings.service import Embeddings
 from hotstage.router.exchange import json_response, read_json, tenant_of
 from hotstage.router.loop import Router
+from hotstage.router.openapi import takes
 from hotstage.router.request import ApiError
 from hotstage.store.batches import MAX_OPEN
 from hotstage.store.open import Store
@@ -26,7 +27,7 @@ def batch_routes(
 ) -> APIRouter:
     routes = APIRouter(dependencies=[Depends(explain_store_errors)])
 
-    @routes.post("/v1/batches")
+    @routes.post("/v1/batches", openapi_extra=takes(BatchBody))
     async def create_batch(request: Request) -> Response:
         body, tenant = BatchBody.parse(await read_json(request)), tenant_of(request)
         route_name = request.path_params.get("route", BATCH)

@@ -3,14 +3,16 @@
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
+from hotstage.router.embeddings.inputs import EmbeddingsBody
 from hotstage.router.embeddings.service import Embeddings, embeddings_envelope
 from hotstage.router.exchange import WhileConnected, json_response, read_json
+from hotstage.router.openapi import takes
 
 
 def embedding_routes(embeddings: Embeddings) -> APIRouter:
     routes = APIRouter()
 
-    @routes.post("/v1/embeddings")
+    @routes.post("/v1/embeddings", openapi_extra=takes(EmbeddingsBody))
     async def embed(request: Request) -> Response:
         fields = await read_json(request)
         envelope = embeddings_envelope(request.headers, request.path_params.get("route"))

@@ -5,11 +5,30 @@ Nulls and unknown fields are ignored. A known field that we cannot honour is ref
 
 from typing import ClassVar, Self
 
+import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from hotstage.router.request import ApiError
 
 MAX_BODY_BYTES = 8 << 20
+# Millions of tiny values would fit in a body, and hold the GIL for a second while they are built.
+MAX_BODY_VALUES = 500_000
+
+
+def decode_json(body: bytes | bytearray) -> object:
+    """The parser refuses to nest more than 200 deep."""
+    if sum(map(body.count, b",[{")) > MAX_BODY_VALUES:
+        message = f"The body has over {MAX_BODY_VALUES:,} commas and brackets. Send less at once."
+        raise ApiError(message, status=413)
+    try:
+        return pydantic_core.from_json(body)
+    except ValueError as error:
+        raise ApiError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+
+
+def invalid(field: str, cause: str) -> ApiError:
+    """For a fault that shows only when several fields are read together."""
+    return ApiError(f"{field}: {cause}.", param=field, code="invalid_value")
 
 
 class Schema(BaseModel):
@@ -35,13 +54,12 @@ class Schema(BaseModel):
                 raise ApiError(message, param=name, code="unsupported_parameter")
         try:
             return cls.model_validate(fields)
-        except ValidationError as invalid:
-            raise _explain(invalid) from None
+        except ValidationError as errors:
+            raise _explain(errors) from None
 
 
-def _explain(invalid: ValidationError) -> ApiError:
-    error = invalid.errors(include_input=False)[0]
-    path = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"])
-    param = "".join(path).removeprefix(".")
+def _explain(errors: ValidationError) -> ApiError:
+    error = errors.errors(include_input=False)[0]
+    path = (f"[{part}]" if isinstance(part, int) else f".{part:.64}" for part in error["loc"])
     cause = str(error.get("ctx", {}).get("error", error["msg"])).replace(" after validation", "")
-    return ApiError(f"{param}: {cause}.", param=param, code="invalid_value")
+    return invalid("".join(path).removeprefix("."), cause[:300])

@@ -1,5 +1,8 @@
 import pytest
 
+from hotstage.engine.checkpoint import open_checkpoint
+from tests.support.batches import sdk
+from tests.support.dialects import save_tagged_model
 from tests.support.local import local_cluster
 
 
@@ -7,3 +10,16 @@ from tests.support.local import local_cluster
 async def cluster(tiny):
     async with local_cluster(tiny) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def client(cluster):
+    return sdk(cluster)
+
+
+@pytest.fixture(scope="session")
+def tagged(tmp_path_factory):
+    """A tiny model with a token for each tag of tool calls and thinking."""
+    folder = tmp_path_factory.mktemp("tagged")
+    save_tagged_model(folder)
+    return open_checkpoint(folder, "tagged")

@@ -21,16 +21,13 @@ BAD_FIELDS = [
     (CHAT, {"messages": [{"role": "user", "content": None}]}, "messages[0]"),
     (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content"),
-    (CHAT, {"messages": [{"role": "tool", "content": "The template refuses this"}]}, "messages"),
     (CHAT, {"messages": [{"role": "user", "content": "long " * 400}]}, "messages"),
     (CHAT, {"max_completion_tokens": 10**30}, "max_completion_tokens"),
     (CHAT, {"top_logprobs": 3}, "top_logprobs"),
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-    (CHAT, {"tools": [{"type": "function"}]}, "tools"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
     (COMPLETE, {"prompt": ""}, "prompt"),
     (COMPLETE, {"prompt": []}, "prompt"),
-    (COMPLETE, {"prompt": ["one", "two"]}, "prompt"),
+    (COMPLETE, {"prompt": ["one", ""]}, "prompt"),
     (COMPLETE, {"prompt": [1, 259]}, "prompt"),
     (COMPLETE, {"prompt": [-1]}, "prompt"),
     (COMPLETE, {"prompt": [True]}, "prompt"),
@@ -45,8 +42,6 @@ BAD_FIELDS = [
     (COMPLETE, {"stop": [""]}, "stop[0]"),
     (COMPLETE, {"stop": ["x"] * 33}, "stop"),
     (COMPLETE, {"stream_options": True}, "stream_options"),
-    (COMPLETE, {"n": 2}, "n"),
-    (COMPLETE, {"echo": True}, "echo"),
 ]
 
 

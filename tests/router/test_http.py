@@ -1,31 +1,14 @@
 import asyncio
-import json
 
-import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hotstage.core.blocks import blocks_for
+from tests.support.api import CHAT, COMPLETE, HELLO, events_of
 from tests.support.local import local_cluster, until
 from tests.support.models import EOS, SECOND_EOS
 
-CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
-HELLO = [{"role": "user", "content": "Hello"}]
 SEEDED = {"max_tokens": 40, "seed": 5, "ignore_eos": True}
-
-
-@pytest.fixture
-async def client(cluster):
-    async with openai.AsyncOpenAI(base_url=f"{cluster.url}/v1", api_key="none") as client:
-        yield client
-
-
-async def events_of(cluster, path, body):
-    async with cluster.http.post(path, json=body | {"stream": True}) as response:
-        assert response.content_type == "text/event-stream"
-        *events, done, rest = (await response.read()).split(b"\n\n")
-    assert (done, rest) == (b"data: [DONE]", b"")
-    return [json.loads(event.removeprefix(b"data: ")) for event in events]
 
 
 async def text_of(cluster, **body):

@@ -110,10 +110,9 @@ def test_an_invalid_byte_spoils_nothing_around_it(sentencepiece):
     assert "".join(stream(sentencepiece.detokenizer([], False), [8, 9, 2])) == "\n\ufffd world"
 
 
-def test_a_text_far_too_long_is_encoded_only_in_part(tiny):
-    limited = Text(tiny.folder, None, too_many_tokens=100_000)
-    assert len(limited.encode_prompt("x" * 99_000)) == 99_001
-    assert 100_000 <= len(limited.encode_prompt("x" * 8_000_000)) < 500_000
+def test_a_text_far_too_long_is_encoded_only_in_part(text):
+    assert len(text.encode_prompt("x" * 99_000, too_many=100_000)) == 99_001
+    assert 100_000 <= len(text.encode_prompt("x" * 8_000_000, too_many=100_000)) < 500_000
 
 
 def test_tokens_know_their_bytes(text, sentencepiece):

@@ -1,0 +1,36 @@
+"""A conversation in the form that chat templates take, whichever endpoint it came through."""
+
+from dataclasses import dataclass, field
+
+from hotstage.router.request import Json
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Json  # The schema of an object.
+    strict: bool
+
+    def for_template(self) -> Json:
+        function = {"name": self.name, "description": self.description}
+        return {"type": "function", "function": function | {"parameters": self.parameters}}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolUse:
+    shown: tuple[Tool, ...] = ()  # In the prompt.
+    allowed: tuple[Tool, ...] = ()  # In the answer.
+    is_required: bool = False
+    allows_several: bool = True
+
+
+NO_TOOLS = ToolUse()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Conversation:
+    messages: list[Json]
+    tools: ToolUse = NO_TOOLS
+    reasoning_effort: str | None = None
+    variables: Json = field(default_factory=dict)  # For the template.

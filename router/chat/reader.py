@@ -1,0 +1,170 @@
+"""Splits an answer, as it streams, into its thinking, its text and its tool calls.
+
+It holds back only what could be the start of a tag, so the pieces add up to the same whole
+however the text was cut. The grammar has already made sure that every call is well formed.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NamedTuple
+
+import regex
+
+from hotstage.router.chat.formats import END_THINK, THINK
+from hotstage.router.chat.layout import Layout, Thinking
+
+GAP = r"\s{0,8}"  # The space around a tag belongs to neither side.
+THINKING_STARTS = regex.compile(GAP + THINK)
+THINKING_ENDS = regex.compile(GAP + END_THINK)
+
+
+class Kind(Enum):
+    REASONING = auto()
+    CONTENT = auto()
+    CALL = auto()  # Its text is the tool's name.
+    ARGUMENTS = auto()  # Of the latest call.
+
+
+class Piece(NamedTuple):
+    kind: Kind
+    text: str
+
+
+class Reader:
+    """Each `_in_...` method reads one part. It returns whether it has moved on to the next."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.calls = 0  # Those that are whole.
+        self.thinking_tokens = 0
+        self._layout = layout
+        self._unread = ""
+        self._is_last = False
+        self._pieces: list[Piece] = []
+        self._skips_space = layout.thinking is Thinking.BEGUN
+        self._arguments = _JsonObject()
+        first_parts: dict[Thinking, Callable[[], bool]] = {
+            Thinking.NEVER: self._in_answer,
+            Thinking.OPTIONAL: self._in_doubt,
+            Thinking.BEGUN: self._in_thought,
+        }
+        self._part = first_parts[layout.thinking]
+        if layout.tools.allowed:
+            self._first_call = self._head(GAP, layout.call_format.opening)
+            self._next_call = self._head("", layout.call_format.between or "")
+
+    @property
+    def is_in_a_call(self) -> bool:
+        return self._part == self._in_arguments
+
+    def read(self, text: str, is_last: bool) -> list[Piece]:
+        """Takes one token's text."""
+        self._unread += text
+        self._is_last = is_last
+        was_thinking = self._part == self._in_thought
+        while self._has_text() and self._part():
+            pass
+        self.thinking_tokens += was_thinking or self._part == self._in_thought
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _has_text(self) -> bool:
+        if self._skips_space:
+            self._unread = self._unread.lstrip()
+            self._skips_space = not self._unread
+        return bool(self._unread)
+
+    def _in_doubt(self) -> bool:
+        start = THINKING_STARTS.match(self._unread, partial=not self._is_last)
+        if start is None:
+            self._part = self._in_answer
+        elif start.partial:
+            return False
+        else:
+            self._unread = self._unread[start.end() :]
+            self._part, self._skips_space = self._in_thought, True
+        return True
+
+    def _in_thought(self) -> bool:
+        if not self._take_until(THINKING_ENDS, Kind.REASONING):
+            return False
+        self._part, self._skips_space = self._in_answer, True
+        return True
+
+    def _in_answer(self) -> bool:
+        if self._layout.tools.allowed and self._may_hold_a_call():
+            return self._start_call(self._take_until(self._first_call, Kind.CONTENT))
+        self._part = self._in_text
+        return True
+
+    def _may_hold_a_call(self) -> bool:
+        if self._layout.calls_follow_text:
+            return True
+        return bool(self._first_call.match(self._unread, partial=not self._is_last))
+
+    def _in_text(self) -> bool:
+        self._take(len(self._unread), Kind.CONTENT)
+        return False
+
+    def _in_arguments(self) -> bool:
+        length = self._arguments.length_in(self._unread)
+        self._take(length or len(self._unread), Kind.ARGUMENTS)
+        if length:
+            self.calls += 1
+            self._part = self._in_between
+        return bool(length)
+
+    def _in_between(self) -> bool:
+        return self._start_call(self._take_until(self._next_call, kind=None))
+
+    def _start_call(self, head: regex.Match[str] | None) -> bool:
+        if head:
+            self._pieces.append(Piece(Kind.CALL, head[1]))
+            self._part = self._in_arguments
+        return bool(head)
+
+    def _head(self, gap: str, before_name: str) -> regex.Pattern[str]:
+        names = "|".join(regex.escape(tool.name) for tool in self._layout.tools.allowed)
+        after_name = regex.escape(self._layout.call_format.after_name)
+        return regex.compile(f"{gap}{regex.escape(before_name)}({names}){after_name}")
+
+    def _take_until(
+        self, pattern: regex.Pattern[str], kind: Kind | None
+    ) -> regex.Match[str] | None:
+        """Passes on what is surely before the pattern. Returns its match, once that is whole."""
+        match = pattern.search(self._unread, partial=not self._is_last)
+        self._take(match.start() if match else len(self._unread), kind)
+        if match is None or match.partial:
+            return None
+        self._take(len(match[0]), kind=None)
+        return match
+
+    def _take(self, length: int, kind: Kind | None) -> None:
+        text, self._unread = self._unread[:length], self._unread[length:]
+        if text and kind:
+            self._pieces.append(Piece(kind, text))
+
+
+class _JsonObject:
+    """Finds where each object ends, in text that comes in parts."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._is_in_string = False
+        self._is_escaped = False
+
+    def length_in(self, part: str) -> int | None:
+        """How much of this part the object takes. None if it goes on."""
+        for length, character in enumerate(part, start=1):
+            if self._is_escaped:
+                self._is_escaped = False
+            elif character == '"':
+                self._is_in_string = not self._is_in_string
+            elif self._is_in_string:
+                self._is_escaped = character == "\\"
+            elif character == "{":
+                self._depth += 1
+            elif character == "}":
+                self._depth -= 1
+                if self._depth == 0:
+                    return length
+        return None

@@ -1,0 +1,1 @@
+"""OpenAI's reply formats, whole and streamed."""

@@ -1,0 +1,66 @@
+"""The reply to a text completion."""
+
+from hotstage.protos.worker_pb2 import Token
+from hotstage.router.events import Output
+from hotstage.router.generation import Generation
+from hotstage.router.replies.choices import ChoicesReply
+from hotstage.router.replies.logprobs import LogprobColumns, no_columns
+from hotstage.router.request import Json
+from hotstage.router.schemas.completions import CompletionBody
+from hotstage.router.text import Text
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(
+        self, generation: Generation, body: CompletionBody, model: str, text: Text
+    ) -> None:
+        super().__init__(generation, body, model)
+        self._body = body
+        self._text = text
+        indices = range(len(generation.call.requests))
+        self._columns = [LogprobColumns(text) for _ in indices]
+        self._wholes = list(map(self._blank_choice, indices))
+        self._texts: list[list[str]] = [[] for _ in indices]
+
+    def _chunk_choice(self, output: Output) -> Json | None:
+        choice, columns = self._blank_choice(output.index), self._columns[output.index]
+        if self._body.echo and output.token.position == 0:
+            choice["text"] = self._echo(output)
+        if self._body.max_tokens == 0:  # A worker always samples one token.
+            self._output_tokens = 0
+            choice["finish_reason"] = "length"
+        else:
+            choice["text"] += output.text
+            choice["finish_reason"] = output.finish_reason or None
+            if self._has_logprobs:
+                columns.add_output(output.token)
+        if self._has_logprobs:
+            choice["logprobs"] = columns.take()
+        return choice
+
+    def _echo(self, first: Output) -> str:
+        prompt = self._body.prompts[first.index // self._body.n]
+        if not isinstance(prompt, str):
+            prompt = self._text.decode(prompt)
+        if self._has_logprobs:
+            opening = Token(id=self._generation.call.requests[first.index].prompt_ids[0])
+            self._columns[first.index].add_prompt(prompt, [opening, *first.token.prompt])
+        return prompt
+
+    def _blank_choice(self, index: int) -> Json:
+        logprobs = no_columns() if self._has_logprobs else None
+        return {"index": index, "text": "", "logprobs": logprobs, "finish_reason": None}
+
+    def _add(self, chunk_choice: Json) -> None:
+        index = chunk_choice["index"]
+        self._texts[index].append(chunk_choice["text"])
+        self._wholes[index]["finish_reason"] = chunk_choice["finish_reason"]
+        for name, values in (chunk_choice["logprobs"] or {}).items():
+            self._wholes[index]["logprobs"][name] += values
+
+    def _whole_choices(self) -> list[Json]:
+        choices = zip(self._wholes, self._texts, strict=True)
+        return [whole | {"text": "".join(texts)} for whole, texts in choices]

@@ -1,0 +1,33 @@
+"""The bodies of /tokenize and /detokenize."""
+
+from typing import Annotated, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from hotstage.router.schemas.base import Schema, invalid
+from hotstage.router.schemas.chat import ChatPrompt, Messages
+from hotstage.router.schemas.values import TokenId
+
+
+class TokenizeBody(ChatPrompt):
+    unsupported: ClassVar = {
+        "add_generation_prompt": (True,),
+        "chat_template": (),
+        "continue_final_message": (False,),
+    }
+
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool = True  # To a prompt. A chat has those that its template writes.
+    messages: Messages = []
+
+    @model_validator(mode="after")
+    def _needs_one_input(self) -> Self:
+        if (self.prompt is not None) == bool(self.messages):
+            raise invalid("prompt", "give either this or messages")
+        return self
+
+
+class DetokenizeBody(Schema):
+    model: str | None = None
+    tokens: Annotated[list[TokenId], Field(fail_fast=True)]

@@ -1,0 +1,202 @@
+"""A conversation's prompt, its grammar and its reader, together but without a model."""
+
+import functools
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hotstage.engine.grammar import Grammars
+from hotstage.router.chat.dialect import Dialect
+from hotstage.router.chat.grammar import GrammarWriter
+from hotstage.router.chat.reader import Kind, Reader
+from hotstage.router.request import ApiError
+from hotstage.router.schemas.chat import ChatBody
+from hotstage.router.text import Text
+from tests.support.api import HELLO
+from tests.support.dialects import TEMPLATES, TOOL_TEMPLATES
+from tests.support.models import EOS
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [
+    {"type": "function", "function": {"name": "get", "parameters": CITY}},
+    {"type": "function", "function": {"name": "get.time"}},
+]
+AS_JSON = {"type": "json_object"}
+OSLO = r'{"city": "Os\"}lo \\"}'
+ONE_CALL = {
+    "qwen": f'<tool_call>\n{{"name": "get", "arguments": {OSLO}}}\n</tool_call>',
+    "mistral": f'[TOOL_CALLS][{{"name": "get", "arguments": {OSLO}}}]',
+    "mistral with a space": f'[TOOL_CALLS] [{{"name": "get", "arguments": {OSLO}}}]',
+    "mistral with tags": f"[TOOL_CALLS]get[ARGS]{OSLO}",
+    "llama": f'<|python_tag|>{{"name": "get", "parameters": {OSLO}}}',
+}
+ONE_CALL["plain"] = ONE_CALL["qwen"]
+TIME = '{"name": "get.time", "arguments": {}}'
+TWO_CALLS = {
+    "qwen": f"{ONE_CALL['qwen']}\n<tool_call>\n{TIME}\n</tool_call>",
+    "plain": f"{ONE_CALL['qwen']}\n<tool_call>\n{TIME}\n</tool_call>",
+    "mistral": f"{ONE_CALL['mistral'][:-1]}, {TIME}]",
+    "mistral with tags": ONE_CALL["mistral with tags"] + "[TOOL_CALLS]get.time[ARGS]{}",
+}
+CALLED = [(Kind.CALL, "get"), (Kind.ARGUMENTS, OSLO)]
+
+
+@functools.cache
+def parts_of(checkpoint, dialect):
+    text = Text(checkpoint.folder, TEMPLATES[dialect])
+    return text, Dialect(text), Grammars(checkpoint)
+
+
+class Chat:
+    def __init__(self, checkpoint, dialect, **fields):
+        self.text, writer, self._grammars = parts_of(checkpoint, dialect)
+        body = ChatBody.parse({"messages": HELLO, "tools": TOOLS} | fields)
+        self.prompt, self.layout = writer.write(body.conversation(), body.answer_schema)
+
+    def allows(self, answer):
+        grammar = GrammarWriter(self.layout, self.text).write("response_format", [EOS])
+        return not self._grammars.match(grammar, [*self._ids(answer), EOS]).result().error()
+
+    def read(self, answer):
+        """Token by token, as it would be streamed."""
+        detokenizer = self.text.detokenizer([], False, self.layout.tags)
+        return self.read_parts([*map(detokenizer.push, self._ids(answer)), ""])
+
+    def read_parts(self, parts):
+        reader, joined = Reader(self.layout), []
+        for number, part in enumerate(parts, start=1):
+            for kind, text in reader.read(part, is_last=number == len(parts)):
+                if joined and joined[-1][0] is kind:
+                    text = joined.pop()[1] + text
+                joined.append((kind, text))
+        return joined
+
+    def _ids(self, answer):
+        return self.text.encode_prompt(answer, add_special_tokens=False)
+
+
+@pytest.fixture(params=["tags as tokens", "tags spelled out"])
+def model(request, tagged, tiny):
+    return tagged if request.param == "tags as tokens" else tiny
+
+
+@pytest.mark.parametrize("dialect", TOOL_TEMPLATES)
+@pytest.mark.parametrize("choice", ["auto", "required", TOOLS[0]], ids=["auto", "any", "named"])
+def test_a_call_is_allowed_and_read_back(tagged, dialect, choice):
+    chat, call = Chat(tagged, dialect, tool_choice=choice), ONE_CALL[dialect]
+    assert chat.allows(call)
+    assert chat.read(call) == CALLED
+    assert chat.allows("No call.") == chat.allows("") == (choice == "auto")
+    for spoiled in (call.replace("city", "town"), call.replace("get", "put"), call + " More."):
+        assert not chat.allows(spoiled)
+
+
+@pytest.mark.parametrize("dialect", TWO_CALLS)
+def test_text_may_come_before_several_calls(model, dialect):
+    chat, answer = Chat(model, dialect), f"I see <a> [b].\n\n{TWO_CALLS[dialect]}"
+    assert chat.allows(answer)
+    assert not chat.allows(answer.replace("city", "town"))
+    second = [(Kind.CALL, "get.time"), (Kind.ARGUMENTS, "{}")]
+    assert chat.read(answer) == [(Kind.CONTENT, "I see <a> [b]."), *CALLED, *second]
+    assert not Chat(model, dialect, parallel_tool_calls=False).allows(answer)
+    assert not Chat(model, dialect, tool_choice=TOOLS[0]).allows(TWO_CALLS[dialect])
+
+
+def test_llamas_call_needs_no_tag_and_other_json_is_text(tagged):
+    chat, call = Chat(tagged, "llama"), ONE_CALL["llama"].removeprefix("<|python_tag|>")
+    assert chat.allows(call)
+    assert not chat.allows(call.replace("city", "town"))
+    for text in ('{"name": "Bob", "parameters": {}}', '{"name": "ge', f"Such as {call}"):
+        assert chat.allows(text)
+        assert chat.read(text) == [(Kind.CONTENT, text)]
+
+
+@pytest.mark.parametrize("dialect", TOOL_TEMPLATES)
+def test_with_a_format_and_tools_the_answer_is_json_or_a_call(tagged, dialect):
+    chat = Chat(tagged, dialect, response_format=AS_JSON)
+    answer = '{"name": "[TOOL_CALLS"}'
+    assert chat.allows(ONE_CALL[dialect])
+    assert chat.allows(answer)
+    assert not chat.allows("Hello")
+    assert chat.read(answer) == [(Kind.CONTENT, answer)]
+    assert chat.read(ONE_CALL[dialect]) == CALLED
+
+
+def test_allowed_tools_narrow_the_answer_but_not_the_prompt(tagged):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    chat = Chat(tagged, "qwen", tool_choice=choice)
+    assert chat.prompt == Chat(tagged, "qwen").prompt
+    assert chat.allows(f"<tool_call>\n{TIME}\n</tool_call>")
+    assert not chat.allows(ONE_CALL["qwen"])
+
+
+def test_with_the_choice_none_the_model_hears_of_no_tool(tagged):
+    chat = Chat(tagged, "qwen", tool_choice="none")
+    assert chat.prompt == Chat(tagged, "qwen", tools=None).prompt
+    assert chat.read(ONE_CALL["qwen"]) == [(Kind.CONTENT, ONE_CALL["qwen"])]
+
+
+@pytest.mark.parametrize("unenforceable", [{"format": "zip"}, {"pattern": "(?!x)"}])
+def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(tagged, unenforceable):
+    parameters = {"properties": {"city": {"type": "string"} | unenforceable}}
+    function = {"name": "get", "parameters": parameters}
+    assert Chat(tagged, "qwen", tools=[{"function": function}]).allows(ONE_CALL["qwen"])
+    with pytest.raises(ApiError, match="the parameters of get cannot be enforced"):
+        Chat(tagged, "qwen", tools=[{"function": function | {"strict": True}}]).allows("")
+
+
+def history(arguments):
+    function = {"name": "get", "arguments": arguments}
+    calls = [{"id": f"call_{n}", "type": "function", "function": function} for n in "12"]
+    results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": f"{n} C"} for n in "12"]
+    return [*HELLO, {"role": "assistant", "content": None, "tool_calls": calls}, *results]
+
+
+@pytest.mark.parametrize("dialect", TOOL_TEMPLATES)
+def test_earlier_calls_and_results_reach_the_prompt(tagged, dialect):
+    prompt = Chat(tagged, dialect, messages=history(OSLO)).prompt
+    assert prompt.count(OSLO) == 2
+    assert json.dumps(CITY) in prompt
+    assert prompt.index("1 C") < prompt.index("2 C")
+    assert "cut short" in Chat(tagged, dialect, messages=history('{"city": "cut short')).prompt
+
+
+def test_for_a_plain_template_the_speakers_still_take_turns(tiny):
+    prompt = Chat(tiny, "plain", messages=history(OSLO), tools=None).prompt
+    assert [turn.partition(":")[0] for turn in prompt.split("</s>")] == [
+        *("<s>user", "assistant", "user", "assistant")
+    ]
+
+
+@pytest.mark.parametrize(("dialect", "start"), [("may think", "<think>\n"), ("must think", "")])
+def test_thinking_is_free_and_read_apart_from_json_and_calls(model, dialect, start):
+    thought, thinking = f"{start}Hm, {{ or <?\n</think>\n\n", (Kind.REASONING, "Hm, { or <?")
+    chat = Chat(model, dialect, response_format=AS_JSON)
+    for answer, pieces in (("{}", [(Kind.CONTENT, "{}")]), (ONE_CALL["qwen"], CALLED)):
+        assert chat.allows(thought + answer)
+        assert chat.read(thought + answer) == [thinking, *pieces]
+    assert chat.allows("{}") == (dialect == "may think")
+    assert not chat.allows(thought + "Hello")
+    assert Chat(model, dialect).allows(f"{thought}So:\n{ONE_CALL['qwen']}")
+    assert chat.read(f"{start}Cut short </thi") == [(Kind.REASONING, "Cut short </thi")]
+
+
+def test_thinking_can_be_turned_off_where_the_template_has_a_switch(tagged):
+    by_effort = Chat(tagged, "may think", reasoning_effort="none", response_format=AS_JSON)
+    by_variable = Chat(tagged, "may think", chat_template_kwargs={"enable_thinking": False})
+    assert by_effort.prompt == by_variable.prompt == Chat(tagged, "qwen").prompt + "<think></think>"
+    assert not by_effort.allows("<think></think>{}")
+    with pytest.raises(ApiError, match="cannot turn thinking off"):
+        Chat(tagged, "must think", reasoning_effort="none")
+
+
+FRAGMENTS = ["<think>", "</think>", "<", "a", " ", "\n", "{", '"', "<tool_call>", ONE_CALL["qwen"]]
+
+
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join), st.integers(1, 9))
+def test_how_an_answer_is_cut_changes_none_of_its_pieces(tagged, answer, size):
+    chat = Chat(tagged, "may think")
+    parts = [answer[start : start + size] for start in range(0, len(answer), size)]
+    assert chat.read_parts(parts) == chat.read_parts([answer])
