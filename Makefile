@@ -4,9 +4,11 @@ PIP := $(BIN)/pip install --quiet
 INSTALLED := .venv/.installed
 DEV := .venv/.installed-dev
 PROTOC := PATH=.venv/protoc/bin:$$PATH python -m grpc_tools.protoc --proto_path=.
+PROTOC_INSTALLED := .venv/protoc/.installed
+STUBS := .
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: serve test lint protos gpu-check
+.PHONY: serve test lint protos check-protos gpu-check
 
 serve: $(INSTALLED)
 	@exec $(BIN)/hotstage serve $(ARGS)
@@ -40,9 +42,19 @@ $(DEV): $(INSTALLED)
 	@$(PIP) --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
+protos: $(PROTOC_INSTALLED)
+	$(PROTOC) --python_out=$(STUBS) --mypy_out=quiet:$(STUBS) hotstage/protos/*.proto
+	$(PROTOC) --grpc_python_out=$(STUBS) --mypy_grpc_out=quiet:$(STUBS) hotstage/protos/inference.proto
+
+check-protos:
+	buf lint
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(MAKE) protos STUBS=build/stubs
+	@diff -r -q -x '*.proto' -x '__*' build/stubs/hotstage/protos protos \
+		|| { echo "The stubs do not match the protos. Run make protos."; exit 1; }
+
 # Stubs refuse a runtime older than their generator, so generate with the oldest that we support.
-protos: $(DEV)
-	@test -d .venv/protoc || { $(PYTHON) -m venv .venv/protoc \
-		&& .venv/protoc/bin/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0; }
-	$(PROTOC) --python_out=. --mypy_out=quiet:. hotstage/protos/*.proto
-	$(PROTOC) --grpc_python_out=. --mypy_grpc_out=quiet:. hotstage/protos/inference.proto
+$(PROTOC_INSTALLED):
+	@$(PYTHON) -m venv .venv/protoc
+	@.venv/protoc/bin/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0
+	@touch $@

@@ -24,23 +24,49 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fhotstage/protos/inference.proto\x12\x0bhotstage.v1\"\x93\x03\n\x0fGenerateRequest\x12\x12\n\x05model\x18\x01 \x01(\tH\x00\x88\x01\x01\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.hotstage.v1.Message\x12\x13\n\x06prompt\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x02\x88\x01\x01\x12\x18\n\x0btemperature\x18\x05 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x06 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05top_k\x18\x07 \x01(\x05H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x08 \x01(\x03H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x12\n\nignore_eos\x18\n \x01(\x08\x12\x15\n\x08logprobs\x18\x0b \x01(\x05H\x07\x88\x01\x01\x12\x19\n\x0cservice_tier\x18\x0c \x01(\tH\x08\x88\x01\x01\x42\x08\n\x06_modelB\t\n\x07_promptB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x0b\n\t_logprobsB\x0f\n\r_service_tier\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xbd\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x10\n\x08token_id\x18\x02 \x01(\r\x12\x14\n\x07logprob\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12-\n\x0ctop_logprobs\x18\x04 \x03(\x0b\x32\x17.hotstage.v1.TopLogprob\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\x12!\n\x05usage\x18\x06 \x01(\x0b\x32\x12.hotstage.v1.UsageB\n\n\x08_logprob\"=\n\nTopLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r2V\n\tInference\x12I\n\x08Generate\x12\x1c.hotstage.v1.GenerateRequest\x1a\x1d.hotstage.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fhotstage/protos/inference.proto\x12\x0bhotstage.v1\"\xfe\x07\n\x0fGenerateRequest\x12\x12\n\x05model\x18\x01 \x01(\tH\x01\x88\x01\x01\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.hotstage.v1.Message\x12\x13\n\x06prompt\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x12\n\nprompt_ids\x18\x04 \x03(\r\x12\x0e\n\x01n\x18\x05 \x01(\x05H\x03\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x06 \x01(\x05H\x04\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x07 \x01(\x05H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\x16\n\x0estop_token_ids\x18\t \x03(\r\x12\x12\n\nignore_eos\x18\n \x01(\x08\x12\x18\n\x0btemperature\x18\x0b \x01(\x01H\x06\x88\x01\x01\x12\x12\n\x05top_p\x18\x0c \x01(\x01H\x07\x88\x01\x01\x12\x12\n\x05top_k\x18\r \x01(\x05H\x08\x88\x01\x01\x12\x12\n\x05min_p\x18\x0e \x01(\x01H\t\x88\x01\x01\x12\x11\n\x04seed\x18\x0f \x01(\x03H\n\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x10 \x01(\x01H\x0b\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x11 \x01(\x01H\x0c\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x12 \x01(\x01H\r\x88\x01\x01\x12?\n\nlogit_bias\x18\x13 \x03(\x0b\x32+.hotstage.v1.GenerateRequest.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x14 \x01(\x05H\x0e\x88\x01\x01\x12\x18\n\x0bjson_schema\x18\x15 \x01(\tH\x0f\x88\x01\x01\x12\x19\n\x0cservice_tier\x18\x16 \x01(\tH\x10\x88\x01\x01\x12\x0c\n\x04\x65\x63ho\x18\x17 \x01(\x08\x12 \n\x05tools\x18\x18 \x03(\x0b\x32\x11.hotstage.v1.Tool\x12\x15\n\x0btool_choice\x18\x19 \x01(\tH\x00\x12\x13\n\ttool_name\x18\x1a \x01(\tH\x00\x12!\n\x14\x63hat_template_kwargs\x18\x1b \x01(\tH\x11\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\n\n\x08tool_useB\x08\n\x06_modelB\t\n\x07_promptB\x04\n\x02_nB\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\x0e\n\x0c_json_schemaB\x0f\n\r_service_tierB\x17\n\x15_chat_template_kwargs\"\x7f\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12)\n\ntool_calls\x18\x03 \x03(\x0b\x32\x15.hotstage.v1.ToolCall\x12\x19\n\x0ctool_call_id\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x0f\n\r_tool_call_id\"v\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nparameters\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x06strict\x18\x04 \x01(\x08\x42\x0e\n\x0c_descriptionB\r\n\x0b_parameters\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"[\n\x10GenerateResponse\x12$\n\x07\x63hoices\x18\x01 \x03(\x0b\x32\x13.hotstage.v1.Choice\x12!\n\x05usage\x18\x02 \x01(\x0b\x32\x12.hotstage.v1.Usage\"\xa7\x01\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12)\n\ntool_calls\x18\x04 \x03(\x0b\x32\x15.hotstage.v1.ToolCall\x12+\n\x08logprobs\x18\x05 \x03(\x0b\x32\x19.hotstage.v1.TokenLogprob\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\"n\n\x0cTokenLogprob\x12\r\n\x05token\x18\x01 \x01(\t\x12\x14\n\x07logprob\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12-\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32\x17.hotstage.v1.TopLogprobB\n\n\x08_logprob\",\n\nTopLogprob\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\";\n\x0c\x45mbedRequest\x12\x12\n\x05model\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05input\x18\x02 \x03(\tB\x08\n\x06_model\"^\n\rEmbedResponse\x12*\n\nembeddings\x18\x01 \x03(\x0b\x32\x16.hotstage.v1.Embedding\x12!\n\x05usage\x18\x02 \x01(\x0b\x32\x12.hotstage.v1.Usage\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"w\n\x0fTokenizeRequest\x12\x12\n\x05model\x18\x01 \x01(\tH\x00\x88\x01\x01\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.hotstage.v1.Message\x12\x13\n\x06prompt\x18\x03 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_modelB\t\n\x07_prompt\"9\n\x10TokenizeResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\"A\n\x11\x44\x65tokenizeRequest\x12\x12\n\x05model\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x0e\n\x06tokens\x18\x02 \x03(\rB\x08\n\x06_model\"$\n\x12\x44\x65tokenizeResponse\x12\x0e\n\x06prompt\x18\x01 \x01(\t2\xfd\x02\n\tInference\x12G\n\x08Generate\x12\x1c.hotstage.v1.GenerateRequest\x1a\x1d.hotstage.v1.GenerateResponse\x12O\n\x0eGenerateStream\x12\x1c.hotstage.v1.GenerateRequest\x1a\x1d.hotstage.v1.GenerateResponse0\x01\x12>\n\x05\x45mbed\x12\x19.hotstage.v1.EmbedRequest\x1a\x1a.hotstage.v1.EmbedResponse\x12G\n\x08Tokenize\x12\x1c.hotstage.v1.TokenizeRequest\x1a\x1d.hotstage.v1.TokenizeResponse\x12M\n\nDetokenize\x12\x1e.hotstage.v1.DetokenizeRequest\x1a\x1f.hotstage.v1.DetokenizeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hotstage.protos.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._loaded_options = None
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_GENERATEREQUEST']._serialized_start=49
-  _globals['_GENERATEREQUEST']._serialized_end=452
-  _globals['_MESSAGE']._serialized_start=454
-  _globals['_MESSAGE']._serialized_end=494
-  _globals['_GENERATERESPONSE']._serialized_start=497
-  _globals['_GENERATERESPONSE']._serialized_end=686
-  _globals['_TOPLOGPROB']._serialized_start=688
-  _globals['_TOPLOGPROB']._serialized_end=749
-  _globals['_USAGE']._serialized_start=751
-  _globals['_USAGE']._serialized_end=808
-  _globals['_INFERENCE']._serialized_start=810
-  _globals['_INFERENCE']._serialized_end=896
+  _globals['_GENERATEREQUEST']._serialized_end=1071
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=762
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=810
+  _globals['_MESSAGE']._serialized_start=1073
+  _globals['_MESSAGE']._serialized_end=1200
+  _globals['_TOOL']._serialized_start=1202
+  _globals['_TOOL']._serialized_end=1320
+  _globals['_TOOLCALL']._serialized_start=1322
+  _globals['_TOOLCALL']._serialized_end=1392
+  _globals['_GENERATERESPONSE']._serialized_start=1394
+  _globals['_GENERATERESPONSE']._serialized_end=1485
+  _globals['_CHOICE']._serialized_start=1488
+  _globals['_CHOICE']._serialized_end=1655
+  _globals['_TOKENLOGPROB']._serialized_start=1657
+  _globals['_TOKENLOGPROB']._serialized_end=1767
+  _globals['_TOPLOGPROB']._serialized_start=1769
+  _globals['_TOPLOGPROB']._serialized_end=1813
+  _globals['_USAGE']._serialized_start=1815
+  _globals['_USAGE']._serialized_end=1895
+  _globals['_EMBEDREQUEST']._serialized_start=1897
+  _globals['_EMBEDREQUEST']._serialized_end=1956
+  _globals['_EMBEDRESPONSE']._serialized_start=1958
+  _globals['_EMBEDRESPONSE']._serialized_end=2052
+  _globals['_EMBEDDING']._serialized_start=2054
+  _globals['_EMBEDDING']._serialized_end=2081
+  _globals['_TOKENIZEREQUEST']._serialized_start=2083
+  _globals['_TOKENIZEREQUEST']._serialized_end=2202
+  _globals['_TOKENIZERESPONSE']._serialized_start=2204
+  _globals['_TOKENIZERESPONSE']._serialized_end=2261
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2263
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2328
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2330
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2366
+  _globals['_INFERENCE']._serialized_start=2369
+  _globals['_INFERENCE']._serialized_end=2750
 # @@protoc_insertion_point(module_scope)

@@ -34,10 +34,30 @@ class InferenceStub(object):
         Args:
             channel: A grpc.Channel.
         """
-        self.Generate = channel.unary_stream(
+        self.Generate = channel.unary_unary(
                 '/hotstage.v1.Inference/Generate',
                 request_serializer=hotstage_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=hotstage_dot_protos_dot_inference__pb2.GenerateResponse.FromString,
+                _registered_method=True)
+        self.GenerateStream = channel.unary_stream(
+                '/hotstage.v1.Inference/GenerateStream',
+                request_serializer=hotstage_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=hotstage_dot_protos_dot_inference__pb2.GenerateResponse.FromString,
+                _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/hotstage.v1.Inference/Embed',
+                request_serializer=hotstage_dot_protos_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=hotstage_dot_protos_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/hotstage.v1.Inference/Tokenize',
+                request_serializer=hotstage_dot_protos_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=hotstage_dot_protos_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/hotstage.v1.Inference/Detokenize',
+                request_serializer=hotstage_dot_protos_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=hotstage_dot_protos_dot_inference__pb2.DetokenizeResponse.FromString,
                 _registered_method=True)
 
 
@@ -45,9 +65,33 @@ class InferenceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request, context):
-        """Streams the answer to a chat (`messages`) or the continuation of a text (`prompt`).
-        The metadata `x-traffic-class: batch` marks background work, and `x-route` names a route.
+        """Answers a chat, or continues a text. A call's deadline is also its completion target.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GenerateStream(self, request, context):
+        """The same, a piece at a time. The last response has the usage, and no choice.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -55,10 +99,30 @@ class InferenceServicer(object):
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Generate': grpc.unary_stream_rpc_method_handler(
+            'Generate': grpc.unary_unary_rpc_method_handler(
                     servicer.Generate,
                     request_deserializer=hotstage_dot_protos_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=hotstage_dot_protos_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'GenerateStream': grpc.unary_stream_rpc_method_handler(
+                    servicer.GenerateStream,
+                    request_deserializer=hotstage_dot_protos_dot_inference__pb2.GenerateRequest.FromString,
+                    response_serializer=hotstage_dot_protos_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=hotstage_dot_protos_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=hotstage_dot_protos_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=hotstage_dot_protos_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=hotstage_dot_protos_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=hotstage_dot_protos_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=hotstage_dot_protos_dot_inference__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -82,12 +146,120 @@ class Inference(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
+        return grpc.experimental.unary_unary(
             request,
             target,
             '/hotstage.v1.Inference/Generate',
             hotstage_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
             hotstage_dot_protos_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GenerateStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/hotstage.v1.Inference/GenerateStream',
+            hotstage_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
+            hotstage_dot_protos_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hotstage.v1.Inference/Embed',
+            hotstage_dot_protos_dot_inference__pb2.EmbedRequest.SerializeToString,
+            hotstage_dot_protos_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hotstage.v1.Inference/Tokenize',
+            hotstage_dot_protos_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            hotstage_dot_protos_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hotstage.v1.Inference/Detokenize',
+            hotstage_dot_protos_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            hotstage_dot_protos_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -23,14 +23,13 @@ from hotstage.router.connection import Connection
 from hotstage.router.embeddings.batcher import Encode
 from hotstage.router.embeddings.http import embedding_routes
 from hotstage.router.embeddings.service import Embeddings
-from hotstage.router.grpc_service import InferenceService
+from hotstage.router.rpc.server import grpc_server
 from hotstage.router.http import build_app
 from hotstage.router.loop import Router
 from hotstage.router.schemas.base import MAX_BODY_BYTES
 from hotstage.settings import ClusterSettings
 from hotstage.store.open import Store, open_store
 
-GRPC_OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)]
 
 
 class _GuestServer(uvicorn.Server):
@@ -54,7 +53,7 @@ async def open_front_ends(
         ]
         async with (
             runner.running() as batches,
-            _grpc_server(router),
+            grpc_server(router, embeddings),
             _http_server(build_app(router, more_routes), router.settings) as http,
         ):
             yield [batches, http]
@@ -66,24 +65,6 @@ async def _store(settings: ClusterSettings) -> AsyncIterator[Store]:
         folder = settings.store_folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         async with open_store(settings.policy.store, folder) as store:
             yield store
-
-
-@contextlib.asynccontextmanager
-async def _grpc_server(router: Router) -> AsyncIterator[None]:
-    settings = router.settings
-    server = grpc.aio.server(options=GRPC_OPTIONS)
-    add_InferenceServicer_to_server(InferenceService(router), server)
-    address = host_and_port(settings.host, settings.grpc_port)
-    if tls := settings.tls:
-        pair = (tls.key.read_bytes(), tls.certificate.read_bytes())
-        server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
-    else:
-        server.add_insecure_port(address)
-    await server.start()
-    try:
-        yield
-    finally:
-        await server.stop(grace=None)
 
 
 @contextlib.asynccontextmanager

@@ -49,13 +49,18 @@ return 1
 class RedisBackend:
     def __init__(self, url: str) -> None:
         self._place = without_secrets(url)
-        pool = BlockingConnectionPool.from_url(
-            url,
-            max_connections=MAX_CONNECTIONS,
-            timeout=TIMEOUT_S,
-            socket_timeout=TIMEOUT_S,
-            socket_connect_timeout=TIMEOUT_S,
-        )
+        try:
+            pool = BlockingConnectionPool.from_url(
+                url,
+                max_connections=MAX_CONNECTIONS,
+                timeout=TIMEOUT_S,
+                socket_timeout=TIMEOUT_S,
+                socket_connect_timeout=TIMEOUT_S,
+            )
+            pool.make_connection()  # It connects to nothing, but checks the URL's options.
+        except (TypeError, ValueError, RedisError) as error:
+            message = f"The URL of the store at {self._place} has a bad option ({error})."
+            raise StoreError(f"{message} Correct `store` in the policy.") from None
         self._redis = Redis.from_pool(pool)
 
     async def prepare(self) -> None:

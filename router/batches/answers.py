@@ -15,13 +15,12 @@ from hotstage.router.batches.lines import BadLine, Line
 from hotstage.router.classify import Job
 from hotstage.router.embeddings.service import Embeddings, embeddings_envelope
 from hotstage.router.endpoints import BODIES, reply_to
+from hotstage.router.faults import our_fault
 from hotstage.router.intake import envelope_of
 from hotstage.router.loop import Router
 from hotstage.router.request import ApiError, Json
 from hotstage.store.batches import Result
 from hotstage.store.records import Batch
-
-log = logging.getLogger(__name__)
 
 MAX_FAILURES = 3  # While workers run. Such a line may be what stops them.
 
@@ -54,11 +53,7 @@ class Answerer:
                     return _refusal(line, error)
                 await asyncio.sleep(int(error.headers["retry-after"]) * random.uniform(1, 2))
             except Exception as error:  # One line must not put an end to the rest.
-                place = "".join(traceback.format_tb(error.__traceback__))  # Its text may quote.
-                log.error("%s, line %d: %s\n%s", batch.id, line.number, type(error), place)
-                return _refusal(
-                    line, ApiError("Hotstage failed. See the router's log.", status=500)
-                )
+                return _refusal(line, our_fault(error, f"Line {line.number} of {batch.id}"))
             else:
                 return _success(line, reply, headers["x-request-id"])
 

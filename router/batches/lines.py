@@ -49,7 +49,7 @@ async def _split(content: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
     """Of a line that is too long, only enough is kept to tell so."""
     unfinished = b""
     async for chunk in content:
-        *lines, unfinished = (unfinished + chunk).splitlines(keepends=True)
+        *lines, unfinished = (unfinished + chunk).splitlines(keepends=True) or [b""]
         for line in lines:
             yield line
         if len(unfinished) > MAX_BODY_BYTES:

@@ -69,8 +69,8 @@ def test_callers_who_leave_stop_their_work(server):
         server.client.completions.create(**ask, stream=True),
         grpc.insecure_channel(server.grpc_address) as channel,
     ):
-        call = InferenceStub(channel).Generate(GenerateRequest(**ENDLESS, ignore_eos=True))
-        assert next(call).text
+        call = InferenceStub(channel).GenerateStream(GenerateRequest(**ENDLESS, ignore_eos=True))
+        assert next(call).choices
         with pytest.raises(openai.APITimeoutError):
             server.client.completions.create(**ask, timeout=1)
         assert server.total("kv_blocks_used") > 0

@@ -17,8 +17,10 @@ REQUEST = {"prompt": "x" * 300, "max_tokens": 200, "ignore_eos": True}
 
 
 async def call(cluster, front_end, request=REQUEST):
+    if front_end == "unary":
+        return await cluster.grpc.Generate(GenerateRequest(**request))
     if front_end == "grpc":
-        stream = cluster.grpc.Generate(GenerateRequest(**request))
+        stream = cluster.grpc.GenerateStream(GenerateRequest(**request))
         try:
             return [response async for response in stream]
         finally:
@@ -32,7 +34,7 @@ def stages(cluster, role):
     return [s.stage for s in cluster.workers[role].core.scheduler.sequences.values()]
 
 
-@pytest.mark.parametrize("front_end", ["stream", "whole", "grpc"])
+@pytest.mark.parametrize("front_end", ["stream", "whole", "grpc", "unary"])
 @pytest.mark.parametrize(
     ("held_back", "watched", "stage", "reads"),
     [
@@ -83,7 +85,7 @@ async def test_a_queued_request_is_never_started_once_its_caller_has_left(tiny, 
 async def test_a_grpc_deadline_stops_the_work(cluster):
     cluster.engines["decode"].gate.clear()
     with pytest.raises(grpc.aio.AioRpcError, match="DEADLINE_EXCEEDED"):
-        async for _ in cluster.grpc.Generate(GenerateRequest(**REQUEST), timeout=0.5):
+        async for _ in cluster.grpc.GenerateStream(GenerateRequest(**REQUEST), timeout=0.5):
             pass
     await until(lambda: not cluster.router.core.entries)
     cluster.engines["decode"].gate.set()

@@ -246,3 +246,10 @@ async def test_a_store_that_is_out_of_reach_says_so_without_its_password(place):
         async with place.open():
             pass
     assert "SECRET" not in str(error.value)
+
+
+@pytest.mark.parametrize("option", ["sslmode=require", "socket_timeout=soon"])
+async def test_a_redis_url_with_a_bad_option_names_it(option, tmp_path):
+    with pytest.raises(StoreError, match=f"bad option.*{option.partition('=')[0]}"):
+        async with open_store(f"redis://127.0.0.1:{free_port()}?{option}", tmp_path):
+            pass

@@ -9,6 +9,7 @@ import pytest
 from sentence_transformers import SentenceTransformer
 
 from hotstage.embedder.encoder import Encoder
+from hotstage.protos.inference_pb2 import EmbedRequest
 from tests.support import openai_spec
 from tests.support.batches import finish, jsonl, request, sdk, submit
 from tests.support.local import local_cluster, until
@@ -52,6 +53,9 @@ async def test_vectors_are_those_of_sentence_transformers(serve, oracle):
                 assert np.abs(await vectors(client, given, **options) - expected).max() < 1e-5
             assert np.abs(await vectors(client, given[1]) - expected[1]).max() < 1e-5
 
+        response = await cluster.grpc.Embed(EmbedRequest(input=TEXTS))
+        assert np.abs([list(one.values) for one in response.embeddings] - expected).max() < 1e-5
+
         async with cluster.http.post(EMBED, json={"input": TEXTS, "user": None}) as response:
             reply = await response.json()
         openai_spec.check("CreateEmbeddingResponse", reply)
@@ -59,7 +63,7 @@ async def test_vectors_are_those_of_sentence_transformers(serve, oracle):
         assert response.headers["x-traffic-class"] == "batch"
         assert [model.id async for model in client.models.list()] == ["tiny", "mini"]
         assert (await client.models.retrieve("mini")).id == "mini"
-        assert b'embedded_inputs_total{route="batch"} 27.0' in cluster.router.metrics.render()
+        assert b'embedded_inputs_total{route="batch"} 32.0' in cluster.router.metrics.render()
 
 
 async def test_a_long_input_is_cut_as_sentence_transformers_cuts_it_if_the_policy_says(

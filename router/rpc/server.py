@@ -1,0 +1,40 @@
+"""Opens the gRPC port."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import grpc
+from grpc_health.v1 import health
+from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
+from grpc_reflection.v1alpha import reflection
+
+from hotstage.net import host_and_port
+from hotstage.protos.inference_pb2_grpc import add_InferenceServicer_to_server
+from hotstage.router.embeddings.service import Embeddings
+from hotstage.router.loop import Router
+from hotstage.router.rpc.health import HealthService
+from hotstage.router.rpc.inference import SERVICE_NAME, InferenceService
+from hotstage.router.schemas.base import MAX_BODY_BYTES
+
+OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)]
+
+
+@contextlib.asynccontextmanager
+async def grpc_server(router: Router, embeddings: Embeddings) -> AsyncIterator[None]:
+    server = grpc.aio.server(options=OPTIONS)
+    add_InferenceServicer_to_server(InferenceService(router, embeddings), server)
+    add_HealthServicer_to_server(HealthService(router.core), server)
+    services = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(services, server)
+
+    address = host_and_port(router.settings.host, router.settings.grpc_port)
+    if tls := router.settings.tls:
+        pair = (tls.key.read_bytes(), tls.certificate.read_bytes())
+        server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+    else:
+        server.add_insecure_port(address)
+    await server.start()
+    try:
+        yield
+    finally:
+        await server.stop(grace=None)

@@ -1,0 +1,124 @@
+"""API keys, through the real front ends."""
+
+import logging
+
+import grpc
+import openai
+import pytest
+
+from hotstage.policy.names import key_digest
+from hotstage.protos.inference_pb2 import GenerateRequest
+from hotstage.router.rates import TokenRates
+from hotstage.router.request import ApiError
+from tests.support import openai_spec
+from tests.support.batches import COMPLETE, finish, ids, jsonl, once, request, sdk, submit
+from tests.support.timed import policy
+
+BODY = {"prompt": "Hi", "max_tokens": 4, "ignore_eos": True}
+TENANTS = f"""
+    tenants:
+      acme: {{api_keys: "sha256:{key_digest("sk-acme")}"}}
+      lab: {{api_keys: sk-lab, max_class: batch}}
+      trial: {{api_keys: sk-trial, tokens_per_minute: 60}}
+"""
+
+
+@pytest.fixture
+def keyed(cluster):
+    cluster.router.apply_policy(policy(TENANTS))
+    return cluster
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [{}, bearer("sk-wrong"), bearer(f"sha256:{key_digest('sk-acme')}"), {"x-tenant": "acme"}],
+)
+async def test_without_a_good_key_only_health_and_metrics_answer(keyed, headers):
+    paths = (await keyed.get("/openapi.json"))["paths"]
+    assert {"/v1/files", "/v1/embeddings", "/status"} <= set(paths)
+    for path, methods in paths.items():
+        for method in methods:
+            async with keyed.http.request(method, path, headers=headers) as response:
+                if path in ("/health", "/metrics"):
+                    assert response.status == 200
+                    continue
+                assert (response.status, response.headers["www-authenticate"]) == (401, "Bearer")
+                openai_spec.check("ErrorResponse", await response.json())
+    for name in ("Generate", "GenerateStream", "Embed", "Tokenize", "Detokenize"):
+        method = keyed.channel.unary_stream(f"/hotstage.v1.Inference/{name}")
+        assert (
+            await method(b"", metadata=list(headers.items())).code()
+            == grpc.StatusCode.UNAUTHENTICATED
+        )
+
+
+async def test_a_key_caps_its_tenants_class(keyed):
+    for key, expected in [("sk-acme", "interactive"), ("sk-lab", "batch")]:
+        path = f"/routes/interactive{COMPLETE}"
+        async with keyed.http.post(path, json=BODY, headers=bearer(key)) as response:
+            assert (response.status, response.headers["x-traffic-class"]) == (200, expected)
+        call = keyed.grpc.Generate(GenerateRequest(**BODY), metadata=list(bearer(key).items()))
+        assert (await call).usage.completion_tokens == 4
+        assert (await call.initial_metadata())["x-traffic-class"] == expected
+
+
+async def test_a_tenant_over_its_rate_is_told_when_to_return_and_others_go_on(keyed):
+    long = BODY | {"max_tokens": 400}
+    assert (await keyed.post(COMPLETE, long, headers=bearer("sk-trial")))[0] == 200
+    with pytest.raises(openai.RateLimitError, match="60 tokens a minute") as refusal:
+        await sdk(keyed, "sk-trial").completions.create(model="tiny", prompt="Hi")
+    assert 280 < int(refusal.value.response.headers["retry-after"]) <= 344
+    call = keyed.grpc.Generate(GenerateRequest(**BODY), metadata=list(bearer("sk-trial").items()))
+    assert await call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert "retry-after" in await call.trailing_metadata()
+    assert (await keyed.post(COMPLETE, long, headers=bearer("sk-acme")))[0] == 200
+
+
+def test_an_allowance_refills_up_to_a_minutes_worth_and_an_edit_forgives_no_debt():
+    now = 0
+    rates = TokenRates(policy(TENANTS), lambda: now)
+    now = 1000
+    rates.admit("trial", 89)
+    rates.follow(policy(TENANTS))
+    with pytest.raises(ApiError, match="in 30 s"):
+        rates.admit("trial", 1)
+    now += 30
+    rates.admit("trial", 1)
+
+
+async def test_a_batch_leaves_its_tenant_half_of_its_rate(keyed):
+    client = sdk(keyed, "sk-trial")
+    batch = await submit(client, jsonl(request(n, max_tokens=40) for n in range(9)))
+    await once(client, batch, lambda batch: batch.request_counts.completed)
+    await client.completions.create(model="tiny", prompt="Hi", max_tokens=1)
+    await client.batches.cancel(batch.id)
+    _, output, errors = await finish(client, batch)
+    assert (ids(output), errors) == ([0], [])
+
+
+async def test_tenants_see_nothing_of_each_other_and_logs_see_no_text(keyed, caplog):
+    caplog.set_level(logging.DEBUG, logger="hotstage")
+    acme, lab = sdk(keyed, "sk-acme"), sdk(keyed, "sk-lab")
+    content = jsonl([request(1, prompt="CONFIDENTIAL"), request(2, prompt="CONFIDENTIAL" * 99)])
+    batch, _, _ = await finish(acme, await submit(acme, content))
+
+    assert (await lab.files.list()).data == (await lab.batches.list()).data == []
+    files = (batch.input_file_id, batch.output_file_id, batch.error_file_id)
+    for call in (lab.files.retrieve, lab.files.content, lab.files.delete):
+        for file_id in files:
+            with pytest.raises(openai.NotFoundError):
+                await call(file_id, extra_headers={"x-tenant": "acme"})
+    for call in (lab.batches.retrieve, lab.batches.cancel):
+        with pytest.raises(openai.NotFoundError):
+            await call(batch.id)
+    with pytest.raises(openai.NotFoundError):
+        await lab.batches.create(input_file_id=files[0], endpoint=COMPLETE, completion_window="24h")
+    assert {file.id async for file in acme.files.list()} == set(files)
+
+    told = caplog.text + keyed.router.metrics.render().decode()
+    assert "CONFIDENTIAL" not in told
+    assert "sk-" not in told
