@@ -9,6 +9,7 @@ import typer
 
 from hotstage.cli.bench import bench
 from hotstage.cli.flags import Model
+from hotstage.cli.plan import plan
 from hotstage.cli.sweep import sweep
 from hotstage.errors import SetupError
 
@@ -107,6 +108,7 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE", help="A policy fi
 
 
 app.command()(sweep)
+app.command()(plan)
 
 
 def main() -> None:

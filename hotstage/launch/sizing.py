@@ -57,8 +57,8 @@ def size_pools(
     if gpus:
         per_gpu = _ranks_per_gpu(sum(ranks.values()), max(degrees.values()), len(gpus))
         gpus_each = (100 // per_gpu) / 100  # Rounded down, so that the shares fit a card.
-        size_bytes = int(min(gpu.memory_bytes for gpu in gpus) * GPU_SHARE / per_gpu)
-        size_bytes -= CUDA_BYTES + _activation_bytes(checkpoint.architecture, dtype)
+        memory_bytes = min(gpu.memory_bytes for gpu in gpus) / per_gpu
+        size_bytes = room_on_gpu(memory_bytes, checkpoint.architecture, dtype)
     else:
         gpus_each = 0.0
         size_bytes = (machine.memory_bytes - CLUSTER_BYTES) // sum(ranks.values()) - RANK_BYTES
@@ -140,6 +140,11 @@ def _ranks_per_gpu(ranks: int, highest_degree: int, gpus: int) -> int:
             f"there are {gpus}. Lower workers.tensor_parallel, --prefill or --decode."
         )
     return math.ceil(ranks / gpus)
+
+
+def room_on_gpu(memory_bytes: float, model: Architecture, dtype: DtypeName) -> int:
+    """What a rank with this much of a GPU has for weights and KV."""
+    return int(memory_bytes * GPU_SHARE) - CUDA_BYTES - _activation_bytes(model, dtype)
 
 
 def _activation_bytes(model: Architecture, dtype: DtypeName) -> int:

@@ -1,8 +1,11 @@
 """Arithmetic that measured and simulated loads share."""
 
+import math
+
 import numpy as np
 
 MIN_SAMPLES = 5
+PEAK_DEVIATIONS = 3
 
 
 def percentile(values: list[float], rank: float) -> float | None:
@@ -17,6 +20,11 @@ def has_enough_samples(samples: int, rank: float) -> bool:
 def resident(rate: float, duration_s: float) -> float:
     """Little's Law: how many requests are open at once, on average."""
     return rate * duration_s
+
+
+def peak_resident(mean: float) -> int:
+    """With random arrivals, the number open varies about its mean as a Poisson count does."""
+    return max(math.ceil(mean + PEAK_DEVIATIONS * math.sqrt(mean)), 1)
 
 
 def cost_per_million(price_per_hour: float | None, tokens_per_s: float) -> float | None:

@@ -2,10 +2,12 @@
 
 from collections.abc import AsyncGenerator, Collection
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 import aiohttp
 
 from hotstage.client import RefusedError, stream_events
+from hotstage.errors import SetupError
 from hotstage.load.calls import Call
 from hotstage.load.server import (
     REPLY_TIMEOUT_S,
@@ -15,6 +17,7 @@ from hotstage.load.server import (
     Usage,
     messages_of,
 )
+from hotstage.policy.access import KEY_VARIABLE
 from hotstage.policy.types import BATCH
 
 TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
@@ -88,6 +91,20 @@ class HttpServer:
                 return await response.json(content_type=None)
         except BROKEN_REPLY as error:
             raise UnreachableError(str(error) or type(error).__name__) from None
+
+
+def checked_url(typed: str) -> str:
+    url = typed if "://" in typed else f"http://{typed}"
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if "@" in url:  # It would be written to the report.
+        raise SetupError(f"A URL must hold no password. Set {KEY_VARIABLE} instead.")
+    if not is_valid:
+        raise SetupError(f"{typed!r} is no URL. Write it as http://127.0.0.1:8000.")
+    return url
 
 
 def _has_text(choice: dict[str, Any]) -> bool:

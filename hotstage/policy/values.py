@@ -61,7 +61,7 @@ def _lower_word(value: object) -> str:
     return _word(value).lower()
 
 
-def _seconds(value: object) -> float:
+def duration_s(value: object) -> float:
     typed = _word(value)
     parts = re.fullmatch(rf"({_DECIMAL})\s*([a-z]+)", typed.lower())
     if parts is None or parts[2] not in SECONDS_PER_UNIT:
@@ -70,7 +70,7 @@ def _seconds(value: object) -> float:
 
 
 def _target_seconds(value: object) -> float:
-    seconds = _seconds(value)
+    seconds = duration_s(value)
     if seconds == 0:
         raise ValueError("a target must be above zero")
     return seconds
@@ -256,7 +256,7 @@ CountOrAuto = Annotated[
 ]
 
 SecondsOrAuto = Annotated[
-    float | Literal["auto"], _keyword_or(AUTO, _seconds, _matching(_DURATION))
+    float | Literal["auto"], _keyword_or(AUTO, duration_s, _matching(_DURATION))
 ]
 Target = Annotated[
     float | Literal["none"], _keyword_or(NONE, _target_seconds, _matching(_NOT_ZERO + _DURATION))

@@ -19,10 +19,12 @@ def as_yaml(slo: Slo, *, overrides: bool = False) -> str:
     return f"{{{', '.join(items)}}}" if targets else "none"
 
 
-def rounded_up(seconds: float) -> float:
-    """To two figures, as a person would state it."""
-    unit = 10.0 ** (math.floor(math.log10(seconds)) - 1)
-    return round(math.ceil(seconds / unit) * unit, 6)
+def at_least(target_s: float, needed_s: float) -> float:
+    """The target; or, if that is too tight, what is needed, rounded up to two figures."""
+    if needed_s <= target_s:
+        return target_s
+    unit = 10.0 ** (math.floor(math.log10(needed_s)) - 1)
+    return round(math.ceil(needed_s / unit) * unit, 6)
 
 
 def _typed(seconds: float) -> str:

@@ -36,7 +36,20 @@ class Link:
         self._clock = clock
         self._last_arrival = 0.0
 
-    def send(self, on_arrival: Callback) -> None:
-        arrival = self._clock.now + self._clock.random.uniform(*LINK_DELAY_S)
+    def send(self, on_arrival: Callback, takes_s: float = 0.0) -> None:
+        arrival = self._clock.now + takes_s + self._clock.random.uniform(*LINK_DELAY_S)
         self._last_arrival = max(self._last_arrival, arrival)
         self._clock.call_at(self._last_arrival, on_arrival)
+
+
+class Wire:
+    """A worker's way out to all the others. It carries one copy at a time."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._free_at = 0.0
+
+    def occupy(self, seconds: float) -> float:
+        """Returns how long from now the copy ends."""
+        self._free_at = max(self._free_at, self._clock.now) + seconds
+        return self._free_at - self._clock.now

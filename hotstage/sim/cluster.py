@@ -1,5 +1,6 @@
 """A whole cluster in one process: the real cores, with a fake clock and fake links."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -60,21 +61,27 @@ class SimCluster:
         hardware: StepCosts = QUICK,
         make_engine: Callable[[str], Engine] = lambda role: ToyEngine(kv_blocks=256),
         seed: int = 0,
+        on_end: Callable[[Caller], None] | None = None,
     ) -> None:
-        self.fabric = Fabric(seed)
+        """With `on_end` it keeps no history, so that hours of traffic fit in memory."""
+        self.fabric = Fabric(seed, keeps_history=on_end is None)
         self.clock = self.fabric.clock
         self.policy = policy or Policy()
         self.router = RouterCore(self.policy, placement)
         self.callers: dict[str, Caller] = {}
         self.warnings: list[str] = []
+        self._numbers = itertools.count()
+        self._on_end = on_end
         self._hardware = hardware
         self._make_engine = make_engine
         self.prefill = [self.add_worker(PREFILL) for _ in range(prefill)]
         self.decode = [self.add_worker(DECODE) for _ in range(decode)]
         self.run_until_idle()
 
-    def add_worker(self, role: str) -> SimWorker:
-        engine = self._make_engine(role)
+    def add_worker(
+        self, role: str, engine: Engine | None = None, hardware: StepCosts | None = None
+    ) -> SimWorker:
+        engine = engine or self._make_engine(role)
         worker_id = f"{role}-{len(self.fabric.workers)}"
         identity = Identity(
             id=worker_id, role=role, fingerprint=engine.fingerprint, exact=engine.exact
@@ -83,7 +90,7 @@ class SimCluster:
         def on_report(report: Report) -> None:
             self._dispatch(Reported(worker_id, report))
 
-        worker = SimWorker(identity, engine, self._hardware, self.fabric, on_report)
+        worker = SimWorker(identity, engine, hardware or self._hardware, self.fabric, on_report)
         self.fabric.workers[worker_id] = worker
         worker.dispatch(RouterJoined(ROUTER))
         return worker
@@ -102,7 +109,7 @@ class SimCluster:
         family: str = "",
     ) -> Caller:
         request = Request(
-            id=f"request-{len(self.callers)}",
+            id=f"request-{next(self._numbers)}",
             arrived_at=self.clock.now,
             route=next(r for r in self.policy.all_routes() if r.name == route),
             tenant=tenant,
@@ -164,6 +171,10 @@ class SimCluster:
             }
             assert not any(held.values()), f"{worker_id} still has {held}"
 
+    def _hand_over(self, caller: Caller) -> None:
+        assert self._on_end
+        self._on_end(self.callers.pop(caller.request.id))
+
     def _dispatch(self, event: Event) -> None:
         for action in self.router.handle(event, self.clock.now):
             match action:
@@ -173,14 +184,17 @@ class SimCluster:
                 case Output(request_id, token, text):
                     caller = self.callers[request_id]
                     assert not caller.outcome, f"{request_id} got a token after it had ended."
-                    caller.tokens.append(token)
                     caller.times.append(self.clock.now)
-                    caller.text += text
+                    if self.fabric.keeps_history:
+                        caller.tokens.append(token)
+                        caller.text += text
                 case Failed(request_id, error):
                     self.callers[request_id].error = error
                 case Ended(record):
                     caller = self.callers[record.request.id]
                     assert caller.record is None, f"{record.request.id} ended twice."
                     caller.record, caller.outcome = record, record.ending
+                    if self._on_end:
+                        self.clock.call_at(self.clock.now, partial(self._hand_over, caller))
                 case Warn(message):
                     self.warnings.append(message)

@@ -6,7 +6,7 @@ from hotstage.router.outcome import FINISHED
 from hotstage.sim.cluster import Caller, SimCluster
 from hotstage.sim.scripted import HollowEngine, scripted_prompt
 
-UNSTATED_MAX_TOKENS = 4096
+MAX_CONTEXT = 8192
 
 
 def simulate(cluster: SimCluster, calls: list[Call]) -> list[Reply]:
@@ -15,14 +15,14 @@ def simulate(cluster: SimCluster, calls: list[Call]) -> list[Reply]:
     callers = {}
     for index, call in sorted(enumerate(calls), key=lambda pair: pair[1].at_s):
         cluster.run_for(began_at + call.at_s - cluster.clock.now)
-        callers[index] = submit(cluster, call)
+        callers[index] = submit(cluster, call, MAX_CONTEXT)
     cluster.run_until_idle()
     cluster.assert_no_leaks()
     return [reply_of(call, callers[index], began_at) for index, call in enumerate(calls)]
 
 
-def submit(cluster: SimCluster, call: Call) -> Caller:
-    unstated_tokens = max(UNSTATED_MAX_TOKENS, call.output_tokens)
+def submit(cluster: SimCluster, call: Call, max_context: int) -> Caller:
+    unstated_tokens = max(max_context - call.prompt_tokens, call.output_tokens)
     return cluster.submit(
         scripted_prompt(call, salt=""),
         max_tokens=call.output_tokens if call.sends_max_tokens else unstated_tokens,

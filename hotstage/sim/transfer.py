@@ -36,10 +36,10 @@ class SimTransfer:
         request = order.request(receiver.kv.layout, "sim")
         holder.inbound.send(lambda: self._tell_holder(ReadRequested(read_id, request)))
 
-    def send(self, order: SendLayers) -> None:
+    def send(self, order: SendLayers, takes_s: float) -> None:
         layers = slice(order.layers.start, order.layers.stop)
         data = self.holder.kv.read(layers, order.blocks)
-        self.receiver.inbound.send(lambda: self._receive(layers, data))
+        self.receiver.inbound.send(lambda: self._receive(layers, data), takes_s)
 
     def stop_read(self, reason: str) -> None:
         self._clock.call_at(self._clock.now, self._close_read)

@@ -10,7 +10,7 @@ from hotstage.engine.drafting import draft_cost_of
 from hotstage.engine.interface import Engine
 from hotstage.kv_transfer.handoff import SendLayers, StartPull, StopPull, StopRead
 from hotstage.protos.worker_pb2 import Address, Identity, Report
-from hotstage.sim.clock import Clock, Link
+from hotstage.sim.clock import Clock, Link, Wire
 from hotstage.sim.transfer import End, SimTransfer
 from hotstage.worker.calibration import MAX_CONTEXT, calibrate
 from hotstage.worker.core import WorkerCore
@@ -32,8 +32,10 @@ QUICK = StepCosts(step_s=0.01, token_s=0.0002, sample_s=0, context_s=0, pair_s=0
 class Fabric:
     """What workers share: the clock, and a way to reach each other."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, *, keeps_history: bool) -> None:
         self.clock = Clock(seed)
+        self.keeps_history = keeps_history
+        self.block_copy_s = 0.0  # For a block of KV to go from one worker to another.
         self.workers: dict[str, SimWorker] = {}
         self.transfers: list[SimTransfer] = []  # By read id.
 
@@ -53,6 +55,7 @@ class SimWorker:
         self.busy_s = 0.0
         self.steps: list[Step] = []  # Every one submitted.
         self.from_router, self.to_router = Link(fabric.clock), Link(fabric.clock)
+        self._wire = Wire(fabric.clock)
         self._clock = fabric.clock
         self._draft_cost = draft_cost_of(engine)
         self.core = WorkerCore(
@@ -89,7 +92,9 @@ class SimWorker:
             case Submit(step):
                 self._submit(step)
             case SendLayers(read_id):
-                self._fabric.transfers[read_id].send(action)
+                blocks = len(action.blocks) * len(action.layers) / self._engine.kv.layout.layers
+                send = self._fabric.transfers[read_id].send
+                send(action, self._wire.occupy(blocks * self._fabric.block_copy_s))
             case StopRead(read_id, reason):
                 self._fabric.transfers[read_id].stop_read(reason)
             case StartPull():
@@ -112,7 +117,8 @@ class SimWorker:
         return End(self._engine.kv, self.dispatch, Link(self._clock))
 
     def _submit(self, step: Step) -> None:
-        self.steps.append(step)
+        if self._fabric.keeps_history:
+            self.steps.append(step)
         duration = self._duration_s(step)
         self.busy_s += duration
         self._busy_until = max(self._busy_until, self._clock.now) + duration

@@ -3,12 +3,11 @@
 import math
 from dataclasses import replace
 
+from hotstage.load.figures import peak_resident
 from hotstage.policy.types import BATCH, INTERACTIVE, Route, Slo
-from hotstage.report.targets import as_yaml, rounded_up
+from hotstage.report.targets import as_yaml, at_least
 from hotstage.sweep.analysis import HEADROOM
 from hotstage.sweep.result import Axis, Curve, Point
-
-BURST_DEVIATIONS = 3
 
 
 def policy_lines(curve: Curve, axis: Axis, route: Route) -> str:
@@ -42,18 +41,14 @@ def _nested(head: list[str], lines: list[str]) -> str:
 
 
 def _most_open(point: Point, axis: Axis) -> int:
-    """At a rate, the number open varies about its mean as a Poisson count does."""
-    if axis == "concurrency":
-        return int(point.load)
-    return max(math.ceil(point.resident + BURST_DEVIATIONS * math.sqrt(point.resident)), 1)
+    return int(point.load) if axis == "concurrency" else peak_resident(point.resident)
 
 
 def _reachable(slo: Slo, curve: Curve) -> Slo:
     point = curve.at(curve.verdict.knee) or curve.points[0]
 
     def loosened(target_s: float, measured_s: float | None) -> float:
-        needed_s = (measured_s or 0) / (1 - HEADROOM)
-        return rounded_up(needed_s) if needed_s > target_s else target_s
+        return at_least(target_s, (measured_s or 0) / (1 - HEADROOM))
 
     return replace(
         slo,

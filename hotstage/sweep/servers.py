@@ -6,13 +6,12 @@ import os
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 from hotstage.client import RefusedError
 from hotstage.errors import SetupError
 from hotstage.load.calls import Call
 from hotstage.load.generator import Run
-from hotstage.load.http import HttpServer
+from hotstage.load.http import HttpServer, checked_url
 from hotstage.load.server import Server, UnreachableError
 from hotstage.policy.access import KEY_VARIABLE
 from hotstage.policy.document import printable
@@ -35,7 +34,7 @@ class Subject:
 
 @contextlib.asynccontextmanager
 async def connect(typed_url: str, options: Options) -> AsyncIterator[Subject]:
-    url = _checked(typed_url)
+    url = checked_url(typed_url)
     async with HttpServer(url, os.environ.get(KEY_VARIABLE)) as server:
         try:
             server.model = options.model or await server.first_model()
@@ -69,17 +68,3 @@ def unusable(url: str, cause: str) -> SetupError:
             f"--model and {KEY_VARIABLE}. For prompts that are too long, give --scale-lengths."
         )
     )
-
-
-def _checked(typed: str) -> str:
-    url = typed if "://" in typed else f"http://{typed}"
-    try:
-        parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_valid = False
-    if "@" in url:  # It would be written to the report.
-        raise SetupError(f"--url must hold no password. Set {KEY_VARIABLE} instead.")
-    if not is_valid:
-        raise SetupError(printable(f"{typed} is no URL. Write it as http://127.0.0.1:8000."))
-    return url

@@ -1,0 +1,117 @@
+"""Replays a demand on one simulated fleet."""
+
+import math
+from collections import Counter, deque
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from hotstage.core.blocks import BLOCK_TOKENS
+from hotstage.load.calls import Call, Reply
+from hotstage.plan.fleet import Demand, Fleet, Pool, Setup
+from hotstage.policy.types import BATCH, DECODE, PREFILL, Placement
+from hotstage.sim.cluster import Caller, SimCluster
+from hotstage.sim.scripted import HollowEngine
+from hotstage.sim.traffic import reply_of, submit
+
+BACKLOG_OPEN_PER_WORKER = 256
+BACKLOG_TENANT = "backlog"
+
+
+@dataclass(slots=True, kw_only=True)
+class Outcome:
+    replies: list[Reply] = field(default_factory=list)
+    backlog_done: int = 0
+    preemptions: int = 0
+    shortfall: str = ""  # Why it did not meet the targets.
+
+
+def replay(fleet: Fleet, demand: Demand, setup: Setup, *, gives_up: bool) -> Outcome:
+    """If it `gives_up`, it ends as soon as the targets are out of reach."""
+    assert fleet.layout != "siloed", "Each silo is a fleet of its own."
+    return Replay(fleet.layout, fleet.pools, demand, setup).run(gives_up=gives_up)
+
+
+def misses_allowed(calls: list[Call], setup: Setup) -> dict[str, int]:
+    """By route."""
+    return {
+        route: math.floor(count * (100 - setup.targets[route].percentile) / 100)
+        for route, count in Counter(call.route for call in calls).items()
+    }
+
+
+class Replay:
+    def __init__(
+        self, placement: Placement, pools: tuple[Pool, ...], demand: Demand, setup: Setup
+    ) -> None:
+        self._demand, self._setup = demand, setup
+        self._outcome = Outcome()
+        self._open: dict[str, Call] = {}
+        self._backlog = deque(demand.backlog)
+        self._backlog_open: set[str] = set()
+        self._missed: dict[str, Counter[str]] = {route: Counter() for route in setup.targets}
+        self._misses_left = misses_allowed(demand.calls, setup)
+
+        profile = setup.profile
+        block_bytes = BLOCK_TOKENS * profile.kv_bytes_per_token
+        self.cluster = SimCluster(
+            prefill=0, decode=0, placement=placement, policy=setup.policy, on_end=self._note_end
+        )
+        self.cluster.fabric.block_copy_s = block_bytes / (profile.link_bytes_per_s or math.inf)
+        self._max_context = min(setup.kind(pool.tensor_parallel).kv_tokens for pool in pools)
+        self._max_context -= BLOCK_TOKENS  # A pool is of whole blocks.
+        for role, pool in zip((PREFILL, DECODE)[-len(pools) :], pools, strict=True):
+            kind = setup.kind(pool.tensor_parallel)
+            for _ in range(pool.workers):
+                engine = HollowEngine(kind.kv_tokens // BLOCK_TOKENS)
+                self.cluster.add_worker(role, engine, kind.costs)
+        self.cluster.run_until_idle()
+        self._began_at = self.cluster.clock.now
+        workers = sum(pool.workers for pool in pools)
+        # As a batch job does, the backlog leaves room in its class for others.
+        places = setup.policy.classes[BATCH].max_requests * 3 // 4
+        self._backlog_places = max(min(BACKLOG_OPEN_PER_WORKER * workers, places), 1)
+
+    def run(self, *, gives_up: bool) -> Outcome:
+        clock, outcome = self.cluster.clock, self._outcome
+        for call in self._demand.calls:
+            clock.call_at(self._began_at + call.at_s, partial(self._submit, call))
+        clock.call_at(self._began_at + self._demand.seconds, self._end_window)
+        self._top_up_backlog()
+        while not clock.is_idle and not (gives_up and outcome.shortfall):
+            clock.tick()
+        records = self.cluster.router.workers.values()
+        outcome.preemptions = sum(record.load.preemptions for record in records)
+        return outcome
+
+    def _submit(self, call: Call) -> None:
+        self._open[submit(self.cluster, call, self._max_context).request.id] = call
+
+    def _top_up_backlog(self) -> None:
+        while self._backlog and len(self._backlog_open) < self._backlog_places:
+            call = replace(self._backlog.popleft(), route=BATCH, tenant=BACKLOG_TENANT)
+            self._backlog_open.add(submit(self.cluster, call, self._max_context).request.id)
+
+    def _note_end(self, caller: Caller) -> None:
+        if caller.request.id in self._backlog_open:
+            self._backlog_open.remove(caller.request.id)
+            is_in_time = self.cluster.clock.now <= self._began_at + self._demand.seconds
+            self._outcome.backlog_done += is_in_time and caller.error is None
+            self._top_up_backlog()
+            return
+        reply = reply_of(self._open.pop(caller.request.id), caller, self._began_at)
+        self._outcome.replies.append(reply)
+        route = reply.call.route
+        if missed := reply.missed(self._setup.targets[route]):
+            self._missed[route].update(missed)
+            self._misses_left[route] -= 1
+            if self._misses_left[route] == -1:
+                [(commonest, _)] = self._missed[route].most_common(1)
+                self._fall_short(f"{route}: {commonest}")
+
+    def _end_window(self) -> None:
+        self._backlog.clear()
+        if self._outcome.backlog_done < len(self._demand.backlog):
+            self._fall_short("backlog: not done in time")
+
+    def _fall_short(self, reason: str) -> None:
+        self._outcome.shortfall = self._outcome.shortfall or reason

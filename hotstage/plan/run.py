@@ -1,0 +1,160 @@
+"""Runs a plan from its flags to its files."""
+
+from dataclasses import asdict, replace
+
+from hotstage.errors import SetupError
+from hotstage.load.calls import Call
+from hotstage.load.traces import at_rate, busiest, read_trace, with_lengths_scaled
+from hotstage.plan.arithmetic import roomy_targets
+from hotstage.plan.fleet import POOL_NAMES, Demand, Fleet, Layout, Pool, Setup
+from hotstage.plan.options import Options
+from hotstage.plan.profile import Profile
+from hotstage.plan.replay import Outcome, replay
+from hotstage.plan.result import Answer, Attempt, Result
+from hotstage.plan.search import Found, silos, smallest_fleet
+from hotstage.plan.sections import sections_of
+from hotstage.plan.sources import find_profile
+from hotstage.policy.load import load_policy
+from hotstage.policy.types import INTERACTIVE, Policy
+from hotstage.report.files import prepare_folder, write_csv, write_html, write_json
+from hotstage.report.targets import as_yaml
+from hotstage.report.terminal import print_sections, progress_bar
+
+SEARCH_WINDOW_S = 600.0
+
+
+def run_plan(options: Options) -> None:
+    policy = load_policy(options.config) if options.config else Policy()
+    profile = find_profile(options.profile, options.model)
+    demand = Demand.of(_calls(options, policy), options.backlog)
+    notes = []
+    if options.config is None:
+        built_in, policy = policy, _suited(policy, demand, profile)
+        if policy != built_in:
+            notes.append(
+                "The built-in targets were loosened for this hardware; state yours in --config."
+            )
+    setup = Setup(profile=_of_degrees(profile, options.tensor_parallel), policy=policy)
+    prepare_folder(options.out)
+    write_json(options.out / "profile.json", profile)
+
+    attempts: list[Attempt] = []
+    if options.names_a_fleet:
+        fleet = _named_fleet(options, setup)
+        with progress_bar() as progress:
+            progress.add_task(f"Simulating {len(demand.calls):,} requests", total=None)
+            found = {fleet.layout: Found(fleet, replay(fleet, demand, setup, gives_up=False))}
+        lacking: list[Layout] = []
+    else:
+        found, lacking = _search(options, demand, setup, attempts)
+    if not found:
+        notes.append(_cure(demand, setup))
+
+    answers = [Answer.of(one, demand, setup, options.price) for one in found.values()]
+    result = Result(
+        version=1,
+        profile=profile,
+        trace=options.trace.name,
+        requests=len(demand.calls),
+        backlog=len(demand.backlog),
+        seconds=demand.seconds,
+        targets={route: setup.targets[route].stated() for route in _routes(demand)},
+        answers=sorted(answers, key=lambda answer: (answer.gpus, -answer.good_share)),
+        without_answer=lacking,
+        attempts=attempts,
+    )
+    write_json(options.out / "plan.json", result)
+    rows = [{k: v for k, v in asdict(answer).items() if k != "pools"} for answer in result.answers]
+    write_csv(options.out / "plan.csv", rows)
+    sections = sections_of(result, demand, found, notes)
+    write_html(options.out / "report.html", "Hotstage plan", sections)
+    print_sections(sections)
+    print(f"The plots and every figure are in {options.out / 'report.html'}")
+    if not found:
+        raise SetupError("No fleet was found that meets the targets.")
+
+
+def _calls(options: Options, policy: Policy) -> list[Call]:
+    routes = {route.name: route for route in policy.all_routes()}
+    if options.route not in routes:
+        raise SetupError(f"No route is named {options.route}. Give one of: {', '.join(routes)}.")
+    calls = with_lengths_scaled(read_trace(options.trace, policy), options.scale_lengths)
+    if options.rate:
+        calls = at_rate(calls, options.rate)
+    if options.busiest_s or not options.names_a_fleet:
+        calls = busiest(calls, options.busiest_s or SEARCH_WINDOW_S)
+
+    def routed(call: Call) -> Call:
+        route = routes[options.route if call.route == INTERACTIVE else call.route]
+        output_tokens = min(call.output_tokens, route.max_output_tokens or call.output_tokens)
+        return replace(call, route=route.name, output_tokens=output_tokens)
+
+    return [routed(call) for call in calls]
+
+
+def _routes(demand: Demand) -> list[str]:
+    return sorted({call.route for call in demand.calls})
+
+
+def _suited(policy: Policy, demand: Demand, profile: Profile) -> Policy:
+    interactive = policy.classes[INTERACTIVE]
+    roomy = replace(interactive, slo=roomy_targets(interactive.slo, demand.calls, profile))
+    return replace(policy, classes=policy.classes | {INTERACTIVE: roomy})
+
+
+def _of_degrees(profile: Profile, degrees: tuple[int, ...]) -> Profile:
+    known = [kind.tensor_parallel for kind in profile.workers]
+    if not set(degrees) <= set(known):
+        raise SetupError(f"The profile has only these degrees for --tensor-parallel: {known}.")
+    kinds = [kind for kind in profile.workers if kind.tensor_parallel in (degrees or known)]
+    return replace(profile, workers=kinds)
+
+
+def _named_fleet(options: Options, setup: Setup) -> Fleet:
+    degrees = options.tensor_parallel or [kind.tensor_parallel for kind in setup.profile.workers]
+    if not options.tensor_parallel and len(degrees) > 1:
+        raise SetupError(f"Give --tensor-parallel too. The profile has the degrees {degrees}.")
+    pools = (Pool(options.prefill or 0, degrees[0]), Pool(options.decode or 0, degrees[-1]))
+    if not any(pool.workers for pool in pools):
+        raise SetupError("A fleet needs a worker. Raise --prefill or --decode.")
+    return Fleet(options.placement or "adaptive", pools)
+
+
+def _search(
+    options: Options, demand: Demand, setup: Setup, attempts: list[Attempt]
+) -> tuple[dict[Layout, Found], list[Layout]]:
+    layouts: list[Layout] = [options.placement] if options.placement else list(POOL_NAMES)
+    layouts = [layout for layout in layouts if layout != "siloed" or silos(demand, setup)]
+    found = {}
+    with progress_bar() as progress:
+        task = progress.add_task("Simulating", total=len(layouts))
+
+        def watch(fleet: Fleet, part: Demand, outcome: Outcome) -> None:
+            attempt = Attempt(
+                layout=layout,
+                fleet=str(fleet),
+                gpus=fleet.gpus,
+                requests=len(part.calls),
+                backlog=len(part.backlog),
+                shortfall=outcome.shortfall,
+            )
+            attempts.append(attempt)
+            progress.update(task, description=f"{layout}: tried {fleet}")
+
+        for layout in layouts:
+            if smallest := smallest_fleet(layout, demand, setup, watch):
+                found[layout] = smallest
+            progress.console.print(f"{layout}: {smallest.fleet if smallest else 'none found'}")
+            progress.advance(task)
+    return found, [layout for layout in layouts if layout not in found]
+
+
+def _cure(demand: Demand, setup: Setup) -> str:
+    most_tokens = max(kind.kv_tokens for kind in setup.profile.workers)
+    if too_long := sum(c.prompt_tokens + c.output_tokens > most_tokens for c in demand.calls):
+        return f"{too_long} requests do not fit a KV pool of {most_tokens:,} tokens."
+    roomy = (
+        f"{route}: {as_yaml(roomy_targets(setup.targets[route], demand.calls, setup.profile))}"
+        for route in _routes(demand)
+    )
+    return f"Targets that leave this hardware room are {'; '.join(roomy)}."

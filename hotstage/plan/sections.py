@@ -1,0 +1,123 @@
+"""What a plan's report says."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from hotstage.plan.fleet import Demand, Layout
+from hotstage.plan.plots import plots_of
+from hotstage.plan.profile import SOURCES, Profile
+from hotstage.plan.result import Answer, Result
+from hotstage.plan.search import Found
+from hotstage.policy.types import Slo
+from hotstage.report.document import NOTHING, Block, Code, Section, Table, duration, number, share
+from hotstage.report.targets import as_yaml
+
+
+def sections_of(
+    result: Result, demand: Demand, found: dict[Layout, Found], notes: list[str]
+) -> list[Section]:
+    profile = result.profile
+    backlog = f", and a backlog of {result.backlog:,} to finish meanwhile" if result.backlog else ""
+    question: list[Block] = [
+        f"{result.requests:,} requests of {result.trace} in {duration(result.seconds)} "
+        f"({number(result.requests / result.seconds)} a second){backlog}.",
+        *(_targets(route, Slo(**targets)) for route, targets in result.targets.items()),
+        f"The profile {profile.name} is {SOURCES[profile.source]}.",
+        *notes,
+    ]
+    sections = [Section("The traffic", question)]
+    if result.answers:
+        answers: list[Block] = [_answers(result), *_findings(result)]
+        sections.append(
+            Section("The fleet, as simulated", answers + plots_of(result, demand, found))
+        )
+    about: list[Block] = [_profile(profile), profile.notes]
+    sections.append(Section("The profile", about, is_detail=True))
+    if result.attempts:
+        sections.append(Section("Every fleet tried", [_attempts(result)], is_detail=True))
+    return sections
+
+
+def _targets(route: str, slo: Slo) -> str:
+    return f"The route {route} needs {slo.percentile:g}% of requests within {as_yaml(slo)}."
+
+
+def _answers(result: Result) -> Table:
+    devices = result.profile.devices
+    return Table.of(
+        [
+            {
+                "placement": answer.layout,
+                f"workers x {devices} each": answer.fleet,
+                devices: str(answer.gpus),
+                "good": share(answer.good_share),
+                "ttft p95": duration(answer.ttft_p95_s),
+                "tpot p95": duration(answer.tpot_p95_s),
+                **_cost(answer, devices),
+            }
+            for answer in result.answers
+        ]
+    )
+
+
+def _cost(answer: Answer, devices: str) -> dict[str, str]:
+    if answer.cost_per_million_tokens is None:
+        return {f"{devices[:-1]} hours for 1M tokens": number(answer.gpu_hours_per_million_tokens)}
+    return {"cost of 1M tokens": number(answer.cost_per_million_tokens)}
+
+
+def _findings(result: Result) -> Iterator[Block]:
+    best, devices = result.answers[0], result.profile.devices
+    if not result.attempts:
+        verdict = (
+            f"misses the targets ({best.shortfall})" if best.shortfall else "meets the targets"
+        )
+        yield f"This fleet {verdict}."
+        return
+    yield f"The smallest fleet found has {best.gpus} {devices}, with no spare for a failure."
+    gpus = {answer.layout: answer.gpus for answer in result.answers}
+    if "split" in gpus and "colocated" in gpus:
+        saved = gpus["colocated"] - gpus["split"]
+        verdict = "pays" if saved > 0 else "loses" if saved < 0 else "gains nothing"
+        yield f"Splitting {verdict} here: {gpus['split']} against {gpus['colocated']} colocated."
+    if result.without_answer:
+        yield f"No fleet that meets the targets was found for: {', '.join(result.without_answer)}."
+    if len(gpus) > 1 and "siloed" not in (*gpus, *result.without_answer):
+        yield "Siloed is the same as colocated, as there is no batch work to set apart (--backlog)."
+    if best.layout != "siloed":
+        yield Code(_how_to_serve(best))
+
+
+def _how_to_serve(answer: Answer) -> str:
+    first, last = answer.pools[0], answer.pools[-1]
+    prefill = first.workers if len(answer.pools) > 1 else 0
+    degrees = f"{{prefill: {first.tensor_parallel}, decode: {last.tensor_parallel}}}"
+    return (
+        f"hotstage serve --placement {answer.layout} --prefill {prefill} --decode {last.workers}\n"
+        f"workers: {{tensor_parallel: {degrees}}}  # in the policy file"
+    )
+
+
+def _profile(profile: Profile) -> Table:
+    rows = []
+    for kind in profile.workers:
+        costs, errors = kind.costs, kind.held_out_error or {}
+        row = {
+            f"{profile.devices} in a worker": str(kind.tensor_parallel),
+            "KV tokens": number(kind.kv_tokens),
+            "a prompt of 1,000 tokens": duration(costs.step_s + costs.chunk_s(0, 1000)),
+            "a step of 1 answer": duration(costs.step_s + costs.decode_s(1000)),
+            "a step of 32": duration(costs.step_s + 32 * costs.decode_s(1000)),
+        }
+        for phase in ("prefill", "decode"):
+            row[f"mean held-out error, {phase}"] = share(errors.get(f"{phase}_mean"))
+        rows.append(row)
+    return Table.of(rows)
+
+
+def _attempts(result: Result) -> Table:
+    names = ("placement", "workers", result.profile.devices, "requests", "backlog", "fell short")
+    rows = (asdict(attempt).values() for attempt in result.attempts)
+    return Table.of(
+        [{name: str(v or NOTHING) for name, v in zip(names, row, strict=True)} for row in rows]
+    )

@@ -1,0 +1,92 @@
+"""Finds the profile that `--profile` names: a shipped one, a file, a cluster's, or an estimate."""
+
+import asyncio
+import os
+import statistics
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hotstage.core.blocks import BLOCK_TOKENS
+from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.errors import SetupError
+from hotstage.launch.hub import find_model
+from hotstage.load.http import HttpServer, checked_url
+from hotstage.plan.estimate import GPUS, DataSheet, estimate
+from hotstage.plan.profile import Profile, StepTime, WorkerKind
+from hotstage.policy.access import KEY_VARIABLE
+from hotstage.policy.document import parse_document
+from hotstage.policy.load import read_policy
+from hotstage.policy.types import Model
+from hotstage.report.files import check_saved
+
+Kind = TypeVar("Kind")
+
+SHIPPED = Path(__file__).with_name("profiles")
+
+
+def find_profile(name: str, model: str | None) -> Profile:
+    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.json"))}
+    if model is not None:
+        if name.lower() in shipped or "://" in name:
+            raise SetupError(f"{name} is of one model already. Leave out --model, or name a GPU.")
+        folder = Path(model).expanduser()
+        checkpoint = (
+            open_checkpoint(folder, model) if folder.is_dir() else find_model(Model(id=model))
+        )
+        gpu = GPUS.get(name.lower()) or _read(Path(name), DataSheet)
+        return estimate(checkpoint.architecture, model, gpu)
+    if "://" in name:
+        return asyncio.run(_export(checked_url(name)))
+    path = shipped.get(name.lower(), Path(name))
+    if not path.is_file():
+        raise SetupError(
+            f"{name} is no profile. Give {', '.join(shipped)}, a file or a running cluster's URL; "
+            f"or give {', '.join(GPUS)} or a data sheet together with --model."
+        )
+    return _read(path, Profile)
+
+
+def profile_of(status: dict[str, Any], name: str) -> Profile:
+    """Workers of one degree are averaged, whatever their roles."""
+    degrees = sorted({worker["tensor_parallel"] for worker in status["workers"]})
+    speeds = [pair["bytes_per_second"] for pair in status["pairs"]]
+    return Profile(
+        version=1,
+        name=name,
+        source="measured",
+        notes="" if speeds else "It had handed off no KV, so a hand-off is taken to cost no time.",
+        kv_bytes_per_token=status["workers"][0]["kv_bytes_per_token"],
+        link_bytes_per_s=statistics.median(speeds) if speeds else None,
+        workers=[
+            _kind([worker for worker in status["workers"] if worker["tensor_parallel"] == degree])
+            for degree in degrees
+        ],
+    )
+
+
+def _read(path: Path, kind: type[Kind]) -> Kind:
+    return check_saved(parse_document(read_policy(path), path), kind, path)
+
+
+async def _export(url: str) -> Profile:
+    async with HttpServer(url, os.environ.get(KEY_VARIABLE)) as server:
+        status = await server.status()
+    if not (status and status["workers"]):
+        raise SetupError(
+            f"{url} gave no Hotstage workers in its /status. Check that the cluster is running, "
+            f"and set {KEY_VARIABLE} if it needs a key."
+        )
+    return profile_of(status, url)
+
+
+def _kind(workers: list[dict[str, Any]]) -> WorkerKind:
+    costs = {
+        cost.name: statistics.fmean(worker["step_time"][cost.name] for worker in workers)
+        for cost in fields(StepTime)
+    }
+    return WorkerKind(
+        tensor_parallel=workers[0]["tensor_parallel"],
+        kv_tokens=min(worker["kv_blocks_total"] for worker in workers) * BLOCK_TOKENS,
+        step_time=StepTime(**costs),
+    )
