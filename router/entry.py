@@ -116,7 +116,7 @@ class Entry:
         """What is left to compute on this worker, or on the one that has the most of it."""
         request = self.request
         cached = self.cached.get(worker, 0) if worker else max(self.cached.values(), default=0)
-        if request.family not in ("", request.id):
+        if request.follows_a_sibling:
             cached = reusable_blocks(len(request.prompt_ids)) * BLOCK_TOKENS
         computed = max(computed, cached)
         tokens = self.length - computed

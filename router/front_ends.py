@@ -10,12 +10,10 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-import grpc
 import uvicorn
 from fastapi import FastAPI
 
-from hotstage.net import host_and_port, listen
-from hotstage.protos.inference_pb2_grpc import add_InferenceServicer_to_server
+from hotstage.net import listen
 from hotstage.router.batches.files_http import file_routes
 from hotstage.router.batches.http import batch_routes
 from hotstage.router.batches.runner import BatchRunner
@@ -23,13 +21,11 @@ from hotstage.router.connection import Connection
 from hotstage.router.embeddings.batcher import Encode
 from hotstage.router.embeddings.http import embedding_routes
 from hotstage.router.embeddings.service import Embeddings
-from hotstage.router.rpc.server import grpc_server
 from hotstage.router.http import build_app
 from hotstage.router.loop import Router
-from hotstage.router.schemas.base import MAX_BODY_BYTES
+from hotstage.router.rpc.server import grpc_server
 from hotstage.settings import ClusterSettings
 from hotstage.store.open import Store, open_store
-
 
 
 class _GuestServer(uvicorn.Server):

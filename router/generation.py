@@ -15,6 +15,7 @@ class Generation:
         self.id = call.requests[0].id
         self.traffic_class = call.requests[0].route.traffic_class  # Until it is demoted.
         self.prompt_tokens = call.prompt_tokens
+        self.cached_tokens = 0  # Of the prompts.
         self.output_tokens = 0
         self.error: ApiError | None = None
         # A front end may pass an output on in here, and return True, to save waking its reader.
@@ -33,6 +34,8 @@ class Generation:
 
     def deliver(self, output: Output) -> None:
         self.output_tokens += 1
+        if output.token.cached_tokens and not self.call.requests[output.index].follows_a_sibling:
+            self.cached_tokens += output.token.cached_tokens
         if output.finish_reason:
             self._unfinished -= 1
         # Only while the reader waits is nothing ahead of this output.

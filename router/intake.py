@@ -44,6 +44,7 @@ class Intake:
 
     async def prepare(self, body: Body, envelope: Envelope, arrived_at: float) -> Call:
         self.check_model(body.model)
+        body = self._with_the_models_defaults(body)
         tenant = self.classifier.tenant(envelope)
         prompts = await self._in_turn(body, envelope, lambda: self._reader.read(body))
         route = self.classifier.route(envelope, tenant, prompts.longest)
@@ -95,6 +96,11 @@ class Intake:
         if model not in (None, served):
             message = f"model: {model!r:.200} is not served here. Ask for {served!r}."
             raise ApiError(message, status=404, param="model", code="model_not_found")
+
+    def _with_the_models_defaults(self, body: Body) -> Body:
+        defaults = self._settings.checkpoint.sampling_defaults
+        omitted = defaults.keys() - body.model_fields_set
+        return body.model_copy(update={key: defaults[key] for key in omitted}) if omitted else body
 
     async def _in_turn(
         self, body: Schema, envelope: Envelope, work: Callable[[], Result]

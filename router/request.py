@@ -62,3 +62,8 @@ class Request:
     index: int = 0
     first_id: str = ""  # In all but the first, which is admitted for them all.
     family: str = ""  # The id of the first with this prompt, if they are to share its KV.
+
+    @property
+    def follows_a_sibling(self) -> bool:
+        """Whether an earlier choice of its call computes its prompt."""
+        return self.family not in ("", self.id)

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tests.support.interpreter  # noqa: F401
+from hotstage.bench.gpu.shapes import with_layers
 from hotstage.engine.checkpoint import open_checkpoint
 from hotstage.errors import SetupError
-from hotstage.launch import hub
 from hotstage.launch.embedding import find_embedding
-from hotstage.launch.prepare import fetch_weights
-from hotstage.policy.types import EmbeddingModel, Model
+from hotstage.launch.prepare import fetch_model
+from hotstage.policy.types import EmbeddingModel
 from tests.support.models import save_tiny_model
 from tests.support.needs import data_file, lacking
 
@@ -36,17 +36,15 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_draft(tiny):
     """The tiny model without its last layer."""
-    return replace(tiny, architecture=replace(tiny.architecture, layers=2))
+    return with_layers(tiny, 2)
 
 
 @pytest.fixture(scope="session")
 def smollm():
     try:
-        checkpoint = hub.find_model(Model())
-        fetch_weights(checkpoint)
+        return fetch_model(None)
     except SetupError as error:
         lacking(f"the default model: {error}")
-    return checkpoint
 
 
 @pytest.fixture(scope="session")

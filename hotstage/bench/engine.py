@@ -8,14 +8,12 @@ from collections import defaultdict
 
 from hotstage.bench.baseline import Baseline
 from hotstage.bench.limits import Limits
-from hotstage.bench.steps import Shape, time_step
+from hotstage.bench.steps import Shape, cpu_settings, time_step
 from hotstage.bench.table import print_table
 from hotstage.engine.cpu.target import INSTRUCTION_SET
-from hotstage.engine.interface import DTYPE_BYTES, EngineSettings
+from hotstage.engine.interface import DTYPE_BYTES
 from hotstage.engine.load import load_engine
-from hotstage.launch import hub
-from hotstage.launch.prepare import fetch_weights
-from hotstage.policy.types import DEFAULT_MODEL, Model
+from hotstage.launch.prepare import fetch_model
 from hotstage.progress import announce
 
 SHAPES = (Shape.prefill(256), *(Shape.decode(size, context=256) for size in (1, 8, 32)))
@@ -23,19 +21,10 @@ ROUNDS = 5
 
 
 def report(model_id: str | None, threads: int) -> None:
-    checkpoint = hub.find_model(Model(id=model_id or DEFAULT_MODEL))
-    fetch_weights(checkpoint)
+    checkpoint = fetch_model(model_id)
     announce("Loading the contestants")
     model = checkpoint.architecture
-    settings = EngineSettings(
-        backend="cpu",
-        device="cpu",
-        dtype="bfloat16",
-        threads=threads,
-        kv_blocks=max(shape.kv_blocks for shape in SHAPES),
-        max_context=max(shape.length for shape in SHAPES),
-    )
-    ours = load_engine(checkpoint, settings)
+    ours = load_engine(checkpoint, cpu_settings(SHAPES, threads))
     baselines = {dtype: Baseline.load(checkpoint.folder, dtype) for dtype in DTYPE_BYTES}
     limits = Limits(threads)
 

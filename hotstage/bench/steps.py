@@ -2,13 +2,14 @@
 
 import random
 import time
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from hotstage.core.blocks import blocks_for
 from hotstage.core.step import MAX_STEP_TOKENS, Span, Step
 from hotstage.core.step_time import attended_pairs
 from hotstage.engine.architecture import Architecture
-from hotstage.engine.interface import DTYPE_BYTES, Engine
+from hotstage.engine.interface import DTYPE_BYTES, Engine, EngineSettings
 from hotstage.engine.model import parameter_count
 from hotstage.protos.worker_pb2 import Sampling
 
@@ -67,6 +68,18 @@ class Shape(NamedTuple):
         each_pair = 2 * model.layers * model.heads * model.head_dim
         attention = each_pair * attended_pairs(self.context, self.tokens)
         return 2 * self.sequences * (self.tokens * layers + attention + head)
+
+
+def cpu_settings(shapes: Sequence[Shape], threads: int) -> EngineSettings:
+    """With room for any of these."""
+    return EngineSettings(
+        backend="cpu",
+        device="cpu",
+        dtype="bfloat16",
+        threads=threads,
+        kv_blocks=max(shape.kv_blocks for shape in shapes),
+        max_context=max(shape.length for shape in shapes),
+    )
 
 
 def random_prompt(model: Architecture, tokens: int) -> list[int]:

@@ -8,14 +8,51 @@ from hotstage.cli.flags import Model
 
 bench = typer.Typer(help="Measure Hotstage on this machine.", no_args_is_help=True)
 
+Threads = Annotated[int, typer.Option(min=1, help="For every contestant.")]
+
 
 @bench.command("engine")
-def bench_engine(
-    model: Model = None,
-    threads: Annotated[int, typer.Option(min=1, help="For every contestant.")] = 1,
-) -> None:
+def bench_engine(model: Model = None, threads: Threads = 1) -> None:
     """Prefill and decode speed, beside this machine's limits and transformers."""
     from hotstage.bench.engine import report
+
+    report(model, threads)
+
+
+@bench.command("peers")
+def bench_peers(
+    urls: Annotated[list[str], typer.Argument(help="Other servers of the model, on this machine.")],
+    model: Model = None,
+) -> None:
+    """Prefill, decode and a backlog through HTTP, beside other servers."""
+    from hotstage.bench.peers import report
+
+    report(model, urls)
+
+
+@bench.command("shortcuts")
+def bench_shortcuts(
+    model: Model = None,
+    draft: Annotated[str | None, typer.Option(metavar="ID_OR_DIR", help="A draft model.")] = None,
+) -> None:
+    """What the prefix cache and speculation gain."""
+    from hotstage.bench.shortcuts import report
+
+    report(model, draft)
+
+
+@bench.command("int8")
+def bench_int8(model: Model = None, threads: Threads = 1) -> None:
+    """What int8 weights gain in speed, and lose in perplexity."""
+    from hotstage.bench.int8 import report
+
+    report(model, threads)
+
+
+@bench.command("scaling")
+def bench_scaling(model: Model = None, threads: Threads = 1) -> None:
+    """Ten times the usual context, and ten times the usual queue."""
+    from hotstage.bench.scaling import report
 
     report(model, threads)
 

@@ -56,6 +56,12 @@ def prepare(options: Options) -> ClusterSettings:
     )
 
 
+def fetch_model(model_id: str | None) -> Checkpoint:
+    checkpoint = hub.find_model(Model(id=model_id) if model_id else Model())
+    fetch_weights(checkpoint)
+    return checkpoint
+
+
 def fetch_weights(checkpoint: Checkpoint) -> None:
     if not hub.has_weights(checkpoint):
         announce("Downloading the weights")

@@ -58,7 +58,7 @@ def fit_profile(measurements: Path, gpu: str) -> Profile:
         # The power-capped H100 rows are copies of the others, scaled, so are not taken.
         wanted = ("llama2-70b", f"{gpu}-80gb")
         rows = [row for row in csv.DictReader(file) if (row["model"], row["hardware"]) == wanted]
-    by_degree = defaultdict(list)
+    by_degree: defaultdict[int, list[Observation]] = defaultdict(list)
     for row in rows:
         by_degree[int(row["tensor_parallel"])] += _observations(row)
     return Profile(

@@ -1,10 +1,8 @@
 """Serves one line of a batch, and words its result."""
 
 import asyncio
-import logging
 import random
 import secrets
-import traceback
 from dataclasses import replace
 
 import orjson

@@ -86,6 +86,7 @@ class ChoicesReply(Reply):
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self._output_tokens,
             "total_tokens": prompt_tokens + self._output_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
         }
 
     @abstractmethod

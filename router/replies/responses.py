@@ -102,13 +102,18 @@ class ResponsesReply(Reply):
             "output": [item.as_json() for item in self._items],
         }
         usage = {} if self._status == "in_progress" else {"usage": self._usage()}
-        return response | usage | _settings(self._body)
+        sampling = self._generation.call.requests[0].sampling  # With the model's defaults.
+        used = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+        return response | usage | used | _settings(self._body)
 
     def _usage(self) -> Json:
         generation = self._generation
         return {
             "input_tokens": generation.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {
+                "cached_tokens": generation.cached_tokens,
+                "cache_write_tokens": 0,
+            },
             "output_tokens": generation.output_tokens,
             "output_tokens_details": {"reasoning_tokens": self._reader.thinking_tokens},
             "total_tokens": generation.prompt_tokens + generation.output_tokens,
@@ -118,7 +123,7 @@ class ResponsesReply(Reply):
 def _settings(body: ResponsesBody) -> Json:
     """A response repeats what was asked for."""
     repeated = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
-    repeated |= {"reasoning", "temperature", "tools", "top_p"}
+    repeated |= {"reasoning", "tools"}
     text = body.text.model_dump(by_alias=True, exclude_none=True)
     rest = {"text": text, "tool_choice": _tool_choice(body), "store": False}
     return body.model_dump(include=repeated) | rest

@@ -29,7 +29,7 @@ def _usage(usage: Json) -> Usage:
     return Usage(
         prompt_tokens=usage["prompt_tokens"],
         completion_tokens=usage["completion_tokens"],
-        cached_tokens=usage.get("prompt_tokens_details", {}).get("cached_tokens"),
+        cached_tokens=usage["prompt_tokens_details"]["cached_tokens"],
     )
 
 
@@ -37,8 +37,8 @@ def _choice(choice: Json) -> Choice:
     message = choice.get("message") or choice.get("delta") or {}
     return Choice(
         index=choice["index"],
-        text=choice.get("text") or message.get("content"),
-        reasoning=message.get("reasoning"),
+        text=choice.get("text") or message.get("content") or "",
+        reasoning=message.get("reasoning") or "",
         tool_calls=[_tool_call(*call) for call in enumerate(message.get("tool_calls", ()))],
         logprobs=_logprobs(choice["logprobs"]) if choice.get("logprobs") else (),
         finish_reason=choice["finish_reason"],
@@ -46,14 +46,16 @@ def _choice(choice: Json) -> Choice:
 
 
 def _tool_call(position: int, call: Json) -> ToolCall:
-    return ToolCall(index=call.get("index", position), id=call.get("id"), **call["function"])
+    return ToolCall(index=call.get("index", position), id=call.get("id", ""), **call["function"])
 
 
 def _logprobs(logprobs: Json) -> list[TokenLogprob]:
     """A chat has an object for each token, and a text completion a list for each field."""
     if "content" in logprobs:
         return [
-            _token(e["token"], e["logprob"], [(t["token"], t["logprob"]) for t in e["top_logprobs"]])
+            _token(
+                e["token"], e["logprob"], [(t["token"], t["logprob"]) for t in e["top_logprobs"]]
+            )
             for e in logprobs["content"]
         ]
     columns = (logprobs[name] for name in ("tokens", "token_logprobs", "top_logprobs"))

@@ -33,7 +33,7 @@ def test_every_phase_passes_without_the_server_stack(tmp_path):
 
     report = json.loads(out.read_text())
     assert report["gpu"] is None
-    assert list(report["phases"]) == ["kernels", "model", "engine", "serving", "tcp", "ranks"]
+    assert " ".join(report["phases"]) == "kernels model engine serving shortcuts tcp ranks"
     figures = {f["name"]: f["value"] for p in report["phases"].values() for f in p["figures"]}
     assert figures["hand-off by shm, GB/s"] > 0
     assert figures["hand-off by tcp, GB/s"] > 0

@@ -38,7 +38,8 @@ def cluster_of(
 
 
 def serve(cluster, requests):
-    callers = [cluster.submit(route="crowd", **request) for request in requests]
+    route = cluster.policy.all_routes()[0].name
+    callers = [cluster.submit(route=route, **request) for request in requests]
     cluster.run_until_idle()
     cluster.assert_no_leaks()
     return [bits_of(caller) for caller in callers]

@@ -1,26 +1,26 @@
-"""The command line of `make gpu-check`."""
+"""The command line of `make gpu-check`. It imports little, so as to run on a bare GPU machine."""
 
+import argparse
 import asyncio
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
 
 import torch
-import typer
 
 from hotstage.bench.gpu.scale import ON_GPU, REHEARSAL
 from hotstage.bench.gpu.shapes import CONFIGS
 
 
-def main(
-    out: Annotated[Path, typer.Option(help="For the results.")] = Path("gpu-check.json"),
-    only: Annotated[list[str] | None, typer.Option(help="A phase; may be repeated.")] = None,
-    model: Annotated[str | None, typer.Option(help="The shape to time: 1b or 8b.")] = None,
-    rehearse: Annotated[bool, typer.Option("--rehearse", help="On the CPU, in small.")] = False,
-) -> None:
-    """Check the GPU path, and then measure it."""
-    if rehearse:
+def main() -> None:
+    parser = argparse.ArgumentParser("gpu-check", description="Check and measure the GPU path.")
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="for the results")
+    parser.add_argument("--only", action="append", metavar="PHASE", help="may be repeated")
+    parser.add_argument("--model", choices=CONFIGS, help="the shape to time")
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, in small")
+    flags = parser.parse_args()
+
+    if flags.rehearse:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
         print("This is a rehearsal on the CPU. No figure says anything about a GPU.")
     elif torch.cuda.device_count() == 0:
@@ -30,17 +30,15 @@ def main(
         )
     from hotstage.bench.gpu.check import PHASES, run_check
 
-    scale = REHEARSAL if rehearse else ON_GPU
-    scale, names = replace(scale, model=model or scale.model), only or list(PHASES)
-    if scale.model not in CONFIGS:
-        raise typer.BadParameter(f"Give one of {', '.join(CONFIGS)}.", param_hint="--model")
+    scale = REHEARSAL if flags.rehearse else ON_GPU
+    scale, names = replace(scale, model=flags.model or scale.model), flags.only or list(PHASES)
     if set(names) - set(PHASES):
-        raise typer.BadParameter(f"Give one of {', '.join(PHASES)}.", param_hint="--only")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    has_passed = asyncio.run(run_check(scale, names, out))
-    print(f"{'Passed' if has_passed else 'FAILED'}. The results are in {out}.")
-    raise typer.Exit(0 if has_passed else 1)
+        parser.error(f"--only takes one of {', '.join(PHASES)}")
+    flags.out.parent.mkdir(parents=True, exist_ok=True)
+    has_passed = asyncio.run(run_check(scale, names, flags.out))
+    print(f"{'Passed' if has_passed else 'FAILED'}. The results are in {flags.out}.")
+    raise SystemExit(0 if has_passed else 1)
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    main()

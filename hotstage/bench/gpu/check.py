@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from hotstage.bench.gpu import correctness, serving, speed
+from hotstage.bench.gpu import correctness, serving, shortcuts, speed
 from hotstage.bench.gpu.findings import Check, Figures
 from hotstage.bench.gpu.processes import in_child
 from hotstage.bench.gpu.scale import Scale
@@ -31,6 +31,7 @@ PHASES = {
     "model": Phase(correctness.check_model, 120),
     "engine": Phase(speed.time_engine, 180),
     "serving": Phase(serving.serve_on_the_best_transport, 150),
+    "shortcuts": Phase(shortcuts.check_shortcuts, 120),
     "tcp": Phase(serving.serve_over_tcp, 75),
     "ranks": Phase(speed.time_ranks, 90, gpus=speed.RANKS),
 }

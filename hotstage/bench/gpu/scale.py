@@ -1,8 +1,8 @@
 """How large the check's work is: on a GPU, or in a rehearsal without one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from hotstage.bench.steps import Shape
+from hotstage.bench.steps import Shape, cpu_settings
 from hotstage.engine.interface import BackendName, EngineSettings
 
 
@@ -23,15 +23,7 @@ class Scale:
     traffic_s: float  # For each placement.
 
     def settings(self, shapes: list[Shape]) -> EngineSettings:
-        """With room for any of these."""
-        return EngineSettings(
-            backend=self.backend,
-            device=self.device,
-            dtype="bfloat16",
-            threads=1,
-            kv_blocks=max(shape.kv_blocks for shape in shapes),
-            max_context=max(shape.length for shape in shapes),
-        )
+        return replace(cpu_settings(shapes, threads=1), backend=self.backend, device=self.device)
 
 
 ON_GPU = Scale(

@@ -1,5 +1,6 @@
 """Models with a real one's shape and random weights, which need no download."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from hotstage.engine.architecture import read_architecture
@@ -40,3 +41,7 @@ def random_model(name: str) -> Checkpoint:
     return Checkpoint(
         name=name, folder=Path(), architecture=architecture, eos_ids=(), weight_files=()
     )
+
+
+def with_layers(model: Checkpoint, layers: int) -> Checkpoint:
+    return replace(model, architecture=replace(model.architecture, layers=layers))

@@ -33,7 +33,7 @@ async def time_engine(scale: Scale) -> Figures:
     for context in scale.long_contexts:
         shapes += [Shape.decode(1, context), Shape.prefill(context)]
 
-    ours = await in_child(_time_steps, model, scale.settings(shapes), shapes)
+    ours = await in_child(time_steps, model, scale.settings(shapes), shapes)
     for shape, seconds in ours.items():
         yield Figure(f"{shape}, ms", seconds * 1000)
         yield Figure(f"{shape}, tokens/s", shape.rows / seconds)
@@ -46,7 +46,7 @@ async def time_engine(scale: Scale) -> Figures:
         yield Figure(f"{shape}, share of {name}", share, target if shape in with_targets else None)
 
     cublas = replace(scale.settings(with_targets), products="cublas")
-    for shape, seconds in (await in_child(_time_steps, model, cublas, with_targets)).items():
+    for shape, seconds in (await in_child(time_steps, model, cublas, with_targets)).items():
         yield Figure(f"{shape}, time over cuBLAS's", ours[shape] / seconds, at_most=OVER_CUBLAS)
 
     decodes = [with_targets[1], with_targets[-1]]
@@ -61,15 +61,15 @@ async def time_ranks(scale: Scale) -> Figures:
     shapes = [Shape.prefill(scale.prompt_tokens), Shape.decode(1, scale.context)]
     settings = scale.settings(shapes)
     share = replace(model, architecture=model.architecture.share(RANKS))
-    alone = await in_child(_time_steps, share, settings, shapes)
+    alone = await in_child(time_steps, share, settings, shapes)
     with followers(model, replace(settings, ranks=RANKS)) as shared:
-        together = await in_child(_time_steps, model, shared, shapes)
+        together = await in_child(time_steps, model, shared, shapes)
     for shape, seconds in together.items():
         yield Figure(f"{shape} on {RANKS} ranks, ms", seconds * 1000)
         yield Figure(f"{shape} on {RANKS} ranks, share communicating", 1 - alone[shape] / seconds)
 
 
-def _time_steps(model: Checkpoint, settings: EngineSettings, shapes: list[Shape]) -> Times:
+def time_steps(model: Checkpoint, settings: EngineSettings, shapes: list[Shape]) -> Times:
     engine = load_engine(model, settings)
     return {
         shape: min(time_step(engine, model.architecture, shape) for _ in range(3))

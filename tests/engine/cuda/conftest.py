@@ -30,5 +30,3 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     torch.manual_seed(0)
-    with np.errstate(all="ignore"):  # Rows of padding hold anything.
-        yield

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
+from hotstage.bench.gpu.shapes import with_layers
 from hotstage.core.step import Span, Step
 from hotstage.engine.batch import flatten
 from hotstage.engine.cuda import inputs, tasks
@@ -25,6 +26,14 @@ CUDA = {"backend": "cuda", "kv_blocks": 32}
 @pytest.fixture(scope="module")
 def oracle(tiny):
     return LlamaForCausalLM.from_pretrained(tiny.folder, dtype=torch.float32)
+
+
+@pytest.fixture
+def brief(tiny, monkeypatch):
+    """A model for the slow interpreter, with which even a short context has several segments."""
+    for module in (tasks, attention):
+        monkeypatch.setattr(module, "SEGMENT_TOKENS", 64)
+    return with_layers(tiny, 2)
 
 
 def prompt_of(tokens, seed=0):
@@ -48,30 +57,38 @@ def test_greedy_generation_equals_transformers(tiny, oracle, products):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_crowd_split_and_chunked_gets_the_bits_that_each_gets_alone(tiny, dtype, monkeypatch):
-    for module in (tasks, attention):  # So that short contexts have several segments too.
-        monkeypatch.setattr(module, "SEGMENT_TOKENS", 64)
+def test_a_crowd_split_and_chunked_gets_the_bits_that_each_gets_alone(brief, dtype):
     rng = random.Random(1)
     requests = [
         {"prompt_ids": prompt_of(length, length), "max_tokens": 3, "sampling": random_sampling(rng)}
-        for length in (135, 63, 5)
+        for length in (70, 5)
     ]
-    crowded = serve(cluster_of(tiny, "split", 67, dtype=dtype, **CUDA), requests)
-    assert crowded == serve_alone(tiny, requests, dtype=dtype, **CUDA)
+    crowded = serve(cluster_of(brief, "split", 37, dtype=dtype, **CUDA), requests)
+    assert crowded == serve_alone(brief, requests, dtype=dtype, **CUDA)
 
 
-def test_a_token_gets_the_same_bits_in_a_prompt_as_in_a_decode(tiny):
+def test_a_token_gets_the_same_bits_in_a_prompt_as_in_a_decode(brief):
     """As it must, for a request that is preempted and computed again."""
-    backend, _ = load_backends(tiny, engine_settings(dtype="float32", **CUDA))
+    backend, _ = load_backends(brief, engine_settings(dtype="float32", **CUDA))
     prompt, blocks = prompt_of(tasks.SEGMENT_TOKENS + 9), list(range(32))
 
     def logits_after(start):
         span = Span(start=start, token_ids=prompt[start:], blocks=blocks, sampling=Sampling())
         backend.begin(flatten([span], []))
-        backend.run(range(len(describe(tiny.architecture))))
+        backend.run(range(len(describe(brief.architecture))))
         return backend.logits()
 
     assert np.array_equal(logits_after(0), logits_after(len(prompt) - 1))
+
+
+def test_a_cache_hit_and_a_draft_models_guesses_change_no_bit(tiny):
+    model, sampling = with_layers(tiny, 1), Sampling(temperature=1, top_p=1, logprobs=1)
+    requests = [{"prompt_ids": prompt_of(18), "max_tokens": 6, "sampling": sampling}]
+    cluster = cluster_of(model, "colocated", 32, speculation="draft", draft=model, **CUDA)
+    serve(cluster, [requests[0] | {"max_tokens": 1}])
+    assert serve(cluster, requests) == serve_alone(model, requests, **CUDA)
+    assert cluster.callers["request-1"].tokens[0].cached_tokens == 16
+    assert cluster.decode[0].core.scheduler.load().right_guesses > 1
 
 
 def test_penalties_and_a_scored_prompt_come_out_as_on_the_cpu(tiny, monkeypatch):

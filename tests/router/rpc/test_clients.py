@@ -66,10 +66,18 @@ async def test_a_javascript_client_generated_from_the_proto(secured, tmp_path):
         shutil.copy(file, tmp_path)
     plugin = {"local": "node_modules/.bin/protoc-gen-es", "out": ".", "opt": "target=js"}
     template = json.dumps({"version": "v2", "plugins": [plugin]})
-    generated = await run(program("buf"), "generate", "--template", template, PROTO.name, cwd=tmp_path)
+    generated = await run(
+        program("buf"), "generate", "--template", template, PROTO.name, cwd=tmp_path
+    )
     assert generated.returncode == 0, generated.stderr
 
     environment = os.environ | {"NODE_EXTRA_CA_CERTS": str(authority)}
-    called = await run(program("node"), "client.mjs", f"https://{address}", KEY, cwd=tmp_path, env=environment)
+    called = await run(
+        program("node"), "client.mjs", f"https://{address}", KEY, cwd=tmp_path, env=environment
+    )
     assert called.returncode == 0, called.stderr
-    assert json.loads(called.stdout) == {"streamed": answer, "whole": answer, "withoutKey": "Unauthenticated"}
+    assert json.loads(called.stdout) == {
+        "streamed": answer,
+        "whole": answer,
+        "withoutKey": "Unauthenticated",
+    }

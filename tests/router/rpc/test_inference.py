@@ -1,6 +1,5 @@
 """Each gRPC call against its HTTP twin."""
 
-import asyncio
 import json
 import math
 
@@ -31,7 +30,9 @@ CHOICE["additionalProperties"] = False
 async def generate(cluster, **fields):
     """The unary response, once the stream has been seen to add up to it."""
     whole = await cluster.grpc.Generate(GenerateRequest(**fields))
-    *pieces, last = [piece async for piece in cluster.grpc.GenerateStream(GenerateRequest(**fields))]
+    *pieces, last = [
+        piece async for piece in cluster.grpc.GenerateStream(GenerateRequest(**fields))
+    ]
     last.usage.cached_tokens = whole.usage.cached_tokens
     assert last == GenerateResponse(usage=whole.usage)
     for choice in whole.choices:
@@ -103,7 +104,10 @@ async def test_tokens_are_those_of_http_and_come_back_as_the_text(cluster):
         assert (response.tokens, response.max_model_len) == (http["tokens"], 512)
     text = await cluster.grpc.Detokenize(DetokenizeRequest(tokens=response.tokens[1:]))
     assert text.prompt == "Hi 😸"
-    assert await cluster.grpc.Detokenize(DetokenizeRequest(tokens=[999])).code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert (
+        await cluster.grpc.Detokenize(DetokenizeRequest(tokens=[999])).code()
+        == grpc.StatusCode.INVALID_ARGUMENT
+    )
 
 
 async def test_bad_input_gets_a_status_that_names_the_field(cluster):
@@ -139,7 +143,9 @@ async def test_too_long_a_request_is_refused(cluster):
 async def test_a_deadline_is_the_completion_target_and_metadata_sets_the_class(cluster):
     cluster.engines["prefill"].gate.clear()
     metadata = [("x-traffic-class", "batch"), ("trace-bin", b"\xff")]
-    call = cluster.grpc.Generate(GenerateRequest(prompt="Hi", **SETTINGS), timeout=90, metadata=metadata)
+    call = cluster.grpc.Generate(
+        GenerateRequest(prompt="Hi", **SETTINGS), timeout=90, metadata=metadata
+    )
     sequences = cluster.workers["prefill"].core.scheduler.sequences
     await until(lambda: sequences)
     (sequence,) = sequences.values()

@@ -1,0 +1,96 @@
+"""`hotstage bench scaling`: ten times the usual context, and ten times the usual queue."""
+
+import time
+import tracemalloc
+from dataclasses import replace
+
+from hotstage.bench.steps import Shape, cpu_settings, time_step
+from hotstage.bench.table import print_table
+from hotstage.core.step import Step
+from hotstage.core.step_time import StepCosts
+from hotstage.engine.architecture import Architecture
+from hotstage.engine.interface import Engine
+from hotstage.engine.load import load_engine
+from hotstage.launch.prepare import fetch_model
+from hotstage.load.calls import Call
+from hotstage.policy.types import BATCH, Policy, built_in_classes
+from hotstage.progress import announce
+from hotstage.sim.cluster import SimCluster
+from hotstage.sim.scripted import HollowEngine
+from hotstage.sim.traffic import submit
+from hotstage.worker.calibration import calibrate
+
+CONTEXTS, QUEUES = (800, 8000), (1000, 10_000)
+STEPS = 500
+
+
+def report(model_id: str | None, threads: int) -> None:
+    checkpoint = fetch_model(model_id)
+    settings = cpu_settings([Shape.decode(8, max(CONTEXTS))], threads)
+    engine = load_engine(checkpoint, settings)
+
+    def time_once(step: Step) -> float:
+        began_at = time.perf_counter()
+        engine.submit(step, lambda layers: None).result()
+        return time.perf_counter() - began_at
+
+    costs = calibrate(time_once, settings.kv_blocks, settings.max_context).costs
+    rows = _context_rows(engine, checkpoint.architecture)
+    print_table("A longer context", ["work", "ms", "time", "arithmetic", "bytes"], rows)
+    rows = [_queue_row(route, size, costs) for route in ("interactive", BATCH) for size in QUEUES]
+    columns = ["class", "waiting", "KB each", "µs to take one", "µs a step", "of the step"]
+    print_table("A longer queue: the router's and the worker's scheduling", columns, rows)
+
+
+def _context_rows(engine: Engine, model: Architecture) -> list[list[str]]:
+    rows = []
+    for usual, long in (map(Shape.prefill, CONTEXTS), (Shape.decode(1, c) for c in CONTEXTS)):
+        announce(f"Timing a {long}")
+        usual_s, long_s = (time_step(engine, model, shape) for shape in (usual, long))
+        growths = (
+            long_s / usual_s,
+            long.least_flops(model) / usual.least_flops(model),
+            long.least_bytes(model) / usual.least_bytes(model),
+        )
+        rows.append([str(usual), f"{usual_s * 1000:.0f}"])
+        rows.append([str(long), f"{long_s * 1000:.0f}", *(f"{times:.1f}x" for times in growths)])
+    return rows
+
+
+def _queue_row(route: str, size: int, costs: StepCosts) -> list[str]:
+    """The real cores do the scheduling. The steps take this engine's time, on a simulated clock."""
+    announce(f"Queueing {size} {route} requests")
+    tracemalloc.start()
+    cluster = _queue(route, size, costs)
+    size_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    began_at = time.process_time()
+    cluster = _queue(route, size, costs)
+    queued_at, worker = time.process_time(), cluster.decode[0]
+    steps_before, busy_before_s = len(worker.steps), worker.busy_s
+    cluster.run_until(lambda: len(worker.steps) >= steps_before + STEPS)
+    scheduling_s = time.process_time() - queued_at
+    return [
+        route,
+        str(size),
+        f"{size_bytes / size / 1000:.1f}",
+        f"{(queued_at - began_at) / size * 1e6:.0f}",
+        f"{scheduling_s / STEPS * 1e6:.0f}",
+        f"{scheduling_s / (worker.busy_s - busy_before_s):.1%}",
+    ]
+
+
+def _queue(route: str, size: int, costs: StepCosts) -> SimCluster:
+    classes = built_in_classes()
+    classes[route] = replace(classes[route], max_requests=2 * size)
+    cluster = SimCluster(
+        prefill=0,
+        policy=Policy(classes=classes),
+        hardware=costs,
+        make_engine=lambda role: HollowEngine(kv_blocks=4096),
+    )
+    for _ in range(size):
+        submit(cluster, Call(at_s=0, prompt_tokens=200, output_tokens=64, route=route), 8192)
+    cluster.run_for(0.01)
+    return cluster

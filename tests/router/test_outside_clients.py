@@ -1,0 +1,52 @@
+"""Programs that know nothing of Hotstage."""
+
+import asyncio
+import sys
+from typing import Literal
+
+import pydantic
+import pytest
+from langchain_core.exceptions import ContextOverflowError
+from langchain_openai import ChatOpenAI
+
+from tests.support.local import local_cluster
+
+
+class Verdict(pydantic.BaseModel):
+    """Says whether it is so."""
+
+    answer: Literal["yes", "no"]
+
+
+@pytest.mark.parametrize("use_responses_api", [False, True])
+async def test_langchain_chats_streams_parses_and_calls_tools(cluster, use_responses_api):
+    model = ChatOpenAI(
+        base_url=f"{cluster.url}/v1",
+        api_key="none",
+        model="tiny",
+        temperature=0,
+        use_responses_api=use_responses_api,
+    )
+    brief = model.bind(max_tokens=8)
+    whole = await brief.ainvoke("Hello")
+    assert "".join([chunk.text async for chunk in brief.astream("Hello")]) == whole.text
+    assert whole.usage_metadata["output_tokens"] == 8
+
+    assert isinstance(await model.with_structured_output(Verdict).ainvoke("Well?"), Verdict)
+    called = await model.bind_tools([Verdict], tool_choice="Verdict", strict=True).ainvoke("Well?")
+    assert Verdict(**called.tool_calls[0]["args"])
+    with pytest.raises(ContextOverflowError):
+        await model.ainvoke("long " * 200)
+
+
+async def test_schemathesis_finds_no_server_error(tiny, tmp_path):
+    async with local_cluster(tiny, prefill=0, placement="colocated", kv_blocks=512) as cluster:
+        fuzzer = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "schemathesis.cli", "run", f"{cluster.url}/openapi.json"),
+            *("--checks=not_a_server_error", "--phases=fuzzing", "--max-examples=15", "--seed=1"),
+            stdout=asyncio.subprocess.PIPE,
+            cwd=tmp_path,
+        )
+        output = (await fuzzer.communicate())[0].decode()
+    assert fuzzer.returncode == 0, output
+    assert "generated" in output
