@@ -75,11 +75,12 @@ class PromptReader:
 
     def too_long(self, field: str, prompt_tokens: int, cure: str) -> ApiError:
         at_least = "at least " if prompt_tokens >= self._far_too_long else ""
+        code = "context_length_exceeded"  # LangChain looks for it in the message.
         return ApiError(
             f"{field}: this model's maximum context length is {self._context} tokens, and the "
-            f"prompt has {at_least}{prompt_tokens}. {cure}",
+            f"prompt has {at_least}{prompt_tokens} ({code}). {cure}",
             param=field,
-            code="context_length_exceeded",
+            code=code,
         )
 
     def _encode(self, prompt: str | list[int]) -> list[int]:

@@ -1,6 +1,7 @@
 """Guesses at a sequence's next tokens, and how likely they are to be right."""
 
 from collections.abc import Iterator
+from itertools import cycle, islice
 
 MAX_DEPTH = 8
 
@@ -46,7 +47,9 @@ class Lookup:
         """Each with the chance that it is right, if those before it were."""
         self._catch_up()
         if self._match:
-            for depth, token_id in enumerate(self._token_ids[self._at : self._at + MAX_DEPTH + 1]):
+            # If what followed reaches the end, the text is going round in a loop.
+            followed = cycle(self._token_ids[self._at : self._at + MAX_DEPTH + 1])
+            for depth, token_id in enumerate(islice(followed, MAX_DEPTH + 1)):
                 yield token_id, self._chance(self._match + depth).value
 
     def _catch_up(self) -> None:

@@ -28,7 +28,8 @@ class Checkpoint:
     architecture: Architecture
     eos_ids: tuple[int, ...]
     weight_files: tuple[str, ...]
-    sampling_defaults: dict[str, float] = field(default_factory=dict)  # For what a caller omits.
+    # For what a caller omits.
+    sampling_defaults: dict[str, float] = field(default_factory=dict, hash=False)
     fp8_block: tuple[int, int] = FP8_BLOCK  # The part of a matrix that shares a scale.
 
     def version(self) -> str:

@@ -57,7 +57,8 @@ class RedisBackend:
                 socket_timeout=TIMEOUT_S,
                 socket_connect_timeout=TIMEOUT_S,
             )
-            pool.make_connection()  # It connects to nothing, but checks the URL's options.
+            # It connects to nothing, but checks the URL's options.
+            pool.make_connection()  # type: ignore[no-untyped-call]
         except (TypeError, ValueError, RedisError) as error:
             message = f"The URL of the store at {self._place} has a bad option ({error})."
             raise StoreError(f"{message} Correct `store` in the policy.") from None

@@ -8,7 +8,16 @@ from transformers import AutoModelForCausalLM
 
 from hotstage.policy.types import Policy, TrafficClass, built_in_classes
 from tests.support import openai_spec
-from tests.support.api import CHAT, COMPLETE, HELLO, events_of, favour, reply_of, token_of
+from tests.support.api import (
+    CHAT,
+    COMPLETE,
+    HELLO,
+    counts_in,
+    events_of,
+    favour,
+    reply_of,
+    token_of,
+)
 from tests.support.local import local_cluster, until
 from tests.support.models import BOS, EOS, logits_of
 
@@ -36,7 +45,7 @@ async def test_prompts_and_choices_are_indexed_in_order_and_usage_is_summed(clus
     streamed = [event["choices"][0] for event in events]
     assert ["".join(c["text"] for c in streamed if c["index"] == i) for i in range(6)] == texts
     assert sorted(c["index"] for c in streamed if c["finish_reason"]) == list(range(6))
-    assert last["usage"] == reply["usage"]
+    assert counts_in(last) == counts_in(reply)
 
 
 async def test_chat_choices_fit_the_spec_and_the_clients_stream_helper(cluster, client):

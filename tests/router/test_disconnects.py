@@ -3,12 +3,13 @@
 import asyncio
 import json
 import socket
+from dataclasses import replace
 
 import grpc
 import pytest
 
 from hotstage.core.sequence import Stage
-from hotstage.policy.types import Batching
+from hotstage.policy.types import Batching, Workers
 from hotstage.protos.inference_pb2 import GenerateRequest
 from tests.support.local import local_cluster, until
 from tests.support.scenarios import lanes
@@ -68,7 +69,8 @@ async def test_leaving_stops_the_work_and_frees_both_pools(
 @pytest.mark.parametrize("front_end", ["stream", "whole", "grpc"])
 async def test_a_queued_request_is_never_started_once_its_caller_has_left(tiny, front_end):
     async with local_cluster(tiny, kv_blocks=32) as cluster:  # Room for one at a time.
-        cluster.router.apply_policy(lanes(Batching(max_batch_tokens=256)))
+        policy = lanes(Batching(max_batch_tokens=256))
+        cluster.router.apply_policy(replace(policy, workers=Workers(prefix_cache="none")))
         cluster.engines["prefill"].gate.clear()
         ahead = asyncio.create_task(call(cluster, "whole"))
         await until(lambda: stages(cluster, "prefill"))

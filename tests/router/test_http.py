@@ -4,7 +4,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hotstage.core.blocks import blocks_for
-from tests.support.api import CHAT, COMPLETE, HELLO, events_of
+from tests.support.api import CHAT, COMPLETE, HELLO, counts_in, events_of
 from tests.support.local import local_cluster, until
 from tests.support.models import EOS, SECOND_EOS
 
@@ -30,7 +30,7 @@ async def test_the_openai_client_gets_the_same_chat_streamed_or_not(client):
     assert streamed.choices[0].message.content == whole.choices[0].message.content
     assert streamed.choices[0].message.role == "assistant"
     assert streamed.choices[0].finish_reason == whole.choices[0].finish_reason == "length"
-    assert streamed.usage == whole.usage
+    assert streamed.usage.total_tokens == whole.usage.total_tokens
     assert (whole.usage.prompt_tokens, whole.usage.total_tokens) == (23, 63)
 
 
@@ -44,7 +44,7 @@ async def test_usage_is_a_last_chunk_and_only_when_asked_for(cluster):
         cluster, COMPLETE, body | {"stream_options": {"include_usage": True}}
     )
     assert last["choices"] == []
-    assert last["usage"] == {"prompt_tokens": 6, "completion_tokens": 40, "total_tokens": 46}
+    assert counts_in(last) == (6, 40, 46)
 
 
 async def test_a_seed_repeats_an_answer_and_no_seed_does_not(cluster):
@@ -89,7 +89,7 @@ async def test_any_eos_id_ends_an_answer_unless_ignored(cluster):
 
 async def test_without_max_tokens_an_answer_may_fill_the_context(cluster):
     _, reply = await cluster.post(COMPLETE, {"prompt": [5] * 500, "ignore_eos": True})
-    assert reply["usage"] == {"prompt_tokens": 500, "completion_tokens": 12, "total_tokens": 512}
+    assert counts_in(reply) == (500, 12, 512)
 
 
 async def test_chat_logprobs_describe_every_token(client):

@@ -4,6 +4,7 @@ import asyncio
 import io
 import threading
 
+import aiohttp
 import pytest
 
 from hotstage.router import connection, sse
@@ -48,7 +49,7 @@ async def test_json_that_is_too_deep_or_too_wide_is_not_built(cluster, value, st
 @pytest.mark.parametrize(
     ("slow_step", "body"),
     [
-        ("hotstage.router.prompts.PromptReader._check", {"messages": HELLO, "user": "x"}),
+        ("hotstage.router.prompts.PromptReader._check", {"messages": HELLO}),
         ("hotstage.router.chat.grammar.answer_rule", following({"type": "null"})),
     ],
     ids=["tokenizing", "compiling a grammar"],
@@ -84,9 +85,9 @@ async def test_a_reader_that_stops_for_good_is_cut_off(cluster, monkeypatch):
     monkeypatch.setattr(connection, "PATIENCE_S", 0.5)
     body = {"messages": HELLO, "n": 32, "ignore_eos": True, "stream": True}
     async with cluster.http.post(CHAT, json=body | {"logprobs": True, "top_logprobs": 20}) as reply:
-        await until(lambda: not cluster.router.core.entries)
-        assert cluster.router.metrics.render().count(b'outcome="cancelled"') > 0
-        reply.close()
+        await until(lambda: not cluster.router._generations)
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await reply.read()
 
 
 async def test_a_stream_that_waits_gets_comments_to_keep_it_alive(cluster, monkeypatch):

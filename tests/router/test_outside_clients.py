@@ -9,13 +9,23 @@ import pytest
 from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI
 
+from hotstage.engine.checkpoint import open_checkpoint
 from tests.support.local import local_cluster
+from tests.support.models import save_tiny_model
 
 
 class Verdict(pydantic.BaseModel):
     """Says whether it is so."""
 
     answer: Literal["yes", "no"]
+
+
+@pytest.fixture
+async def cluster(tmp_path):
+    """With a context that has room for a tool's description, a token to each byte."""
+    save_tiny_model(tmp_path, max_position_embeddings=1024)
+    async with local_cluster(open_checkpoint(tmp_path, "tiny")) as cluster:
+        yield cluster
 
 
 @pytest.mark.parametrize("use_responses_api", [False, True])
@@ -36,7 +46,7 @@ async def test_langchain_chats_streams_parses_and_calls_tools(cluster, use_respo
     called = await model.bind_tools([Verdict], tool_choice="Verdict", strict=True).ainvoke("Well?")
     assert Verdict(**called.tool_calls[0]["args"])
     with pytest.raises(ContextOverflowError):
-        await model.ainvoke("long " * 200)
+        await model.ainvoke("long " * 300)
 
 
 async def test_schemathesis_finds_no_server_error(tiny, tmp_path):

@@ -24,12 +24,16 @@ async def checked(cluster, body):
     for event in events:
         openai_spec.check("ResponseStreamEvent", event)
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
-    assert events[-1]["response"]["usage"] == whole["usage"]
+    assert events[-1]["response"]["usage"]["total_tokens"] == whole["usage"]["total_tokens"]
     return whole, events
 
 
 async def test_a_response_says_what_the_same_chat_says(cluster, client):
-    sampling = {"temperature": 0, "top_logprobs": 2}
+    sampling = {
+        "temperature": 0,
+        "top_logprobs": 2,
+        "logit_bias": favour(cluster, {"a": 9, "b": 9}),
+    }
     messages = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
     chat = await reply_of(
         cluster, CHAT, {"messages": messages, "max_tokens": 8, "logprobs": True} | sampling

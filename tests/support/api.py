@@ -29,6 +29,10 @@ async def events_of(cluster, path, body):
     return [json.loads(event.partition(b"data: ")[2]) for event in events]
 
 
+def counts_in(reply):
+    return tuple(reply["usage"][f"{part}_tokens"] for part in ("prompt", "completion", "total"))
+
+
 def token_of(cluster, text):
     (token_id,) = cluster.router.intake.text.encode_prompt(text, add_special_tokens=False)
     return token_id

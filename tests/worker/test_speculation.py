@@ -91,4 +91,5 @@ def test_lookup_follows_the_longest_and_then_the_latest_match():
 
     assert guessed([1, 2, 3, 4, 5, 9, 2, 3, 6, 7, 1, 2, 3]) == [4, 5]
     assert guessed([2, 3, 4, 5, 2, 3, 6, 7, 2, 3]) == [6, 7]
+    assert guessed([1, 7, 7, 7]) == [7, 7]
     assert guessed([1, 2, 3, 4, 3]) == []
