@@ -51,7 +51,7 @@ Serving {" and ".join(settings.served_names)} (ready in {seconds:.0f} s)
   gRPC     {host_and_port(settings.host, settings.grpc_port)}
   Access   {callers}, {"over" if settings.tls else "without"} TLS
   Workers  {workers}, {settings.placement}
-  Engine   {engine.backend} back end on {engine.device}, {engine.dtype}
+  Engine   {engine.backend} back end on {engine.device}, {engine.number_format}
   Context  {settings.max_context} tokens; KV for {engine.kv_blocks * BLOCK_TOKENS} on each worker
 
 Try one of these in another terminal. Ctrl-C stops the cluster.

@@ -79,7 +79,7 @@ async def test_thinking_and_a_call_are_items_that_can_be_sent_back(tagged):
         items = [question, thought, call, result]
         after = await sdk(cluster).responses.create(model="tiny", input=items, max_output_tokens=1)
         turn = f'{thought.content[0].text}<tool_call>\n{{"name": "look", "arguments": {{}}}}\n'
-        prompt = f"user: Hi</s>assistant: {turn}</tool_call></s>tool: A cat</s>assistant:<think>\n"
+        prompt = f"user: Hi</s>assistant: {turn}</tool_call></s>tool: A cat</s>assistant:<think>"
         expected = await reply_of(cluster, "/tokenize", {"prompt": prompt})
         assert after.usage.input_tokens == expected["count"] - 1  # This template writes no BOS.
 
