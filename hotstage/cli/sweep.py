@@ -17,7 +17,7 @@ REGRESSION = 3  # The exit status. An error is 1, and a bad flag 2.
 def sweep(
     url: Annotated[
         list[str],
-        typer.Option(help="An OpenAI-compatible server. Repeat it to compare several."),
+        typer.Option(help="An OpenAI-compatible server, or grpc://HOST:PORT. Repeat to compare."),
     ] = ["http://127.0.0.1:8000"],  # noqa: B006
     config: Config = None,
     route: Annotated[str, typer.Option(help="Whose targets apply.")] = "interactive",

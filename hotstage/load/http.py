@@ -93,11 +93,12 @@ class HttpServer:
             raise UnreachableError(str(error) or type(error).__name__) from None
 
 
-def checked_url(typed: str) -> str:
+def checked_url(typed: str, more_schemes: Collection[str] = ()) -> str:
     url = typed if "://" in typed else f"http://{typed}"
     try:
         parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        has_scheme = parts.scheme in ("http", "https", *more_schemes)
+        is_valid = has_scheme and parts.hostname and parts.port != 0
     except ValueError:
         is_valid = False
     if "@" in url:  # It would be written to the report.

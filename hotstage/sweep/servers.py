@@ -1,17 +1,19 @@
 """Gets to know a server before it is measured."""
 
 import asyncio
-import contextlib
 import os
 from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from hotstage.client import RefusedError
 from hotstage.errors import SetupError
 from hotstage.load.calls import Call
 from hotstage.load.generator import Run
 from hotstage.load.http import HttpServer, checked_url
+from hotstage.load.rpc import SCHEMES, GrpcServer
 from hotstage.load.server import Server, UnreachableError
 from hotstage.policy.access import KEY_VARIABLE
 from hotstage.policy.document import printable
@@ -32,9 +34,20 @@ class Subject:
         return roles.count(DECODE) or len(roles) or None
 
 
-@contextlib.asynccontextmanager
-async def connect(typed_url: str, options: Options) -> AsyncIterator[Subject]:
-    url = checked_url(typed_url)
+def connect(typed_url: str, options: Options) -> AbstractAsyncContextManager[Subject]:
+    url = checked_url(typed_url, more_schemes=SCHEMES)
+    return _over_grpc(url, options) if urlsplit(url).scheme in SCHEMES else _over_http(url, options)
+
+
+@asynccontextmanager
+async def _over_grpc(url: str, options: Options) -> AsyncIterator[Subject]:
+    async with GrpcServer(url, os.environ.get(KEY_VARIABLE)) as server:
+        server.model = options.model
+        yield Subject(server=server, url=url, model=options.model or "", status={})
+
+
+@asynccontextmanager
+async def _over_http(url: str, options: Options) -> AsyncIterator[Subject]:
     async with HttpServer(url, os.environ.get(KEY_VARIABLE)) as server:
         try:
             server.model = options.model or await server.first_model()

@@ -40,9 +40,7 @@ async def test_a_models_sampling_defaults_apply_to_what_the_caller_leaves_out(ti
         assert await text() == await text(top_k=0, temperature=0) != await text(top_k=0)
 
 
-async def test_a_route_that_speculates_gives_the_same_text_json_and_calls(
-    tiny, tmp_path, monkeypatch
-):
+async def test_speculation_changes_no_text_json_or_call(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(speculation, "MARGIN", 0)  # On so small a model no guess would pay.
     (tmp_path / "policy.yaml").write_text("routes: [{name: quick, speculation: lookup, slo: none}]")
     schema = {"type": "array", "items": {"const": "again"}, "minItems": 6, "maxItems": 6}

@@ -29,11 +29,8 @@ async def checked(cluster, body):
 
 
 async def test_a_response_says_what_the_same_chat_says(cluster, client):
-    sampling = {
-        "temperature": 0,
-        "top_logprobs": 2,
-        "logit_bias": favour(cluster, {"a": 9, "b": 9}),
-    }
+    biases = favour(cluster, {"a": 9, "b": 9})
+    sampling = {"temperature": 0, "top_logprobs": 2, "logit_bias": biases}
     messages = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
     chat = await reply_of(
         cluster, CHAT, {"messages": messages, "max_tokens": 8, "logprobs": True} | sampling
@@ -47,7 +44,9 @@ async def test_a_response_says_what_the_same_chat_says(cluster, client):
     assert whole["usage"]["total_tokens"] == chat["usage"]["total_tokens"]
     assert whole["incomplete_details"] == {"reason": "max_output_tokens"}
     assert events[-1]["type"] == "response.incomplete"
-    assert (await client.responses.create(**body)).output_text == part["text"]
+    del body["logit_bias"]
+    created = await client.responses.create(**body, extra_body={"logit_bias": biases})
+    assert created.output_text == part["text"]
 
     empty, _ = await checked(cluster, body | {"logit_bias": {EOS: 100}})
     assert (empty["status"], empty["output"][0]["content"][0]["text"]) == ("completed", "")

@@ -114,3 +114,15 @@ async def test_what_cannot_be_swept_is_refused_with_its_cause(options, unused_tc
     for message, changes in cases.items():
         with pytest.raises(SetupError, match=message):
             await Sweep(replace(options, **changes)).run()
+
+
+async def test_the_grpc_port_is_swept_through_the_same_route(cluster, options, tmp_path):
+    url = f"grpc://127.0.0.1:{cluster.router.settings.grpc_port}"
+    await Sweep(replace(options, urls=[url], loads=[2], config=tmp_path / "policy.yaml")).run()
+    (curve,) = json.loads((options.out / "sweep.json").read_text())["curves"]
+    assert curve["points"][0]["output_tokens_per_s"] > 0
+    assert curve["points"][0]["failed"] == 0
+    assert b'outcome="length",path="split",route="voice"' in cluster.router.metrics.render()
+
+    with pytest.raises(SetupError, match="another"):
+        await Sweep(replace(options, urls=[url], route="batch", model="another")).run()

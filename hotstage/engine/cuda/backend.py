@@ -74,7 +74,7 @@ class CudaBackend:
         self._graphs = Graphs()
         hardware = torch.cuda.get_device_name(device) if self.kv.on_gpu else "interpreted"
         self.fingerprint = (
-            f"{self.kv.layout.contents}, {hardware}, {settings.number_format}, "
+            f"{self.kv.layout.contents}, {hardware}, "
             f"{settings.products} products, Triton {triton.__version__}, kernels {VERSION}"
         )
         if self.kv.on_gpu:

@@ -1,0 +1,52 @@
+import json
+from dataclasses import asdict
+
+import pytest
+
+from hotstage.errors import SetupError
+from hotstage.plan.fit import fit_profile
+from hotstage.plan.sources import find_profile, profile_of
+from tests.support.api import COMPLETE, reply_of
+from tests.support.local import local_cluster
+from tests.support.needs import data_file
+
+SHEET = "name: mine\nmemory_gb: 24\nmemory_gb_per_s: 1000\nbf16_tflops: 100\npeer_gb_per_s: 30\n"
+
+
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_a_shipped_profile_is_what_the_published_measurements_give(gpu):
+    fitted = fit_profile(data_file("perf/splitwise_perf_model.csv"), gpu)
+    shipped = find_profile(f"{gpu.upper()}-llama2-70b", model=None)
+    assert shipped.source == "fitted"
+    for ours, theirs in zip(shipped.workers, fitted.workers, strict=True):
+        assert asdict(ours.step_time) == pytest.approx(asdict(theirs.step_time), rel=2e-3)
+        assert ours.held_out_error == pytest.approx(theirs.held_out_error, abs=2e-3)
+        assert ours.held_out_error["decode_mean"] < 0.1
+
+
+def test_an_estimate_follows_the_data_sheet_and_says_that_it_is_one(tiny, tmp_path):
+    def estimated(sheet):
+        (tmp_path / "gpu.yaml").write_text(sheet)
+        return find_profile(str(tmp_path / "gpu.yaml"), model=str(tiny.folder))
+
+    slow, quick = estimated(SHEET), estimated(SHEET.replace("1000", "2000"))
+    assert slow.source == "estimated"
+    assert slow.workers[0].costs.context_s == pytest.approx(2 * quick.workers[0].costs.context_s)
+    with pytest.raises(SetupError, match="memory_gb"):
+        estimated(SHEET.replace("24", "-1"))
+
+
+async def test_a_running_clusters_profile_is_what_it_has_measured(tiny):
+    async with local_cluster(tiny, kv_blocks=64) as cluster:
+        await reply_of(cluster, COMPLETE, {"prompt": "Hello", "max_tokens": 5, "ignore_eos": True})
+        profile = profile_of(await cluster.get("/status"), "mine")
+    (kind,) = profile.workers
+    assert (profile.source, kind.tensor_parallel, kind.kv_tokens) == ("measured", 1, 1024)
+    assert profile.link_bytes_per_s > 0
+
+
+def test_a_profile_of_a_later_release_is_refused(tmp_path):
+    profile = asdict(find_profile("h100-llama2-70b", model=None))
+    (tmp_path / "profile.json").write_text(json.dumps(profile | {"version": 2}))
+    with pytest.raises(SetupError, match="version"):
+        find_profile(str(tmp_path / "profile.json"), model=None)
