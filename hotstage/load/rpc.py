@@ -1,7 +1,7 @@
 """Hotstage's gRPC port."""
 
 from collections.abc import AsyncGenerator
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 import grpc
@@ -25,7 +25,7 @@ class GrpcServer:
             self._channel = grpc.aio.secure_channel(parts.netloc, grpc.ssl_channel_credentials())
         else:
             self._channel = grpc.aio.insecure_channel(parts.netloc)
-        self._stub = InferenceStub(self._channel)
+        self._stub: Any = InferenceStub(self._channel)  # Its types are for blocking channels.
 
     async def __aenter__(self) -> Self:
         return self

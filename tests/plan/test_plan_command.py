@@ -50,7 +50,7 @@ def test_with_a_backlog_it_compares_four_layouts_and_prices_them(plan, tmp_path)
     answers = {answer["layout"]: answer for answer in result["answers"]}
     assert answers.keys() == {"colocated", "siloed", "split", "adaptive"}
     assert all(answer["backlog_done"] == 4 for answer in answers.values())
-    assert answers["siloed"]["gpus"] > answers["colocated"]["gpus"]
+    assert answers["siloed"]["fleet"] == "3 interactive x1 + 1 batch x1"
     for answer in answers.values():
         hours = answer["gpu_hours_per_million_tokens"]
         assert answer["cost_per_million_tokens"] == pytest.approx(3.6 * hours)
