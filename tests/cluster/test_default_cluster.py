@@ -41,7 +41,7 @@ def test_the_openai_client_streams_an_answer_whose_kv_crossed_between_processes(
     stream = server.client.chat.completions.create(
         model="HuggingFaceTB/SmolLM2-135M-Instruct", messages=QUESTION, temperature=0, stream=True
     )
-    pieces = [chunk.choices[0].delta.content for chunk in stream]
+    pieces = [chunk.choices[0].delta.content or "" for chunk in stream]
     assert len(pieces) > 3
     assert "".join(pieces) == "The capital of France is Paris."
 
