@@ -109,6 +109,7 @@ class RouterCore:
         if report.HasField("identity"):
             record = WorkerRecord(report.identity, report.load, _step_costs(report.costs))
             self.workers[worker_id] = record
+            self.dispatcher.note_workers_changed()
             self._configure(record)
         worker = self.workers[worker_id]
         worker.load = report.load
@@ -227,6 +228,7 @@ class RouterCore:
             entry.holder = None
 
     def _lose(self, worker: WorkerRecord) -> None:
+        self.dispatcher.note_workers_changed()
         for other in self.workers.values():
             other.sources.pop(worker.identity.id, None)
         # With no worker left, those that wait here are stranded too.

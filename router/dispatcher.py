@@ -22,6 +22,7 @@ from hotstage.router.open_requests import OpenRequests
 from hotstage.router.placement import Path, best_decoder, choose_path
 from hotstage.router.request import Request
 from hotstage.router.rules import Rules
+from hotstage.router.shortlist import Shortlist
 
 STEPS_IN_HAND = 3  # A worker with this many steps' worth of a class's prompts has enough.
 
@@ -43,6 +44,10 @@ class Dispatcher:
         self._workers = workers
         self._families: dict[str, list[Entry]] = {}
         self.follow(policy)
+        self.note_workers_changed()
+
+    def note_workers_changed(self) -> None:
+        self._shortlist = Shortlist(self._workers.values())
 
     def follow(self, policy: Policy) -> None:
         self.rules = Rules(policy)
@@ -54,7 +59,7 @@ class Dispatcher:
     def enter(self, request: Request) -> Entry:
         weight = self.rules.policy.tenants.get(request.tenant, Tenant()).weight
         entry = Entry(request, weight, self.lengths.expect(request), self._cache_scope(request))
-        entry.look_in(self._workers.values())
+        entry.look_in(self._shortlist)
         return entry
 
     def admit(self, entry: Entry, now: float, first: Entry | None = None) -> Refusal | None:
@@ -108,7 +113,7 @@ class Dispatcher:
             backlog = self.classes[name].backlog
             while backlog.queue and (in_need := self._in_need_of_prompts(name)):
                 entry = backlog.first(self._typical_costs(), now)
-                outlooks = self._outlooks(entry)
+                outlooks = self._outlooks(entry, besides=in_need)
                 takers = _takers(outlooks, in_need, name)
                 path = choose_path(entry, outlooks, takers, self._placement, now)
                 if path is None:
@@ -123,8 +128,9 @@ class Dispatcher:
         return path
 
     def decoder_for(self, entry: Entry) -> WorkerRecord | None:
-        decoders = [o for o in self._outlooks(entry) if o.worker.identity.role == DECODE]
-        return best_decoder(decoders).worker if decoders else None
+        decoders = (worker for worker in self._candidates(entry) if worker.identity.role == DECODE)
+        outlooks = list(map(self._forecaster(entry).outlook, decoders))
+        return best_decoder(outlooks).worker if outlooks else None
 
     def _cache_scope(self, request: Request) -> str:
         match self.rules.policy.workers.prefix_cache:
@@ -153,21 +159,22 @@ class Dispatcher:
             queued_s = worker.prompts.of_class(traffic_class).prompts_s(worker.costs)
             return queued_s >= STEPS_IN_HAND * worker.costs.fill_s(self.rules.responsive_step_s)
 
-        return [worker for worker in self._workers.values() if not has_enough(worker)]
+        return [worker for worker in self._shortlist.draw() if not has_enough(worker)]
 
     def _can_wait(self, entry: Entry, now: float) -> bool:
         if entry.has_token_targets:
             return False
         return standing(entry, self._typical_costs(), now) is Standing.RELAXED
 
-    def _outlooks(self, entry: Entry) -> list[Outlook]:
-        return list(map(self._forecaster(entry).outlook, self._candidates(entry)))
+    def _outlooks(self, entry: Entry, besides: Iterable[WorkerRecord] = ()) -> list[Outlook]:
+        return list(map(self._forecaster(entry).outlook, self._candidates(entry, besides)))
 
-    def _candidates(self, entry: Entry) -> Iterable[WorkerRecord]:
+    def _candidates(self, entry: Entry, besides: Iterable[WorkerRecord] = ()) -> list[WorkerRecord]:
         for relative in self._families.get(entry.request.family, ()):
             if relative.decoder and relative.decoder.identity.id in self._workers:
                 return [relative.decoder]
-        return self._workers.values()
+        holders = (worker for worker in entry.cached if worker.identity.id in self._workers)
+        return self._shortlist.draw([*besides, *holders])
 
     def _forecaster(self, entry: Entry) -> Forecaster:
         return Forecaster(entry, self.rules, self._class_of(entry).open.by_tenant)

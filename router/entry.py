@@ -1,7 +1,6 @@
 """All that the router keeps about one open request."""
 
 import math
-from collections.abc import Iterable
 from statistics import NormalDist
 
 from hotstage.core.blocks import BLOCK_TOKENS, reusable_blocks
@@ -13,6 +12,7 @@ from hotstage.protos.worker_pb2 import Terms
 from hotstage.router.ledger import Amount, Group, WorkerRecord
 from hotstage.router.outcome import Outcome, Timeline
 from hotstage.router.request import Request
+from hotstage.router.shortlist import Shortlist
 
 
 class Entry:
@@ -21,7 +21,7 @@ class Entry:
     ) -> None:
         self.request = request
         self.cache_scope = cache_scope
-        self.cached: dict[WorkerRecord, int] = {}  # Tokens of the prompt, on those that have any.
+        self.cached: dict[WorkerRecord, int] = {}  # Tokens of the prompt.
         self.expected_tokens = expected_tokens
         self.output_ids: list[int] = []
         self.timeline = Timeline(request.arrived_at)
@@ -87,11 +87,10 @@ class Entry:
         if worker:
             worker.decodes.put(self.request.id, self.group, self.decode_amount())
 
-    def look_in(self, workers: Iterable[WorkerRecord]) -> None:
+    def look_in(self, shortlist: Shortlist) -> None:
         prefix = self._prefixes.up_to(reusable_blocks(len(self.request.prompt_ids)))
-        if prefix and self.request.prompt_logprobs is None:
-            holders = (worker for worker in workers if prefix[0] in worker.cache.digests)
-            self.cached = {worker: worker.cache.tokens_of(prefix) for worker in holders}
+        if self.request.prompt_logprobs is None:
+            self.cached = {w: w.cache.tokens_of(prefix) for w in shortlist.holders(prefix)}
 
     def note_cached_on(self, worker: WorkerRecord) -> None:
         """It has the KV of all but the last token."""

@@ -1,5 +1,6 @@
-"""`hotstage bench scaling`: ten times the usual context, and ten times the usual queue."""
+"""`hotstage bench scaling`: a long context, a long queue and a large fleet."""
 
+import statistics
 import time
 import tracemalloc
 from dataclasses import replace
@@ -21,7 +22,9 @@ from hotstage.sim.traffic import submit
 from hotstage.worker.calibration import calibrate
 
 CONTEXTS, QUEUES = (800, 8000), (1000, 10_000)
+FLEETS = (2, 1000)
 STEPS = 500
+CALL = Call(at_s=0, prompt_tokens=200, output_tokens=64)
 
 
 def report(model_id: str | None, threads: int) -> None:
@@ -40,6 +43,8 @@ def report(model_id: str | None, threads: int) -> None:
     rows = [_queue_row(route, size, costs) for route in ("interactive", BATCH) for size in QUEUES]
     columns = ["class", "waiting", "KB each", "µs to take one", "µs a step", "of the step"]
     print_table("A longer queue: the router's and the worker's scheduling", columns, rows)
+    rows = [[str(workers), f"{_placing_s(workers, costs) * 1e6:.0f}"] for workers in FLEETS]
+    print_table("A larger fleet, simulated", ["workers", "µs to place a request"], rows)
 
 
 def _context_rows(engine: Engine, model: Architecture) -> list[list[str]]:
@@ -81,6 +86,24 @@ def _queue_row(route: str, size: int, costs: StepCosts) -> list[str]:
     ]
 
 
+def _placing_s(workers: int, costs: StepCosts) -> float:
+    """The median, while the fleet fills up to two requests for each worker."""
+    cluster = SimCluster(
+        prefill=workers // 2,
+        decode=workers // 2,
+        placement="adaptive",
+        hardware=costs,
+        make_engine=lambda role: HollowEngine(kv_blocks=4096),
+    )
+    times = []
+    for number in range(2 * workers):
+        prompt_ids = [number] * CALL.prompt_tokens
+        began_at = time.perf_counter()
+        cluster.submit(prompt_ids, max_tokens=CALL.output_tokens)
+        times.append(time.perf_counter() - began_at)
+    return statistics.median(times)
+
+
 def _queue(route: str, size: int, costs: StepCosts) -> SimCluster:
     classes = built_in_classes()
     classes[route] = replace(classes[route], max_requests=2 * size)
@@ -91,6 +114,6 @@ def _queue(route: str, size: int, costs: StepCosts) -> SimCluster:
         make_engine=lambda role: HollowEngine(kv_blocks=4096),
     )
     for _ in range(size):
-        submit(cluster, Call(at_s=0, prompt_tokens=200, output_tokens=64, route=route), 8192)
+        submit(cluster, replace(CALL, route=route), max(CONTEXTS))
     cluster.run_for(0.01)
     return cluster

@@ -51,7 +51,7 @@ def bench_int8(model: Model = None, threads: Threads = 1) -> None:
 
 @bench.command("scaling")
 def bench_scaling(model: Model = None, threads: Threads = 1) -> None:
-    """Ten times the usual context, and ten times the usual queue."""
+    """Ten times the usual context and queue, and a thousand workers."""
     from hotstage.bench.scaling import report
 
     report(model, threads)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from hotstage.router.forecast import Forecaster
 from hotstage.sim import clock
 from tests.support.timed import ask, chat_policy, flood, stop, two_workers, wait_for
 
@@ -62,3 +63,18 @@ def test_the_phases_of_a_request_add_up_and_say_where_its_time_went():
     assert 0 <= timings.transfer_s < 0.01
     phases = timings.queue_s + timings.prefill_s + timings.transfer_s + timings.decode_s
     assert phases == pytest.approx(second.times[-1] - second.request.arrived_at)
+
+
+def test_a_large_fleet_shares_its_load_and_finds_cached_prompts_among_a_few(monkeypatch):
+    forecasts, outlook = [], Forecaster.outlook
+    monkeypatch.setattr(Forecaster, "outlook", lambda *a: forecasts.append(a) or outlook(*a))
+    cluster = two_workers(chat_policy(), "split", prefill=40, decode=40)
+    chats = flood(cluster, 40, prompt_tokens=100, max_tokens=4, route="interactive")
+    wait_for(cluster, *chats)
+    assert len(forecasts) < 20 * len(chats)
+    assert all(not chat.record.missed for chat in chats)
+
+    wait_for(cluster, again := cluster.submit(chats[7].request.prompt_ids))
+    assert again.tokens[0].cached_tokens == 96
+    wait_for(cluster, *flood(cluster, 200, prompt_tokens=100, max_tokens=2))
+    assert all(worker.steps for worker in cluster.prefill)
