@@ -39,10 +39,10 @@ class Schema(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, fields: object) -> object:
+    def _tidy(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             raise ValueError("should be an object")
-        return {name: value for name, value in fields.items() if value is not None}
+        return {name: _whole(value) for name, value in fields.items() if value is not None}
 
     @classmethod
     def parse(cls, fields: object) -> Self:
@@ -56,6 +56,11 @@ class Schema(BaseModel):
             return cls.model_validate(fields)
         except ValidationError as errors:
             raise _explain(errors) from None
+
+
+def _whole(value: object) -> object:
+    """JSON has one kind of number, and a data frame writes 64 as 64.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _explain(errors: ValidationError) -> ApiError:

@@ -123,7 +123,7 @@ async def test_what_real_clients_send_is_accepted(cluster):
             "messages": [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}],
             **SEEDED,
             "max_tokens": None,
-            "max_completion_tokens": 40,
+            "max_completion_tokens": 40.0,
             "stop": None,
             "n": 1,
             "tools": [],
