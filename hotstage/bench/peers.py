@@ -1,11 +1,10 @@
 """`hotstage bench peers`: Hotstage beside other servers of the same model, all through HTTP.
 
-The servers take turns, so each has the machine to itself. A figure is the best of its rounds.
+Each server has the machine to itself: the peers are measured before Hotstage starts and again
+after it has stopped, since even an idle Ray would slow them. A figure is the better of its two.
 """
 
 import asyncio
-import contextlib
-import itertools
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -20,8 +19,9 @@ from hotstage.load.server import UnreachableError
 from hotstage.policy.types import BATCH
 from hotstage.progress import announce
 
-ROUNDS = 3
+SETTLE_S = 3.0  # Some servers spin for a while after their last request.
 CONTEXT, ANSWER_TOKENS = 256, 64
+PREFILL_TOKENS = 1024  # A shorter prompt is repeated.
 CALLERS, DOCUMENTS_EACH, DOCUMENT_TOKENS = 16, 2, 740
 
 Measure = Callable[[Run], Awaitable[float]]
@@ -29,48 +29,39 @@ Measure = Callable[[Run], Awaitable[float]]
 
 def report(model: str | None, urls: list[str]) -> None:
     urls = list(map(checked_url, urls))
-    asyncio.run(_check_reachable(urls))
+    before = [asyncio.run(_measure(url, SHORT_WORK)) for url in urls]
     with one_worker(model, policy={"classes": {"interactive": {"slo": "none"}}}) as own_url:
-        best = asyncio.run(_measure_all([own_url, *urls]))
-    rows = [
-        [work, *(f"{rate:.1f}" for rate in rates), f"{rates[0] / max(rates[1:]):.2f}x"]
-        for work, rates in best.items()
-    ]
+        own = [asyncio.run(_measure(own_url, work)) for work in (SHORT_WORK, ALL_WORK)]
+    after = [asyncio.run(_measure(url, ALL_WORK)) for url in urls]
+
+    rows, servers = [], [own, *zip(before, after, strict=True)]
+    for work in ALL_WORK:
+        ours, *theirs = (max(first.get(work, 0), second[work]) for first, second in servers)
+        rates = (f"{rate:.1f}" for rate in (ours, *theirs))
+        rows.append([work, *rates, f"{ours / max(theirs):.2f}x"])
     print_table("Tokens a second", ["work", "Hotstage", *urls, "over the faster peer"], rows)
 
 
-async def _check_reachable(urls: list[str]) -> None:
-    for url in urls:
-        async with HttpServer(url) as server:
-            try:
-                await server.first_model()
-            except (RefusedError, UnreachableError) as error:
-                raise SetupError(f"Cannot use {url}: {error}. Start that server first.") from None
-
-
-async def _measure_all(urls: list[str]) -> dict[str, list[float]]:
-    repeated: dict[str, Measure] = {
-        **{f"decode of {size}": partial(_decode, size) for size in (1, 8, 32)},
-        **{f"prefill of {tokens}": partial(_prefill, tokens) for tokens in (256, 2048)},
-    }
-    turns = [*list(repeated.items()) * ROUNDS, ("a backlog", _backlog)]
-    best = {work: [0.0] * len(urls) for work, _ in turns}
-    async with contextlib.AsyncExitStack() as stack:
-        servers = [await stack.enter_async_context(HttpServer(url)) for url in urls]
-        for server in servers:
+async def _measure(url: str, works: dict[str, Measure]) -> dict[str, float]:
+    async with HttpServer(url) as server:
+        try:
             server.model = await server.first_model()
-            one_word = await ask(Run(server), Call(at_s=0, prompt_tokens=1, output_tokens=2))
-            server.template_tokens = one_word.prompt_tokens - 1
-        for (work, measure), (index, server) in itertools.product(turns, enumerate(servers)):
-            rate = await measure(Run(server))
-            announce(f"{server.url}, {work}: {rate:.1f}")
-            best[work][index] = max(best[work][index], rate)
-    return best
+        except (RefusedError, UnreachableError) as error:
+            raise SetupError(f"Cannot use {url}: {error}. Start that server first.") from None
+        await asyncio.sleep(SETTLE_S)
+        one_word = await ask(Run(server), Call(at_s=0, prompt_tokens=1, output_tokens=2))
+        server.template_tokens = one_word.prompt_tokens - 1
+        rates = {}
+        for work, measure in works.items():
+            rates[work] = await measure(Run(server))
+            announce(f"{url}, {work}: {rates[work]:.1f}")
+        return rates
 
 
 async def _prefill(tokens: int, run: Run) -> float:
-    reply = await ask(run, Call(at_s=0, prompt_tokens=tokens, output_tokens=1))
-    return reply.prompt_tokens / reply.ttft_s
+    call = Call(at_s=0, prompt_tokens=tokens, output_tokens=1)
+    replies = [await ask(run, call) for _ in range(max(PREFILL_TOKENS // tokens, 1))]
+    return max(reply.prompt_tokens / reply.ttft_s for reply in replies)
 
 
 async def _decode(sequences: int, run: Run) -> float:
@@ -114,3 +105,10 @@ async def _backlog(run: Run) -> float:
 
     await asyncio.gather(*(summarise() for _ in range(CALLERS)))
     return sum(reply.prompt_tokens + reply.output_tokens for reply in run.replies) / run.now_s
+
+
+SHORT_WORK: dict[str, Measure] = {
+    **{f"decode of {size}": partial(_decode, size) for size in (1, 8, 32)},
+    **{f"prefill of {tokens}": partial(_prefill, tokens) for tokens in (256, 2048)},
+}
+ALL_WORK = SHORT_WORK | {"a backlog": _backlog}  # It is long enough to be steady in one run.
