@@ -14,9 +14,9 @@ from hotstage.bench.table import print_table
 from hotstage.client import stream_events
 from hotstage.progress import announce
 
-ROUNDS = 3
+ROUNDS = 2
 FIRST_TURN_WORDS = 1400  # About 2,000 tokens.
-ANSWER_TOKENS = 96
+ANSWER_TOKENS = 64
 TOPICS = (
     "the sea",
     "a lost key",
@@ -103,9 +103,9 @@ def _loads() -> dict[str, tuple[list[Messages], int, float]]:
     quotes = [_said(f"Repeat this text exactly:\n\n{text}") for text in paragraphs()[::40]]
     stories = [_said(f"Write a story about {topic}.") for topic in TOPICS]
     return {
-        "1 stream that is asked to quote": (quotes[:4], 1, 0),
-        "1 story, greedy": (stories[:3], 1, 0),
-        "1 story, sampled": (stories[:3], 1, 0.8),
+        "1 stream that is asked to quote": (quotes[:3], 1, 0),
+        "1 story, greedy": (stories[:2], 1, 0),
+        "1 story, sampled": (stories[:2], 1, 0.8),
         "16 stories, sampled": (2 * stories, 16, 0.8),
     }
 
