@@ -23,6 +23,7 @@ def new_call_id() -> str:
 @dataclass(slots=True)
 class _Choice:
     reader: Reader
+    has_begun: bool = False
     calls_begun: int = 0
     # The rest is kept only for a reply that is not streamed.
     message: Json = field(default_factory=lambda: {"role": "assistant", "refusal": None})
@@ -30,7 +31,8 @@ class _Choice:
     finish_reason: str | None = None
 
     def delta(self, pieces: list[Piece]) -> Json:
-        delta: Json = {}
+        delta: Json = {} if self.has_begun else {"role": "assistant", "content": ""}
+        self.has_begun = True
         for kind, text in pieces:
             if name := TEXT_FIELDS.get(kind):
                 delta[name] = delta.get(name, "") + text
@@ -66,12 +68,19 @@ class ChatReply(ChoicesReply):
         self._text = text
         self._choices = [_Choice(Reader(generation.call.layout)) for _ in range(body.n)]
 
+    def chunks(self, output: Output) -> list[Json]:
+        """OpenAI's client fails unless the choices begin in order, so any before this one do."""
+        openings = [
+            self._head | {"choices": [self._blank_choice(index) | {"delta": choice.delta([])}]}
+            for index, choice in enumerate(self._choices[: output.index])
+            if not choice.has_begun
+        ]
+        return openings + super().chunks(output)
+
     def _chunk_choice(self, output: Output) -> Json | None:
         choice = self._choices[output.index]
         reader, finish_reason = choice.reader, output.finish_reason
         delta = choice.delta(reader.read(output.text, is_last=bool(finish_reason)))
-        if output.token.position == 0:
-            delta = {"role": "assistant", "content": ""} | delta
         if not (delta or finish_reason or self._has_logprobs):
             return None
         if finish_reason == "stop" and reader.calls and not reader.is_in_a_call:

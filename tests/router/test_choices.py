@@ -7,6 +7,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hotstage.policy.types import Policy, TrafficClass, built_in_classes
+from hotstage.protos.worker_pb2 import Token
+from hotstage.router.endpoints import reply_to
+from hotstage.router.events import Output
+from hotstage.router.generation import Generation
+from hotstage.router.intake import envelope_of
+from hotstage.router.schemas.chat import ChatBody
 from tests.support import openai_spec
 from tests.support.api import (
     CHAT,
@@ -62,6 +68,16 @@ async def test_chat_choices_fit_the_spec_and_the_clients_stream_helper(cluster, 
     assert [(c.message.role, c.message.content) for c in streamed] == [
         ("assistant", choice["message"]["content"]) for choice in whole["choices"]
     ]
+
+
+async def test_a_chats_choices_begin_in_order_whichever_has_a_token_first(cluster):
+    body = ChatBody.parse({"messages": HELLO, "n": 3})
+    call = await cluster.router.intake.prepare(body, envelope_of(body, {}, None), arrived_at=0)
+    reply = reply_to(cluster.router, body, Generation(call))
+    outputs = [Output("any", Token(id=5), "a", "", index) for index in (2, 0)]
+    choices = [chunk["choices"][0] for output in outputs for chunk in reply.chunks(output)]
+    roles = [(choice["index"], choice["delta"].get("role")) for choice in choices]
+    assert roles == [(0, "assistant"), (1, "assistant"), (2, "assistant"), (0, None)]
 
 
 async def test_choices_share_their_prompts_blocks(tiny):

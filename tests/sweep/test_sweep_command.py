@@ -6,6 +6,7 @@ import json
 import signal
 import subprocess
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -44,7 +45,12 @@ def options(cluster, tmp_path):
 async def start(cluster, tmp_path, *flags):
     flags = ["--url", cluster.url, "--scale-lengths", "0.1", "--seconds", "1", *flags]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return await asyncio.create_subprocess_exec(*HOTSTAGE, "sweep", *flags, cwd=tmp_path, **pipes)
+    # A shell's background jobs ignore Ctrl-C, and would pass that on.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command = [*HOTSTAGE, "sweep", *flags]
+    return await asyncio.create_subprocess_exec(
+        *command, cwd=tmp_path, preexec_fn=heed_ctrl_c, **pipes
+    )
 
 
 async def test_two_servers_are_swept_to_the_routes_targets_and_reported(options, capsys):

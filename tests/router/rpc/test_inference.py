@@ -81,7 +81,7 @@ async def test_a_text_ends_at_a_stop_string_or_at_its_first_token(cluster):
     transfers = (await cluster.get("/status"))["kv_transfers"]
     (empty,) = (await generate(cluster, prompt="Hello", logit_bias={EOS: 100})).choices
     assert (empty.text, empty.finish_reason) == ("", "stop")
-    one = await generate(cluster, prompt="Hello", max_tokens=1, ignore_eos=True)
+    one = await generate(cluster, prompt="Hello", max_tokens=1, ignore_eos=True, seed=1)
     assert (one.usage.completion_tokens, one.choices[0].finish_reason) == (1, "length")
     assert (await cluster.get("/status"))["kv_transfers"] == transfers
 
