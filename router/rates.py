@@ -86,4 +86,4 @@ class TokenRates:
 
 def _own_prompt_tokens(request: Request) -> int:
     """Choices that share a prompt pay for it once."""
-    return len(request.prompt_ids) if request.family in ("", request.id) else 0
+    return 0 if request.follows_a_sibling else len(request.prompt_ids)

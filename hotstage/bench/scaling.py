@@ -5,9 +5,8 @@ import time
 import tracemalloc
 from dataclasses import replace
 
-from hotstage.bench.steps import Shape, cpu_settings, time_step
+from hotstage.bench.steps import Shape, cpu_settings, time_in_order, time_step
 from hotstage.bench.table import print_table
-from hotstage.core.step import Step
 from hotstage.core.step_time import StepCosts
 from hotstage.engine.architecture import Architecture
 from hotstage.engine.interface import Engine
@@ -31,13 +30,8 @@ def report(model_id: str | None, threads: int) -> None:
     checkpoint = fetch_model(model_id)
     settings = cpu_settings([Shape.decode(8, max(CONTEXTS))], threads)
     engine = load_engine(checkpoint, settings)
-
-    def time_once(step: Step) -> float:
-        began_at = time.perf_counter()
-        engine.submit(step, lambda layers: None).result()
-        return time.perf_counter() - began_at
-
-    costs = calibrate(time_once, settings.kv_blocks, settings.max_context).costs
+    blocks, context = settings.kv_blocks, settings.max_context
+    costs = calibrate(lambda step: time_in_order(engine, [step]), blocks, context).costs
     rows = _context_rows(engine, checkpoint.architecture)
     print_table("A longer context", ["work", "ms", "time", "arithmetic", "bytes"], rows)
     rows = [_queue_row(route, size, costs) for route in ("interactive", BATCH) for size in QUEUES]

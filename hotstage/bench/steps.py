@@ -10,7 +10,7 @@ from hotstage.core.step import MAX_STEP_TOKENS, Span, Step
 from hotstage.core.step_time import attended_pairs
 from hotstage.engine.architecture import Architecture
 from hotstage.engine.interface import DTYPE_BYTES, Engine, EngineSettings
-from hotstage.engine.model import parameter_count
+from hotstage.engine.model import layer_and_head_parameters
 from hotstage.protos.worker_pb2 import Sampling
 
 DECODE_STEPS = 8
@@ -59,12 +59,12 @@ class Shape(NamedTuple):
 
     def least_bytes(self, model: Architecture) -> int:
         """That a step must read, in bf16."""
-        layers, head = _parameters(model)
+        layers, head = layer_and_head_parameters(model)
         kv = model.layers * model.kv_numbers * self.sequences * (self.context + self.tokens)
         return (layers + head + kv) * DTYPE_BYTES["bfloat16"]
 
     def least_flops(self, model: Architecture) -> float:
-        layers, head = _parameters(model)
+        layers, head = layer_and_head_parameters(model)
         each_pair = 2 * model.layers * model.heads * model.head_dim
         attention = each_pair * attended_pairs(self.context, self.tokens)
         return 2 * self.sequences * (self.tokens * layers + attention + head)
@@ -89,7 +89,7 @@ def random_prompt(model: Architecture, tokens: int) -> list[int]:
 def time_step(engine: Engine, model: Architecture, shape: Shape) -> float:
     """Seconds from submission to sampled tokens. Decodes overlap, as they do in a worker."""
     prompt = _prompt_steps(random_prompt(model, shape.context or shape.tokens), shape.table(0))
-    prompt_s = _run(engine, prompt)
+    prompt_s = time_in_order(engine, prompt)
     if shape.is_prefill:
         return prompt_s
     every_layer = slice(None)
@@ -97,7 +97,7 @@ def time_step(engine: Engine, model: Architecture, shape: Shape) -> float:
     for sequence in range(1, shape.sequences):
         engine.kv.scatter(every_layer, shape.table(sequence), kv)
     decodes = _decode_steps(shape, random_prompt(model, shape.sequences))
-    return min(_run(engine, decodes) for _ in range(2)) / DECODE_STEPS
+    return min(time_in_order(engine, decodes) for _ in range(2)) / DECODE_STEPS
 
 
 def _prompt_steps(token_ids: list[int], table: list[int]) -> list[Step]:
@@ -124,14 +124,8 @@ def _decode_steps(shape: Shape, first_ids: list[int]) -> list[Step]:
     return [Step(spans=[span(step, one) for one in sequences]) for step in range(DECODE_STEPS)]
 
 
-def _run(engine: Engine, steps: list[Step]) -> float:
+def time_in_order(engine: Engine, steps: list[Step]) -> float:
     began_at = time.perf_counter()
     for samples in [engine.submit(step, lambda layers: None) for step in steps]:
         samples.result()
     return time.perf_counter() - began_at
-
-
-def _parameters(model: Architecture) -> tuple[int, int]:
-    """In the layers, and in the output head."""
-    head = model.vocabulary * model.hidden
-    return parameter_count(model) - head * (1 if model.tied_head else 2), head

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotstage.core.steering import Matcher
-from hotstage.engine.checkpoint import Checkpoint
+from hotstage.engine.checkpoint import TOKENIZER, Checkpoint
 
 if TYPE_CHECKING:  # Only a worker that is sent a grammar needs llguidance.
     from llguidance import LLMatcher, LLTokenizer
@@ -33,7 +33,7 @@ class Grammars:
 
         checkpoint = self._checkpoint
         return LLTokenizer(
-            (checkpoint.folder / "tokenizer.json").read_text(encoding="utf-8"),
+            (checkpoint.folder / TOKENIZER).read_text(encoding="utf-8"),
             n_vocab=checkpoint.architecture.vocabulary,
             eos_token=list(checkpoint.eos_ids) or None,
         )

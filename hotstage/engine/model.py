@@ -164,6 +164,12 @@ def parameter_count(model: Architecture) -> int:
     return sum(math.prod(weight.shape) for weight in all_weights(model))
 
 
+def layer_and_head_parameters(model: Architecture) -> tuple[int, int]:
+    """Those that a step multiplies by. It reads only a row of the embeddings for each token."""
+    head = model.vocabulary * model.hidden
+    return parameter_count(model) - head * (1 if model.tied_head else 2), head
+
+
 def rope_table(model: Architecture, positions: int) -> NDArray[np.float32]:
     """[positions, head_dim]: the cosine of each pair's angle, then its sine."""
     frequencies = np.array(model.rope_frequencies, dtype=np.float32)

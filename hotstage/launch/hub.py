@@ -21,6 +21,7 @@ from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-def
 from hotstage.engine.checkpoint import (
     ADAPTER,
     SHARD_INDEX,
+    TOKENIZER,
     Checkpoint,
     check_weights,
     open_checkpoint,
@@ -32,7 +33,7 @@ from hotstage.progress import announce
 DESCRIPTION_FILES = (
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
+    TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -49,7 +50,7 @@ def find_model(model: Model) -> Checkpoint:
         check_weights(checkpoint)
     else:
         checkpoint = _cached(model) or _describe(model)
-    if not (checkpoint.folder / "tokenizer.json").is_file():
+    if not (checkpoint.folder / TOKENIZER).is_file():
         raise SetupError(
             f"{model.id} has no tokenizer.json. Load its tokenizer with transformers, save it "
             "in a folder with the model, and serve that folder."
@@ -90,7 +91,7 @@ def fetch_embedding_model(model: EmbeddingModel) -> Path:
 
 
 def _cached(model: Model) -> Checkpoint | None:
-    required = ["config.json", "tokenizer.json"]
+    required = ["config.json", TOKENIZER]
     try:
         folder = snapshot_download(
             model.id, revision=model.revision, allow_patterns=required, local_files_only=True

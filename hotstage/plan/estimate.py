@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hotstage.engine.architecture import Architecture
 from hotstage.engine.interface import DTYPE_BYTES
-from hotstage.engine.model import parameter_count
+from hotstage.engine.model import layer_and_head_parameters, parameter_count
 from hotstage.errors import SetupError
 from hotstage.launch.sizing import GB, MIN_CONTEXT, room_on_gpu
 from hotstage.plan.profile import Positive, Profile, StepTime, Version, WorkerKind, only_known_keys
@@ -82,8 +82,7 @@ def kv_tokens(model: Architecture, gpu: DataSheet, degree: int) -> int:
 def _step_time(model: Architecture, gpu: DataSheet, degree: int) -> StepTime:
     bytes_per_s = degree * gpu.memory_gb_per_s * GB * BANDWIDTH_REACHED
     flops = degree * gpu.bf16_tflops * 1e12 * FLOPS_REACHED
-    head = model.vocabulary * model.hidden
-    in_layers = parameter_count(model) - head * (1 if model.tied_head else 2)
+    in_layers, head = layer_and_head_parameters(model)
     all_reduces = 2 * model.layers if degree > 1 else 0
     # A ring sends each row twice, less the rank's own part.
     ring_bytes = 2 * (degree - 1) / degree * model.hidden * NUMBER_BYTES
