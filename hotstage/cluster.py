@@ -1,4 +1,4 @@
-"""The one place that starts Ray, and deploys the router and the pools on it.
+"""The one place that starts or joins Ray, and deploys the router and the pools on it.
 
 Ray reads its settings when it is imported, so it is imported only after they are set.
 """
@@ -12,7 +12,7 @@ import shutil
 import signal
 import site
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,26 +23,32 @@ from hotstage.engine.cpu.cache import cache_home, has_kernels
 from hotstage.errors import SetupError
 from hotstage.policy.types import DECODE, PREFILL
 from hotstage.progress import announce
-from hotstage.settings import ClusterSettings
+from hotstage.settings import APPLICATION, ROUTER, STOP_LIMIT_S, STORE_FOLDER, ClusterSettings
 from hotstage.store.backend import StoreError
 from hotstage.store.open import open_store
 
 # With its defaults, Ray contacts addresses that are not ours.
-KEEP_RAY_LOCAL = {
+NO_REPORTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",  # It reports once even when reporting is off.
+}
+KEEP_RAY_LOCAL = NO_REPORTS | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Use loopback, without probing for an address.
 }
-TUNING = {
+FOR_REPLICAS = {
     # Our gRPC server must share the event loop of Serve's own.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "TOKENIZERS_PARALLELISM": "false",
+    "OPENBLAS_NUM_THREADS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+TUNING = {
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen one would keep its cores.
     # Idle, these would take cycles from the model.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_worker_prestart": "0",  # An idle process for each core.
-    "TOKENIZERS_PARALLELISM": "false",
-    "OPENBLAS_NUM_THREADS": "1",
 }
 # Keeps Ray's chatter off the terminal; the workers' own warnings still reach it.
 QUIET_RAY = {
@@ -50,48 +56,57 @@ QUIET_RAY = {
     "PYTHONWARNINGS": "ignore:This API is deprecated",
 }
 QUIET_SERVE = {"log_level": "ERROR", "enable_access_log": False}
+SUPERVISION = {
+    "health_check_period_s": 1,
+    "health_check_timeout_s": 10,  # Serve replaces a replica after three such.
+    "graceful_shutdown_wait_loop_s": 0.1,  # It waits for calls of its own, and we take few.
+    "graceful_shutdown_timeout_s": STOP_LIMIT_S + 5,
+}
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum. Neither tokens nor KV go through it.
 LOGS_FOLDER = "ray-logs"  # In the state directory. Each run replaces it.
-REQUEST_LOG = "requests.jsonl"
-STORE_FOLDER = "store"
+NODE_GROUP_LABEL = "ray.io/node-group"  # KubeRay sets it to the name of a pod's worker group.
 LINK_TIMEOUT_S = 60.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def default_state_dir() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "hotstage"
+@contextlib.contextmanager
+def running_cluster(settings: ClusterSettings, state_dir: Path) -> Iterator[Callable[[], None]]:
+    """Serves on this machine for the length of the block. Yields a way to finish open requests."""
+    pools = settings.pools.values()
+    must_compile = not has_kernels() and any(pool.engine.backend == "cpu" for pool in pools)
+    settings = replace(settings, state_dir=state_dir.resolve())
+    _check_store(settings.policy.store, state_dir / STORE_FOLDER)
+    announce("Starting Ray")
+    _keep_log_lines_whole(settings)
+    with local_ray(state_dir, cpus=sum(pool.cores for pool in pools)):
+        compiling = " and compiling kernels (the first time only; about a minute)"
+        announce("Loading the model" + (compiling if must_compile else ""))
+        yield _deploy(settings, logs=str(state_dir / LOGS_FOLDER))
 
 
 @contextlib.contextmanager
-def running_cluster(settings: ClusterSettings, state_dir: Path) -> Iterator[None]:
-    """Serves requests for the length of the block."""
-    pools = settings.pools.values()
-    must_compile = not has_kernels() and any(pool.engine.backend == "cpu" for pool in pools)
-    settings = replace(
-        settings,
-        request_log=state_dir.resolve() / REQUEST_LOG,
-        store_folder=state_dir.resolve() / STORE_FOLDER,
-    )
-    _check_store(settings.policy.store, state_dir / STORE_FOLDER)
-    announce("Starting Ray")
-    with local_ray(state_dir, cpus=sum(pool.cores for pool in pools)):
-        from ray import serve
+def joined_cluster(settings: ClusterSettings, address: str) -> Iterator[Callable[[], None]]:
+    """The same, on a Ray cluster of which this machine is a node. That cluster lives on."""
+    os.environ.update(QUIET_RAY | NO_REPORTS)
+    _keep_log_lines_whole(settings)
+    import ray
+    from ray import serve
 
-        compiling = " and compiling kernels (the first time only; about a minute)"
-        announce("Loading the model" + (compiling if must_compile else ""))
-        try:
-            router = serve.run(
-                _application(settings),
-                name="hotstage",
-                route_prefix=None,
-                logging_config=QUIET_SERVE,
-            )
-            router.until_complete.remote().result(timeout_s=LINK_TIMEOUT_S)
-        except (RuntimeError, TimeoutError) as error:
-            cause = str(error).strip().rpartition("\n")[2]
-            logs = state_dir / LOGS_FOLDER
-            raise SetupError(f"The cluster did not start ({cause}). See {logs}.") from None
-        yield
+    _quiet_serve()
+    announce(f"Joining Ray at {address}")
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        cure = "Check the address and RAY_AUTH_TOKEN, and run this on one of the cluster's nodes."
+        raise SetupError(f"Cannot join Ray at {address} ({_last_line(error)}). {cure}") from None
+    _on_stop_signals(signal.default_int_handler)
+    serve.start(proxy_location="Disabled", logging_config=QUIET_SERVE)
+    try:
+        announce("Placing the replicas, and loading the model")
+        yield _deploy(settings, logs="Ray's logs")
+    finally:
+        serve.delete(APPLICATION)
+        ray.shutdown()
 
 
 @contextlib.contextmanager
@@ -105,7 +120,7 @@ def local_ray(state_dir: Path, cpus: int) -> Iterator[None]:
         import ray
         from ray import serve
 
-        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+        _quiet_serve()
         try:
             ray.init(
                 address="local",
@@ -128,8 +143,8 @@ def local_ray(state_dir: Path, cpus: int) -> Iterator[None]:
 
 def _check_store(redis_url: str | None, folder: Path) -> None:
     async def try_it() -> None:
-        async with open_store(redis_url, folder):
-            pass
+        async with open_store(redis_url, folder) as store:
+            await store.batches.open()
 
     try:
         asyncio.run(try_it())
@@ -137,21 +152,62 @@ def _check_store(redis_url: str | None, folder: Path) -> None:
         raise SetupError(str(error)) from None
 
 
-def _application(settings: ClusterSettings) -> Any:
+def application(settings: ClusterSettings) -> Any:
     from hotstage.decode_workers.actor import DecodeActor
     from hotstage.embedder.actor import EmbedderActor
     from hotstage.prefill_workers.actor import PrefillActor
     from hotstage.router.actor import RouterActor
     from hotstage.worker.actor import deployment_options
 
-    actors: dict[str, Any] = {PREFILL: PrefillActor, DECODE: DecodeActor}
-    pools = {}
-    for role, pool in settings.pools.items():
-        pools[role] = actors[role].options(**deployment_options(pool)).bind(settings)
-    embedder: Any = EmbedderActor
-    embedder = embedder.bind(settings.embedding) if settings.embedding else None
-    router: Any = RouterActor
-    return router.options(ray_actor_options={"num_cpus": 0}).bind(settings, pools, embedder)
+    def bound(actor: Any, group: str, options: dict[str, Any], *more: Any) -> Any:
+        actor_options = options.setdefault("ray_actor_options", {"num_cpus": 0})
+        if settings.fit_to_host:  # The nodes of a local Ray have these already.
+            actor_options["runtime_env"] = {"env_vars": FOR_REPLICAS}
+        if name := settings.node_groups.get(group):
+            actor_options["label_selector"] = selector = {NODE_GROUP_LABEL: name}
+            if "placement_group_bundles" in options:
+                options["placement_group_bundle_label_selector"] = [selector]
+        return actor.options(**SUPERVISION, **options).bind(settings, *more)
+
+    actors = {PREFILL: PrefillActor, DECODE: DecodeActor}
+    pools = [
+        bound(actors[role], role, deployment_options(pool, settings.scale_down_after_s))
+        for role, pool in settings.pools.items()
+    ]
+    embedder = bound(EmbedderActor, ROUTER, {}) if settings.embedding else None
+    one_for_each_port = {"num_replicas": settings.routers, "max_replicas_per_node": 1}
+    return bound(RouterActor, ROUTER, one_for_each_port, pools, embedder)
+
+
+def _deploy(settings: ClusterSettings, logs: str) -> Callable[[], None]:
+    from ray import serve
+
+    try:
+        routers = serve.run(
+            application(settings), name=APPLICATION, route_prefix=None, logging_config=QUIET_SERVE
+        )
+        routers.broadcast("until_complete").results(timeout_s=LINK_TIMEOUT_S)
+    except (RuntimeError, TimeoutError) as error:
+        raise SetupError(f"The cluster did not start ({_last_line(error)}). See {logs}.") from None
+
+    def finish() -> None:
+        with contextlib.suppress(TimeoutError):
+            routers.broadcast("finish").results(timeout_s=STOP_LIMIT_S + 5, return_exceptions=True)
+
+    return finish
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().rpartition("\n")[2]
+
+
+def _keep_log_lines_whole(settings: ClusterSettings) -> None:
+    if settings.log_format == "json":
+        os.environ.update(RAY_DISABLE_WORKER_LOG_PREFIX="1", RAY_DEDUP_LOGS="0")
+
+
+def _quiet_serve() -> None:
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
 
 
 def _environment(state_dir: Path, scratch: str) -> dict[str, str]:
@@ -171,7 +227,7 @@ def _environment(state_dir: Path, scratch: str) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
     }
     token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}  # Good for this run only.
-    return TUNING | QUIET_RAY | KEEP_RAY_LOCAL | private_folders | token
+    return FOR_REPLICAS | TUNING | QUIET_RAY | KEEP_RAY_LOCAL | private_folders | token
 
 
 def _on_stop_signals(handler: Any) -> None:

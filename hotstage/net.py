@@ -6,8 +6,11 @@ spends several times as much CPU on a message, mostly in waking its threads.
 
 import asyncio
 import contextlib
+import hmac
+import logging
+import secrets
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -18,6 +21,10 @@ LENGTH_BYTES = 4
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_UNSENT_BYTES = 256 << 20
 SILENCE_LIMIT_S = 10.0
+BEAT_S = 0.25
+CHALLENGE_BYTES = PROOF_BYTES = 32
+
+log = logging.getLogger(__name__)
 
 
 def host_and_port(host: str, port: int) -> str:
@@ -37,16 +44,38 @@ class Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
+        self._has_sent = self._has_heard = False  # Since the last beat.
+
+    def keep_alive(self, heartbeat: Message, patience_s: float) -> None:
+        """From now on never be silent, and hang up on a peer that is for this long."""
+        call_later = asyncio.get_running_loop().call_later
+
+        # Silence is counted in our own beats, so a stall of ours is not blamed on the peer.
+        def beat(silent_s: float) -> None:
+            silent_s = 0.0 if self._has_heard else silent_s + BEAT_S
+            if silent_s >= patience_s:
+                self._writer.transport.abort()
+            if not self._has_sent:
+                self.send(heartbeat)
+            self._has_sent = self._has_heard = False
+            if not self._writer.is_closing():
+                call_later(BEAT_S, beat, silent_s)
+
+        call_later(BEAT_S, beat, 0.0)
 
     def send(self, message: Message, payload: bytes | memoryview = b"") -> None:
         """Never waits. A peer that falls too far behind is hung up on."""
+        encoded = message.SerializeToString()
+        self.write(len(encoded).to_bytes(LENGTH_BYTES) + encoded, payload)
+
+    def write(self, *parts: bytes | memoryview) -> None:
         transport = self._writer.transport
         if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
             transport.abort()
         if not transport.is_closing():
-            encoded = message.SerializeToString()
-            transport.write(len(encoded).to_bytes(LENGTH_BYTES) + encoded)
-            transport.write(payload)
+            self._has_sent = True
+            for part in parts:
+                transport.write(part)
 
     async def drain(self) -> None:
         try:
@@ -57,6 +86,7 @@ class Connection:
 
     async def receive(self, kind: type[MessageType]) -> MessageType:
         size = int.from_bytes(await self.read(LENGTH_BYTES))
+        self._has_heard = True
         if size > MAX_MESSAGE_BYTES:
             raise PeerError(f"a message of {size} bytes is too long")
         try:
@@ -77,12 +107,62 @@ class Connection:
             self._writer.close()
 
 
-async def connect(host: str, port: int) -> Connection:
-    try:
-        async with asyncio.timeout(SILENCE_LIMIT_S):
-            return Connection(*await asyncio.open_connection(host, port))
-    except OSError as error:
-        raise PeerError(f"cannot connect to {host_and_port(host, port)} ({error!r})") from None
+class Network:
+    """Makes connections on which each side has shown that it holds the cluster's secret."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+        self._has_warned = False
+
+    async def connect(self, host: str, port: int) -> Connection:
+        try:
+            async with asyncio.timeout(SILENCE_LIMIT_S):
+                connection = Connection(*await asyncio.open_connection(host, port))
+        except OSError as error:
+            raise PeerError(f"cannot connect to {host_and_port(host, port)} ({error!r})") from None
+        await self._greet(connection, own_side=b"caller", other_side=b"listener")
+        return connection
+
+    async def listen(
+        self, host: str, serve: Callable[[Connection], Awaitable[None]]
+    ) -> asyncio.Server:
+        """On a free port."""
+
+        async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            connection = Connection(reader, writer)
+            # Python 3.11 logs a traceback for a handler that is cancelled.
+            with contextlib.suppress(PeerError, asyncio.CancelledError):
+                await self._greet(connection, own_side=b"listener", other_side=b"caller")
+                await serve(connection)
+
+        return await asyncio.start_server(accept, host, port=0)
+
+    async def _greet(self, connection: Connection, own_side: bytes, other_side: bytes) -> None:
+        """A proof names its side, so that nobody can answer a challenge by posing it in turn."""
+        challenge = secrets.token_bytes(CHALLENGE_BYTES)
+        try:
+            async with deadline():
+                connection.write(challenge)
+                connection.write(self._proof(own_side, await connection.read(CHALLENGE_BYTES)))
+                proof = await connection.read(PROOF_BYTES)
+            if not hmac.compare_digest(proof, self._proof(other_side, challenge)):
+                self._warn_of_stranger()
+                raise PeerError("the peer does not hold this cluster's secret")
+        except BaseException:
+            connection.close()
+            raise
+
+    def _proof(self, side: bytes, challenge: bytes) -> bytes:
+        return hmac.digest(self._secret, side + challenge, "sha256")
+
+    def _warn_of_stranger(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("A peer was turned away: it is of another cluster, or another revision.")
+
+
+def port_of(server: asyncio.Server) -> int:
+    return int(server.sockets[0].getsockname()[1])
 
 
 @contextlib.asynccontextmanager

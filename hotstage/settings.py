@@ -1,5 +1,6 @@
 """All that a cluster's processes are told. The launcher works it out once."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,10 +8,20 @@ from typing import Literal
 
 from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.interface import Engine, EngineSettings
+from hotstage.net import Network
 from hotstage.policy.access import Access
 from hotstage.policy.types import Placement, Policy
 
 Pooling = Literal["mean", "cls", "lasttoken"]
+LogFormat = Literal["text", "json"]
+
+APPLICATION = "hotstage"
+ROUTER = "router"
+EMBEDDER = "embedder"
+# In the state directory.
+LAST_GOOD_POLICY = "policy.last-good"
+STORE_FOLDER = "store"
+STOP_LIMIT_S = 60.0  # For a router to finish its streams, or a worker to pass them on.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,12 +29,13 @@ class Pool:
     """The workers of one role."""
 
     workers: int
+    max_workers: int  # It autoscales if this is more.
     gpus_each: float  # For each rank of each worker.
     engine: EngineSettings
 
     @property
     def cores(self) -> int:
-        return self.workers * self.engine.ranks * self.engine.threads
+        return self.max_workers * self.engine.ranks * self.engine.threads
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,8 +72,8 @@ class Tls:
 class ClusterSettings:
     policy: Policy
     policy_file: WatchedFile | None
-    request_log: Path | None = None
-    store_folder: Path | None = None  # With none, the store lasts only as long as the router.
+    state_dir: Path | None = None  # With none, nothing outlasts the router.
+    files_dir: Path | None = None
     embedding: Embedding | None = None
     checkpoint: Checkpoint
     served_name: str
@@ -73,7 +85,28 @@ class ClusterSettings:
     grpc_port: int
     tls: Tls | None = None
     access: Access = field(default_factory=Access)
+    secret: str = field(repr=False)
+    routers: int = 1
+    node_groups: dict[str, str] = field(default_factory=dict)  # By role, or for ROUTER.
+    scale_down_after_s: float
+    log_format: LogFormat = "text"
     load_engine: Callable[[Checkpoint, EngineSettings], Engine]
+    # On several hosts: fetches what a replica of that deployment needs, and sizes it for its own.
+    fit_to_host: Callable[["ClusterSettings", str], "ClusterSettings"] | None = None
+
+    def for_replica(self, deployment: str) -> "ClusterSettings":
+        return self.fit_to_host(self, deployment) if self.fit_to_host else self
+
+    def network(self) -> Network:
+        """The model is part of the secret, so no two revisions can so much as connect."""
+        revision = repr((self.checkpoint.name, self.checkpoint.folder.name))
+        return Network(hashlib.sha256((self.secret + revision).encode()).digest())
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """The model, and its draft model if it has one."""
+        draft = next(iter(self.pools.values())).engine.draft
+        return [self.checkpoint, *([draft] if draft else [])]
 
     @property
     def served_names(self) -> list[str]:

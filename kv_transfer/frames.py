@@ -18,5 +18,7 @@ async def expect(connection: Connection, *kinds: str) -> Frame:
             return frame
         if received == "refusal":
             raise RefusalError(frame.refusal)
+        if received == "mismatch":
+            raise PeerError(frame.mismatch)
         if received is not None:
             raise PeerError(f"expected a {' or '.join(kinds)} frame and got a {received} frame")

@@ -38,6 +38,7 @@ class PullSucceeded:
     key: Key
     transport: str
     moving_s: float  # Spent on the bytes themselves, without the waits for layers.
+    is_fallback: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,12 +143,8 @@ class Holder:
         lease = self.leases.get(Key.of(request.offer))
         if lease is None or lease.offer != request.offer or lease.state is not State.OFFERED:
             return [StopRead(read_id, "the lease has ended")]
-        if request.layout != str(self._layout):
-            reason = (
-                f"the holder's KV is ({self._layout}) and the receiver's is ({request.layout}); "
-                "start both with the same model, back end and dtype"
-            )
-            return [StopRead(read_id, reason)]
+        if objection := self._layout.objection(request.layout):
+            return [StopRead(read_id, objection)]
         self._advance(lease, Move.READ_BEGAN)
         lease.read_id, lease.skipped_blocks = read_id, request.cached_blocks
         self._reads[read_id] = lease

@@ -32,6 +32,15 @@ class KVLayout:
     def widened(self, shards: int) -> Self:
         return replace(self, block_bytes=self.block_bytes * shards)
 
+    def objection(self, receivers: str) -> str | None:
+        """Why a receiver with that layout can have no KV from a holder with this one."""
+        if receivers == str(self):
+            return None
+        return (
+            f"the holder's KV is ({self}) and the receiver's is ({receivers}); "
+            "start both with the same model, back end and dtype"
+        )
+
     def __str__(self) -> str:
         return f"{self.contents}, {self.layers} layers of {self.block_bytes}-byte blocks"
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 
 from hotstage.kv_transfer import nixl
 from hotstage.kv_transfer.frames import RefusalError, expect
-from hotstage.kv_transfer.layout import KVMemory, TransportChoice
+from hotstage.kv_transfer.layout import KVLayout, KVMemory, TransportChoice
 from hotstage.kv_transfer.mapped import Mapped
 from hotstage.kv_transfer.tcp import Tcp
 from hotstage.kv_transfer.transport import OtherHostError, Source, Transport, TransportError
-from hotstage.net import Connection, PeerError, connect
-from hotstage.protos.transfer_pb2 import Frame
+from hotstage.net import Connection, Network, PeerError
+from hotstage.protos.transfer_pb2 import Frame, Knock
 from hotstage.protos.worker_pb2 import Address
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ def transports_for(kv: KVMemory, host: str, choice: TransportChoice) -> list[Tra
 class Way:
     transport: str
     source: Source
+    is_fallback: bool  # A faster one failed.
 
 
 @dataclass(slots=True)
@@ -43,7 +44,9 @@ class _Peer:
 
 
 class Peers:
-    def __init__(self, transports: list[Transport]) -> None:
+    def __init__(self, network: Network, layout: KVLayout, transports: list[Transport]) -> None:
+        self._network = network
+        self._layout = layout
         self._transports = transports
         self._peers: dict[str, _Peer] = {}  # By worker id.
 
@@ -71,8 +74,9 @@ class Peers:
 
     async def _keep(self, peer: _Peer, holder: Address, transports: list[Transport]) -> None:
         try:
-            with contextlib.closing(await connect(holder.host, holder.port)) as connection:
-                way = await _agree(connection, holder, transports)
+            connection = await self._network.connect(holder.host, holder.port)
+            with contextlib.closing(connection):
+                way = await self._agree(connection, holder, transports)
                 with contextlib.closing(way.source):
                     peer.way.set_result(way)
                     await connection.read(1)  # Nothing more comes, so this ends with the holder.
@@ -84,18 +88,21 @@ class Peers:
             if self._peers.get(holder.worker_id) is peer:
                 del self._peers[holder.worker_id]
 
-
-async def _agree(connection: Connection, holder: Address, transports: list[Transport]) -> Way:
-    for transport in transports:
-        connection.send(Frame(knock=transport.name))
-        try:
-            door = (await expect(connection, "door")).door
-            return Way(transport.name, await transport.reach(door))
-        except OtherHostError:
-            continue
-        except (RefusalError, TransportError) as error:
-            _warn(holder, transport.name, error)
-    raise PeerError("the holder has no transport in common with this worker")
+    async def _agree(
+        self, connection: Connection, holder: Address, transports: list[Transport]
+    ) -> Way:
+        is_fallback = transports != self._transports
+        for transport in transports:
+            connection.send(Frame(knock=Knock(layout=str(self._layout), transport=transport.name)))
+            try:
+                door = (await expect(connection, "door")).door
+                return Way(transport.name, await transport.reach(door), is_fallback)
+            except OtherHostError:
+                continue
+            except (RefusalError, TransportError) as error:
+                _warn(holder, transport.name, error)
+                is_fallback = True
+        raise PeerError("the holder has no transport in common with this worker")
 
 
 def _warn(holder: Address, transport: str, error: PeerError) -> None:

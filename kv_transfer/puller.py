@@ -20,16 +20,21 @@ from hotstage.kv_transfer.layout import KVLayout
 from hotstage.kv_transfer.peers import Peers
 from hotstage.kv_transfer.pieces import layers_of
 from hotstage.kv_transfer.transport import Source, Transport, TransportError
-from hotstage.net import Connection, PeerError, connect
+from hotstage.net import Connection, Network, PeerError
 from hotstage.protos.transfer_pb2 import Frame
 
 
 class Puller:
     def __init__(
-        self, layout: KVLayout, transports: list[Transport], notify: Callable[[HandoffEvent], None]
+        self,
+        network: Network,
+        layout: KVLayout,
+        transports: list[Transport],
+        notify: Callable[[HandoffEvent], None],
     ) -> None:
         self._layout = layout
-        self._peers = Peers(transports)
+        self._network = network
+        self._peers = Peers(network, layout, transports)
         self._notify = notify
         self._tasks: dict[Key, asyncio.Task[PullSucceeded]] = {}
 
@@ -57,7 +62,8 @@ class Puller:
         """Writes nothing once it has returned or raised."""
         offer = order.offer
         way = await self._peers.way_to(offer.holder)
-        with contextlib.closing(await connect(offer.holder.host, offer.holder.port)) as connection:
+        connection = await self._network.connect(offer.holder.host, offer.holder.port)
+        with contextlib.closing(connection):
             connection.send(Frame(request=order.request(self._layout, way.transport)))
             try:
                 moving_s = await self._copy_pieces(connection, way.source, order.blocks)
@@ -66,7 +72,7 @@ class Puller:
                 raise
             connection.send(Frame(copied=True))
             await expect(connection, "confirmed")
-        return PullSucceeded(Key.of(offer), way.transport, moving_s)
+        return PullSucceeded(Key.of(offer), way.transport, moving_s, way.is_fallback)
 
     async def _copy_pieces(self, holder: Connection, source: Source, blocks: list[int]) -> float:
         """Returns the time that went on the bytes, and not on waiting for their layers."""

@@ -42,10 +42,9 @@ class Sender:
         self._reads: dict[int, _Read] = {}
         self._read_ids = itertools.count()
 
-    def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """The callback for `asyncio.start_server`."""
+    async def accept(self, connection: Connection) -> None:
         read_id = next(self._read_ids)
-        read = self._reads[read_id] = _Read(Connection(reader, writer))
+        read = self._reads[read_id] = _Read(connection)
         read.task = asyncio.create_task(self._serve(read_id, read))
 
     def send(self, order: SendLayers) -> None:
@@ -76,9 +75,12 @@ class Sender:
 
     async def _serve_knocks(self, connection: Connection, frame: Frame) -> None:
         """Ends when the receiver does."""
+        if objection := self._layout.objection(frame.knock.layout):
+            connection.send(Frame(mismatch=objection))
+            return
         while True:
             try:
-                connection.send(Frame(door=await self._transport(frame.knock).door()))
+                connection.send(Frame(door=await self._transport(frame.knock.transport).door()))
             except TransportError as error:
                 connection.send(Frame(refusal=str(error)))
             frame = await connection.receive(Frame)

@@ -29,8 +29,7 @@ class Frame(google.protobuf.message.Message):
     COPIED_FIELD_NUMBER: builtins.int
     CONFIRMED_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
-    knock: builtins.str
-    """Receiver: the name of a transport that it would like to use."""
+    MISMATCH_FIELD_NUMBER: builtins.int
     door: builtins.bytes
     """Holder: what that transport needs in order to reach the holder's KV."""
     taken: builtins.bool
@@ -41,6 +40,12 @@ class Frame(google.protobuf.message.Message):
     """Holder: the lease held until now."""
     refusal: builtins.str
     """Holder: why there will be nothing more."""
+    mismatch: builtins.str
+    """Holder: why these two can exchange no KV, by any transport."""
+    @property
+    def knock(self) -> global___Knock:
+        """Receiver."""
+
     @property
     def request(self) -> global___PullRequest:
         """Receiver."""
@@ -52,7 +57,7 @@ class Frame(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        knock: builtins.str = ...,
+        knock: global___Knock | None = ...,
         door: builtins.bytes = ...,
         request: global___PullRequest | None = ...,
         piece: global___Piece | None = ...,
@@ -60,12 +65,32 @@ class Frame(google.protobuf.message.Message):
         copied: builtins.bool = ...,
         confirmed: builtins.bool = ...,
         refusal: builtins.str = ...,
+        mismatch: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["confirmed", b"confirmed", "copied", b"copied", "door", b"door", "kind", b"kind", "knock", b"knock", "piece", b"piece", "refusal", b"refusal", "request", b"request", "taken", b"taken"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["confirmed", b"confirmed", "copied", b"copied", "door", b"door", "kind", b"kind", "knock", b"knock", "piece", b"piece", "refusal", b"refusal", "request", b"request", "taken", b"taken"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["knock", "door", "request", "piece", "taken", "copied", "confirmed", "refusal"] | None: ...
+    def HasField(self, field_name: typing.Literal["confirmed", b"confirmed", "copied", b"copied", "door", b"door", "kind", b"kind", "knock", b"knock", "mismatch", b"mismatch", "piece", b"piece", "refusal", b"refusal", "request", b"request", "taken", b"taken"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["confirmed", b"confirmed", "copied", b"copied", "door", b"door", "kind", b"kind", "knock", b"knock", "mismatch", b"mismatch", "piece", b"piece", "refusal", b"refusal", "request", b"request", "taken", b"taken"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["knock", "door", "request", "piece", "taken", "copied", "confirmed", "refusal", "mismatch"] | None: ...
 
 global___Frame = Frame
+
+@typing.final
+class Knock(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LAYOUT_FIELD_NUMBER: builtins.int
+    TRANSPORT_FIELD_NUMBER: builtins.int
+    layout: builtins.str
+    transport: builtins.str
+    """That the receiver would like to use."""
+    def __init__(
+        self,
+        *,
+        layout: builtins.str = ...,
+        transport: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["layout", b"layout", "transport", b"transport"]) -> None: ...
+
+global___Knock = Knock
 
 @typing.final
 class PullRequest(google.protobuf.message.Message):

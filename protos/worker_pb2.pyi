@@ -16,6 +16,7 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 class Command(google.protobuf.message.Message):
     """---- Router to worker
     A router keeps one link to each worker. When it closes, the worker drops that router's work.
+    In either direction, a message with nothing set is a heartbeat.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -24,6 +25,13 @@ class Command(google.protobuf.message.Message):
     PROCEED_FIELD_NUMBER: builtins.int
     CANCEL_FIELD_NUMBER: builtins.int
     CONFIGURE_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
+    DRAIN_FIELD_NUMBER: builtins.int
+    DEMAND_FIELD_NUMBER: builtins.int
+    drain: builtins.bool
+    """False undoes it."""
+    demand: builtins.float
+    """How many workers of this one's role the router's traffic needs."""
     @property
     def run(self) -> global___Run: ...
     @property
@@ -32,6 +40,8 @@ class Command(google.protobuf.message.Message):
     def cancel(self) -> global___Cancel: ...
     @property
     def configure(self) -> global___Configure: ...
+    @property
+    def share(self) -> global___Share: ...
     def __init__(
         self,
         *,
@@ -39,10 +49,13 @@ class Command(google.protobuf.message.Message):
         proceed: global___Proceed | None = ...,
         cancel: global___Cancel | None = ...,
         configure: global___Configure | None = ...,
+        share: global___Share | None = ...,
+        drain: builtins.bool = ...,
+        demand: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "kind", b"kind", "proceed", b"proceed", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "kind", b"kind", "proceed", b"proceed", "run", b"run"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["run", "proceed", "cancel", "configure"] | None: ...
+    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "demand", b"demand", "drain", b"drain", "kind", b"kind", "proceed", b"proceed", "run", b"run", "share", b"share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "demand", b"demand", "drain", b"drain", "kind", b"kind", "proceed", b"proceed", "run", b"run", "share", b"share"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["run", "proceed", "cancel", "configure", "share", "drain", "demand"] | None: ...
 
 global___Command = Command
 
@@ -130,6 +143,8 @@ class Run(google.protobuf.message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     CACHE_SCOPE_FIELD_NUMBER: builtins.int
     SPECULATION_FIELD_NUMBER: builtins.int
+    ONLY_PULL_FIELD_NUMBER: builtins.int
+    TRIAL_TOKENS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     attempt: builtins.int
     """Tells a retry from a late duplicate."""
@@ -144,6 +159,10 @@ class Run(google.protobuf.message.Message):
     """Only runs of the same scope reuse each other's KV."""
     speculation: builtins.str
     """"none", "lookup" or "draft"."""
+    only_pull: builtins.bool
+    """Put the source's KV in the cache, and hold it until the Cancel."""
+    trial_tokens: builtins.int
+    """Compute this many in steps of its own: it may be killing workers."""
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -182,9 +201,11 @@ class Run(google.protobuf.message.Message):
         prompt_logprobs: builtins.int | None = ...,
         cache_scope: builtins.str = ...,
         speculation: builtins.str = ...,
+        only_pull: builtins.bool = ...,
+        trial_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "source", b"source", "steering", b"steering", "terms", b"terms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "attempt", b"attempt", "cache_scope", b"cache_scope", "hand_off", b"hand_off", "max_tokens", b"max_tokens", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "source", b"source", "speculation", b"speculation", "steering", b"steering", "stop_ids", b"stop_ids", "terms", b"terms", "traffic_class", b"traffic_class"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "attempt", b"attempt", "cache_scope", b"cache_scope", "hand_off", b"hand_off", "max_tokens", b"max_tokens", "only_pull", b"only_pull", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "source", b"source", "speculation", b"speculation", "steering", b"steering", "stop_ids", b"stop_ids", "terms", b"terms", "traffic_class", b"traffic_class", "trial_tokens", b"trial_tokens"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
 
 global___Run = Run
@@ -204,6 +225,7 @@ class Terms(google.protobuf.message.Message):
     EXPECTED_TOKENS_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
     WEIGHT_FIELD_NUMBER: builtins.int
+    IS_RESUMED_FIELD_NUMBER: builtins.int
     age_s: builtins.float
     """Since it reached the router."""
     ttft_s: builtins.float
@@ -216,6 +238,8 @@ class Terms(google.protobuf.message.Message):
     """Of output still to come."""
     tenant: builtins.str
     weight: builtins.float
+    is_resumed: builtins.bool
+    """Its caller has had tokens, and waits for the next."""
     def __init__(
         self,
         *,
@@ -228,8 +252,9 @@ class Terms(google.protobuf.message.Message):
         expected_tokens: builtins.int = ...,
         tenant: builtins.str = ...,
         weight: builtins.float = ...,
+        is_resumed: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age_s", b"age_s", "completion_s", b"completion_s", "expected_tokens", b"expected_tokens", "headroom", b"headroom", "max_gap_s", b"max_gap_s", "tenant", b"tenant", "tpot_s", b"tpot_s", "ttft_s", b"ttft_s", "weight", b"weight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_s", b"age_s", "completion_s", b"completion_s", "expected_tokens", b"expected_tokens", "headroom", b"headroom", "is_resumed", b"is_resumed", "max_gap_s", b"max_gap_s", "tenant", b"tenant", "tpot_s", b"tpot_s", "ttft_s", b"ttft_s", "weight", b"weight"]) -> None: ...
 
 global___Terms = Terms
 
@@ -343,6 +368,30 @@ class Proceed(google.protobuf.message.Message):
 global___Proceed = Proceed
 
 @typing.final
+class Share(google.protobuf.message.Message):
+    """Asks for an Offer of a request's KV so far, while the request goes on."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    OFFER_ATTEMPT_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    attempt: builtins.int
+    offer_attempt: builtins.int
+    """Names the offer, so that it can be cancelled apart from the request."""
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        attempt: builtins.int = ...,
+        offer_attempt: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "offer_attempt", b"offer_attempt", "request_id", b"request_id"]) -> None: ...
+
+global___Share = Share
+
+@typing.final
 class Cancel(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -377,6 +426,7 @@ class Report(google.protobuf.message.Message):
     FAILURES_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
     COSTS_FIELD_NUMBER: builtins.int
+    ACTIVITY_FIELD_NUMBER: builtins.int
     @property
     def identity(self) -> global___Identity:
         """In the first report only."""
@@ -397,6 +447,10 @@ class Report(google.protobuf.message.Message):
     def costs(self) -> global___Costs:
         """In the first report, and whenever the step-time model is fitted again."""
 
+    @property
+    def activity(self) -> global___Activity:
+        """A few times a second, and when the worker falls idle."""
+
     def __init__(
         self,
         *,
@@ -408,11 +462,45 @@ class Report(google.protobuf.message.Message):
         failures: collections.abc.Iterable[global___Failure] | None = ...,
         progress: collections.abc.Iterable[global___Progress] | None = ...,
         costs: global___Costs | None = ...,
+        activity: global___Activity | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["costs", b"costs", "identity", b"identity", "load", b"load"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["commits", b"commits", "costs", b"costs", "failures", b"failures", "identity", b"identity", "load", b"load", "offers", b"offers", "progress", b"progress", "tokens", b"tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity", "costs", b"costs", "identity", b"identity", "load", b"load"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "commits", b"commits", "costs", b"costs", "failures", b"failures", "identity", b"identity", "load", b"load", "offers", b"offers", "progress", b"progress", "tokens", b"tokens"]) -> None: ...
 
 global___Report = Report
+
+@typing.final
+class Activity(google.protobuf.message.Message):
+    """Totals over the worker's steps."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: builtins.int
+    SEQUENCES_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: builtins.int
+    BUSY_S_FIELD_NUMBER: builtins.int
+    PREDICTED_S_FIELD_NUMBER: builtins.int
+    steps: builtins.int
+    sequences: builtins.int
+    tokens: builtins.int
+    context_tokens: builtins.int
+    """Whose KV was read."""
+    busy_s: builtins.float
+    predicted_s: builtins.float
+    def __init__(
+        self,
+        *,
+        steps: builtins.int = ...,
+        sequences: builtins.int = ...,
+        tokens: builtins.int = ...,
+        context_tokens: builtins.int = ...,
+        busy_s: builtins.float = ...,
+        predicted_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy_s", b"busy_s", "context_tokens", b"context_tokens", "predicted_s", b"predicted_s", "sequences", b"sequences", "steps", b"steps", "tokens", b"tokens"]) -> None: ...
+
+global___Activity = Activity
 
 @typing.final
 class Costs(google.protobuf.message.Message):
@@ -481,6 +569,7 @@ class Identity(google.protobuf.message.Message):
     EXACT_FIELD_NUMBER: builtins.int
     TENSOR_PARALLEL_FIELD_NUMBER: builtins.int
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: builtins.int
+    KV_LAYOUT_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Names one incarnation: a restarted worker has a new id."""
     role: builtins.str
@@ -491,6 +580,8 @@ class Identity(google.protobuf.message.Message):
     exact: builtins.bool
     tensor_parallel: builtins.int
     kv_bytes_per_token: builtins.int
+    kv_layout: builtins.str
+    """KV moves only between workers that have the same."""
     def __init__(
         self,
         *,
@@ -502,8 +593,9 @@ class Identity(google.protobuf.message.Message):
         exact: builtins.bool = ...,
         tensor_parallel: builtins.int = ...,
         kv_bytes_per_token: builtins.int = ...,
+        kv_layout: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exact", b"exact", "fingerprint", b"fingerprint", "host", b"host", "id", b"id", "kv_bytes_per_token", b"kv_bytes_per_token", "pid", b"pid", "role", b"role", "tensor_parallel", b"tensor_parallel"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exact", b"exact", "fingerprint", b"fingerprint", "host", b"host", "id", b"id", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_layout", b"kv_layout", "pid", b"pid", "role", b"role", "tensor_parallel", b"tensor_parallel"]) -> None: ...
 
 global___Identity = Identity
 
@@ -518,6 +610,8 @@ class Load(google.protobuf.message.Message):
     PREEMPTIONS_FIELD_NUMBER: builtins.int
     GUESSES_FIELD_NUMBER: builtins.int
     RIGHT_GUESSES_FIELD_NUMBER: builtins.int
+    DRAINING_FIELD_NUMBER: builtins.int
+    ON_TRIAL_FIELD_NUMBER: builtins.int
     running: builtins.int
     waiting: builtins.int
     kv_blocks_used: builtins.int
@@ -527,6 +621,9 @@ class Load(google.protobuf.message.Message):
     """Tokens that were tried speculatively,"""
     right_guesses: builtins.int
     """and those of them that were kept."""
+    draining: builtins.bool
+    on_trial: builtins.str
+    """The request that has the engine to itself. Sent before its step begins."""
     def __init__(
         self,
         *,
@@ -537,8 +634,10 @@ class Load(google.protobuf.message.Message):
         preemptions: builtins.int = ...,
         guesses: builtins.int = ...,
         right_guesses: builtins.int = ...,
+        draining: builtins.bool = ...,
+        on_trial: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["guesses", b"guesses", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "preemptions", b"preemptions", "right_guesses", b"right_guesses", "running", b"running", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "guesses", b"guesses", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "on_trial", b"on_trial", "preemptions", b"preemptions", "right_guesses", b"right_guesses", "running", b"running", "waiting", b"waiting"]) -> None: ...
 
 global___Load = Load
 
@@ -611,6 +710,7 @@ class Offer(google.protobuf.message.Message):
     request_id: builtins.str
     attempt: builtins.int
     tokens: builtins.int
+    """In answer to a Share, 0 says that there is none to move."""
     @property
     def holder(self) -> global___Address: ...
     def __init__(
@@ -660,6 +760,7 @@ class Commit(google.protobuf.message.Message):
     DELAY_S_FIELD_NUMBER: builtins.int
     COPY_S_FIELD_NUMBER: builtins.int
     MOVING_S_FIELD_NUMBER: builtins.int
+    IS_FALLBACK_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     attempt: builtins.int
     size_bytes: builtins.int
@@ -670,6 +771,8 @@ class Commit(google.protobuf.message.Message):
     """The part of that delay in which the KV was being copied."""
     moving_s: builtins.float
     """Spent on the bytes themselves, without the waits for layers."""
+    is_fallback: builtins.bool
+    """A faster transport should have worked, and did not."""
     def __init__(
         self,
         *,
@@ -680,8 +783,9 @@ class Commit(google.protobuf.message.Message):
         delay_s: builtins.float = ...,
         copy_s: builtins.float = ...,
         moving_s: builtins.float = ...,
+        is_fallback: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "copy_s", b"copy_s", "delay_s", b"delay_s", "moving_s", b"moving_s", "request_id", b"request_id", "size_bytes", b"size_bytes", "transport", b"transport"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "copy_s", b"copy_s", "delay_s", b"delay_s", "is_fallback", b"is_fallback", "moving_s", b"moving_s", "request_id", b"request_id", "size_bytes", b"size_bytes", "transport", b"transport"]) -> None: ...
 
 global___Commit = Commit
 

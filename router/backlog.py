@@ -17,15 +17,15 @@ ASSUMED_S = 3.0  # for this long.
 
 class Backlog:
     def __init__(self, order: str) -> None:
-        self._fairness = Fairness()
-        self.queue: FairQueue[Entry] = FairQueue(order, self._fairness)
+        self.fairness = Fairness()
+        self.queue: FairQueue[Entry] = FairQueue(order, self.fairness)
         self.waiting = Tally()
         self._moved_at = 0.0
         self._moved_s = 0.0  # Work released lately,
         self._watched_s = 0.0  # in this much time with a queue.
 
     def reorder(self, order: str) -> None:
-        earlier, self.queue = self.queue, FairQueue(order, self._fairness)
+        earlier, self.queue = self.queue, FairQueue(order, self.fairness)
         for entry in earlier:
             self.queue.add(entry)
 
@@ -51,7 +51,7 @@ class Backlog:
             self._moved_s = kept * self._moved_s + _work_s(_whole(entry), costs)
             self._watched_s = kept * self._watched_s + elapsed_s
             self._moved_at = now
-        self._fairness.charge(entry.ticket.tenant, entry.ticket.size, entry.ticket.weight)
+        self.fairness.charge(entry.ticket.tenant, entry.ticket.size, entry.ticket.weight)
 
     def drop(self, entry: Entry) -> None:
         if entry in self.queue:

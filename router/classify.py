@@ -52,7 +52,7 @@ class Classifier:
 
     def caller(self, headers: Mapping[str, str]) -> str:
         """The tenant that these headers name. Once there are keys, only a key names one."""
-        digest = _bearer_digest(headers)
+        digest = bearer_digest(headers)
         if not self._key_owners:
             claimed = _header(headers, TENANT_HEADER)[:MAX_NAME_CHARACTERS]
             return claimed or (_tenant_of_its_own(digest) if digest else ANONYMOUS)
@@ -87,7 +87,7 @@ class Classifier:
 
     def named_route(self, name: str, tenant: str, headers: Mapping[str, str]) -> Route:
         route = self.known_route(name)
-        if route.match and not _fits_caller(route.match, tenant, _bearer_digest(headers)):
+        if route.match and not _fits_caller(route.match, tenant, bearer_digest(headers)):
             message = (
                 f"The route {route.name!r} is kept for certain API keys or tenants. "
                 "Call as one of them, or use /v1."
@@ -98,7 +98,7 @@ class Classifier:
     def _asked_route(self, envelope: Envelope, tenant: str, prompt_tokens: int) -> Route:
         if envelope.route_name is not None:
             return self.named_route(envelope.route_name, tenant, envelope.headers)
-        digest = _bearer_digest(envelope.headers) if self._route_keys else None
+        digest = bearer_digest(envelope.headers) if self._route_keys else None
         for match, route in self._matched:
             if _fits_caller(match, tenant, digest) and _fits_call(match, envelope, prompt_tokens):
                 return route
@@ -148,7 +148,7 @@ def _service_tier(envelope: Envelope) -> str:
     return (envelope.service_tier or "").lower()
 
 
-def _bearer_digest(headers: Mapping[str, str]) -> str | None:
+def bearer_digest(headers: Mapping[str, str]) -> str | None:
     match headers.get("authorization", "").split(maxsplit=1):
         case [scheme, key] if scheme.lower() == "bearer":
             return key_digest(key.strip())

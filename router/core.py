@@ -10,9 +10,10 @@ A split request goes like this:
     router ◀─ Commit, Tokens ─ decode
 
 The router keeps every token so far. If any of this fails, it starts a new attempt from those
-tokens on a single worker.
+tokens on a single worker. Late news of an earlier attempt is ignored.
 """
 
+import math
 from collections import Counter
 
 from hotstage.core.step_time import StepCosts
@@ -26,31 +27,36 @@ from hotstage.protos.worker_pb2 import (
     Offer,
     Proceed,
     Report,
-    Run,
     Token,
 )
+from hotstage.router.demand import Demand
 from hotstage.router.dispatcher import Dispatcher
-from hotstage.router.entry import Entry
+from hotstage.router.entry import Entry, Move
 from hotstage.router.events import (
     Abandoned,
     Action,
+    Drained,
     Ended,
     Event,
     Failed,
     Output,
+    Paused,
     PolicyEdited,
     Reported,
     Send,
     Submitted,
+    Ticked,
     Warn,
     WorkerLost,
 )
 from hotstage.router.ledger import WorkerRecord
+from hotstage.router.moves import Mover
 from hotstage.router.placement import Path
 from hotstage.router.request import ApiError, Request
+from hotstage.router.setbacks import Loss, Setbacks, dropped_too_often, kills_workers, unavailable
 
-MAX_ATTEMPTS = 3
-NO_WORKER = "No worker is running. Try again when /health answers 200."
+NO_WORKER = "No worker is running"
+NO_WORKER_PATIENCE_S = 30.0  # Open requests wait this long for Ray to bring one back.
 
 
 class RouterCore:
@@ -60,6 +66,11 @@ class RouterCore:
         self.dispatcher = Dispatcher(policy, placement, self.workers)
         self.transfers: Counter[str] = Counter()  # By transport.
         self.transfer_bytes: Counter[str] = Counter()
+        self.setbacks = Setbacks()
+        self.demand = Demand()
+        self._mover = Mover(self.dispatcher, self._send)
+        self._stranded: list[Entry] = []  # Since the last worker was lost.
+        self._give_up_at = math.inf
         self._now = 0.0
         self._actions: list[Action] = []
 
@@ -79,18 +90,41 @@ class RouterCore:
                 self.dispatcher.follow(policy)
                 for worker in self.workers.values():
                     self._configure(worker)
+            case Drained(worker_id, is_draining):
+                self._send(self.workers[worker_id], Command(drain=is_draining))
+            case Paused(classes):
+                self.dispatcher.paused = classes
+            case Ticked():
+                self._tick()
         for entry, path in self.dispatcher.releases(now):
             self._start(entry, path)
         actions, self._actions = self._actions, []
         return actions
 
+    @property
+    def outage(self) -> str | None:
+        """Why no new request can be served."""
+        if self.dispatcher.can_serve:
+            return None
+        return "Every worker is draining" if self.workers else NO_WORKER
+
     def pool(self, role: str) -> list[WorkerRecord]:
         return [worker for worker in self.workers.values() if worker.identity.role == role]
 
+    def _tick(self) -> None:
+        if self._now >= self._give_up_at:
+            for entry in list(self.entries.values()):
+                self._fail(entry, unavailable(NO_WORKER))
+        self.demand.update(list(self.workers.values()), self.dispatcher.rules, self._now)
+        for worker in self.workers.values():
+            worker.note_time(self._now)
+            self._send(worker, Command(demand=self.demand.workers[worker.identity.role]))
+
     def _submit(self, request: Request) -> None:
         entry = self.dispatcher.enter(request)
-        if not self.workers:
-            self._turn_away(entry, _unavailable(NO_WORKER), "failed")
+        self.demand.note_arrival(entry)
+        if outage := self.outage:
+            self._turn_away(entry, unavailable(outage), "failed")
         elif refusal := self.dispatcher.admit(entry, self._now, self.entries.get(request.first_id)):
             error = ApiError(
                 f"The route {request.route.name} is overloaded: {refusal.reason}. "
@@ -102,27 +136,27 @@ class RouterCore:
             self._turn_away(entry, error, "refused")
         else:
             self.entries[request.id] = entry
-            if not self.dispatcher.hold_if_it_can_wait(entry, self._now):
-                self._start(entry, self.dispatcher.path_now(entry, self._now))
+            self.demand.open(entry)
+            self._place(entry)
 
     def _read(self, worker_id: str, report: Report) -> None:
         if report.HasField("identity"):
-            record = WorkerRecord(report.identity, report.load, _step_costs(report.costs))
-            self.workers[worker_id] = record
-            self.dispatcher.note_workers_changed()
-            self._configure(record)
+            self._join(WorkerRecord(report.identity, report.load, _step_costs(report.costs)))
         worker = self.workers[worker_id]
-        worker.load = report.load
+        was_draining, worker.load = worker.load.draining, report.load
+        if worker.load.draining != was_draining:
+            self._note_workers_changed()
         if report.HasField("costs"):
             worker.costs = _step_costs(report.costs)
+        if report.HasField("activity"):
+            worker.activity = report.activity
         for progress in report.progress:
             entry = self._current(progress.request_id, progress.attempt)
             if entry and worker is entry.prefiller:
                 amount = entry.prompt_amount(worker, progress.tokens)
                 worker.prompts.put(progress.request_id, entry.group, amount)
         for offer in report.offers:
-            if entry := self._current(offer.request_id, offer.attempt):
-                self._hand_off(entry, offer)
+            self._note_offer(offer, worker)
         for commit in report.commits:
             self._note_commit(commit, worker)
         for token in report.tokens:
@@ -130,8 +164,21 @@ class RouterCore:
             if entry and token.position == len(entry.output_ids):
                 self._take(entry, token, worker)
         for failure in report.failures:
-            if entry := self._current(failure.request_id, failure.attempt):
+            key = failure.request_id, failure.attempt
+            if entry := self._current(*key) or self._moving(*key):
                 self._note_failure(entry, failure, worker_id)
+
+    def _note_offer(self, offer: Offer, holder: WorkerRecord) -> None:
+        if entry := self._current(offer.request_id, offer.attempt):
+            self._hand_off(entry, offer, holder)
+        elif (entry := self._moving(offer.request_id, offer.attempt)) and entry.move:
+            if offer.tokens:
+                self._mover.pull(entry, entry.move, offer, self._now)
+            else:
+                self._restart(entry, "drained")
+        else:  # For a move that has been called off, say. Its lease must not outlive it.
+            cancel = Cancel(request_id=offer.request_id, attempt=offer.attempt)
+            self._send(holder, Command(cancel=cancel))
 
     def _note_failure(self, entry: Entry, failure: Failure, worker_id: str) -> None:
         if failure.is_grammars_fault:
@@ -140,12 +187,24 @@ class RouterCore:
             return
         reason = f"{worker_id} dropped it: {failure.reason}"
         self._actions.append(Warn(f"Request {failure.request_id}: {reason}"))
-        self._retry(entry, reason)
+        if entry.blame.is_fatal_drop():
+            self._fail(entry, dropped_too_often(reason))
+        else:
+            self._restart(entry, "dropped")
 
     def _current(self, request_id: str, attempt: int) -> Entry | None:
-        """Late news of an ended request or an earlier attempt is normal, and ignored."""
         entry = self.entries.get(request_id)
         return entry if entry and entry.attempt == attempt else None
+
+    def _moving(self, request_id: str, attempt: int) -> Entry | None:
+        entry = self.entries.get(request_id)
+        return entry if entry and entry.move and entry.move.attempt == attempt else None
+
+    def _place(self, entry: Entry) -> None:
+        if not self.workers:
+            self._stranded.append(entry)
+        elif entry.output_ids or not self.dispatcher.hold_if_it_can_wait(entry, self._now):
+            self._start(entry, self.dispatcher.path_now(entry, self._now))
 
     def _start(self, entry: Entry, path: Path) -> None:
         for target, seconds in self.dispatcher.newly_unreachable(entry, path).items():
@@ -160,33 +219,18 @@ class RouterCore:
         entry.holder = path.prefill.worker if path.is_split else None
         self._run(entry, path.prefill.worker)
 
-    def _hand_off(self, entry: Entry, offer: Offer) -> None:
+    def _hand_off(self, entry: Entry, offer: Offer, holder: WorkerRecord) -> None:
+        self._mover.end(entry)  # It is leaving anyway.
         entry.claim_decode(None)  # The decoder that was best when the prompt began may not be now.
-        if decoder := self.dispatcher.decoder_for(entry):
+        if decoder := self.dispatcher.decoder_for(entry, holder):
             entry.claim_decode(decoder)
             self._run(entry, decoder, source=offer)
         else:
-            self._retry(entry, "no decode worker is running")
+            self._restart(entry, "dropped")
 
     def _run(self, entry: Entry, worker: WorkerRecord, source: Offer | None = None) -> None:
-        request = entry.request
-        run = Run(
-            request_id=request.id,
-            attempt=entry.attempt,
-            traffic_class=entry.route.traffic_class,
-            prompt_ids=request.prompt_ids,
-            output_ids=entry.output_ids,
-            max_tokens=request.max_tokens,
-            stop_ids=request.stop_ids,
-            sampling=request.sampling,
-            hand_off=worker is entry.holder,
-            source=source,
-            terms=entry.terms(self._now),
-            steering=request.steering,
-            prompt_logprobs=None if entry.output_ids or source else request.prompt_logprobs,
-            cache_scope=entry.cache_scope,
-            speculation=request.route.speculation,
-        )
+        run = entry.run(self._now, source)
+        run.hand_off = worker is entry.holder
         entry.runs_on.append(worker)
         entry.timeline.workers.append(worker.identity.id)
         self._send(worker, Command(run=run))
@@ -194,6 +238,7 @@ class RouterCore:
     def _take(self, entry: Entry, token: Token, worker: WorkerRecord) -> None:
         request, finish_reason = entry.request, token.finish_reason
         entry.output_ids.append(token.id)
+        entry.blame.note_token()
         entry.timeline.note_token(self._now)
         if entry.prefiller:
             entry.note_cached_on(worker)
@@ -208,7 +253,7 @@ class RouterCore:
 
         if finish_reason:
             entry.note_cached_on(worker)
-            if token.finish_reason and worker is entry.decoder:
+            if token.finish_reason and worker is not entry.holder:
                 entry.runs_on.remove(worker)  # It has ended the request itself.
             self.dispatcher.lengths.learn(request, len(entry.output_ids))
             self._end(entry, finish_reason)
@@ -219,6 +264,7 @@ class RouterCore:
     def _note_commit(self, commit: Commit, worker: WorkerRecord) -> None:
         self.transfers[commit.transport] += 1
         self.transfer_bytes[commit.transport] += commit.size_bytes
+        self.setbacks.fallbacks += commit.is_fallback
         entry = self._current(commit.request_id, commit.attempt)
         if entry and entry.holder:
             worker.note_copy(entry.length, commit.copy_s, self._now)
@@ -226,27 +272,64 @@ class RouterCore:
             entry.timeline.transfer_s = commit.delay_s
             entry.runs_on.remove(entry.holder)
             entry.holder = None
+        elif (entry := self._moving(commit.request_id, commit.attempt)) and entry.move:
+            self._switch(entry, entry.move, worker)
+
+    def _switch(self, entry: Entry, move: Move, target: WorkerRecord) -> None:
+        """The pull is let go last, so that the request is first in line for its place."""
+        entry.move = None
+        self._begin_anew(entry, "drained")
+        entry.cached = {target: move.tokens}
+        entry.claim_prompt(target)
+        entry.claim_decode(target)
+        self._run(entry, target)
+        self._mover.let_go(entry, move)
+
+    def _join(self, worker: WorkerRecord) -> None:
+        self.workers[worker.identity.id] = worker
+        self._configure(worker)
+        self._note_workers_changed()
+        stranded, self._stranded, self._give_up_at = self._stranded, [], math.inf
+        for entry in stranded:
+            if entry.request.id in self.entries:
+                self._place(entry)
 
     def _lose(self, worker: WorkerRecord) -> None:
-        self.dispatcher.note_workers_changed()
+        worker_id, rules = worker.identity.id, self.dispatcher.rules
         for other in self.workers.values():
-            other.sources.pop(worker.identity.id, None)
-        # With no worker left, those that wait here are stranded too.
-        stranded = [e for e in self.entries.values() if worker in e.runs_on or not self.workers]
-        self._actions.append(Warn(f"Lost {worker.identity.id}; requests to move: {len(stranded)}"))
-        for entry in stranded:
-            self._retry(entry, f"{worker.identity.id} was lost")
-
-    def _retry(self, entry: Entry, reason: str) -> None:
-        self._withdraw(entry)
-        entry.attempt += 1
+            other.sources.pop(worker_id, None)
+        self.dispatcher.note_workers_changed()
         if not self.workers:
-            self._fail(entry, _unavailable(NO_WORKER))
-        elif entry.attempt < MAX_ATTEMPTS:
-            self._start(entry, self.dispatcher.path_now(entry, self._now))
-        else:
-            message = f"The request failed {MAX_ATTEMPTS} times. The last time, {reason}."
-            self._fail(entry, _unavailable(message))
+            self._give_up_at = self._now + NO_WORKER_PATIENCE_S
+
+        bereft = [entry for entry in self.entries.values() if worker in entry.runs_on]
+        if bereft or not worker.load.draining:
+            recompute_s = sum(worker.costs.chunk_s(0, entry.length) for entry in bereft)
+            self.setbacks.note(Loss(worker_id, len(bereft), recompute_s))
+            self._actions.append(Warn(f"Lost {worker_id}; requests to move: {len(bereft)}"))
+        for entry in sorted(bereft, key=lambda entry: rules.rank(entry.route.traffic_class)):
+            entry.cached.pop(worker, None)
+            if entry.blame.is_fatal_loss(was_on_trial=worker.load.on_trial == entry.request.id):
+                self._actions.append(
+                    Warn(f"Request {entry.request.id} kills workers, so it fails.")
+                )
+                self._fail(entry, kills_workers())
+            else:
+                self._restart(entry, "lost")
+        self._mover.review(self.entries.values())
+
+    def _note_workers_changed(self) -> None:
+        self.dispatcher.note_workers_changed()
+        self._mover.review(self.entries.values())
+
+    def _restart(self, entry: Entry, cause: str) -> None:
+        self._begin_anew(entry, cause)
+        self._place(entry)
+
+    def _begin_anew(self, entry: Entry, cause: str) -> None:
+        self._withdraw(entry)
+        entry.attempt = entry.new_attempt()
+        self.setbacks.restarts[cause] += 1
 
     def _fail(self, entry: Entry, error: ApiError) -> None:
         self._actions.append(Failed(entry.request.id, error))
@@ -258,15 +341,16 @@ class RouterCore:
     def _end(self, entry: Entry, ending: str) -> None:
         self._withdraw(entry)
         self.dispatcher.close(entry)
+        self.demand.close(entry)
         del self.entries[entry.request.id]
         self._actions.append(Ended(entry.conclude(ending)))
 
     def _withdraw(self, entry: Entry) -> None:
         """Cancel this attempt wherever it may still be."""
+        self._mover.end(entry)
         cancel = Cancel(request_id=entry.request.id, attempt=entry.attempt)
         for worker in reversed(entry.runs_on):
-            if worker.identity.id in self.workers:
-                self._send(worker, Command(cancel=cancel))
+            self._send(worker, Command(cancel=cancel))
         entry.runs_on.clear()
         entry.claim_prompt(None)
         entry.claim_decode(None)
@@ -276,11 +360,8 @@ class RouterCore:
         self._send(worker, Command(configure=self.dispatcher.rules.for_workers))
 
     def _send(self, worker: WorkerRecord, command: Command) -> None:
-        self._actions.append(Send(worker.identity.id, command))
-
-
-def _unavailable(message: str) -> ApiError:
-    return ApiError(message, status=503, code="unavailable")
+        if self.workers.get(worker.identity.id) is worker:  # It may have been lost since.
+            self._actions.append(Send(worker.identity.id, command))
 
 
 def _step_costs(costs: Costs) -> StepCosts:

@@ -40,6 +40,7 @@ class Dispatcher:
     ) -> None:
         self.lengths = OutputLengths()
         self.classes: dict[str, ClassState] = {}  # Including those that edits removed.
+        self.paused: frozenset[str] = frozenset()  # Classes whose waiting requests stay waiting.
         self._placement = placement
         self._workers = workers
         self._families: dict[str, list[Entry]] = {}
@@ -47,7 +48,13 @@ class Dispatcher:
         self.note_workers_changed()
 
     def note_workers_changed(self) -> None:
-        self._shortlist = Shortlist(self._workers.values())
+        serving = [worker for worker in self._workers.values() if not worker.load.draining]
+        self.can_serve = bool(serving)
+        # Draining workers are the last resort of requests that have been taken already.
+        self._shortlist = Shortlist(serving or self._workers.values())
+
+    def may_place_on(self, worker: WorkerRecord) -> bool:
+        return worker in self._shortlist
 
     def follow(self, policy: Policy) -> None:
         self.rules = Rules(policy)
@@ -57,7 +64,7 @@ class Dispatcher:
             self.classes.setdefault(name, ClassState(Backlog(order))).backlog.reorder(order)
 
     def enter(self, request: Request) -> Entry:
-        weight = self.rules.policy.tenants.get(request.tenant, Tenant()).weight
+        weight = self._weight_of(request.tenant)
         entry = Entry(request, weight, self.lengths.expect(request), self._cache_scope(request))
         entry.look_in(self._shortlist)
         return entry
@@ -94,6 +101,11 @@ class Dispatcher:
             if not self._families[family]:
                 del self._families[family]
 
+    def charge(self, traffic_class: str, tenant: str, tokens: int) -> None:
+        """For work that another router has served."""
+        if state := self.classes.get(traffic_class):
+            state.backlog.fairness.charge(tenant, tokens, self._weight_of(tenant))
+
     def newly_unreachable(self, entry: Entry, path: Path) -> dict[str, float]:
         """Counts the targets that this hardware cannot meet; returns those not seen before."""
         targets, route = out_of_reach(entry, path), entry.route.name
@@ -101,7 +113,7 @@ class Dispatcher:
         return {t: seconds for t, seconds in targets.items() if self.unreachable[route, t] == 1}
 
     def hold_if_it_can_wait(self, entry: Entry, now: float) -> bool:
-        can_wait = self._can_wait(entry, now)
+        can_wait = entry.route.traffic_class in self.paused or self._can_wait(entry, now)
         if can_wait:
             self._class_of(entry).backlog.hold(entry, now)
         return can_wait
@@ -110,6 +122,8 @@ class Dispatcher:
         """The held requests that can start. Each must be placed before the next is asked for."""
         waiting = [name for name, state in self.classes.items() if state.backlog.queue]
         for name in sorted(waiting, key=self.rules.rank):
+            if name in self.paused:
+                continue
             backlog = self.classes[name].backlog
             while backlog.queue and (in_need := self._in_need_of_prompts(name)):
                 entry = backlog.first(self._typical_costs(), now)
@@ -127,10 +141,25 @@ class Dispatcher:
         assert path is not None
         return path
 
-    def decoder_for(self, entry: Entry) -> WorkerRecord | None:
-        decoders = (worker for worker in self._candidates(entry) if worker.identity.role == DECODE)
-        outlooks = list(map(self._forecaster(entry).outlook, decoders))
+    def decoder_for(self, entry: Entry, holder: WorkerRecord) -> WorkerRecord | None:
+        decoders = [w for w in self._candidates(entry) if w.identity.role == DECODE]
+        return self._best_decoder(entry, [w for w in decoders if w.can_pull_from(holder)])
+
+    def heir_of(self, entry: Entry) -> WorkerRecord:
+        """Where a request goes on, once its KV is there."""
+        workers = self._candidates(entry)
+        decoders = [worker for worker in workers if worker.identity.role == DECODE]
+        keeps_to_roles = self._placement == "split" and decoders
+        heir = self._best_decoder(entry, decoders if keeps_to_roles else workers)
+        assert heir is not None
+        return heir
+
+    def _best_decoder(self, entry: Entry, workers: list[WorkerRecord]) -> WorkerRecord | None:
+        outlooks = list(map(self._forecaster(entry).outlook, workers))
         return best_decoder(outlooks).worker if outlooks else None
+
+    def _weight_of(self, tenant: str) -> float:
+        return self.rules.policy.tenants.get(tenant, Tenant()).weight
 
     def _cache_scope(self, request: Request) -> str:
         match self.rules.policy.workers.prefix_cache:
@@ -171,9 +200,9 @@ class Dispatcher:
 
     def _candidates(self, entry: Entry, besides: Iterable[WorkerRecord] = ()) -> list[WorkerRecord]:
         for relative in self._families.get(entry.request.family, ()):
-            if relative.decoder and relative.decoder.identity.id in self._workers:
+            if relative.decoder and relative.decoder in self._shortlist:
                 return [relative.decoder]
-        holders = (worker for worker in entry.cached if worker.identity.id in self._workers)
+        holders = (worker for worker in entry.cached if worker in self._shortlist)
         return self._shortlist.draw([*besides, *holders])
 
     def _forecaster(self, entry: Entry) -> Forecaster:

@@ -1,6 +1,7 @@
 """All that the router keeps about one open request."""
 
 import math
+from dataclasses import dataclass
 from statistics import NormalDist
 
 from hotstage.core.blocks import BLOCK_TOKENS, reusable_blocks
@@ -8,11 +9,20 @@ from hotstage.core.prefix import Prefixes
 from hotstage.core.step_time import StepCosts, attended_pairs
 from hotstage.core.ticket import Ticket
 from hotstage.policy.types import Route
-from hotstage.protos.worker_pb2 import Terms
+from hotstage.protos.worker_pb2 import Offer, Run, Terms
+from hotstage.router.blame import Blame
 from hotstage.router.ledger import Amount, Group, WorkerRecord
 from hotstage.router.outcome import Outcome, Timeline
 from hotstage.router.request import Request
 from hotstage.router.shortlist import Shortlist
+
+
+@dataclass(slots=True)
+class Move:
+    source: WorkerRecord
+    attempt: int  # Of the offer and the pull. The request itself runs on under its own.
+    target: WorkerRecord | None = None  # Chosen when the offer comes.
+    tokens: int = 0
 
 
 class Entry:
@@ -25,7 +35,9 @@ class Entry:
         self.expected_tokens = expected_tokens
         self.output_ids: list[int] = []
         self.timeline = Timeline(request.arrived_at)
-        self.attempt = 0
+        self.attempt = self._last_attempt = 0
+        self.blame = Blame()
+        self.move: Move | None = None
         self.prefiller: WorkerRecord | None = None  # Until the attempt's first token.
         self.holder: WorkerRecord | None = None  # Of KV that is handed off, until the commit.
         self.decoder: WorkerRecord | None = None  # Chosen at once, but told only with the offer.
@@ -57,6 +69,31 @@ class Entry:
     def has_token_targets(self) -> bool:
         return self.is_paced or self.ttft_s < math.inf
 
+    def new_attempt(self) -> int:
+        self._last_attempt += 1
+        return self._last_attempt
+
+    def run(self, now: float, source: Offer | None = None) -> Run:
+        """Tells a worker to go on from the tokens so far."""
+        request = self.request
+        return Run(
+            request_id=request.id,
+            attempt=self.attempt,
+            traffic_class=self.route.traffic_class,
+            prompt_ids=request.prompt_ids,
+            output_ids=self.output_ids,
+            max_tokens=request.max_tokens,
+            stop_ids=request.stop_ids,
+            sampling=request.sampling,
+            source=source,
+            terms=self.terms(now),
+            steering=request.steering,
+            prompt_logprobs=None if self.output_ids or source else request.prompt_logprobs,
+            cache_scope=self.cache_scope,
+            speculation=request.route.speculation,
+            trial_tokens=self.blame.trial_tokens,
+        )
+
     def terms(self, now: float) -> Terms:
         slo, age_s = self.route.slo, now - self.request.arrived_at
         return Terms(
@@ -70,6 +107,7 @@ class Entry:
             expected_tokens=max(self.expected_tokens - len(self.output_ids), 1),
             tenant=self.request.tenant,
             weight=self._weight,
+            is_resumed=bool(self.output_ids),
         )
 
     def claim_prompt(self, worker: WorkerRecord | None) -> None:

@@ -39,6 +39,24 @@ class PolicyEdited:
 
 
 @dataclass(frozen=True, slots=True)
+class Drained:
+    """The operator has asked for this worker to drain, or no longer."""
+
+    worker_id: str
+    is_draining: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Paused:
+    classes: frozenset[str]  # All that are.
+
+
+@dataclass(frozen=True, slots=True)
+class Ticked:
+    """About a second has passed."""
+
+
+@dataclass(frozen=True, slots=True)
 class Send:
     worker_id: str
     command: Command
@@ -75,5 +93,5 @@ class Warn:
     message: str
 
 
-Event = Submitted | Abandoned | Reported | WorkerLost | PolicyEdited
+Event = Submitted | Abandoned | Reported | WorkerLost | PolicyEdited | Drained | Paused | Ticked
 Action = Send | Output | Failed | Ended | Warn

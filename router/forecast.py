@@ -94,7 +94,7 @@ class Forecaster:
         """The groups of its own class and of more urgent ones."""
         rank = self._rules.rank
         own_rank = rank(self._class)
-        return (item for item in tally.groups.items() if rank(item[0].traffic_class) <= own_rank)
+        return (item for item in tally.everyones() if rank(item[0].traffic_class) <= own_rank)
 
     def _total(self, tally: Tally) -> Amount:
         total = Amount()
@@ -115,8 +115,8 @@ class Forecaster:
 
     def _available(self, worker: WorkerRecord) -> float:
         """The share of the worker's time to which no less urgent class has a claim."""
-        rules, groups = self._rules, (*worker.prompts.groups, *worker.decodes.groups)
-        present = {rules.current(group.traffic_class) for group in groups}
+        rules, placed = self._rules, (*worker.prompts.everyones(), *worker.decodes.everyones())
+        present = {rules.current(group.traffic_class) for group, _ in placed}
         lower = [name for name in present if rules.rank(name) > rules.rank(self._class)]
         return 1 - sum(rules.of(name).min_share for name in lower)
 

@@ -6,9 +6,11 @@ and its gRPC side ignores the host setting.
 
 import asyncio
 import contextlib
+import errno
 import tempfile
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -24,8 +26,9 @@ from hotstage.router.embeddings.service import Embeddings
 from hotstage.router.http import build_app
 from hotstage.router.loop import Router
 from hotstage.router.rpc.server import grpc_server
-from hotstage.settings import ClusterSettings
+from hotstage.settings import STOP_LIMIT_S, STORE_FOLDER, ClusterSettings
 from hotstage.store.open import Store, open_store
+from hotstage.store.redis import RedisBackend
 
 
 class _GuestServer(uvicorn.Server):
@@ -40,6 +43,7 @@ async def open_front_ends(
 ) -> AsyncIterator[list[asyncio.Task[None]]]:
     """Yields the tasks that serve, which end early only if they fail."""
     embeddings = Embeddings(router, encode)
+    await _wait_for_port(router.settings)
     async with _store(router.settings) as store:
         runner = BatchRunner(router, embeddings, store)
         more_routes = [
@@ -48,18 +52,47 @@ async def open_front_ends(
             batch_routes(router, embeddings, store, runner),
         ]
         async with (
-            runner.running() as batches,
+            _running(runner.run(), router.keep_time(), *_sharing(router, store)) as chores,
             grpc_server(router, embeddings),
             _http_server(build_app(router, more_routes), router.settings) as http,
         ):
-            yield [batches, http]
+            yield [*chores, http]
+
+
+async def _wait_for_port(settings: ClusterSettings) -> None:
+    """The router that this one replaces may still be finishing its streams."""
+    for _ in range(round(STOP_LIMIT_S)):
+        try:
+            listen(settings.host, settings.grpc_port).close()
+            return
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        await asyncio.sleep(1)
+
+
+def _sharing(router: Router, store: Store) -> Iterator[Coroutine[Any, Any, None]]:
+    if isinstance(store.backend, RedisBackend):
+        yield router.colleagues.keep_in_touch(store.backend)
+
+
+@contextlib.asynccontextmanager
+async def _running(*chores: Coroutine[Any, Any, None]) -> AsyncIterator[list[asyncio.Task[None]]]:
+    tasks = [asyncio.create_task(chore) for chore in chores]
+    try:
+        yield tasks
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 @contextlib.asynccontextmanager
 async def _store(settings: ClusterSettings) -> AsyncIterator[Store]:
     with contextlib.ExitStack() as stack:
-        folder = settings.store_folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        async with open_store(settings.policy.store, folder) as store:
+        state_dir = settings.state_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        url, folder = settings.policy.store, state_dir / STORE_FOLDER
+        async with open_store(url, folder, files_folder=settings.files_dir) as store:
             yield store
 
 

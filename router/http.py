@@ -5,21 +5,39 @@ import time
 from collections.abc import Sequence
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotstage.router.classify import Envelope
+from hotstage.router.connection import TRANSPORT
 from hotstage.router.endpoints import BODIES, reply_to
 from hotstage.router.exchange import WhileConnected, json_response, read_body
+from hotstage.router.faults import our_fault
 from hotstage.router.intake import envelope_of
 from hotstage.router.loop import Router
 from hotstage.router.openapi import takes
+from hotstage.router.operator import operator_routes
 from hotstage.router.prompts import Body
 from hotstage.router.request import ApiError
 from hotstage.router.schemas.tokens import DetokenizeBody, TokenizeBody
 from hotstage.router.sse import stream_reply
-from hotstage.router.status import cluster_status
+
+
+class _OwningUp:
+    """Answers an unexpected exception. Starlette would raise it again, and uvicorn log its text."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except Exception as error:
+            fault = our_fault(error, "An HTTP request")
+            try:
+                await json_response(fault.reply(), fault.status)(scope, receive, send)
+            except RuntimeError:  # The response had begun.
+                scope["state"][TRANSPORT].abort()
 
 
 def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
@@ -36,7 +54,8 @@ def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
         app.include_router(
             routes, dependencies=keyed, prefix="/routes/{route}", include_in_schema=False
         )
-    app.include_router(_operator_routes(router))
+    app.include_router(operator_routes(router))
+    app.add_middleware(_OwningUp)
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
@@ -47,11 +66,6 @@ def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
         message = f"{error.detail}: {request.method} {request.url.path}. The API is under /v1."
         refusal = ApiError(message, status=error.status_code)
         return json_response(refusal.reply(), refusal.status, error.headers)
-
-    @app.exception_handler(Exception)
-    async def admit_fault(_: Request, error: Exception) -> Response:
-        fault = ApiError("Hotstage failed. See the router's log.", status=500)
-        return json_response(fault.reply(), fault.status)
 
     return app
 
@@ -117,27 +131,5 @@ def _model_routes(router: Router) -> APIRouter:
         if model_id not in models:
             router.intake.check_model(model_id)
         return json_response(models[model_id])
-
-    return routes
-
-
-def _operator_routes(router: Router) -> APIRouter:
-    routes = APIRouter()
-
-    @routes.get("/health")
-    @routes.head("/health")
-    async def health() -> Response:
-        if not router.core.workers:
-            raise ApiError("No worker is running.", status=503, code="unavailable")
-        return json_response({"status": "ok"})
-
-    @routes.get("/status")
-    async def status(request: Request) -> Response:
-        router.intake.classifier.caller(request.headers)  # It names hosts and quotes the policy.
-        return json_response(cluster_status(router.core, router.refused_edit))
-
-    @routes.get("/metrics")
-    async def metrics() -> Response:
-        return Response(router.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     return routes

@@ -75,6 +75,7 @@ class Intake:
                 ),
                 steering=steering,
                 prompt_logprobs=prompt_logprobs,
+                traceparent=envelope.headers.get("traceparent", ""),
                 index=index,
                 first_id=first_id if index else "",
                 family=ids[index - choice] if shares_kv else "",

@@ -4,15 +4,18 @@ Reports lag behind placements, so forecasts rest on this. A request counts again
 worker from the moment that it is placed, while its prompt is still being computed.
 """
 
+import itertools
 import statistics
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hotstage.core.step_time import StepCosts
-from hotstage.protos.worker_pb2 import Commit, Identity, Load
+from hotstage.protos.worker_pb2 import Activity, Commit, Identity, Load
 from hotstage.router.caches import CacheGuess
 
+RECENT_TICKS = 10
 COPY_SAMPLES = 15
 COPY_MEMORY_S = 60.0  # After that a link that was found slow is tried again.
 
@@ -56,10 +59,17 @@ class Amount:
 class Tally:
     def __init__(self) -> None:
         self.groups: dict[Group, Amount] = {}
+        self.of_other_routers: dict[str, dict[Group, Amount]] = {}  # As they last said.
         self._claims: dict[str, tuple[Group, Amount]] = {}
 
     def __len__(self) -> int:
         return len(self._claims)
+
+    def everyones(self) -> Iterable[tuple[Group, Amount]]:
+        if not self.of_other_routers:
+            return self.groups.items()
+        tallies = self.groups, *self.of_other_routers.values()
+        return itertools.chain.from_iterable(groups.items() for groups in tallies)
 
     def of_class(self, traffic_class: str) -> Amount:
         total = Amount()
@@ -96,11 +106,21 @@ class WorkerRecord:
     identity: Identity
     load: Load  # As last reported.
     costs: StepCosts
+    activity: Activity = field(default_factory=Activity)
     prompts: Tally = field(default_factory=Tally)
     decodes: Tally = field(default_factory=Tally)
     cache: CacheGuess = field(default_factory=CacheGuess)
     sources: dict[str, Source] = field(default_factory=dict)  # By the holder's id.
+    history: deque[tuple[float, Activity]] = field(
+        default_factory=lambda: deque(maxlen=RECENT_TICKS)
+    )
     _copies: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=COPY_SAMPLES))
+
+    def note_time(self, now: float) -> None:
+        self.history.append((now, self.activity))
+
+    def can_pull_from(self, holder: "WorkerRecord") -> bool:
+        return self.identity.kv_layout == holder.identity.kv_layout
 
     def note_source(self, holder_id: str, commit: Commit) -> None:
         source = self.sources.get(holder_id)

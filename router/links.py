@@ -5,15 +5,18 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from hotstage.net import Connection, PeerError, connect, deadline
-from hotstage.protos.worker_pb2 import Report
+from hotstage.net import Connection, Network, PeerError, deadline
+from hotstage.protos.worker_pb2 import Command, Report
 from hotstage.router.events import Event, Reported, Send, WorkerLost
 
 log = logging.getLogger(__name__)
 
+PATIENCE_S = 2.0  # A worker that is silent for this long counts as lost.
+
 
 class Links:
-    def __init__(self, dispatch: Callable[[Event], None]) -> None:
+    def __init__(self, network: Network, dispatch: Callable[[Event], None]) -> None:
+        self._network = network
         self._dispatch = dispatch
         self._tasks: dict[tuple[str, int], asyncio.Task[None]] = {}  # By address.
         self._connections: dict[str, Connection] = {}  # By worker id.
@@ -33,7 +36,7 @@ class Links:
 
     async def _keep(self, address: tuple[str, int]) -> None:
         try:
-            with contextlib.closing(await connect(*address)) as link:
+            with contextlib.closing(await self._network.connect(*address)) as link:
                 await self._listen(link)
         except PeerError as error:
             log.debug("The link to %s ended: %s", address, error)
@@ -45,9 +48,11 @@ class Links:
             report = await link.receive(Report)
         worker_id = report.identity.id
         self._connections[worker_id] = link
+        link.keep_alive(Command(), PATIENCE_S)
         try:
             while True:
-                self._dispatch(Reported(worker_id, report))
+                if report.HasField("load"):
+                    self._dispatch(Reported(worker_id, report))
                 report = await link.receive(Report)
         finally:
             del self._connections[worker_id]

@@ -1,12 +1,15 @@
 """Connects the router's core to its callers and its workers: the one path of every request."""
 
+import asyncio
 import contextlib
 import logging
+import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
-from hotstage.policy.types import Policy
+from hotstage.policy.types import Policy, Route
 from hotstage.router.classify import Envelope
+from hotstage.router.colleagues import Colleagues
 from hotstage.router.core import RouterCore
 from hotstage.router.events import (
     Abandoned,
@@ -17,54 +20,108 @@ from hotstage.router.events import (
     PolicyEdited,
     Send,
     Submitted,
+    Ticked,
     Warn,
 )
 from hotstage.router.generation import Generation
 from hotstage.router.intake import Intake
 from hotstage.router.links import Links
 from hotstage.router.metrics import Metrics
+from hotstage.router.outcome import Outcome
 from hotstage.router.prompts import Body
 from hotstage.router.rates import TokenRates
+from hotstage.router.recent import RecentOutcomes
+from hotstage.router.request import ApiError
 from hotstage.router.request_log import RequestLog
+from hotstage.router.setbacks import unavailable
+from hotstage.router.tracing import tracer_from_environment
 from hotstage.settings import ClusterSettings
 
 log = logging.getLogger(__name__)
+
+TICK_S = 1.0
+STOPPING = "This router is stopping"
 
 
 class Router:
     def __init__(self, settings: ClusterSettings) -> None:
         self.settings = settings
         self.core = RouterCore(settings.policy, settings.placement)
-        self.links = Links(self._dispatch)
+        self.links = Links(settings.network(), self.dispatch)
         self.intake = Intake(settings)
-        self.metrics = Metrics(self.core)
+        self.metrics = Metrics(self.core, settings)
+        self.recent = RecentOutcomes()
         self.rates = TokenRates(settings.policy)
+        self.colleagues = Colleagues(self.core, self.rates, self.dispatch)
         self.refused_edit: str | None = None  # Why the policy file is not the policy in force.
-        self._request_log = RequestLog(settings.request_log) if settings.request_log else None
+        self.request_log = _open_request_log(settings)
+        self._tracer = tracer_from_environment()
         self._generations: dict[str, Generation] = {}
+        self._open_calls = 0  # Besides the lines of batches, which any router can begin again.
+        self._is_stopping = False
+
+    @property
+    def outage(self) -> str | None:
+        """Why no new request can be served."""
+        return STOPPING if self._is_stopping else self.core.outage
 
     @contextlib.asynccontextmanager
     async def generate(self, body: Body, envelope: Envelope) -> AsyncIterator[Generation]:
         """Start a call. Leaving the block, for any reason, stops it and frees its KV."""
         call = await self.intake.prepare(body, envelope, arrived_at=time.monotonic())
-        self.rates.admit(call.requests[0].tenant, prompt_tokens=0)
-        generation = Generation(call)
-        with contextlib.ExitStack() as submitted:
+        first, generation = call.requests[0], Generation(call)
+        with self.taking(envelope, first.route, first.tenant), contextlib.ExitStack() as submitted:
             for request in call.requests:
                 self._generations[request.id] = generation
                 submitted.callback(self._forget, request.id)
                 self.rates.charge(request)
-                self._dispatch(Submitted(request))
+                self.dispatch(Submitted(request))
                 if generation.error:
                     raise generation.error
             generation.traffic_class = self.core.entries[generation.id].route.traffic_class
             yield generation
 
+    @contextlib.contextmanager
+    def taking(
+        self, envelope: Envelope, route: Route, tenant: str, tokens: int = 0
+    ) -> Iterator[None]:
+        """Refuses a call that may not start. A router that stops waits for the block to end."""
+        if self._is_stopping:
+            raise self._refusal(route, "stopping", unavailable(STOPPING))
+        if route.traffic_class in self.core.dispatcher.paused and not envelope.job:
+            message = f"The operator has paused the class {route.traffic_class}. Try again later."
+            raise self._refusal(route, "paused", ApiError(message, status=503, code="unavailable"))
+        try:
+            self.rates.admit(tenant, tokens)
+        except ApiError as error:
+            raise self._refusal(route, "quota", error) from None
+        self._open_calls += not envelope.job
+        try:
+            yield
+        finally:
+            self._open_calls -= not envelope.job
+
+    async def keep_time(self) -> None:
+        while True:
+            self.dispatch(Ticked())
+            await asyncio.sleep(TICK_S)
+
+    async def finish(self, limit_s: float) -> None:
+        """Takes no more calls, and waits for the open ones."""
+        self._is_stopping = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(limit_s):
+                while self._open_calls:
+                    await asyncio.sleep(0.05)
+        for generation in self._generations.values():
+            generation.fail(unavailable(STOPPING))
+
     def apply_policy(self, policy: Policy) -> None:
         """Open requests keep their routes and targets."""
         self.intake.follow(policy)
         self.rates.follow(policy)
-        self._dispatch(PolicyEdited(policy))
+        self.dispatch(PolicyEdited(policy))
+        self.metrics.follow(policy)
         self.refused_edit = None
         log.warning("The edited policy is in force.")
 
@@ -72,11 +129,7 @@ class Router:
         self.refused_edit = reason
         log.warning("The policy stays as it was. %s", reason)
 
-    def _forget(self, request_id: str) -> None:
-        self._dispatch(Abandoned(request_id))
-        del self._generations[request_id]
-
-    def _dispatch(self, event: Event) -> None:
+    def dispatch(self, event: Event) -> None:
         for action in self.core.handle(event, time.monotonic()):
             match action:
                 case Output():
@@ -86,9 +139,32 @@ class Router:
                 case Failed(request_id, error):
                     self._generations[request_id].fail(error)
                 case Ended(outcome):
-                    self.rates.settle(outcome)
-                    self.metrics.record(outcome)
-                    if self._request_log:
-                        self._request_log.write(outcome)
+                    self._record(outcome)
                 case Warn(message):
                     log.warning("%s", message)
+
+    def _record(self, outcome: Outcome) -> None:
+        self.rates.settle(outcome)
+        self.colleagues.note(outcome)
+        self.metrics.record(outcome)
+        self.recent.add(outcome, time.monotonic())
+        if self.request_log:
+            self.request_log.write(outcome)
+        if self._tracer:
+            self._tracer.record(outcome)
+
+    def _refusal(self, route: Route, reason: str, error: ApiError) -> ApiError:
+        self.metrics.record_refusal(route.name, reason)
+        return error
+
+    def _forget(self, request_id: str) -> None:
+        self.dispatch(Abandoned(request_id))
+        del self._generations[request_id]
+
+
+def _open_request_log(settings: ClusterSettings) -> RequestLog | None:
+    if settings.state_dir is None:
+        return None
+    # On several hosts the folder may be shared.
+    name = f"requests-{socket.gethostname()}" if settings.fit_to_host else "requests"
+    return RequestLog(settings.state_dir / f"{name}.jsonl")

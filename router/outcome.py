@@ -20,6 +20,15 @@ class Timings:
     max_gap_s: float
     completion_s: float
 
+    def phases(self) -> dict[str, float]:
+        """In their order."""
+        return {
+            "queue": self.queue_s,
+            "prefill": self.prefill_s,
+            "transfer": self.transfer_s,
+            "decode": self.decode_s,
+        }
+
 
 @dataclass(slots=True)
 class Timeline:

@@ -66,8 +66,11 @@ def choose_path(
     split = None
     if can_split and (prefillers := _of_role(PREFILL, takers)):
         prefill = min(prefillers, key=lambda outlook: (outlook.first_token_s, outlook.queued_s))
-        decode = best_decoder(decoders)
-        split = Path(prefill, decode, decode.worker.copy_s(entry.length, now))
+        if peers := [one for one in decoders if one.worker.can_pull_from(prefill.worker)]:
+            decode = best_decoder(peers)
+            split = Path(prefill, decode, decode.worker.copy_s(entry.length, now))
+        else:
+            can_split = False
     if placement == "split" and can_split:
         return split
 

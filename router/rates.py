@@ -6,6 +6,7 @@ left, and may overdraw it, since nobody knows how long an answer will be.
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -32,6 +33,7 @@ class TokenRates:
     def __init__(self, policy: Policy, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._allowances: dict[str, _Allowance] = {}
+        self.untold: Counter[str] = Counter()  # Tokens spent that other routers do not know of.
         self.follow(policy)
 
     def follow(self, policy: Policy) -> None:
@@ -58,7 +60,7 @@ class TokenRates:
                 code="rate_limit_exceeded",
                 retry_after_s=wait_s,
             )
-        allowance.tokens -= prompt_tokens
+        self._spend(tenant, prompt_tokens)
 
     def spare_tokens(self, tenant: str) -> float:
         """What its batches may use. They leave half, or they would lock out its other calls."""
@@ -67,15 +69,28 @@ class TokenRates:
 
     def charge(self, request: Request) -> None:
         """For the prompt of one request in a call that has been let in."""
-        if allowance := self._allowance(request.tenant):
-            allowance.tokens -= _own_prompt_tokens(request)
+        self._spend(request.tenant, _own_prompt_tokens(request))
 
     def settle(self, outcome: Outcome) -> None:
         """Charges for the answer, or gives back the prompt of a request that never ran."""
-        if allowance := self._allowance(outcome.request.tenant):
-            allowance.tokens -= outcome.output_tokens
-            if not outcome.workers:
-                allowance.tokens += _own_prompt_tokens(outcome.request)
+        refund = 0 if outcome.workers else _own_prompt_tokens(outcome.request)
+        self._spend(outcome.request.tenant, outcome.output_tokens - refund)
+
+    def charge_elsewhere(self, tenant: str, tokens: int) -> None:
+        if allowance := self._allowance(tenant):
+            allowance.tokens -= tokens
+
+    def levels(self) -> dict[str, float]:
+        return {name: one.tokens for name in self._allowances if (one := self._allowance(name))}
+
+    def lower_to(self, tenant: str, level: float) -> None:
+        if allowance := self._allowance(tenant):
+            allowance.tokens = min(allowance.tokens, level)
+
+    def _spend(self, tenant: str, tokens: int) -> None:
+        if allowance := self._allowance(tenant):
+            allowance.tokens -= tokens
+            self.untold[tenant] += tokens
 
     def _allowance(self, tenant: str) -> _Allowance | None:
         allowance = self._allowances.get(tenant)

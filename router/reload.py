@@ -6,7 +6,9 @@ replace a file by renaming it or by moving a symbolic link.
 
 import asyncio
 import codecs
+import contextlib
 import logging
+import tempfile
 from collections.abc import AsyncIterator, Callable
 from dataclasses import fields
 from operator import attrgetter
@@ -36,27 +38,55 @@ logger = logging.getLogger(__name__)
 
 
 async def follow_policy(
-    path: Path, running: Policy, apply: Callable[[Policy], None], refuse: Callable[[str], None]
+    path: Path,
+    running: Policy,
+    apply: Callable[[Policy], None],
+    refuse: Callable[[str], None],
+    *,
+    last_good: Path | None = None,
+    on_look: Callable[[], None] = lambda: None,
 ) -> None:
     """Call `apply` or `refuse` once for each edit, for ever.
 
-    `running` is the file's policy at start-up, before any flag overrode it.
+    `running` is the file's policy at start-up, before any flag overrode it. A router that restarts
+    while the file is broken goes by the copy in `last_good`.
     """
-    is_first_look = True
-    async for look in _settled_looks(path):
+
+    async def take(look: Look, is_first_look: bool) -> None:
         # A file that was blank at start-up too has not been emptied.
         may_be_blank = is_first_look and running == Policy()
+        policy = await asyncio.to_thread(_load, look, path, may_be_blank)
+        _check_needs_no_restart(policy, running, path)
+        if not (is_first_look and _is_same(policy, running)):
+            apply(policy)
+
+    is_first_look = True
+    async for look in _settled_looks(path):
         try:
-            policy = await asyncio.to_thread(_load, look, path, may_be_blank)
-            _check_needs_no_restart(policy, running, path)
-            if not (is_first_look and _is_same(policy, running)):
-                apply(policy)
+            await take(look, is_first_look)
+            if last_good and isinstance(look, bytes):
+                await asyncio.to_thread(_keep, look, last_good)
         except SetupError as error:
+            if is_first_look and last_good:
+                with contextlib.suppress(SetupError):
+                    await take(_look(last_good), is_first_look)
             refuse(str(error))
         except Exception as error:  # One edit must not put an end to all later ones.
             logger.exception("Could not apply %s", path)
             refuse(f"{path} could not be applied ({type(error).__name__}). See the router's log.")
         is_first_look = False
+        on_look()
+
+
+def _keep(content: bytes, path: Path) -> None:
+    """Whole or not at all, and for this user only: it may hold keys."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as copy:
+            copy.write(content)
+        Path(copy.name).replace(path)
+    except OSError as error:
+        logger.warning("Cannot keep a copy of the policy at %s: %s.", path, error.strerror)
 
 
 async def _settled_looks(path: Path) -> AsyncIterator[Look]:

@@ -58,6 +58,7 @@ class Request:
     text: TextStream
     steering: SteeringRules | None = None
     prompt_logprobs: int | None = None  # How many alternatives to report for the prompt's tokens.
+    traceparent: str = ""  # The caller's W3C trace context.
     # A call with several prompts or choices is a request for each.
     index: int = 0
     first_id: str = ""  # In all but the first, which is admitted for them all.

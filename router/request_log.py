@@ -1,7 +1,9 @@
 """A line of JSON for each request that ends. It holds no prompt, answer or key."""
 
+import contextlib
 import json
 import logging
+import sys
 import time
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -15,9 +17,30 @@ MAX_FILE_BYTES = 64 << 20
 OLDER_FILES = 3
 
 
+log = logging.getLogger(__name__)
+
+
+class _File(RotatingFileHandler):
+    """A full disk costs lines of this log, and no request."""
+
+    _has_warned = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):  # Then the write fails too.
+            if self.stream is None:
+                Path(self.baseFilename).parent.mkdir(parents=True, exist_ok=True)
+        super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        if not self._has_warned:
+            self._has_warned = True
+            message = "Lines of %s are being lost (%s). Check its disk's space and permissions."
+            log.warning(message, self.baseFilename, sys.exception())
+
+
 class RequestLog:
     def __init__(self, path: Path) -> None:
-        self._file = RotatingFileHandler(path, maxBytes=MAX_FILE_BYTES, backupCount=OLDER_FILES)
+        self._file = _File(path, maxBytes=MAX_FILE_BYTES, backupCount=OLDER_FILES, delay=True)
 
     def write(self, outcome: Outcome) -> None:
         request = outcome.request

@@ -1,5 +1,7 @@
 """What follows from a policy for scheduling: the classes' ranks, and the workers' orders."""
 
+import hashlib
+
 from hotstage.policy.types import BATCH, Policy, TrafficClass
 from hotstage.protos.worker_pb2 import Configure, LaneRules
 
@@ -14,6 +16,7 @@ STEPS_PER_GAP = 4  # So a hand-off can wait for one step, and be in the next.
 class Rules:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
+        self.policy_hash = hashlib.sha256(repr(policy).encode()).hexdigest()[:12]
         self._ranks = {name: rank for rank, name in enumerate(policy.classes)}
         slos = [route.slo for route in policy.all_routes()]
         self.responsive_step_s = min(

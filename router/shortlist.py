@@ -19,11 +19,15 @@ HOLDERS = 2
 class Shortlist:
     def __init__(self, workers: Iterable[WorkerRecord]) -> None:
         self._workers = list(workers)
+        self._members = set(self._workers)
         self._pools: defaultdict[str, list[WorkerRecord]] = defaultdict(list)
         for worker in self._workers:
             self._pools[worker.identity.role].append(worker)
         self._is_small = all(len(pool) <= SMALL_POOL for pool in self._pools.values())
         self._random = random.Random(0)
+
+    def __contains__(self, worker: WorkerRecord) -> bool:
+        return worker in self._members
 
     def draw(self, besides: Iterable[WorkerRecord] = ()) -> list[WorkerRecord]:
         if self._is_small:

@@ -1,51 +1,93 @@
 """What /status says."""
 
+import time
 from dataclasses import asdict
 from typing import Any
 
 from hotstage.router.core import RouterCore
+from hotstage.router.frontier import frontier, knee, operating_point
+from hotstage.router.loop import Router
 
 WORKER_FACTS = ("id", "role", "host", "pid", "tensor_parallel", "kv_bytes_per_token")
-WORKER_COUNTS = ("preemptions", "guesses", "right_guesses")
-WORKER_GAUGES = {
-    "running": "Sequences that hold KV blocks.",
-    "waiting": "Sequences that wait for a place or for blocks.",
-    "kv_blocks_used": "KV blocks that live requests hold.",
-    "kv_blocks_total": "KV blocks in the pool.",
-}
+WORKER_LOAD = (
+    *("running", "waiting", "kv_blocks_used", "kv_blocks_total", "draining"),
+    *("preemptions", "guesses", "right_guesses"),
+)
 
 
-def cluster_status(core: RouterCore, refused_edit: str | None) -> dict[str, Any]:
+def cluster_status(router: Router) -> dict[str, Any]:
+    core = router.core
     identities = [worker.identity for worker in core.workers.values()]
     fingerprints = {identity.fingerprint for identity in identities}
     return {
-        "workers": worker_status(core),
-        "classes": class_status(core),
-        "routes": _route_status(core),
-        "refused_edit": refused_edit,
+        "model": router.settings.served_name,
+        "outage": router.outage,
+        "routers": _router_status(router),
+        "pools": _pool_status(router),
+        "workers": _worker_status(core),
+        "classes": _class_status(core),
+        "routes": _route_status(router),
+        "refused_edit": router.refused_edit,
         "kv_transfers": core.transfers.total(),
         "kv_transfer_bytes": core.transfer_bytes.total(),
         "pairs": _pair_status(core),
+        "workers_lost": core.setbacks.workers_lost,
+        "latest_losses": list(map(asdict, core.setbacks.latest_losses)),
+        "restarts": dict(core.setbacks.restarts),
         "exact": len(fingerprints) == 1 and all(identity.exact for identity in identities),
     }
 
 
-def worker_status(core: RouterCore) -> list[dict[str, Any]]:
+def _router_status(router: Router) -> list[dict[str, Any]]:
+    """This one first."""
+    colleagues = router.colleagues
+    own = {colleagues.own_id: router.core.dispatcher.rules.policy_hash}
+    hashes = own | colleagues.policy_hashes
+    return [{"id": name, "policy_hash": policy_hash} for name, policy_hash in hashes.items()]
+
+
+def _pool_status(router: Router) -> list[dict[str, Any]]:
+    core = router.core
+    return [
+        {
+            "role": role,
+            "workers": len(workers),
+            "min_workers": pool.workers,
+            "max_workers": pool.max_workers,
+            "demand": core.demand.workers[role],
+            **operating_point(workers),
+            "knee": knee(workers, core.dispatcher.rules),
+            "frontier": frontier(workers),
+        }
+        for role, pool in router.settings.pools.items()
+        if (workers := core.pool(role))
+    ]
+
+
+def _worker_status(core: RouterCore) -> list[dict[str, Any]]:
     return [
         {name: getattr(worker.identity, name) for name in WORKER_FACTS}
-        | {name: getattr(worker.load, name) for name in (*WORKER_GAUGES, *WORKER_COUNTS)}
+        | {name: getattr(worker.load, name) for name in WORKER_LOAD}
         | {"step_time": asdict(worker.costs)}
         for _, worker in sorted(core.workers.items())
     ]
 
 
-def class_status(core: RouterCore) -> list[dict[str, Any]]:
-    dispatcher = core.dispatcher
-    states = {name: dispatcher.classes[name] for name in dispatcher.rules.policy.classes}
-    return [
-        {"name": name, "open": state.open.total, "waiting": len(state.backlog.queue)}
-        for name, state in states.items()
-    ]
+def _class_status(core: RouterCore) -> list[dict[str, Any]]:
+    dispatcher, classes = core.dispatcher, []
+    for name in dispatcher.rules.policy.classes:
+        state = dispatcher.classes[name]
+        prompts = sum(worker.prompts.of_class(name).requests for worker in core.workers.values())
+        classes.append(
+            {
+                "name": name,
+                "open": state.open.total,
+                "waiting": len(state.backlog.queue),
+                "prefilling": round(prompts),
+                "paused": name in dispatcher.paused,
+            }
+        )
+    return classes
 
 
 def _pair_status(core: RouterCore) -> list[dict[str, Any]]:
@@ -62,13 +104,14 @@ def _pair_status(core: RouterCore) -> list[dict[str, Any]]:
     ]
 
 
-def _route_status(core: RouterCore) -> list[dict[str, Any]]:
-    dispatcher = core.dispatcher
+def _route_status(router: Router) -> list[dict[str, Any]]:
+    dispatcher = router.core.dispatcher
     return [
         {
             "name": route.name,
             "class": route.traffic_class,
             "targets": route.slo.stated(),
+            "last_minute": router.recent.summary(route, time.monotonic()),
             "typical_output_tokens": dispatcher.lengths.typical(route.name),
             "unreachable_targets": {
                 target: requests

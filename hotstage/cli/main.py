@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -20,6 +20,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(bench, name="bench")
+
+LOCAL_URL = "http://127.0.0.1:8000"
+HOSTS = "Several hosts"
+Url = Annotated[str, typer.Option(help="The server.")]
+
+
+def _scaling(meaning: str) -> Any:
+    return typer.Option(min=1, help=meaning, rich_help_panel="Autoscaling")
 
 
 @app.command()
@@ -39,6 +47,9 @@ def serve(
     ] = False,
     prefill: Annotated[int, typer.Option(min=0, help="Prefill workers.")] = 1,
     decode: Annotated[int, typer.Option(min=0, help="Decode workers.")] = 1,
+    max_prefill: Annotated[int | None, _scaling("Autoscale prefill workers up to this.")] = None,
+    max_decode: Annotated[int | None, _scaling("Autoscale decode workers up to this.")] = None,
+    scale_down_after: Annotated[int, _scaling("Seconds that a worker must be spare.")] = 300,
     placement: Annotated[
         Literal["adaptive", "split", "colocated"],
         typer.Option(help="Hand a request's KV to a decode worker: when it pays, always or never."),
@@ -58,14 +69,37 @@ def serve(
             show_default="~/.local/state/hotstage",
         ),
     ] = None,
+    files_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Keep the contents of files here, not in the store."),
+    ] = None,
+    log_format: Annotated[Literal["text", "json"], typer.Option(help="Of warnings.")] = "text",
+    address: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Join this Ray cluster.", rich_help_panel=HOSTS),
+    ] = None,
+    routers: Annotated[
+        int, typer.Option(min=1, help="Each on a node of its own.", rich_help_panel=HOSTS)
+    ] = 1,
+    worker_cpus: Annotated[
+        int | None,
+        typer.Option(min=1, help="For each rank.", show_default="1", rich_help_panel=HOSTS),
+    ] = None,
+    node_group: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ROLE=GROUP",
+            help="Pin prefill, decode or router to a group of nodes. Repeat it.",
+            rich_help_panel=HOSTS,
+        ),
+    ] = None,
 ) -> None:
     """Start a cluster, and serve until Ctrl-C. Flags override the policy file.
 
     If HOTSTAGE_API_KEY is set, callers need that key, or one from the policy file.
     """
-    from hotstage.cli.serve import serve_until_interrupted
+    from hotstage.cli.serve import node_groups_of, serve_until_interrupted
     from hotstage.launch.options import Options
-    from hotstage.policy.access import KEY_VARIABLE
 
     options = Options(
         model=model,
@@ -76,14 +110,53 @@ def serve(
         tls_cert=tls_cert,
         tls_key=tls_key,
         allow_anonymous=allow_anonymous,
-        api_key=os.environ.get(KEY_VARIABLE),
         prefill=prefill,
         decode=decode,
+        max_prefill=max_prefill,
+        max_decode=max_decode,
+        scale_down_after=scale_down_after,
         placement=placement,
         device=device,
         dtype=dtype,
+        state_dir=state_dir,
+        files_dir=files_dir,
+        log_format=log_format,
+        routers=routers,
+        worker_cpus=worker_cpus,
+        node_groups=node_groups_of(node_group or []),
     )
-    serve_until_interrupted(options, state_dir)
+    serve_until_interrupted(options, address)
+
+
+@app.command()
+def status(
+    url: Url = LOCAL_URL,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
+) -> None:
+    """Show each route against its targets, the pools and the workers of a running cluster."""
+    from hotstage.cli.status import show_status
+
+    show_status(url, watch=watch)
+
+
+@app.command()
+def drain(
+    worker: Annotated[str | None, typer.Argument(help="Its id, from `hotstage status`.")] = None,
+    traffic_class: Annotated[
+        str | None, typer.Option("--class", metavar="NAME", help="Pause this class instead.")
+    ] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Resume it.")] = False,
+    url: Url = LOCAL_URL,
+) -> None:
+    """Move a worker's live requests to the others, or pause a class. Sends HOTSTAGE_ADMIN_KEY."""
+    from hotstage.cli.drain import drain_worker, pause_class
+
+    if worker and not traffic_class:
+        drain_worker(url, worker, undo=undo)
+    elif traffic_class and not worker:
+        pause_class(url, traffic_class, undo=undo)
+    else:
+        raise SetupError("Name a worker, or a class with --class, but not both.")
 
 
 @app.command()
@@ -91,7 +164,7 @@ def chat(
     message: Annotated[
         str | None, typer.Argument(help="Ask this and exit. Without it, hold a conversation.")
     ] = None,
-    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
+    url: Url = LOCAL_URL,
 ) -> None:
     """Talk to a running cluster, and see how fast it answers. Sends HOTSTAGE_API_KEY, if set."""
     from hotstage.cli.chat import converse

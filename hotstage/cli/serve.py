@@ -6,35 +6,60 @@ import shlex
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
-from hotstage.cluster import default_state_dir, running_cluster
+from hotstage.cluster import joined_cluster, running_cluster
 from hotstage.core.blocks import BLOCK_TOKENS
-from hotstage.launch.options import Options
+from hotstage.errors import SetupError
+from hotstage.launch.hosts import prepare_for_hosts
+from hotstage.launch.options import Options, default_state_dir
 from hotstage.launch.prepare import prepare
 from hotstage.net import host_and_port
 from hotstage.policy.access import KEY_VARIABLE
 from hotstage.progress import announce
-from hotstage.settings import ClusterSettings
+from hotstage.settings import ClusterSettings, Pool
 
 
-def serve_until_interrupted(options: Options, state_dir: Path | None) -> None:
+def serve_until_interrupted(options: Options, address: str | None) -> None:
     started_at = time.monotonic()
+    state_dir = options.state_dir or default_state_dir()
+    options = replace(options, state_dir=state_dir)
     with contextlib.suppress(KeyboardInterrupt):
-        settings = prepare(options)
-        with running_cluster(settings, state_dir or default_state_dir()):
-            print(_welcome(settings, time.monotonic() - started_at), flush=True)
-            try:
+        if address:
+            settings = prepare_for_hosts(options)
+            cluster = joined_cluster(settings, address)
+        else:
+            settings = prepare(options)
+            cluster = running_cluster(settings, state_dir)
+        with cluster as finish_requests:
+            with contextlib.suppress(KeyboardInterrupt):
+                print(_welcome(settings, time.monotonic() - started_at), flush=True)
                 while True:
                     signal.pause()
-            finally:
-                announce("Stopping")
+            announce("Stopping once the open requests have ended (Ctrl-C again cuts them off)")
+            finish_requests()
+
+
+def node_groups_of(pairs: list[str]) -> dict[str, str]:
+    groups = {}
+    for pair in pairs:
+        role, _, group = pair.partition("=")
+        if not group:
+            raise SetupError(f"--node-group {pair} names no group. Write it as decode=GROUP.")
+        groups[role] = group
+    return groups
+
+
+def _size(pool: Pool) -> str:
+    is_fixed = pool.workers == pool.max_workers
+    return str(pool.workers) if is_fixed else f"{pool.workers} to {pool.max_workers}"
 
 
 def _welcome(settings: ClusterSettings, seconds: float) -> str:
     url = f"{'https' if settings.tls else 'http'}://{host_and_port(settings.host, settings.port)}"
     engine = next(iter(settings.pools.values())).engine
-    workers = " and ".join(f"{pool.workers} {role}" for role, pool in settings.pools.items())
+    workers = " and ".join(f"{_size(pool)} {role}" for role, pool in settings.pools.items())
     chat = (
         [sys.argv[0]]
         if Path(sys.argv[0]).name == "hotstage"
@@ -45,14 +70,17 @@ def _welcome(settings: ClusterSettings, seconds: float) -> str:
     is_open = settings.policy.admits_anonymous
     callers = "anyone who can connect" if is_open else "by API key"
     key = "" if is_open else f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
+    kv = f"; KV for {engine.kv_blocks * BLOCK_TOKENS} on each worker" if engine.kv_blocks else ""
+    where = " on each router's node" if settings.fit_to_host else ""
     return f"""
 Serving {" and ".join(settings.served_names)} (ready in {seconds:.0f} s)
-  HTTP     {url}/v1
+  HTTP     {url}/v1{where}
   gRPC     {host_and_port(settings.host, settings.grpc_port)}
+  Watch    {url}/dashboard
   Access   {callers}, {"over" if settings.tls else "without"} TLS
   Workers  {workers}, {settings.placement}
   Engine   {engine.backend} back end on {engine.device}, {engine.number_format}
-  Context  {settings.max_context} tokens; KV for {engine.kv_blocks * BLOCK_TOKENS} on each worker
+  Context  {settings.max_context} tokens{kv}
 
 Try one of these in another terminal. Ctrl-C stops the cluster.
   {shlex.join(chat)}

@@ -11,7 +11,7 @@ from hotstage.core.steering import Steering
 from hotstage.core.step import Sample
 from hotstage.core.step_time import StepCosts
 from hotstage.core.ticket import Standing, Ticket
-from hotstage.protos.worker_pb2 import Offer, Run
+from hotstage.protos.worker_pb2 import Commit, Offer, Run
 
 
 class _AboutAnAttempt(Protocol):
@@ -31,7 +31,7 @@ class Key(NamedTuple):
 class Stage(Enum):
     WAITING = auto()  # For a place in its lane, or for blocks. It holds neither.
     PULLING = auto()  # Its KV is being copied from another worker.
-    PULLED = auto()  # The copy is whole, but the router has yet to send the next token.
+    PULLED = auto()  # The copy is whole, but the router has yet to say what follows.
     RUNNING = auto()
     ENDED = auto()
 
@@ -46,8 +46,10 @@ class Sequence:
         self.stop_ids = frozenset(run.stop_ids)
         self.hand_off = run.hand_off
         self.source: Offer | None = run.source if run.HasField("source") else None
-        self.transport = ""  # How the KV came from the source.
-        self.moving_s = 0.0  # How long its bytes took.
+        self.only_pull = run.only_pull
+        self.share_as: Key | None = None  # Its KV is to be offered after its next token.
+        self.trial_tokens = run.trial_tokens
+        self.commit: Commit | None = None  # How the KV came from the source.
 
         self.token_ids = [*run.prompt_ids, *run.output_ids]
         self.prompt_tokens = len(run.prompt_ids)
@@ -89,6 +91,10 @@ class Sequence:
         if self.steering and not self.steering.is_ready:
             return 0
         return length - self.computed
+
+    @property
+    def is_on_trial(self) -> bool:
+        return self.ticket.tokens < self.trial_tokens
 
     @property
     def first_blocks(self) -> int:

@@ -35,6 +35,8 @@ class Ticket:
         self._max_gap_s = terms.max_gap_s
         self.tokens = 0  # That it has had under this ticket.
         self._first_token_at = math.nan
+        # A stream that broke off. Its caller is waiting in mid-sentence, so it goes first.
+        self._is_interrupted = terms.is_resumed and self.pace_s < math.inf
 
         allowance_s = min(terms.ttft_s, terms.completion_s)
         self._allowance_s = ALLOWANCE_WITHOUT_TARGET_S if allowance_s == math.inf else allowance_s
@@ -43,12 +45,15 @@ class Ticket:
         if self.tokens == 0:
             self._first_token_at = now
         self.tokens += 1
+        self._is_interrupted = False
         self.last_token_at = now
         # An answer that has run long tends to run on.
         self.tokens_left = max(self.tokens_left - 1, self.tokens // 8, 1)
 
     def standing(self, now: float, work_s: float, shortest_step_s: float) -> Standing:
         """`work_s` is the least that its next token takes."""
+        if self._is_interrupted:
+            return Standing.PRESSED
         next_at = now + work_s
         end_at = next_at + (self.tokens_left - 1) * shortest_step_s
         if self.tokens == 0:
@@ -69,6 +74,8 @@ class Ticket:
 
     def next_due(self, start: float, pending_tokens: int = 0) -> float:
         """When the token of a step that starts then is due. Pending tokens come just before."""
+        if self._is_interrupted:
+            return math.inf  # Its gap is too long already. Short steps would only lengthen it.
         for_completion = start + CUSHION * (self.finish_due - start) / self.tokens_left
         if self.tokens == 0:
             return min(self.first_due, for_completion)
@@ -88,6 +95,8 @@ class Ticket:
 
     def passed_over_at(self, order: str) -> float:
         """From then on it goes first, whatever the order says."""
+        if self._is_interrupted:
+            return self.arrived_at
         if order == "shortest":
             return self.arrived_at + self._allowance_s / 2
         return self.arrived_at + max(2 * self._allowance_s, MIN_PATIENCE_S)

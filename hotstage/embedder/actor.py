@@ -4,17 +4,19 @@ import numpy as np
 from numpy.typing import NDArray
 from ray import serve
 
-from hotstage.settings import Embedding
+from hotstage.settings import EMBEDDER, ClusterSettings
 
 
-@serve.deployment(name="embedder", ray_actor_options={"num_cpus": 0})
+@serve.deployment(name=EMBEDDER)
 class EmbedderActor:
-    def __init__(self, embedding: Embedding) -> None:
+    def __init__(self, settings: ClusterSettings) -> None:
         # Imported here, since the launcher imports this file but needs no torch.
         import torch
 
         from hotstage.embedder.encoder import Encoder
 
+        embedding = settings.for_replica(EMBEDDER).embedding
+        assert embedding is not None
         torch.set_num_threads(embedding.threads)
         self._encoder = Encoder(embedding)
 

@@ -1,11 +1,14 @@
-"""The flags of `hotstage serve`."""
+"""The flags of `hotstage serve`, which are also the arguments of its Serve application."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from hotstage.engine.interface import DtypeName
-from hotstage.policy.types import Placement
+from hotstage.errors import SetupError
+from hotstage.policy.types import DECODE, PREFILL, Placement
+from hotstage.settings import LogFormat
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 DtypeChoice = Literal["auto", DtypeName]
@@ -21,9 +24,41 @@ class Options:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     allow_anonymous: bool = False
-    api_key: str | None = field(default=None, repr=False)  # From the environment.
     prefill: int = 1
     decode: int = 1
+    max_prefill: int | None = None
+    max_decode: int | None = None
+    scale_down_after: float = 300.0
     placement: Placement = "adaptive"
     device: DeviceChoice = "auto"
     dtype: DtypeChoice = "auto"
+    state_dir: Path | None = None
+    files_dir: Path | None = None
+    log_format: LogFormat = "text"
+    # These three are for a Ray cluster that is joined.
+    routers: int = 1
+    worker_cpus: int | None = None
+    node_groups: dict[str, str] = field(default_factory=dict)
+
+    def worker_counts(self) -> dict[str, tuple[int, int]]:
+        """The least and the most of each role that has any."""
+        counts = {}
+        for role, least, most in (
+            (PREFILL, self.prefill, self.max_prefill),
+            (DECODE, self.decode, self.max_decode),
+        ):
+            if least < 0 or (most is not None and (most < least or (most and not least))):
+                raise SetupError(f"--{role} must be from 1 to --max-{role}, or 0 for no such pool.")
+            if least:
+                counts[role] = least, most or least
+        if not counts:
+            raise SetupError("There would be no worker. Give --decode 1 or more.")
+        if self.placement == "split" and len(counts) < 2:
+            raise SetupError(
+                "Split placement needs a worker of each role. Add one, or leave --placement out."
+            )
+        return counts
+
+
+def default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "hotstage"

@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from hotstage.engine.checkpoint import Checkpoint, check_weights, vocabulary_in
 from hotstage.engine.load import load_engine
@@ -11,47 +13,65 @@ from hotstage.launch import hub
 from hotstage.launch.embedding import find_embedding
 from hotstage.launch.machine import survey
 from hotstage.launch.options import Options
-from hotstage.launch.security import check_tls, find_access
+from hotstage.launch.security import check_tls, cluster_secret, find_access
 from hotstage.launch.sizing import size_pools
 from hotstage.net import listen
 from hotstage.policy.load import load_policy
 from hotstage.policy.types import Model, Policy
 from hotstage.progress import announce
-from hotstage.settings import ClusterSettings, WatchedFile
+from hotstage.settings import ClusterSettings, Pool, WatchedFile
 
 
 def prepare(options: Options) -> ClusterSettings:
-    file = None
-    if options.config:
-        file = WatchedFile(path=options.config.absolute(), policy=load_policy(options.config))
-    access = find_access(options)
-    policy = access.applied_to(_with_flags(file.policy if file else Policy(), options))
-    tls = check_tls(options)
+    """For a cluster on this machine."""
+    if options.routers != 1 or options.worker_cpus or options.node_groups:
+        raise SetupError("--routers, --worker-cpus and --node-group need --address. Remove them.")
+    policy = load_policy(options.config) if options.config else Policy()
     port, grpc_port = _check_ports(options)
+    options = replace(options, port=port, grpc_port=grpc_port)
+    machine = survey(look_for_gpus=options.device != "cpu")
+    settings = describe_cluster(
+        options, policy, partial(size_pools, machine=machine), machine.cores
+    )
+    for checkpoint in settings.checkpoints:
+        fetch_weights(checkpoint)
+    return settings
+
+
+def describe_cluster(
+    options: Options, files_policy: Policy, size: Callable[..., dict[str, Pool]], cores: int
+) -> ClusterSettings:
+    """It fetches no weights but the embedding model's."""
+    access = find_access(options)
+    policy = access.applied_to(_with_flags(files_policy, options))
+    tls = check_tls(options)
     checkpoint = hub.find_model(policy.model)
     draft = _find_draft(policy.model.draft, checkpoint) if policy.model.draft else None
-    machine = survey(look_for_gpus=options.device != "cpu")
-    pools = size_pools(checkpoint, policy, options, machine, draft)
+    pools = size(checkpoint, policy, options, draft=draft)
     if policy.model.chat_template:
         _check_template(checkpoint, policy.model.chat_template)
-    embedding = find_embedding(policy.embeddings, machine.cores) if policy.embeddings else None
-    fetch_weights(checkpoint)
-    if draft:
-        fetch_weights(draft)
+    path = options.config
     return ClusterSettings(
         policy=policy,
-        policy_file=file,
-        embedding=embedding,
+        policy_file=WatchedFile(path=path.absolute(), policy=files_policy) if path else None,
+        state_dir=options.state_dir and options.state_dir.resolve(),
+        files_dir=options.files_dir and options.files_dir.resolve(),
+        embedding=find_embedding(policy.embeddings, cores) if policy.embeddings else None,
         checkpoint=checkpoint,
         served_name=policy.model.served_name or policy.model.id,
         max_context=min(pool.engine.max_context for pool in pools.values()),
         placement=options.placement,
         pools=pools,
         host=options.host,
-        port=port,
-        grpc_port=grpc_port,
+        port=options.port,
+        grpc_port=options.grpc_port,
         tls=tls,
         access=access,
+        secret=cluster_secret(),
+        routers=options.routers,
+        node_groups=options.node_groups,
+        scale_down_after_s=options.scale_down_after,
+        log_format=options.log_format,
         load_engine=load_engine,
     )
 

@@ -1,22 +1,38 @@
 """Checks the flags that say who may call, and over what."""
 
+import os
+import secrets
 import ssl
 
 from hotstage.errors import SetupError
 from hotstage.launch.options import Options
-from hotstage.policy.access import KEY_VARIABLE, Access, is_loopback
+from hotstage.policy.access import ADMIN_KEY_VARIABLE, KEY_VARIABLE, Access, is_loopback
 from hotstage.policy.values import api_key_digest
 from hotstage.settings import Tls
 
+SECRET_VARIABLE = "HOTSTAGE_CLUSTER_SECRET"
+
 
 def find_access(options: Options) -> Access:
-    try:
-        key_digest = api_key_digest(options.api_key) if options.api_key is not None else None
-    except ValueError:
-        message = f"{KEY_VARIABLE} must be one key: ASCII, with no spaces. Correct it, or unset it."
-        raise SetupError(message) from None
     is_exposed = not is_loopback(options.host)
-    return Access(key_digest=key_digest, needs_keys=is_exposed and not options.allow_anonymous)
+    return Access(
+        key_digest=_digest_of(KEY_VARIABLE),
+        admin_key_digest=_digest_of(ADMIN_KEY_VARIABLE),
+        needs_keys=is_exposed and not options.allow_anonymous,
+        is_exposed=is_exposed,
+    )
+
+
+def cluster_secret() -> str:
+    return os.environ.get(SECRET_VARIABLE) or secrets.token_hex(32)
+
+
+def _digest_of(variable: str) -> str | None:
+    try:
+        return api_key_digest(os.environ[variable]) if variable in os.environ else None
+    except ValueError:
+        message = f"{variable} must be one key: ASCII, with no spaces. Correct it, or unset it."
+        raise SetupError(message) from None
 
 
 def check_tls(options: Options) -> Tls | None:

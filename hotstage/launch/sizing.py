@@ -1,6 +1,7 @@
 """Shares a machine's cores, GPUs and memory among the workers."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 
 from hotstage.core.blocks import BLOCK_TOKENS, blocks_for
@@ -13,7 +14,7 @@ from hotstage.errors import SetupError
 from hotstage.kv_transfer import nixl
 from hotstage.launch.machine import Gpu, Machine
 from hotstage.launch.options import Options
-from hotstage.policy.types import DECODE, PREFILL, Policy
+from hotstage.policy.types import Policy
 from hotstage.settings import Pool
 
 GB = 10**9
@@ -44,8 +45,9 @@ def size_pools(
     machine: Machine,
     draft: Checkpoint | None = None,
 ) -> dict[str, Pool]:
-    counts = _worker_counts(options)
-    degrees = _degrees(checkpoint, policy, counts)
+    ranges = options.worker_counts()
+    counts = {role: most for role, (_, most) in ranges.items()}
+    degrees = checked_degrees(checkpoint, policy, counts)
     ranks = {role: count * degrees[role] for role, count in counts.items()}
     gpus = _gpus(options, policy, machine)
     dtype: DtypeName = "bfloat16" if options.dtype == "auto" else options.dtype
@@ -66,7 +68,7 @@ def size_pools(
 
     threads = _share_cores(machine.cores, ranks)
     pools = {}
-    for role, count in counts.items():
+    for role, (least, most) in ranges.items():
         kv_blocks, max_context = _size_kv(checkpoint, draft, policy, degrees[role], room)
         engine = EngineSettings(
             backend=policy.workers.backend or ("cuda" if gpus else "cpu"),
@@ -80,24 +82,13 @@ def size_pools(
             quantization=policy.model.quantization,
             draft=draft,
         )
-        pools[role] = Pool(workers=count, gpus_each=gpus_each, engine=engine)
+        pools[role] = Pool(workers=least, max_workers=most, gpus_each=gpus_each, engine=engine)
     return pools
 
 
-def _worker_counts(options: Options) -> dict[str, int]:
-    counts = {PREFILL: options.prefill, DECODE: options.decode}
-    if not any(counts.values()):
-        raise SetupError("There would be no worker. Give --decode 1 or more.")
-    if options.placement == "split" and not all(counts.values()):
-        raise SetupError(
-            "Split placement needs a worker of each role. Add one, or leave --placement out."
-        )
-    return {role: count for role, count in counts.items() if count}
-
-
-def _degrees(checkpoint: Checkpoint, policy: Policy, counts: dict[str, int]) -> dict[str, int]:
+def checked_degrees(checkpoint: Checkpoint, policy: Policy, roles: Iterable[str]) -> dict[str, int]:
     model = checkpoint.architecture
-    degrees = {role: asdict(policy.workers.tensor_parallel)[role] for role in counts}
+    degrees = {role: asdict(policy.workers.tensor_parallel)[role] for role in roles}
     for role, degree in degrees.items():
         if not model.divides_by(degree):
             possible = [str(n) for n in range(1, model.kv_heads + 1) if model.divides_by(n)]

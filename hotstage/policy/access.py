@@ -8,6 +8,7 @@ from hotstage.policy.names import ANONYMOUS
 from hotstage.policy.types import Policy, Tenant
 
 KEY_VARIABLE = "HOTSTAGE_API_KEY"
+ADMIN_KEY_VARIABLE = "HOTSTAGE_ADMIN_KEY"
 DEFAULT_TENANT = "default"
 
 
@@ -16,7 +17,9 @@ class Access:
     """What the command line adds to each version of the policy file."""
 
     key_digest: str | None = None
+    admin_key_digest: str | None = None
     needs_keys: bool = False
+    is_exposed: bool = False
 
     def applied_to(self, policy: Policy) -> Policy:
         policy = self._with_key(policy)
@@ -29,6 +32,12 @@ class Access:
                 f"{cure}; or start with --allow-anonymous."
             )
         return policy
+
+    def lets_operate(self, key_digest: str | None, policy: Policy) -> bool:
+        """With no admin key, only a cluster that is open to this host alone can be drained."""
+        if self.admin_key_digest:
+            return key_digest == self.admin_key_digest
+        return not (self.is_exposed or policy.has_keys)
 
     def _with_key(self, policy: Policy) -> Policy:
         tenants = policy.tenants.values()

@@ -36,6 +36,10 @@ class Link:
         self._clock = clock
         self._last_arrival = 0.0
 
+    def stall(self, seconds: float) -> None:
+        """Nothing that is sent from now on arrives sooner."""
+        self._last_arrival = max(self._last_arrival, self._clock.now + seconds)
+
     def send(self, on_arrival: Callback, takes_s: float = 0.0) -> None:
         arrival = self._clock.now + takes_s + self._clock.random.uniform(*LINK_DELAY_S)
         self._last_arrival = max(self._last_arrival, arrival)

@@ -8,18 +8,19 @@ from functools import partial
 from hotstage.core.step_time import StepCosts
 from hotstage.engine.interface import Engine
 from hotstage.policy.types import DECODE, INTERACTIVE, PREFILL, Placement, Policy
-from hotstage.protos.worker_pb2 import Identity, Report, Sampling, Token
-from hotstage.router.core import RouterCore
+from hotstage.protos.worker_pb2 import Identity, Sampling, Token
+from hotstage.router.core import NO_WORKER_PATIENCE_S, RouterCore
 from hotstage.router.events import (
     Abandoned,
+    Drained,
     Ended,
     Event,
     Failed,
     Output,
     PolicyEdited,
-    Reported,
     Send,
     Submitted,
+    Ticked,
     Warn,
     WorkerLost,
 )
@@ -27,9 +28,7 @@ from hotstage.router.outcome import Outcome
 from hotstage.router.request import ApiError, Request, TextStream
 from hotstage.sim.toy import ToyEngine, ToyText
 from hotstage.sim.worker import QUICK, Fabric, SimWorker
-from hotstage.worker.events import Commanded, RouterJoined
 
-ROUTER = 0
 MAX_TICKS = 1_000_000
 
 
@@ -86,13 +85,9 @@ class SimCluster:
         identity = Identity(
             id=worker_id, role=role, fingerprint=engine.fingerprint, exact=engine.exact
         )
-
-        def on_report(report: Report) -> None:
-            self._dispatch(Reported(worker_id, report))
-
-        worker = SimWorker(identity, engine, hardware or self._hardware, self.fabric, on_report)
+        worker = SimWorker(identity, engine, hardware or self._hardware, self.fabric, self.dispatch)
         self.fabric.workers[worker_id] = worker
-        worker.dispatch(RouterJoined(ROUTER))
+        worker.connect()
         return worker
 
     def submit(
@@ -122,19 +117,18 @@ class SimCluster:
             family=family,
         )
         self.callers[request.id] = Caller(request)
-        self._dispatch(Submitted(request))
+        self.dispatch(Submitted(request))
         return self.callers[request.id]
 
     def cancel(self, caller: Caller) -> None:
-        self._dispatch(Abandoned(caller.request.id))
+        self.dispatch(Abandoned(caller.request.id))
 
     def edit_policy(self, policy: Policy) -> None:
         self.policy = policy
-        self._dispatch(PolicyEdited(policy))
+        self.dispatch(PolicyEdited(policy))
 
-    def kill(self, worker: SimWorker) -> None:
-        worker.kill()
-        worker.to_router.send(partial(self._dispatch, WorkerLost(worker.id)))
+    def drain(self, worker: SimWorker, *, undo: bool = False) -> None:
+        self.dispatch(Drained(worker.id, is_draining=not undo))
 
     def run_until(self, condition: Callable[[], object]) -> None:
         for _ in range(MAX_TICKS):
@@ -158,8 +152,10 @@ class SimCluster:
         assert not self.router.entries
         for state in self.router.dispatcher.classes.values():
             assert not any((state.open.by_tenant, state.backlog.queue, state.backlog.waiting))
+        alive = {name: worker for name, worker in self.fabric.workers.items() if worker.is_alive}
+        assert alive.keys() == self.router.workers.keys()
         for worker_id, record in self.router.workers.items():
-            core = self.fabric.workers[worker_id].core
+            core = alive[worker_id].core
             held = {
                 "placements": record.prompts.groups or record.decodes.groups,
                 "reported blocks": record.load.kv_blocks_used,
@@ -175,12 +171,11 @@ class SimCluster:
         assert self._on_end
         self._on_end(self.callers.pop(caller.request.id))
 
-    def _dispatch(self, event: Event) -> None:
+    def dispatch(self, event: Event) -> None:
         for action in self.router.handle(event, self.clock.now):
             match action:
                 case Send(worker_id, command):
-                    worker = self.fabric.workers[worker_id]
-                    worker.from_router.send(partial(worker.dispatch, Commanded(ROUTER, command)))
+                    self.fabric.workers[worker_id].connections[-1].command(command)
                 case Output(request_id, token, text):
                     caller = self.callers[request_id]
                     assert not caller.outcome, f"{request_id} got a token after it had ended."
@@ -198,3 +193,7 @@ class SimCluster:
                         self.clock.call_at(self.clock.now, partial(self._hand_over, caller))
                 case Warn(message):
                     self.warnings.append(message)
+        if isinstance(event, WorkerLost) and not self.router.workers:
+            # Time does not tick here unless it matters, so that the cluster can go idle.
+            give_up_at = self.clock.now + NO_WORKER_PATIENCE_S
+            self.clock.call_at(give_up_at, partial(self.dispatch, Ticked()))

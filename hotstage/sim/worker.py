@@ -9,8 +9,10 @@ from hotstage.core.step_time import StepCosts, Work
 from hotstage.engine.drafting import draft_cost_of
 from hotstage.engine.interface import Engine
 from hotstage.kv_transfer.handoff import SendLayers, StartPull, StopPull, StopRead
-from hotstage.protos.worker_pb2 import Address, Identity, Report
+from hotstage.protos.worker_pb2 import Address, Identity
+from hotstage.router.events import Event as RouterEvent
 from hotstage.sim.clock import Clock, Link, Wire
+from hotstage.sim.connection import SimConnection
 from hotstage.sim.transfer import End, SimTransfer
 from hotstage.worker.calibration import MAX_CONTEXT, calibrate
 from hotstage.worker.core import WorkerCore
@@ -18,6 +20,7 @@ from hotstage.worker.events import (
     Action,
     Event,
     LayersStored,
+    RouterJoined,
     StepDone,
     Submit,
     Tell,
@@ -47,14 +50,15 @@ class SimWorker:
         engine: Engine,
         hardware: StepCosts,
         fabric: Fabric,
-        on_report: Callable[[Report], None],
+        tell_router: Callable[[RouterEvent], None],
     ) -> None:
         self.id = identity.id
         self.is_alive = True
         self.hardware = hardware  # The truth, which the worker's core has to learn.
         self.busy_s = 0.0
         self.steps: list[Step] = []  # Every one submitted.
-        self.from_router, self.to_router = Link(fabric.clock), Link(fabric.clock)
+        self.connections: list[SimConnection] = []  # All that it has had; the last is current.
+        self.crashes_on: Callable[[Step], bool] = lambda step: False
         self._wire = Wire(fabric.clock)
         self._clock = fabric.clock
         self._draft_cost = draft_cost_of(engine)
@@ -68,17 +72,40 @@ class SimWorker:
         )
         self._engine = engine
         self._fabric = fabric
-        self._on_report = on_report
+        self._tell_router = tell_router
+        self._unhandled: list[Event] | None = None  # While it is frozen.
         self._pulls: dict[Key, SimTransfer] = {}
         self._busy_until = 0.0
 
-    def dispatch(self, event: Event) -> None:
+    def connect(self) -> None:
         if self.is_alive:
+            number = len(self.connections)
+            self.connections.append(
+                SimConnection(self._clock, number, self.id, self._tell_router, self.dispatch)
+            )
+            self.dispatch(RouterJoined(number))
+
+    def dispatch(self, event: Event) -> None:
+        if self._unhandled is not None:
+            self._unhandled.append(event)
+        elif self.is_alive:
             for action in self.core.handle(event, self._clock.now):
-                self._perform(action)
+                if self.is_alive:
+                    self._perform(action)
+
+    def freeze(self) -> None:
+        self._unhandled = []
+
+    def thaw(self) -> None:
+        events, self._unhandled = self._unhandled or [], None
+        for event in events:
+            self.dispatch(event)
 
     def kill(self) -> None:
         self.is_alive = False
+        connection = self.connections[-1]
+        if not connection.is_cut:
+            connection.up.send(connection.close_at_router)
         for transfer in self._fabric.transfers:
             if transfer.holder.kv is self._engine.kv:
                 transfer.stop_read("the peer hung up")
@@ -87,8 +114,10 @@ class SimWorker:
 
     def _perform(self, action: Action) -> None:
         match action:
-            case Tell(_, report):
-                self.to_router.send(partial(self._on_report, report))
+            case Tell(router, report):
+                self.connections[router].report(report)
+            case Submit(step) if self.crashes_on(step):
+                self.kill()
             case Submit(step):
                 self._submit(step)
             case SendLayers(read_id):

@@ -1,6 +1,7 @@
 """The little that a database has to do. All that is known of files and batches is built on it.
 
-A back end holds tables of rows, sorted by key, and the contents of files.
+A back end holds tables of rows, sorted by key, and the contents of files. At its first use it sets
+up an empty store, or refuses one of a later format; so a router can start while its store is down.
 """
 
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
@@ -23,9 +24,16 @@ class LostContentError(StoreError):
         super().__init__(f"The content of {file_id} is no longer in the store. Upload it again.")
 
 
+class Contents(Protocol):
+    async def write(self, file_id: str, chunks: AsyncIterable[bytes]) -> None: ...
+
+    def read(self, file_id: str) -> AsyncIterator[bytes]: ...
+
+    async def delete(self, file_id: str) -> None: ...
+
+
 class Backend(Protocol):
-    async def prepare(self) -> None:
-        """Sets up an empty store, and refuses one of a later format."""
+    contents: Contents
 
     async def get(self, table: str, keys: list[str]) -> list[bytes | None]: ...
 
@@ -37,12 +45,6 @@ class Backend(Protocol):
         """Makes every write if the expected rows are as given, and otherwise none."""
 
     async def drop(self, table: str) -> None: ...
-
-    async def write_content(self, file_id: str, chunks: AsyncIterable[bytes]) -> None: ...
-
-    def read_content(self, file_id: str) -> AsyncIterator[bytes]: ...
-
-    async def delete_content(self, file_id: str) -> None: ...
 
     async def aclose(self) -> None: ...
 

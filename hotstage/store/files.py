@@ -52,10 +52,10 @@ class Files:
         given_up_at = self._clock() + LONGEST_WRITE_S
         await self._backend.commit(_sweep_row(file_id, tenant, given_up_at), expected={})
         try:
-            await self._backend.write_content(file_id, chunks())
+            await self._backend.contents.write(file_id, chunks())
         except BaseException:
             with contextlib.suppress(StoreError):  # A full disk should not wait for the sweep.
-                await self._backend.delete_content(file_id)
+                await self._backend.contents.delete(file_id)
             raise
         now = int(self._clock())
         return File(
@@ -83,7 +83,7 @@ class Files:
                 yield file
 
     def read(self, file_id: str) -> AsyncIterator[bytes]:
-        return self._backend.read_content(file_id)
+        return self._backend.contents.read(file_id)
 
     async def delete(self, file: File) -> None:
         gone = {(files_table(file.tenant), file.id): None}
@@ -107,7 +107,7 @@ class Files:
         needed = await in_use() if dead else set()
         for key, file_id in dead.items():
             if file_id not in needed:
-                await self._backend.delete_content(file_id)
+                await self._backend.contents.delete(file_id)
                 await self._backend.commit({(SWEEP, key): None}, expected={})
 
     def _is_live(self, file: File) -> bool:

@@ -8,12 +8,14 @@ from pathlib import Path
 from hotstage.store.backend import Backend
 from hotstage.store.batches import Batches
 from hotstage.store.files import Files
+from hotstage.store.folder import FolderContents
 from hotstage.store.redis import RedisBackend
 from hotstage.store.sqlite import SqliteBackend
 
 
 class Store:
     def __init__(self, backend: Backend, clock: Callable[[], float]) -> None:
+        self.backend = backend
         self.clock = clock
         self.files = Files(backend, clock)
         self.batches = Batches(backend, self.files, clock)
@@ -24,10 +26,14 @@ class Store:
 
 @contextlib.asynccontextmanager
 async def open_store(
-    redis_url: str | None, folder: Path, clock: Callable[[], float] = time.time
+    redis_url: str | None,
+    folder: Path,
+    clock: Callable[[], float] = time.time,
+    files_folder: Path | None = None,
 ) -> AsyncIterator[Store]:
-    """In Redis if there is a URL, and otherwise in the folder."""
+    """In Redis if there is a URL, or else in the folder. Files' contents may have their own."""
     backend: Backend = RedisBackend(redis_url) if redis_url else SqliteBackend(folder)
+    if files_folder:
+        backend.contents = FolderContents(files_folder)
     async with contextlib.aclosing(backend):
-        await backend.prepare()
         yield Store(backend, clock)

@@ -3,8 +3,9 @@
 A table is a hash of its rows and a sorted set of their keys. A content is a hash of its chunks.
 """
 
+import contextlib
 import itertools
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -14,6 +15,7 @@ from hotstage.policy.names import without_secrets
 from hotstage.store.backend import (
     FORMAT_VERSION,
     TIMEOUT_S,
+    Contents,
     LostContentError,
     Rows,
     StoreError,
@@ -24,6 +26,7 @@ VERSION = "hotstage:version"
 ROWS = "hotstage:rows:"
 KEYS = "hotstage:keys:"
 CONTENT = "hotstage:content:"
+ROUTERS = "hotstage:routers:"
 MAX_CONNECTIONS = 32
 
 # Each row takes two KEYS (its table's hash and set) and two ARGV (its key, and its value or '').
@@ -63,10 +66,10 @@ class RedisBackend:
             message = f"The URL of the store at {self._place} has a bad option ({error})."
             raise StoreError(f"{message} Correct `store` in the policy.") from None
         self._redis = Redis.from_pool(pool)
-
-    async def prepare(self) -> None:
-        await self._call("SETNX", VERSION, FORMAT_VERSION)
-        check_version(int(await self._call("GET", VERSION)), self._place)
+        self._is_prepared = False
+        self.contents: Contents = _RedisContents(self._call)
+        # Redis has one set of channels for all its databases.
+        self._channel = f"{ROUTERS}{pool.connection_kwargs.get('db', 0)}"
 
     async def get(self, table: str, keys: list[str]) -> list[bytes | None]:
         return list(await self._call("HMGET", ROWS + table, *keys)) if keys else []
@@ -93,33 +96,60 @@ class RedisBackend:
     async def drop(self, table: str) -> None:
         await self._call("UNLINK", ROWS + table, KEYS + table)
 
-    async def write_content(self, file_id: str, chunks: AsyncIterable[bytes]) -> None:
+    async def tell_routers(self, news: bytes) -> None:
+        await self._call("PUBLISH", self._channel, news)
+
+    async def hear_routers(self) -> AsyncIterator[bytes]:
+        """What every router tells, this one too. Silence is therefore a failure."""
+        with self._explaining_errors():
+            async with self._redis.pubsub() as subscription:
+                await subscription.subscribe(self._channel)
+                while message := await subscription.get_message(timeout=TIMEOUT_S):
+                    if message["type"] == "message":
+                        yield message["data"]
+                raise TimeoutError("it has fallen silent")
+
+    async def aclose(self) -> None:
+        await self._redis.aclose()
+
+    async def _call(self, *command: str | bytes | int) -> Any:
+        with self._explaining_errors():
+            if not self._is_prepared:
+                await self._redis.setnx(VERSION, FORMAT_VERSION)
+                check_version(int(await self._redis.get(VERSION) or 0), self._place)
+                self._is_prepared = True
+            return await self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
+
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (RedisError, OSError) as error:
+            cause = str(error).rstrip(".")
+            cure = "Check that Redis runs there, its password, and its free memory."
+            raise StoreError(f"The store at {self._place} failed ({cause}). {cure}") from error
+
+
+class _RedisContents:
+    def __init__(self, call: Callable[..., Awaitable[Any]]) -> None:
+        self._call = call
+
+    async def write(self, file_id: str, chunks: AsyncIterable[bytes]) -> None:
         count = 0
         async for chunk in chunks:
             await self._call("HSET", CONTENT + file_id, count, chunk)
             count += 1
         await self._call("HSET", CONTENT + file_id, "chunks", count)
 
-    async def read_content(self, file_id: str) -> AsyncIterator[bytes]:
+    async def read(self, file_id: str) -> AsyncIterator[bytes]:
         for number in range(int(await self._part(file_id, "chunks"))):
             yield await self._part(file_id, str(number))
 
-    async def delete_content(self, file_id: str) -> None:
+    async def delete(self, file_id: str) -> None:
         await self._call("UNLINK", CONTENT + file_id)
-
-    async def aclose(self) -> None:
-        await self._redis.aclose()
 
     async def _part(self, file_id: str, field: str) -> bytes:
         part: bytes | None = await self._call("HGET", CONTENT + file_id, field)
         if part is None:
             raise LostContentError(file_id)
         return part
-
-    async def _call(self, *command: str | bytes | int) -> Any:
-        try:
-            return await self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
-        except (RedisError, OSError) as error:
-            cause = str(error).rstrip(".")
-            cure = "Check that Redis runs there, its password, and its free memory."
-            raise StoreError(f"The store at {self._place} failed ({cause}). {cure}") from error

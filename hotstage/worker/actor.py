@@ -1,33 +1,75 @@
 """A worker as a Ray Serve replica. Ray starts, watches and restarts it; no token passes Ray."""
 
 import asyncio
+import contextlib
+import faulthandler
 import gc
+import os
+import signal
+import statistics
 import tempfile
+import time
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import ray
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.config import AutoscalingContext
+from ray.serve.exceptions import RayServeException
 from ray.util import get_node_ip_address
 
+from hotstage.core.scaling import Scaler
 from hotstage.engine.grammar import Grammars
 from hotstage.engine.interface import Engine
 from hotstage.engine.load import run_follower
-from hotstage.settings import ClusterSettings, Pool
+from hotstage.logs import log_as
+from hotstage.settings import ROUTER, STOP_LIMIT_S, ClusterSettings, Pool
 from hotstage.worker.loop import Worker
 
+ANNOUNCE_INTERVAL_S = 0.25  # While a router is missing.
+REMINDER_INTERVAL_S = 5.0  # Otherwise: a new router may have started before the old one has gone.
+DEMAND = "demand"
 
-def deployment_options(pool: Pool) -> dict[str, Any]:
-    options = {
-        "num_replicas": pool.workers,
-        "ray_actor_options": _rank_options(pool),
-        "health_check_period_s": 2,
-    }
+
+class FollowDemand:
+    """Serve's autoscaling policy. Its own would see no load, since no request passes a handle."""
+
+    def __init__(self, least: int, most: int, patience_s: float) -> None:
+        self._scaler = Scaler(least, most, patience_s)
+
+    def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        reported = (context.aggregated_metrics or {}).get(DEMAND)
+        demand = statistics.median_high(reported.values()) if reported else None
+        return self._scaler.size(demand, context.target_num_replicas, time.monotonic()), {}
+
+
+def deployment_options(pool: Pool, scale_down_after_s: float) -> dict[str, Any]:
+    options: dict[str, Any] = {"ray_actor_options": _rank_options(pool)}
+    if pool.max_workers > pool.workers:
+        options["autoscaling_config"] = _autoscaling(pool, scale_down_after_s)
+    else:
+        options["num_replicas"] = pool.workers
     if pool.engine.ranks > 1:
         # The replica takes the first bundle, and the tasks that it starts take the others.
         bundle = {"CPU": pool.engine.threads, "GPU": pool.gpus_each}
         options["placement_group_bundles"] = [bundle] * pool.engine.ranks
         options["placement_group_strategy"] = "STRICT_PACK"  # The ranks share memory.
     return options
+
+
+def _autoscaling(pool: Pool, patience_s: float) -> dict[str, Any]:
+    limits = {"least": pool.workers, "most": pool.max_workers, "patience_s": patience_s}
+    return {
+        "min_replicas": pool.workers,
+        "max_replicas": pool.max_workers,
+        "policy": {"policy_function": FollowDemand, "policy_kwargs": limits},
+        # The routers smooth the demand, and the policy does the waiting.
+        "metrics_interval_s": 2,
+        "look_back_period_s": 4,
+        "upscale_delay_s": 0,
+        "downscale_delay_s": 0,
+    }
 
 
 def _rank_options(pool: Pool) -> dict[str, Any]:
@@ -38,19 +80,55 @@ class WorkerActor:
     role: ClassVar[str]
 
     async def __init__(self, settings: ClusterSettings) -> None:  # type: ignore[misc]
-        ranks = settings.pools[self.role].engine.ranks
-        self._worker = Worker(await self._load(settings), Grammars(settings.checkpoint), ranks)
+        log_as(settings.log_format)
+        settings = await asyncio.to_thread(settings.for_replica, self.role)
+        engine, ranks = await self._load(settings), settings.pools[self.role].engine.ranks
+        self._worker = Worker(engine, settings.network(), Grammars(settings.checkpoint), ranks)
         host, transport = get_node_ip_address(), settings.policy.workers.kv_transport
         await self._worker.start(self.role, host, settings.max_context, transport)
+        self._tasks = [
+            asyncio.create_task(self._announce(settings.routers)),
+            asyncio.create_task(self._leave_on_sigterm()),
+        ]
         gc.freeze()  # A full collection would walk all of torch, and stall every stream.
-
-    async def address(self) -> tuple[str, int]:
-        return self._worker.link_address
 
     async def check_health(self) -> None:
         self._check_followers()
         if self._worker.failure:
             raise RuntimeError("The worker failed.") from self._worker.failure
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        demand = self._worker.core.demand
+        return {} if demand is None else {DEMAND: demand}
+
+    async def __del__(self) -> None:
+        """Serve calls it to scale down, to update, and when the node drains."""
+        if hasattr(self, "_tasks"):
+            await self._worker.drain(STOP_LIMIT_S)
+
+    async def _announce(self, expected_routers: int) -> None:
+        """Tells the routers where to connect. Were they to ask, a frozen worker would block it."""
+        routers = serve.get_deployment_handle(ROUTER, _check_exists=False)
+        remind_at = 0.0
+        while not self._worker.failure:
+            if self._worker.routers < expected_routers or time.monotonic() >= remind_at:
+                remind_at = time.monotonic() + REMINDER_INTERVAL_S
+                with contextlib.suppress(TimeoutError, RayError, RayServeException):
+                    told = routers.broadcast("meet", self._worker.link_address)
+                    await told.results_async(timeout_s=REMINDER_INTERVAL_S, return_exceptions=True)
+            await asyncio.sleep(ANNOUNCE_INTERVAL_S)
+
+    async def _leave_on_sigterm(self) -> None:
+        # Only the main thread may set a Python handler, and Ray keeps that thread. This is the one
+        # handler that any thread can set: it writes to a file, which here is a pipe that we await.
+        read_end, write_end = os.pipe()
+        faulthandler.register(signal.SIGTERM, write_end, all_threads=False)
+        signalled = asyncio.Event()
+        asyncio.get_running_loop().add_reader(read_end, signalled.set)
+        await signalled.wait()
+        asyncio.get_running_loop().remove_reader(read_end)
+        await self._worker.drain(STOP_LIMIT_S)
+        os._exit(0)
 
     async def _load(self, settings: ClusterSettings) -> Engine:
         pool, checkpoint = settings.pools[self.role], settings.checkpoint

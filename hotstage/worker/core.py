@@ -5,10 +5,8 @@ compute the prompt and offer the KV, pull the KV and decode, or do it all.
 """
 
 import math
-from collections import defaultdict
-from dataclasses import asdict
 
-from hotstage.core.blocks import BlockPool, blocks_for
+from hotstage.core.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from hotstage.core.sequence import Key, Sequence, Stage
 from hotstage.core.step import Sample
 from hotstage.core.step_time import StepTimeModel
@@ -21,16 +19,7 @@ from hotstage.kv_transfer.handoff import (
     Receiver,
 )
 from hotstage.kv_transfer.layout import KVLayout
-from hotstage.protos.worker_pb2 import (
-    Address,
-    Command,
-    Costs,
-    Identity,
-    Proceed,
-    Report,
-    Run,
-    Token,
-)
+from hotstage.protos.worker_pb2 import Address, Command, Commit, Identity, Proceed, Run, Share
 from hotstage.worker.events import (
     Action,
     Commanded,
@@ -39,15 +28,16 @@ from hotstage.worker.events import (
     CompileFailed,
     Event,
     LayersStored,
+    Leaving,
     RouterJoined,
     RouterLeft,
     StepDone,
     Submit,
-    Tell,
     WakeAt,
     Woken,
 )
 from hotstage.worker.flight import Flight
+from hotstage.worker.reports import Reports
 from hotstage.worker.scheduler import Scheduler
 
 # Sending layers early costs a wake-up on both sides, which less KV than this does not repay.
@@ -72,13 +62,21 @@ class WorkerCore:
         self._identity = identity
         self._layout = layout
         self._model = model
-        self._routers: set[int] = set()
-        self._reported_load = self.scheduler.load()
-        self._reported_costs = model.costs
+        self._is_draining = self._is_leaving = False
+        self._demands: dict[int, float] = {}  # By router.
         self._wake_at = math.inf
         self._must_report = False
         self._actions: list[Action] = []
-        self._reports: defaultdict[int, Report] = defaultdict(Report)  # Unsent, by router.
+        self._reports = Reports()
+
+    @property
+    def demand(self) -> float | None:
+        """How many workers its pool needs, by all the routers that have said."""
+        return sum(self._demands.values()) if self._demands else None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.scheduler.sequences or self.pool.used)
 
     def handle(self, event: Event, now: float) -> list[Action]:
         # News that nobody waits for rides along with the report at the end of the step.
@@ -96,7 +94,7 @@ class WorkerCore:
                 self._layers_stored(self._layout.layers)
                 for sequence, sample in self.scheduler.collect(samples, now):
                     if sample is None:
-                        progress = self._reports[sequence.router].progress
+                        progress = self._reports.about(sequence).progress
                         progress.add(**sequence.key._asdict(), tokens=sequence.computed)
                     else:
                         self._take(sequence, sample, now)
@@ -113,14 +111,14 @@ class WorkerCore:
             case PullSucceeded() | PullFailed():
                 self._pull_ended(event, now)
             case RouterJoined(router):
-                self._routers.add(router)
-                costs = Costs(**asdict(self._model.costs))
-                self._reports[router] = Report(identity=self._identity, costs=costs)
+                self._reports.introduce(router, self._identity)
                 self._must_report = True
             case RouterLeft(router):
-                self._routers.remove(router)
-                self._reports.pop(router, None)
+                self._reports.forget(router)
+                self._demands.pop(router, None)
                 self._drop_work_of(router)
+            case Leaving():
+                self._is_leaving = self._must_report = True
             case Woken():
                 self._wake_at = math.inf
 
@@ -134,6 +132,12 @@ class WorkerCore:
                 self._drop(Key.of(command.cancel))
             case "configure":
                 self.scheduler.configure(command.configure)
+            case "share":
+                self._share(command.share)
+            case "drain":
+                self._is_draining, self._must_report = command.drain, True
+            case "demand":
+                self._demands[router] = command.demand
 
     def _accept(self, run: Run, router: int, now: float) -> None:
         sequence = Sequence(run, router, now)
@@ -148,7 +152,7 @@ class WorkerCore:
     def _report_failure(
         self, sequence: Sequence, reason: str, *, is_grammars_fault: bool = False
     ) -> None:
-        self._reports[sequence.router].failures.add(
+        self._reports.about(sequence).failures.add(
             **sequence.key._asdict(), reason=reason, is_grammars_fault=is_grammars_fault
         )
         self._must_report = True
@@ -178,54 +182,66 @@ class WorkerCore:
             self.scheduler.end(sequence)
         else:
             sequence.stage = Stage.PULLED
-            sequence.transport, sequence.moving_s = outcome.transport, outcome.moving_s
+            sequence.commit = Commit(
+                **sequence.key._asdict(),
+                transport=outcome.transport,
+                moving_s=outcome.moving_s,
+                is_fallback=outcome.is_fallback,
+            )
             self._commit_if_ready(sequence, now)
 
     def _commit_if_ready(self, sequence: Sequence, now: float) -> None:
         """It takes both the KV and the token after it, which may come in either order."""
-        if sequence.stage is not Stage.PULLED or sequence.source is None:
+        commit = sequence.commit
+        if commit is None or sequence.source is None:
             return
         pulled = sequence.source.tokens
-        if len(sequence.token_ids) > pulled:
+        if len(sequence.token_ids) > pulled or sequence.only_pull:
             blocks = blocks_for(pulled) - sequence.published_blocks
-            sequence.stage = Stage.RUNNING
+            sequence.stage = Stage.PULLED if sequence.only_pull else Stage.RUNNING
+            self._must_report |= sequence.only_pull
             sequence.computed = pulled
             sequence.publish_to(self.pool)
             first_token_at = sequence.ticket.last_token_at
-            self._reports[sequence.router].commits.add(
-                **sequence.key._asdict(),
-                size_bytes=self._layout.size_bytes(blocks),
-                transport=sequence.transport,
-                moving_s=sequence.moving_s,
-                delay_s=now - first_token_at,
-                copy_s=now - max(first_token_at, sequence.admitted_at),
-            )
+            commit.size_bytes = self._layout.size_bytes(blocks)
+            commit.delay_s = now - first_token_at
+            commit.copy_s = now - max(first_token_at, sequence.admitted_at)
+            self._reports.about(sequence).commits.append(commit)
 
     def _take(self, sequence: Sequence, sample: Sample, now: float) -> None:
         if sequence.steering and (error := sequence.steering.errors.get(len(sequence.token_ids))):
             self._report_failure(sequence, error, is_grammars_fault=True)
             self.scheduler.end(sequence)
             return
-        position = len(sequence.token_ids) - sequence.prompt_tokens
         finish_reason = sequence.append(sample.token_id, now)
-        token = self._reports[sequence.router].tokens.add(
-            request_id=sequence.key.request_id,
-            attempt=sequence.key.attempt,
-            position=position,
-            id=sample.token_id,
-            finish_reason=finish_reason,
-        )
-        if position == 0 and sequence.first_step_at is not None:
-            token.prefill_s = now - sequence.first_step_at
-            token.cached_tokens = sequence.cached_tokens
-        if sample.logprob is not None:
-            _note_logprobs(token, sample)
-        if sequence.scores is not None:
-            for score in sequence.scores:
-                _note_logprobs(token.prompt.add(id=score.token_id), score)
-            sequence.scores = None
+        self._reports.add_token(sequence, sample, finish_reason, now)
         if finish_reason or sequence.hand_off:
             self.scheduler.end(sequence)
+        elif sequence.share_as:
+            self._offer_whole_blocks(sequence, sequence.share_as)
+
+    def _share(self, share: Share) -> None:
+        if sequence := self.scheduler.sequences.get(Key.of(share)):
+            key = Key(share.request_id, share.offer_attempt)
+            if sequence.stage is Stage.WAITING:
+                self._offer_nothing(sequence, key)
+            else:
+                sequence.share_as = key
+
+    def _offer_whole_blocks(self, sequence: Sequence, key: Key) -> None:
+        """Just after a token, the KV of all before it is stored. No step writes a whole block."""
+        sequence.share_as = None
+        blocks = sequence.blocks[: (len(sequence.token_ids) - 1) // BLOCK_TOKENS]
+        if not blocks:
+            self._offer_nothing(sequence, key)
+            return
+        offer = self.holder.offer(key, sequence.router, len(blocks) * BLOCK_TOKENS, blocks)
+        self._actions += self.holder.layers_stored(key, self._layout.layers)
+        self._reports.about(sequence).offers.append(offer)
+
+    def _offer_nothing(self, sequence: Sequence, key: Key) -> None:
+        self._reports.about(sequence).offers.add(**key._asdict(), tokens=0)
+        self._must_report = True
 
     def _layers_stored(self, layers: int) -> None:
         if not self.holder.leases:
@@ -270,28 +286,16 @@ class WorkerCore:
                 offer = self.holder.offer(
                     sequence.key, sequence.router, sequence.computed, sequence.blocks
                 )
-                self._reports[sequence.router].offers.append(offer)
+                self._reports.about(sequence).offers.append(offer)
                 self._must_report = True
                 most_blocks = max(most_blocks, len(sequence.blocks))
         layer_bytes = most_blocks * self._layout.block_bytes
         layers_per_report = math.ceil(MIN_SEND_BYTES / layer_bytes) if layer_bytes else 0
+        if flight.on_trial:
+            self._send_reports()  # First, since the step may be the end of this worker.
         self._actions.append(Submit(flight.step(layers_per_report)))
 
     def _send_reports(self) -> None:
         load = self.scheduler.load()
-        if self._model.costs is not self._reported_costs:
-            self._reported_costs = self._model.costs
-            for router in self._routers:
-                self._reports[router].costs.CopyFrom(Costs(**asdict(self._model.costs)))
-        audience = self._routers if load != self._reported_load else self._reports.keys()
-        for router in sorted(audience):
-            self._reports[router].load.CopyFrom(load)
-            self._actions.append(Tell(router, self._reports[router]))
-        self._reported_load = load
-        self._reports.clear()
-
-
-def _note_logprobs(token: Token, sample: Sample) -> None:
-    token.logprob = sample.logprob or 0.0
-    token.top_ids.extend(sample.top_ids)
-    token.top_logprobs.extend(sample.top_logprobs)
+        load.draining = self._is_draining or self._is_leaving
+        self._actions += self._reports.send(load, self._model.costs, self.scheduler.activity)

@@ -52,6 +52,11 @@ class CompileFailed:
 
 
 @dataclass(frozen=True, slots=True)
+class Leaving:
+    """The worker is about to be stopped. It drains, and no router can undo that."""
+
+
+@dataclass(frozen=True, slots=True)
 class Woken:
     pass
 
@@ -89,6 +94,7 @@ Event = (
     | StepDone
     | Compiled
     | CompileFailed
+    | Leaving
     | Woken
     | HandoffEvent
 )

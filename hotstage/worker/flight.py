@@ -14,6 +14,7 @@ class Flight:
         self.began_at = now  # Or when it was submitted, while it waits behind another.
         self.has_prompts = False
         self.has_guesses = False
+        self.on_trial = ""  # The request, if it has this step to itself for that reason.
         self._samples = 0
 
     def add(self, chunk: Chunk, guess: Guess | None) -> None:
@@ -24,6 +25,8 @@ class Flight:
             self._add_guess(sequence, span, guess)
         sequence.computed += chunk.tokens
         self.has_prompts |= chunk.tokens > 1
+        if sequence.is_on_trial:
+            self.on_trial = sequence.key.request_id
 
     def step(self, layers_per_report: int = 0) -> Step:
         spans = [span for _, span in self.spans]

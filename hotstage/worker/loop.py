@@ -21,8 +21,8 @@ from hotstage.kv_transfer.layout import TransportChoice
 from hotstage.kv_transfer.peers import transports_for
 from hotstage.kv_transfer.puller import Puller
 from hotstage.kv_transfer.sender import Sender
-from hotstage.net import Connection, PeerError
-from hotstage.protos.worker_pb2 import Address, Command, Identity
+from hotstage.net import SILENCE_LIMIT_S, Connection, Network, PeerError, port_of
+from hotstage.protos.worker_pb2 import Address, Command, Identity, Report
 from hotstage.worker.calibration import calibrate
 from hotstage.worker.core import WorkerCore
 from hotstage.worker.events import (
@@ -33,6 +33,7 @@ from hotstage.worker.events import (
     CompileFailed,
     Event,
     LayersStored,
+    Leaving,
     RouterJoined,
     RouterLeft,
     StepDone,
@@ -44,11 +45,18 @@ from hotstage.worker.events import (
 
 log = logging.getLogger(__name__)
 
+# A step has hung once it has taken this long, and so many times its prediction besides.
+HUNG_AFTER_S, HUNG_AFTER_PREDICTIONS = 15.0, 10
+WATCH_INTERVAL_S = 0.25
+
 
 class Worker:
-    def __init__(self, engine: Engine, grammars: Grammars | None = None, ranks: int = 1) -> None:
+    def __init__(
+        self, engine: Engine, network: Network, grammars: Grammars | None = None, ranks: int = 1
+    ) -> None:
         self.failure: BaseException | None = None
         self._engine = engine
+        self._network = network
         self._grammars = grammars
         self._ranks = ranks
         self._loop = asyncio.get_running_loop()
@@ -71,6 +79,7 @@ class Worker:
             exact=engine.exact,
             tensor_parallel=self._ranks,
             kv_bytes_per_token=engine.kv.layout.size_bytes(1) // BLOCK_TOKENS,
+            kv_layout=str(engine.kv.layout),
         )
         address = Address(
             worker_id=identity.id, host=host, port=await self._open_kv(host, transport)
@@ -84,9 +93,23 @@ class Worker:
             draft_cost=draft_cost_of(engine),
         )
 
-        link_server = await asyncio.start_server(self._serve_link, host, port=0)
+        link_server = await self._network.listen(host, self._serve_link)
         self._servers.callback(link_server.close)
-        self.link_address = (host, _port(link_server))
+        self._servers.callback(asyncio.create_task(self._watch_steps()).cancel)
+        self.link_address = (host, port_of(link_server))
+
+    @property
+    def routers(self) -> int:
+        return len(self._links)
+
+    async def drain(self, limit_s: float) -> None:
+        """Has the routers move its requests away, and waits until they are gone."""
+        self._dispatch(Leaving())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(limit_s):
+                await asyncio.sleep(WATCH_INTERVAL_S)  # A request may be on its way here.
+                while not (self.core.is_empty or self.failure):
+                    await asyncio.sleep(WATCH_INTERVAL_S)
 
     async def stop(self) -> None:
         for link in self._links.values():
@@ -98,26 +121,40 @@ class Worker:
         kv = self._engine.kv
         transports = transports_for(kv, host, choice)
         self._sender = Sender(kv.layout, transports, self._dispatch)
-        self._puller = Puller(kv.layout, transports, self._dispatch)
-        server = await asyncio.start_server(self._sender.accept, host, port=0)
+        self._puller = Puller(self._network, kv.layout, transports, self._dispatch)
+        server = await self._network.listen(host, self._sender.accept)
         for transport in transports:
             self._servers.callback(transport.close)
         for close in (self._sender.close, self._puller.close, server.close):
             self._servers.callback(close)
-        return _port(server)
+        return port_of(server)
 
     def _time_step(self, step: Step) -> float:
         began_at = time.perf_counter()
         self._engine.submit(step, lambda layers: None).result()
         return time.perf_counter() - began_at
 
-    async def _serve_link(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _watch_steps(self) -> None:
+        """A hung kernel leaves the heartbeats going. Time in which we were frozen is left out."""
+        in_flight, watched, waited_s = self.core.scheduler.in_flight, None, 0.0
+        while not self.failure:
+            await asyncio.sleep(WATCH_INTERVAL_S)
+            flight = in_flight[0] if in_flight else None
+            waited_s = waited_s + WATCH_INTERVAL_S if flight is watched else 0.0
+            watched = flight
+            if flight and waited_s > HUNG_AFTER_S + HUNG_AFTER_PREDICTIONS * flight.predicted_s:
+                self._fail(TimeoutError(f"A step has not ended after {waited_s:.0f} s."))
+
+    async def _serve_link(self, link: Connection) -> None:
         router = next(self._router_ids)
-        link = self._links[router] = Connection(reader, writer)
+        self._links[router] = link
         self._dispatch(RouterJoined(router))
+        link.keep_alive(Report(), SILENCE_LIMIT_S)
         with contextlib.suppress(PeerError):
             while True:
-                self._dispatch(Commanded(router, await link.receive(Command)))
+                command = await link.receive(Command)
+                if command.WhichOneof("kind"):
+                    self._dispatch(Commanded(router, command))
         self._links.pop(router).close()
         self._dispatch(RouterLeft(router))
 
@@ -184,7 +221,3 @@ class Worker:
             log.error("This worker failed and takes no more work.", exc_info=error)
             self.failure = error
             self._stopping = asyncio.create_task(self.stop())
-
-
-def _port(server: asyncio.Server) -> int:
-    return int(server.sockets[0].getsockname()[1])

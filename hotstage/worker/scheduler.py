@@ -7,6 +7,7 @@ are therefore freed only after the last step that uses them has been collected.
 import math
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hotstage.core.blocks import BlockPool, blocks_for
 from hotstage.core.fairness import Fairness
@@ -16,7 +17,7 @@ from hotstage.core.step import Sample, Span
 from hotstage.core.step_time import StepTimeModel, Work
 from hotstage.decode_workers.lanes import Lane
 from hotstage.decode_workers.speculation import Guess, Spare, Speculator
-from hotstage.protos.worker_pb2 import Configure, Load
+from hotstage.protos.worker_pb2 import Activity, Configure, Load
 from hotstage.worker.flight import Flight
 from hotstage.worker.memory import Admit, Evict, choose_victim, next_move
 from hotstage.worker.plan import Plan, plan_step
@@ -32,6 +33,9 @@ class Scheduler:
         self.sequences: dict[Key, Sequence] = {}
         self.in_flight: deque[Flight] = deque()
         self.due_at = math.inf  # When to plan again, even if nothing happens.
+        self.activity = Activity()
+        self._suspects: list[Sequence] = []  # Those on trial.
+        self._last_was_trial = False
         self._pool = pool
         self._model = model
         self._draft_cost = draft_cost
@@ -64,6 +68,7 @@ class Scheduler:
             preemptions=self._preemptions,
             guesses=self._guesses,
             right_guesses=self._right_guesses,
+            on_trial=self.in_flight[0].on_trial if self.in_flight else "",
         )
 
     def objection(self, sequence: Sequence) -> str | None:
@@ -76,6 +81,8 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.key] = sequence
+        if sequence.is_on_trial:
+            self._suspects.append(sequence)
         sequence.look_in(self._pool)
         lane = self._lane_of(sequence)
         lane.add(sequence)
@@ -111,11 +118,12 @@ class Scheduler:
     def next_step(self, now: float) -> Flight | None:
         """The step to submit now, if there is one."""
         self.due_at = math.inf
+        self._suspects = [s for s in self._suspects if s.is_on_trial and s.stage is not Stage.ENDED]
         while self.sequences:
             if (planning_at := self._planning_at()) > now:
                 self.due_at = planning_at
                 break
-            plan = plan_step(self._by_urgency, self._conditions(now))
+            plan = self._plan(now)
             if plan.due_at > now:
                 self.due_at = plan.due_at
                 break
@@ -133,7 +141,7 @@ class Scheduler:
         """Retire the oldest step. Yields what it did for each sequence that has not ended."""
         flight = self.in_flight.popleft()
         self._last_step_s = now - flight.began_at
-        self._model.observe(Work.of_step(flight.step(), self._draft_cost), self._last_step_s)
+        self._learn_from(flight)
         if self.in_flight:
             self.in_flight[0].began_at = now
         remaining = iter(samples)
@@ -151,6 +159,26 @@ class Scheduler:
             elif not span.is_guess or self._keep_if_right(sequence, span):
                 sequence.publish_to(self._pool)
                 yield sequence, sample
+
+    def _learn_from(self, flight: Flight) -> None:
+        work, activity = Work.of_step(flight.step(), self._draft_cost), self.activity
+        self._model.observe(work, self._last_step_s)
+        activity.steps += 1
+        activity.sequences += sum(not span.is_guess for _, span in flight.spans)
+        activity.tokens += round(work.tokens)
+        activity.context_tokens += round(work.context)
+        activity.busy_s += self._last_step_s
+        activity.predicted_s += flight.predicted_s
+
+    def _plan(self, now: float) -> Plan:
+        """A sequence on trial has every other step to itself."""
+        conditions = self._conditions(now)
+        plan = plan_step(self._by_urgency, conditions)
+        suspect = next((s for s in self._suspects if s.tokens_to_compute), None)
+        if suspect is None or (self._last_was_trial and plan.due_at <= now):
+            return plan
+        trial = plan_step(self._by_urgency, replace(conditions, on_trial=suspect))
+        return replace(trial, due_at=now)
 
     def _keep_if_right(self, sequence: Sequence, guess: Span) -> bool:
         """The sample before it has been appended, unless that followed a wrong guess too."""
@@ -190,6 +218,8 @@ class Scheduler:
         if len(self.in_flight) >= MAX_STEPS_IN_FLIGHT or self._wants_to_preempt:
             return math.inf
         flight = self.in_flight[0]
+        if self._suspects or flight.on_trial:
+            return math.inf  # A crash must point to one step.
         if flight.has_guesses:
             return math.inf  # Nobody knows yet where its sequences will be.
         if flight.predicted_s < self._model.costs.wasteful_s and not flight.has_prompts:
@@ -210,6 +240,7 @@ class Scheduler:
                 sequence.first_step_at, sequence.cached_tokens = now, sequence.computed
             flight.add(chunk, guesses.get(sequence))
             sequence.publish_to(self._pool)
+        self._last_was_trial = bool(flight.on_trial)
         return flight
 
     def _guess(self, plan: Plan) -> dict[Sequence, Guess]:

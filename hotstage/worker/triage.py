@@ -23,6 +23,7 @@ class Conditions:
     fill_s: float  # The longest that a step may be for the sake of work that is not due.
     last_step_s: float
     scheduling: str
+    on_trial: Sequence | None = None  # It has the step to itself.
 
 
 @dataclass(slots=True)
@@ -52,10 +53,11 @@ def triage(lane: Lane, conditions: Conditions, *, leads: bool) -> Ready:
 
 
 def _by_standing(lane: Lane, conditions: Conditions) -> Ready:
-    start, ready = conditions.start, Ready()
+    start, on_trial, ready = conditions.start, conditions.on_trial, Ready()
     for sequence in lane.admitted:
         tokens = sequence.tokens_to_compute
-        if tokens == 0:
+        sits_out = sequence is not on_trial if on_trial else sequence.is_on_trial
+        if tokens == 0 or sits_out:
             continue
         is_decode = tokens == 1 and sequence.ticket.tokens + sequence.pending_tokens > 0
         lists = ready.decodes if is_decode else ready.prompts

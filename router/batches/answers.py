@@ -46,7 +46,7 @@ class Answerer:
             try:
                 reply, headers = await self._call(batch, line, self._job(batch, target_s))
             except ApiError as error:
-                failures += error.status == 503 and bool(self._router.core.workers)
+                failures += error.status == 503 and not self._router.outage
                 if error.status not in (429, 503) or failures == MAX_FAILURES:
                     return _refusal(line, error)
                 await asyncio.sleep(int(error.headers["retry-after"]) * random.uniform(1, 2))

@@ -10,7 +10,7 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from hotstage.policy.types import BATCH
@@ -53,16 +53,7 @@ class BatchRunner:
     def wake(self) -> None:
         self._news.set()
 
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[asyncio.Task[None]]:
-        task = asyncio.create_task(self._run())
-        try:
-            yield task
-        finally:
-            task.cancel()
-            await asyncio.wait([task])
-
-    async def _run(self) -> None:
+    async def run(self) -> None:
         sweep_at = 0.0
         try:
             while True:
@@ -139,7 +130,7 @@ class BatchRunner:
     def _lines_at_once(self) -> int:
         """For each batch. Half of the class's places stay free for its other callers."""
         core = self._router.core
-        if not core.workers:
+        if self._router.outage or BATCH in core.dispatcher.paused:
             return 0
         places = core.dispatcher.rules.of(BATCH).max_requests // 2
         sharing = sum(work.stage == self._progress for work in self._work.values())

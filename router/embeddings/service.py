@@ -80,8 +80,8 @@ class Embeddings:
             )
             tokens = sum(map(len, inputs))
             route = classifier.route(envelope, tenant, tokens)
-            self._router.rates.admit(tenant, tokens)
-            vectors = await self._lane(route.traffic_class).batcher.embed(tenant, inputs)
+            with self._router.taking(envelope, route, tenant, tokens):
+                vectors = await self._lane(route.traffic_class).batcher.embed(tenant, inputs)
         self._router.metrics.record_embedded(route.name, len(inputs), tokens)
         headers = {
             "x-request-id": secrets.token_hex(12),

@@ -1,4 +1,4 @@
-"""The standard health service. Like /health, it says whether any worker can serve."""
+"""The standard health service. Like /health, it says whether a request can be served."""
 
 import asyncio
 from typing import Any
@@ -7,7 +7,7 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthServicer
 
-from hotstage.router.core import RouterCore
+from hotstage.router.loop import Router
 from hotstage.router.rpc.inference import SERVICE_NAME
 
 WATCH_INTERVAL_S = 0.25
@@ -15,8 +15,8 @@ UNKNOWN = HealthCheckResponse(status="SERVICE_UNKNOWN")
 
 
 class HealthService(HealthServicer):
-    def __init__(self, core: RouterCore) -> None:
-        self._core = core
+    def __init__(self, router: Router) -> None:
+        self._router = router
 
     async def Check(self, request: HealthCheckRequest, context: Any) -> HealthCheckResponse:
         health = self._health(request.service)
@@ -35,4 +35,4 @@ class HealthService(HealthServicer):
     def _health(self, service: str) -> HealthCheckResponse:
         if service not in ("", SERVICE_NAME):
             return UNKNOWN
-        return HealthCheckResponse(status="SERVING" if self._core.workers else "NOT_SERVING")
+        return HealthCheckResponse(status="NOT_SERVING" if self._router.outage else "SERVING")

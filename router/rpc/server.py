@@ -23,7 +23,7 @@ OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BOD
 async def grpc_server(router: Router, embeddings: Embeddings) -> AsyncIterator[None]:
     server = grpc.aio.server(options=OPTIONS)
     add_InferenceServicer_to_server(InferenceService(router, embeddings), server)
-    add_HealthServicer_to_server(HealthService(router.core), server)
+    add_HealthServicer_to_server(HealthService(router), server)
     services = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(services, server)
 
@@ -37,4 +37,4 @@ async def grpc_server(router: Router, embeddings: Embeddings) -> AsyncIterator[N
     try:
         yield
     finally:
-        await server.stop(grace=None)
+        await server.stop(grace=1)

@@ -25,7 +25,7 @@ def test_an_edit_applies_mid_stream_and_a_bad_one_changes_nothing(tiny, tmp_path
         refusal = wait_for(lambda: server.status()["refused_edit"])
         assert "line 2" in refusal
         wait_for(lambda: refusal in server.output)
-        assert server.status()["classes"][1] == {"name": "slow", "open": 1, "waiting": 0}
+        assert server.status()["classes"][1].items() >= {"name": "slow", "open": 1}.items()
 
         policy.write_text("routes:\n  - {name: voice, slo: {ttft: 200 ms}}")
         assert "".join(chunk.choices[0].text for chunk in stream) == expected

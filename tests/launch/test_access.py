@@ -12,8 +12,11 @@ from tests.support.tls import save_certificates
 KEYED = "tenants: {acme: {api_keys: sk-acme}}"
 
 
-def in_force(text="{}", **options):
-    return find_access(Options(**options)).applied_to(policy(text))
+def in_force(text="{}", api_key=None, **options):
+    with pytest.MonkeyPatch.context() as environment:
+        if api_key is not None:
+            environment.setenv("HOTSTAGE_API_KEY", api_key)
+        return find_access(Options(**options)).applied_to(policy(text))
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "10.0.0.5", "example.internal"])

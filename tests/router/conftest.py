@@ -23,3 +23,9 @@ def tagged(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tagged")
     save_tagged_model(folder)
     return open_checkpoint(folder, "tagged")
+
+
+@pytest.fixture(autouse=True)
+def give_up_at_once(monkeypatch):
+    """No Ray is here to bring a worker back."""
+    monkeypatch.setattr("hotstage.router.core.NO_WORKER_PATIENCE_S", 0)

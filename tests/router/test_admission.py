@@ -113,7 +113,7 @@ def test_admission_follows_a_machine_that_slows():
 def test_requests_that_wait_at_the_router_fail_when_no_worker_is_left():
     cluster = one_worker(chat_policy())
     backlog = flood(cluster, 10)
-    cluster.kill(cluster.decode[0])
+    cluster.decode[0].kill()
     cluster.run_until_idle()
     assert {caller.outcome for caller in backlog} == {"failed"}
     cluster.assert_no_leaks()

@@ -106,7 +106,7 @@ async def test_a_long_chat_prompt_is_not_tokenized_behind_batch_documents(cluste
 
 
 async def test_a_miss_is_in_the_log_the_metrics_and_the_status(routed, tmp_path, caplog):
-    routed.router._request_log = RequestLog(tmp_path / "requests.jsonl")
+    routed.router.request_log = RequestLog(tmp_path / "requests.jsonl")
     awkward = 'a "tenant"\t%s'
     for _ in range(2):
         await served_by(routed, headers={"x-app": "voice", "x-tenant": awkward})

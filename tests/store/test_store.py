@@ -235,16 +235,16 @@ async def test_a_store_of_a_later_format_is_refused_and_left_alone(place):
     place.fill(2, {}, {})
     for _ in range(2):
         with pytest.raises(StoreError, match=r"has format 2.*Upgrade Hotstage"):
-            async with place.open():
-                pass
+            async with place.open() as store:
+                await store.batches.open()
 
 
 async def test_a_store_that_is_out_of_reach_says_so_without_its_password(place):
     place.url = place.url and f"redis://:SECRET@127.0.0.1:{free_port()}"
     place.folder.write_text("A file is in the way.")
     with pytest.raises(StoreError, match=r"failed.*Check") as error:
-        async with place.open():
-            pass
+        async with place.open() as store:
+            await store.batches.open()
     assert "SECRET" not in str(error.value)
 
 

@@ -102,7 +102,9 @@ async def local_cluster(
         for role, pool in settings.pools.items():
             engine = load_engine(checkpoint, replace(pool.engine, kv_blocks=kv_blocks, threads=1))
             engine = cluster.engines[role] = GatedEngine(wrap(engine))
-            worker = cluster.workers[role] = Worker(engine, Grammars(checkpoint))
+            worker = cluster.workers[role] = Worker(
+                engine, settings.network(), Grammars(checkpoint)
+            )
             transport = settings.policy.workers.kv_transport
             await worker.start(role, "127.0.0.1", settings.max_context, transport)
             engine.submitted = 0

@@ -15,10 +15,12 @@ from hotstage.kv_transfer.peers import transports_for
 from hotstage.kv_transfer.puller import Puller
 from hotstage.kv_transfer.sender import Sender
 from hotstage.kv_transfer.shm import SharedKV
+from hotstage.net import Network
 from hotstage.protos.worker_pb2 import Address
 from tests.support.local import until
 
 HOST = "127.0.0.1"
+NETWORK = Network(b"secret")
 LAYOUT = KVLayout(layers=6, block_bytes=1024, contents="random bytes")
 BLOCKS = 12
 KEY = Key("request", 0)
@@ -45,7 +47,9 @@ class Pair:
         outbound, inbound = (transports_for(kv, HOST, choice) for kv in (self.source, self.target))
         self.transports = outbound + inbound
         self.sender = Sender(LAYOUT, outbound, self.on_holder_event)
-        self.puller = Puller(LAYOUT, inbound, lambda outcome: self.outcome.set_result(outcome))
+        self.puller = Puller(
+            NETWORK, LAYOUT, inbound, lambda outcome: self.outcome.set_result(outcome)
+        )
 
     async def offer_again(self):
         await until(lambda: self.pool.used == 0)
@@ -88,7 +92,7 @@ class Pair:
 async def open_pair(transport, memory="host", on_gpu=False):
     """Ends by checking that the lease has."""
     pair = Pair(transport, memory, on_gpu)
-    server = await asyncio.start_server(pair.sender.accept, HOST, 0)
+    server = await NETWORK.listen(HOST, pair.sender.accept)
     address = Address(worker_id="holder", host=HOST, port=server.sockets[0].getsockname()[1])
     pair.holder = Holder(address, LAYOUT, pair.pool)
     await pair.offer_again()

@@ -37,7 +37,7 @@ def test_choices_move_together_when_their_worker_dies():
     cluster = SimCluster(decode=3)
     callers = submit_family(cluster, 4, 100, max_tokens=20)
     cluster.run_until(lambda: len(callers[-1].tokens) == 5)
-    cluster.kill(next(worker for worker in cluster.decode if worker.steps))
+    next(worker for worker in cluster.decode if worker.steps).kill()
     finish(cluster)
     assert len({tuple(caller.record.workers) for caller in callers}) == 1
     assert [caller.outcome for caller in callers] == ["length"] * 4

@@ -15,6 +15,7 @@ from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.load import load_engine
 from hotstage.kv_transfer.layout import TransportChoice
+from hotstage.net import Network
 from hotstage.policy.types import DECODE, INTERACTIVE, PREFILL, Placement, Policy
 from hotstage.protos.worker_pb2 import Sampling, Token
 from hotstage.router.core import RouterCore
@@ -25,6 +26,7 @@ from hotstage.sim.toy import ToyText
 from hotstage.worker.loop import Worker
 
 Addresses = list[tuple[str, int]]
+SECRET = b"random weights and random prompts, on loopback"
 
 
 @dataclass(slots=True)
@@ -41,7 +43,7 @@ class Front:
         self._policy = Policy()
         self._tenant = secrets.token_hex(8)  # So it finds no other's prompts in the cache.
         self.core = RouterCore(self._policy, placement)
-        self.links = Links(self._dispatch)
+        self.links = Links(Network(SECRET), self._dispatch)
         self._open: dict[str, tuple[Answer, asyncio.Future[None]]] = {}
 
     async def ask(
@@ -125,7 +127,7 @@ def _work(
     transport: TransportChoice,
 ) -> None:
     async def serve() -> None:
-        worker = Worker(load_engine(model, settings))
+        worker = Worker(load_engine(model, settings), Network(SECRET))
         await worker.start(role, "127.0.0.1", settings.max_context, transport)
         parent.send(worker.link_address)
         await asyncio.to_thread(parent.poll, None)  # Until the parent has gone.

@@ -163,7 +163,7 @@ async def test_a_batch_whose_window_is_closing_overtakes_an_earlier_one(
 ):
     monkeypatch.setattr(answers, "PRESSING_S", 1)
     log = tmp_path / "requests.jsonl"
-    async with local_cluster(tiny, amend=lambda s: replace(s, request_log=log)) as cluster:
+    async with local_cluster(tiny, state_dir=log.parent) as cluster:
         cluster.router.apply_policy(policy("classes: {batch: {batching: {max_batch_size: 1}}}"))
         client, entries = sdk(cluster), cluster.router.core.entries
         cluster.engines["prefill"].gate.clear()

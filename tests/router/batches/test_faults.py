@@ -1,7 +1,6 @@
 """Each line comes back once, whatever becomes of the store, the router or the workers."""
 
 import contextlib
-from dataclasses import replace
 
 import openai
 import pytest
@@ -67,13 +66,10 @@ async def test_a_batch_outlives_a_worker_and_its_deleted_input(cluster):
 
 
 async def test_a_batch_whose_input_was_lost_fails_and_says_so(tiny, tmp_path):
-    def amend(settings):
-        return replace(settings, store_folder=tmp_path)
-
-    async with local_cluster(tiny, amend=amend) as cluster:
+    async with local_cluster(tiny, files_dir=tmp_path) as cluster:
         client = sdk(cluster)
         file = await client.files.create(file=("f", jsonl([request(1)])), purpose="batch")
-        (tmp_path / "contents" / file.id).unlink()
+        (tmp_path / file.id).unlink()
         with pytest.raises(openai.NotFoundError, match="Upload it again"):
             await client.files.content(file.id)
         batch = await client.batches.create(

@@ -28,10 +28,11 @@ async def run(*command, **options):
 
 
 @pytest.fixture
-async def secured(tiny, tmp_path):
+async def secured(tiny, tmp_path, monkeypatch):
     """The gRPC address, the authority's certificate, and the answer to CHAT over HTTPS."""
     authority, certificate, key = save_certificates(tmp_path)
-    async with local_cluster(tiny, tls_cert=certificate, tls_key=key, api_key=KEY) as cluster:
+    monkeypatch.setenv("HOTSTAGE_API_KEY", KEY)
+    async with local_cluster(tiny, tls_cert=certificate, tls_key=key) as cluster:
         url = cluster.url.replace("http:", "https:") + "/v1/chat/completions"
         async with (
             aiohttp.ClientSession(headers={"authorization": f"Bearer {KEY}"}) as http,

@@ -1,0 +1,19 @@
+"""From a pool's demand to its size: it grows at once, and shrinks only after a quiet while."""
+
+import math
+
+
+class Scaler:
+    def __init__(self, least: int, most: int, patience_s: float) -> None:
+        self._least = least
+        self._most = most
+        self._patience_s = patience_s
+        self._needed_at: dict[int, float] = {}  # When each size was last called for.
+
+    def size(self, demand: float | None, current: int, now: float) -> int:
+        """With no word of the demand, as after a restart, the pool stays as it is."""
+        if demand is None or not self._needed_at:
+            self._needed_at[current] = now
+        if demand is not None:
+            self._needed_at[max(self._least, min(math.ceil(demand), self._most))] = now
+        return max(size for size, at in self._needed_at.items() if at >= now - self._patience_s)

@@ -1,0 +1,127 @@
+"""Settings for a Ray cluster that is joined, whose hosts need not be like this one.
+
+Only the models' descriptions are read here. Each replica fetches the same commits on its own
+host, and a worker then sizes its KV pool from what it finds there.
+"""
+
+import logging
+from dataclasses import replace
+
+from hotstage.engine.checkpoint import Checkpoint
+from hotstage.engine.interface import EngineSettings
+from hotstage.errors import SetupError
+from hotstage.launch import hub
+from hotstage.launch.embedding import find_embedding
+from hotstage.launch.machine import Machine, survey
+from hotstage.launch.options import Options
+from hotstage.launch.prepare import describe_cluster, fetch_weights
+from hotstage.launch.sizing import CLUSTER_BYTES, checked_degrees, size_pools
+from hotstage.policy.load import load_policy, parse_policy
+from hotstage.policy.types import DECODE, PREFILL, Model, Policy
+from hotstage.settings import EMBEDDER, LAST_GOOD_POLICY, ROUTER, ClusterSettings, Pool
+
+log = logging.getLogger(__name__)
+
+
+def prepare_for_hosts(options: Options) -> ClusterSettings:
+    policy = _policy_or_last_good(options)
+    _check(options, policy)
+    settings = describe_cluster(options, policy, _unsized_pools, options.worker_cpus or 1)
+    return replace(settings, fit_to_host=fit_to_host)
+
+
+def fit_to_host(settings: ClusterSettings, deployment: str) -> ClusterSettings:
+    if deployment in (ROUTER, EMBEDDER):
+        return _with_tokenizers(settings)
+    checkpoint, *drafts = models = [_find_here(model) for model in settings.checkpoints]
+    pool = settings.pools[deployment]
+    options = Options(
+        prefill=int(deployment == PREFILL),
+        decode=int(deployment == DECODE),
+        device="cuda" if pool.gpus_each else "cpu",
+        dtype=pool.engine.dtype,
+    )
+    model = replace(settings.policy.model, max_context=settings.max_context)
+    policy = replace(settings.policy, model=model)
+    sized = size_pools(checkpoint, policy, options, _share_of_host(pool), *drafts)[deployment]
+    for needed in models:
+        fetch_weights(needed)
+    pools = settings.pools | {deployment: replace(pool, engine=sized.engine)}
+    return replace(settings, checkpoint=checkpoint, pools=pools)
+
+
+def _policy_or_last_good(options: Options) -> Policy:
+    """Nobody watches a cluster restart in the night, so a broken edit must not keep it down."""
+    if options.config is None:
+        return Policy()
+    try:
+        return load_policy(options.config)
+    except SetupError as error:
+        last_good = options.state_dir and options.state_dir / LAST_GOOD_POLICY
+        if not (last_good and last_good.is_file()):
+            raise
+        log.warning("Starting with the last good policy. %s", error)
+        return parse_policy(last_good.read_bytes(), options.config)
+
+
+def _check(options: Options, policy: Policy) -> None:
+    if options.device == "auto":
+        raise SetupError("The hosts may be unlike this one. Give --device cpu or --device cuda.")
+    if not (options.port and options.grpc_port) or options.port == options.grpc_port:
+        raise SetupError("Every router takes the same two ports. Give two that differ, and not 0.")
+    if options.routers > 1 and not policy.store:
+        raise SetupError("Several routers need Redis. Set `store` in the policy file.")
+    if unknown := options.node_groups.keys() - {PREFILL, DECODE, ROUTER}:
+        raise SetupError(f"A node group is for prefill, decode or router, not {min(unknown)!r}.")
+
+
+def _unsized_pools(
+    checkpoint: Checkpoint, policy: Policy, options: Options, draft: Checkpoint | None
+) -> dict[str, Pool]:
+    """Enough for Ray to place the workers. A rank has a whole GPU."""
+    counts = options.worker_counts()
+    degrees = checked_degrees(checkpoint, policy, counts)
+    longest = checkpoint.architecture.max_positions
+    engine = EngineSettings(
+        backend="cuda" if options.device == "cuda" else "cpu",
+        device=options.device,
+        dtype="bfloat16" if options.dtype == "auto" else options.dtype,
+        threads=options.worker_cpus or 1,
+        kv_blocks=0,
+        max_context=policy.model.max_context or min(longest, policy.workers.kv_tokens or longest),
+        quantization=policy.model.quantization,
+        draft=draft,
+    )
+    return {
+        role: Pool(
+            workers=least,
+            max_workers=most,
+            gpus_each=float(options.device == "cuda"),
+            engine=replace(engine, ranks=degrees[role]),
+        )
+        for role, (least, most) in counts.items()
+    }
+
+
+def _with_tokenizers(settings: ClusterSettings) -> ClusterSettings:
+    embedding, described = settings.embedding, settings.policy.embeddings
+    if embedding and described and not embedding.folder.is_dir():
+        pinned = replace(described, revision=embedding.folder.name)
+        embedding = find_embedding(pinned, embedding.threads)
+    return replace(settings, checkpoint=_find_here(settings.checkpoint), embedding=embedding)
+
+
+def _find_here(checkpoint: Checkpoint) -> Checkpoint:
+    """The hub's cache names a folder after its commit."""
+    if checkpoint.folder.is_dir():
+        return checkpoint
+    return hub.find_model(Model(id=checkpoint.name, revision=checkpoint.folder.name))
+
+
+def _share_of_host(pool: Pool) -> Machine:
+    """A worker has as large a part of the memory as of the cores. It sees only its first GPU."""
+    host, ranks = survey(look_for_gpus=bool(pool.gpus_each)), pool.engine.ranks
+    cores = pool.engine.threads * ranks
+    share = min(cores / host.cores, 1.0)
+    memory_bytes = int(share * (host.memory_bytes - CLUSTER_BYTES)) + CLUSTER_BYTES
+    return Machine(cores=cores, memory_bytes=memory_bytes, gpus=host.gpus[:1] * ranks)

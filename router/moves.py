@@ -1,0 +1,66 @@
+"""Takes live requests off a draining worker, with their KV and without stopping them.
+
+    router ── Share ──────────▶ source      which goes on decoding
+    router ◀─ Offer ─────────── source      of its whole blocks so far
+    router ── Run(only_pull) ─▶ target      which pulls them into its cache
+    router ◀─ Commit ────────── target
+
+The request then starts again on the target like any other that resumes, finds those blocks in the
+cache, and computes only its last few tokens. If anything fails, it computes more.
+"""
+
+from collections.abc import Callable, Iterable
+
+from hotstage.protos.worker_pb2 import Cancel, Command, Offer, Share
+from hotstage.router.dispatcher import Dispatcher
+from hotstage.router.entry import Entry, Move
+from hotstage.router.ledger import WorkerRecord
+
+
+class Mover:
+    def __init__(self, dispatcher: Dispatcher, send: Callable[[WorkerRecord, Command], None]):
+        self._dispatcher = dispatcher
+        self._send = send
+
+    def review(self, entries: Iterable[Entry]) -> None:
+        """After any change in who drains or runs."""
+        for entry in entries:
+            if (move := entry.move) and not self._is_sound(move):
+                entry.claim_decode(move.source if move.target else entry.decoder)
+                self.end(entry)
+            host = entry.runs_on[-1] if entry.runs_on else None
+            if host and self._must_leave(host) and not entry.move:
+                entry.move = Move(host, entry.new_attempt())
+                share = Share(
+                    request_id=entry.request.id,
+                    attempt=entry.attempt,
+                    offer_attempt=entry.move.attempt,
+                )
+                self._send(host, Command(share=share))
+
+    def pull(self, entry: Entry, move: Move, offer: Offer, now: float) -> None:
+        entry.claim_decode(None)
+        move.target, move.tokens = self._dispatcher.heir_of(entry), offer.tokens
+        entry.claim_decode(move.target)
+        run = entry.run(now, source=offer)
+        run.attempt, run.only_pull = move.attempt, True
+        run.ClearField("steering")
+        self._send(move.target, Command(run=run))
+
+    def end(self, entry: Entry) -> None:
+        if move := entry.move:
+            entry.move = None
+            self.let_go(entry, move)
+
+    def let_go(self, entry: Entry, move: Move) -> None:
+        """Frees what the move holds, whether or not it was made."""
+        cancel = Cancel(request_id=entry.request.id, attempt=move.attempt)
+        for worker in filter(None, (move.target, move.source)):
+            self._send(worker, Command(cancel=cancel))
+
+    def _must_leave(self, worker: WorkerRecord) -> bool:
+        return worker.load.draining and self._dispatcher.can_serve
+
+    def _is_sound(self, move: Move) -> bool:
+        is_welcome = move.target is None or self._dispatcher.may_place_on(move.target)
+        return self._must_leave(move.source) and is_welcome

@@ -1,0 +1,69 @@
+"""After any storm every request has ended once, with the right tokens, and nothing is held.
+
+HOTSTAGE_TEST_SEEDS=FIRST:END chooses other seeds, or replays one.
+"""
+
+import os
+
+import pytest
+
+from hotstage.kv_transfer.handoff import Holder, Receiver
+from hotstage.router.core import RouterCore
+from hotstage.router.moves import Mover
+from hotstage.worker.core import WorkerCore
+from tests.support.storms import Storm
+
+SEEDS = range(*map(int, os.environ.get("HOTSTAGE_TEST_SEEDS", "0:200").split(":")))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_storm_changes_nothing_but_timing(seed):
+    Storm(seed).run()
+
+
+def test_a_seed_replays_to_the_microsecond():
+    first, second = (Storm(3).run().callers.values() for _ in range(2))
+    assert [caller.times for caller in first] == [caller.times for caller in second]
+
+
+def offer_a_block_that_is_still_being_written(self, sequence, key):
+    sequence.share_as = None
+    offer = self.holder.offer(key, sequence.router, 16 * len(sequence.blocks), [*sequence.blocks])
+    self._actions += self.holder.layers_stored(key, self._layout.layers)
+    self._reports.about(sequence).offers.append(offer)
+
+
+BUGS = {
+    "a lost router's work is kept": (WorkerCore, "_drop_work_of", lambda self, router: None),
+    "a move's lease is never ended": (Mover, "let_go", lambda self, entry, move: None),
+    "a failed pull keeps its blocks": (Receiver, "end", lambda self, key: self.pulls.pop(key)),
+    "a dropped request is forgotten": (RouterCore, "_note_failure", lambda *_: None),
+    "a stale attempt is believed": (
+        RouterCore,
+        "_current",
+        lambda self, request_id, attempt: self.entries.get(request_id),
+    ),
+    "a move takes unfinished KV": (
+        WorkerCore,
+        "_offer_whole_blocks",
+        offer_a_block_that_is_still_being_written,
+    ),
+    "a cancelled read's blocks are never freed": (Holder, "end_read", lambda self, read_id: None),
+    "a pull fills its blocks in the wrong order": (
+        Receiver,
+        "start",
+        lambda self, offer, blocks, honest=Receiver.start: honest(self, offer, blocks[::-1]),
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(bug, monkeypatch):
+    def run_storms():
+        for seed in range(200):
+            Storm(seed).run()
+
+    monkeypatch.setattr(*BUGS[bug])
+    monkeypatch.setattr("hotstage.sim.cluster.MAX_TICKS", 50_000)
+    with pytest.raises(AssertionError):
+        run_storms()

@@ -1,0 +1,181 @@
+"""A seeded run of every feature at once, through every kind of fault."""
+
+import math
+import random
+from functools import partial
+
+from hotstage.engine.drafting import DraftingEngine
+from hotstage.policy.types import Batching, Policy, Route, Slo, TrafficClass, Workers
+from hotstage.router.blame import TRIAL_AFTER_LOSSES
+from hotstage.router.events import Paused
+from hotstage.sim.cluster import SimCluster
+from hotstage.sim.toy import ToyEngine
+from tests.support import faults
+from tests.support.scenarios import FallibleEngine, finish, prompt
+
+TURNS = 16
+
+
+def random_slo(rng):
+    def maybe(*seconds):
+        return rng.choice([math.inf, *seconds])
+
+    return Slo(
+        ttft_s=maybe(0.001, 0.05, 1),
+        tpot_s=maybe(0.001, 0.012, 0.05),
+        max_gap_s=maybe(0.02, 0.3),
+        completion_s=maybe(0.1, 2, 600),
+    )
+
+
+def random_policy(rng):
+    names = ["interactive", *rng.sample(["code", "voice"], rng.randint(0, 2)), "batch"]
+    classes = {
+        name: TrafficClass(
+            slo=random_slo(rng),
+            batching=Batching(
+                max_batch_size=rng.choice([None, rng.randint(1, 8)]),
+                max_batch_tokens=rng.choice([None, rng.randint(1, 80)]),
+                max_kv_share=rng.choice([1, 0.3]),
+                max_wait_s=rng.choice([None, 0, 0.05]),
+                order=rng.choice(["arrival", "deadline", "shortest"]),
+            ),
+            min_share=rng.choice([0, 0.05, 0.2]),
+            max_requests=rng.choice([4, 4096, 4096]),
+            on_overload=rng.choice(["queue", "queue", "refuse"]),
+        )
+        for name in names
+    }
+    return Policy(
+        classes=classes,
+        routes=(
+            Route(name="spare", slo=random_slo(rng), on_overload="demote"),
+            Route(name="drafted", speculation="draft"),
+            Route(name="looked-up", speculation="lookup"),
+        ),
+        workers=Workers(scheduling=rng.choice(["chunked", "prefill-first", "decode-first"])),
+    )
+
+
+def random_prompt(rng, cluster):
+    """Many start as an earlier request, or its answer, did."""
+    texts = [caller.request.prompt_ids + caller.token_ids for caller in cluster.callers.values()]
+    start = rng.choice(texts) if texts and rng.random() < 0.6 else []
+    return (start + prompt(90, len(texts)))[: rng.randint(1, 90)]
+
+
+class Storm:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        blocks = rng.choice([10, 16, 100])
+        self.cluster = SimCluster(
+            prefill=rng.randint(1, 2),
+            decode=rng.randint(1, 3),
+            placement=rng.choice(["adaptive", "split", "colocated"]),
+            policy=random_policy(rng),
+            make_engine=lambda role: DraftingEngine(
+                ToyEngine(blocks), FallibleEngine(blocks, 0.8), 0.1
+            ),
+            seed=seed,
+        )
+        self.cluster.fabric.block_copy_s = rng.choice([0, 0.001, 0.02])
+        self.busy_until = {}  # A worker has one fault at a time.
+
+    def run(self):
+        rng, cluster = self.rng, self.cluster
+        mishaps = [self.kill, self.freeze, self.partition, self.terminate, self.drain, self.delay]
+        for _ in range(TURNS):
+            self.submit()
+            cluster.run_for(rng.expovariate(20))
+            if rng.random() < 0.25:
+                cluster.cancel(rng.choice(list(cluster.callers.values())[-4:]))
+            if rng.random() < 0.1:
+                cluster.edit_policy(random_policy(rng))
+            if rng.random() < 0.05:
+                self.pause()
+            if rng.random() < 0.4:
+                self.spoil_a_transfer()
+            if rng.random() < 0.25 and (worker := self.victim()):
+                self.busy_until[worker] = cluster.clock.now + rng.choice(mishaps)(worker) + 0.1
+        finish(cluster)
+        for caller in cluster.callers.values():
+            if caller.outcome == "failed":
+                self.assert_that_it_had_to_fail(caller)
+        return cluster
+
+    def assert_that_it_had_to_fail(self, caller):
+        if caller.error.code == "request_kills_workers":  # A third loss in a row, in its own step.
+            assert self.cluster.router.setbacks.workers_lost > TRIAL_AFTER_LOSSES
+        else:
+            assert "/health" in str(caller.error)
+            assert not caller.record.workers, "It failed after it had been taken."
+
+    def submit(self):
+        rng, cluster = self.rng, self.cluster
+        prompt_ids, choices = random_prompt(rng, cluster), rng.choice([1, 1, 1, 1, 3])
+        route, tenant = rng.choice(cluster.policy.all_routes()).name, rng.choice("abc")
+        family = f"request-{len(cluster.callers)}" if choices > 1 else ""
+        for _ in range(choices):
+            cluster.submit(
+                prompt_ids,
+                max_tokens=rng.randint(1, 50),
+                route=route,
+                tenant=tenant,
+                stop_ids=tuple(rng.sample(range(1000), 15)),
+                prompt_logprobs=None if family else rng.choice([None, None, 0]),
+                family=family,
+            )
+
+    def victim(self):
+        now, linked = self.cluster.clock.now, self.cluster.router.workers
+        workers = [self.cluster.fabric.workers[name] for name in linked]
+        sound = [worker for worker in workers if self.busy_until.get(worker, 0) <= now]
+        return self.rng.choice(sound) if sound else None
+
+    # Each of these returns how long it lasts.
+
+    def kill(self, worker):
+        worker.kill()
+        faults.replace_later(self.cluster, worker, self.rng.choice([0.1, 5]))
+        return math.inf
+
+    def terminate(self, worker):
+        faults.terminate(self.cluster, worker)
+        faults.replace_later(self.cluster, worker, self.rng.choice([0.1, 5]))
+        return math.inf
+
+    def freeze(self, worker):
+        faults.freeze(self.cluster, worker, seconds := self.rng.choice([0.2, 3]))
+        return seconds
+
+    def partition(self, worker):
+        faults.partition(self.cluster, worker, seconds := self.rng.choice([3, 12]))
+        return seconds
+
+    def delay(self, worker):
+        faults.delay(worker, seconds := self.rng.uniform(0, 0.3))
+        return seconds
+
+    def drain(self, worker):
+        seconds = self.rng.choice([0.02, 0.1, 3])
+        self.cluster.drain(worker)
+        faults.after(self.cluster, seconds, partial(self.cluster.drain, worker, undo=True))
+        return seconds
+
+    def pause(self):
+        paused = frozenset([self.rng.choice(list(self.cluster.policy.classes))])
+        self.cluster.dispatch(Paused(paused))
+        faults.after(self.cluster, 0.3, partial(self.cluster.dispatch, Paused(frozenset())))
+
+    def spoil_a_transfer(self):
+        under_way = [one for one in self.cluster.fabric.transfers if one.receiver.is_open]
+        if not under_way:
+            return
+        transfer = self.rng.choice(under_way)
+        match self.rng.choice(["late", "cut short", "corrupt"]):
+            case "late":
+                transfer.receiver.inbound.stall(self.rng.uniform(0, 1))
+            case "cut short":
+                transfer.stop_read("the peer hung up")
+            case "corrupt":
+                transfer.stop_pull()  # As the receiver does when a checksum is wrong.
