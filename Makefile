@@ -8,7 +8,7 @@ PROTOC_INSTALLED := .venv/protoc/.installed
 STUBS := .
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: serve test lint protos check-protos gpu-check
+.PHONY: serve test lint protos check-protos chaos gpu-check
 
 serve: $(INSTALLED)
 	@exec $(BIN)/hotstage serve $(ARGS)
@@ -21,6 +21,9 @@ lint: $(DEV)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+chaos: $(INSTALLED)
+	$(BIN)/hotstage bench chaos $(ARGS)
 
 # It installs nothing, so that it also runs on a GPU machine with no network.
 gpu-check:

@@ -7,6 +7,7 @@ alone while Redis is down.
 import asyncio
 import json
 import logging
+import os
 import secrets
 import socket
 import time
@@ -19,6 +20,7 @@ from hotstage.router.events import Event, Paused
 from hotstage.router.ledger import Amount, Group, Tally
 from hotstage.router.outcome import Outcome
 from hotstage.router.rates import TokenRates
+from hotstage.router.request import Json
 from hotstage.store.backend import StoreError
 from hotstage.store.redis import RedisBackend
 
@@ -36,7 +38,7 @@ class News:
     """Two releases overlap during an upgrade, so a field may be added but never changed."""
 
     router: str
-    policy_hash: str
+    about: Json  # For /status.
     paused: tuple[float, list[str]]  # When the classes were last set. The latest holds.
     spent: dict[str, int]  # Tokens of each tenant's rate, since the last news.
     levels: dict[str, float]  # What is left of each, for a router that has just started.
@@ -46,8 +48,8 @@ class News:
 
 class Colleagues:
     def __init__(self, core: RouterCore, rates: TokenRates, dispatch: Callable[[Event], None]):
-        self.own_id = f"{socket.gethostname()}-{secrets.token_hex(2)}"
-        self.policy_hashes: dict[str, str] = {}  # Of the others.
+        self._id = f"{socket.gethostname()}-{secrets.token_hex(2)}"
+        self.others: dict[str, Json] = {}
         self._core = core
         self._rates = rates
         self._dispatch = dispatch
@@ -55,6 +57,10 @@ class Colleagues:
         self._paused_at = 0.0
         self._served: list[tuple[str, str, int]] = []
         self._is_cut_off = False
+
+    def own(self) -> Json:
+        policy_hash = self._core.dispatcher.rules.policy_hash
+        return {"id": self._id, "pid": os.getpid(), "policy_hash": policy_hash}
 
     def pause(self, classes: frozenset[str]) -> None:
         self._paused_at = max(time.time(), self._paused_at + 0.001)
@@ -90,7 +96,7 @@ class Colleagues:
             try:
                 async for encoded in redis.hear_routers():
                     told = json.loads(encoded)
-                    if told["router"] != self.own_id:
+                    if told["router"] != self._id:
                         self._learn(News(**{name: told[name] for name in News.__slots__}))
             except StoreError:
                 await asyncio.sleep(INTERVAL_S)
@@ -99,8 +105,8 @@ class Colleagues:
         served, self._served = self._served, []
         dispatcher = self._core.dispatcher
         return News(
-            router=self.own_id,
-            policy_hash=dispatcher.rules.policy_hash,
+            router=self._id,
+            about=self.own(),
             paused=(self._paused_at, sorted(dispatcher.paused)),
             spent={tenant: tokens for tenant, tokens in self._rates.untold.items() if tokens},
             levels=self._rates.levels(),
@@ -119,7 +125,7 @@ class Colleagues:
             for tenant, level in news.levels.items():
                 self._rates.lower_to(tenant, level)
         self._heard_at[news.router] = time.monotonic()
-        self.policy_hashes[news.router] = news.policy_hash
+        self.others[news.router] = news.about
 
         for traffic_class, tenant, tokens in news.served:
             self._core.dispatcher.charge(traffic_class, tenant, tokens)
@@ -135,7 +141,7 @@ class Colleagues:
     def _forget_the_silent(self) -> None:
         for router, heard_at in list(self._heard_at.items()):
             if heard_at < time.monotonic() - FORGET_AFTER_S:
-                del self._heard_at[router], self.policy_hashes[router]
+                del self._heard_at[router], self.others[router]
                 for worker in self._core.workers.values():
                     worker.prompts.of_other_routers.pop(router, None)
                     worker.decodes.of_other_routers.pop(router, None)

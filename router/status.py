@@ -22,7 +22,7 @@ def cluster_status(router: Router) -> dict[str, Any]:
     return {
         "model": router.settings.served_name,
         "outage": router.outage,
-        "routers": _router_status(router),
+        "routers": [router.colleagues.own(), *router.colleagues.others.values()],
         "pools": _pool_status(router),
         "workers": _worker_status(core),
         "classes": _class_status(core),
@@ -36,14 +36,6 @@ def cluster_status(router: Router) -> dict[str, Any]:
         "restarts": dict(core.setbacks.restarts),
         "exact": len(fingerprints) == 1 and all(identity.exact for identity in identities),
     }
-
-
-def _router_status(router: Router) -> list[dict[str, Any]]:
-    """This one first."""
-    colleagues = router.colleagues
-    own = {colleagues.own_id: router.core.dispatcher.rules.policy_hash}
-    hashes = own | colleagues.policy_hashes
-    return [{"id": name, "policy_hash": policy_hash} for name, policy_hash in hashes.items()]
 
 
 def _pool_status(router: Router) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from hotstage.bench.solo import ask, one_worker
+from hotstage.bench.clusters import ask, one_worker
 from hotstage.bench.table import print_table
 from hotstage.client import RefusedError
 from hotstage.errors import SetupError

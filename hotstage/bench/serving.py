@@ -2,20 +2,16 @@
 
 import asyncio
 import statistics
-import tempfile
 import time
-from dataclasses import replace
-from pathlib import Path
 
 import aiohttp
 import psutil
 
+from hotstage.bench.clusters import cpu_cluster
 from hotstage.bench.noop import STEP_S, NoopEngine
 from hotstage.bench.table import print_table
 from hotstage.client import stream_events
-from hotstage.cluster import running_cluster
 from hotstage.launch.options import Options
-from hotstage.launch.prepare import prepare
 from hotstage.progress import announce
 
 STREAMS = 64
@@ -26,12 +22,8 @@ CHAT = {"messages": [{"role": "user", "content": "Tell me about the history of t
 
 
 def report() -> None:
-    settings = prepare(Options(port=0, grpc_port=0, placement="split", device="cpu"))
-    with (
-        tempfile.TemporaryDirectory() as state_dir,
-        running_cluster(replace(settings, load_engine=NoopEngine), Path(state_dir)),
-    ):
-        rows = asyncio.run(_measure(f"http://127.0.0.1:{settings.port}/v1/chat/completions"))
+    with cpu_cluster(Options(placement="split"), {}, NoopEngine) as cluster:
+        rows = asyncio.run(_measure(f"{cluster.url}/v1/chat/completions"))
     title = f"A no-op engine with {STEP_S * 1000:.0f} ms steps, and {STREAMS} streams"
     print_table(title, ["measure", "result"], rows)
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
+from hotstage.bench.clusters import one_worker
 from hotstage.bench.prose import paragraphs
-from hotstage.bench.solo import one_worker
 from hotstage.bench.table import print_table
 from hotstage.client import stream_events
 from hotstage.progress import announce

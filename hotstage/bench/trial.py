@@ -5,20 +5,18 @@ import contextlib
 import itertools
 import json
 import statistics
-import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from hotstage.bench.clusters import cpu_cluster
 from hotstage.bench.load import ScriptedEngine, replay_scripted
-from hotstage.cluster import running_cluster
 from hotstage.core.step_time import StepCosts
 from hotstage.errors import SetupError
 from hotstage.launch.options import Options
-from hotstage.launch.prepare import prepare
 from hotstage.load.calls import Call, Reply
 from hotstage.policy.load import parse_policy
 from hotstage.policy.types import Slo
@@ -104,9 +102,5 @@ class RealCluster:
 
 @contextlib.contextmanager
 def real_cluster() -> Iterator[RealCluster]:
-    with tempfile.TemporaryDirectory() as folder:
-        policy_file = Path(folder, "policy.json")
-        policy_file.write_text("{}")
-        settings = prepare(Options(config=policy_file, port=0, grpc_port=0, device="cpu"))
-        with running_cluster(replace(settings, load_engine=ScriptedEngine), Path(folder)):
-            yield RealCluster(f"http://127.0.0.1:{settings.port}", policy_file)
+    with cpu_cluster(Options(), {}, ScriptedEngine) as cluster:
+        yield RealCluster(*cluster)

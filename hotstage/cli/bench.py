@@ -87,3 +87,31 @@ def bench_start() -> None:
     from hotstage.bench.start import report
 
     report()
+
+
+@bench.command("chaos")
+def bench_chaos(
+    model: Model = None,
+    faults: Annotated[int, typer.Option(min=1, help="Kills and freezes, besides drains.")] = 50,
+    seed: int = 0,
+) -> None:
+    """Kill, freeze and drain workers under load, and compare every token with a calm run's."""
+    from hotstage.bench.reliability.chaos import report
+
+    report(model, faults, seed)
+
+
+@bench.command("soak")
+def bench_soak(model: Model = None, minutes: Annotated[float, typer.Option(min=0.1)] = 20) -> None:
+    """Overload and cancels on a small KV pool, watched for leaks and wrong tokens."""
+    from hotstage.bench.reliability.soak import report
+
+    report(model, minutes)
+
+
+@bench.command("crowd")
+def bench_crowd(streams: Annotated[int, typer.Option(min=1)] = 2000) -> None:
+    """Thousands of open streams, and a caller that stops reading, on a no-op engine."""
+    from hotstage.bench.reliability.crowd import report
+
+    report(streams)

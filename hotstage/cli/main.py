@@ -134,7 +134,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
 ) -> None:
     """Show each route against its targets, the pools and the workers of a running cluster."""
-    from hotstage.cli.status import show_status
+    from hotstage.operate.status import show_status
 
     show_status(url, watch=watch)
 
@@ -149,7 +149,7 @@ def drain(
     url: Url = LOCAL_URL,
 ) -> None:
     """Move a worker's live requests to the others, or pause a class. Sends HOTSTAGE_ADMIN_KEY."""
-    from hotstage.cli.drain import drain_worker, pause_class
+    from hotstage.operate.drain import drain_worker, pause_class
 
     if worker and not traffic_class:
         drain_worker(url, worker, undo=undo)

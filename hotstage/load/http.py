@@ -1,6 +1,6 @@
 """Any server with OpenAI's chat completions."""
 
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -69,12 +69,15 @@ class HttpServer:
         }
         return "chat/completions", body | (self.batch_fields if call.route == BATCH else {})
 
-    async def stream(self, call: Call, salt: str) -> AsyncGenerator[Piece | Usage]:
+    def events(self, call: Call, salt: str) -> AsyncIterator[dict[str, Any]]:
         path, body = self.request(call, salt)
         base = f"{self.url}/routes/{call.route}" if call.route in self.routes else self.url
         headers = {} if call.tenant == "anonymous" else {"x-tenant": call.tenant}
+        return stream_events(self._http, f"{base}/v1/{path}", body, headers)
+
+    async def stream(self, call: Call, salt: str) -> AsyncGenerator[Piece | Usage]:
         try:
-            async for event in stream_events(self._http, f"{base}/v1/{path}", body, headers):
+            async for event in self.events(call, salt):
                 for choice in event.get("choices") or ():
                     yield Piece(_has_text(choice), is_last=bool(choice.get("finish_reason")))
                 if usage := event.get("usage"):

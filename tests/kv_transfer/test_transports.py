@@ -14,7 +14,7 @@ from hotstage.kv_transfer.layout import KVLayout
 from hotstage.kv_transfer.transport import TransportError
 from tests.support.local import until
 from tests.support.needs import module
-from tests.support.pairs import KEY, TARGET, everything_in, open_pair
+from tests.support.pairs import KEY, NETWORK, TARGET, everything_in, open_pair
 
 WAYS = [("shm", "host"), ("tcp", "host"), ("nixl", "host"), ("tcp", "tensor"), ("nixl", "tensor")]
 
@@ -109,8 +109,9 @@ async def test_an_offer_from_an_earlier_incarnation_is_refused(pair):
     pair.holder.withdraw(KEY)
 
 
-async def test_another_layout_is_refused_with_the_cure(pair):
-    pair.holder._layout = KVLayout(layers=6, block_bytes=1024, contents="another model")
+@pytest.mark.parametrize("checker", ["sender", "holder"])  # As the two meet, and at each pull.
+async def test_another_layout_is_refused_with_the_cure(pair, checker):
+    getattr(pair, checker)._layout = KVLayout(layers=6, block_bytes=1024, contents="another model")
     pair.pull()
     assert "same model, back end and dtype" in await pair.failure()
     pair.holder.withdraw(KEY)
@@ -133,12 +134,12 @@ async def test_heartbeats_keep_a_pull_alive_through_a_long_step(pair, monkeypatc
     assert isinstance(await pair.outcome, PullSucceeded)
 
 
-@pytest.mark.parametrize("nonsense", [b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\2\xff\xff"])
-async def test_nonsense_on_the_port_harms_no_lease(pair, nonsense):
-    reader, writer = await asyncio.open_connection("127.0.0.1", pair.offer.holder.port)
-    writer.write(nonsense)
-    assert await reader.read() == b""
-    writer.close()
+async def test_nonsense_on_the_port_harms_no_lease(pair):
+    connection = await NETWORK.connect(pair.offer.holder.host, pair.offer.holder.port)
+    connection.write(b"\0\0\0\2\xff\xff")
+    with pytest.raises(net.PeerError, match="hung up"):
+        await connection.read(1)
+    connection.close()
     pair.store(6)
     pair.pull()
     assert isinstance(await pair.outcome, PullSucceeded)

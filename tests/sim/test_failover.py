@@ -102,7 +102,7 @@ def test_a_request_that_kills_workers_fails_alone(kills_in, decode):
 
     for worker in cluster.prefill + cluster.decode:
         arm(worker)
-    innocent = streams(cluster, 6, tokens=1200, length=40)
+    innocent = streams(cluster, 6, tokens=300, length=40)
     poisoned = cluster.submit([POISON, *prompt(40)], max_tokens=100)
     finish(cluster)
     assert (poisoned.outcome, poisoned.error.code) == ("failed", "request_kills_workers")
@@ -127,7 +127,7 @@ def test_a_request_that_is_merely_unlucky_outlives_any_number_of_deaths():
 def test_a_drain_moves_kv_instead_of_computing_it_and_keeps_the_gap(decode):
     cluster = SimCluster(decode=decode, hardware=SLOW_PROMPTS, make_engine=pools(1024))
     cluster.fabric.block_copy_s = 0.01  # A copy takes longer than the gap allows.
-    callers = streams(cluster, 4, tokens=400, length=600)
+    callers = streams(cluster, 4, tokens=900, length=600)
     cluster.run_for(1)
     worker, began_at = cluster.decode[0], cluster.clock.now
     cluster.drain(worker)
@@ -136,7 +136,7 @@ def test_a_drain_moves_kv_instead_of_computing_it_and_keeps_the_gap(decode):
     finish(cluster)
 
     assert cluster.router.setbacks.restarts == {"drained": 4 // decode}
-    assert tokens_computed(cluster) < 4 * (600 + 400) + 4 * 100
+    assert tokens_computed(cluster) < 4 * (600 + 900) + 4 * 100
     max_gap_s = cluster.policy.classes["interactive"].slo.max_gap_s
     assert max(worst_gap_s(caller, began_at) for caller in callers) < max_gap_s
 

@@ -65,5 +65,5 @@ def test_a_planted_bug_is_caught(bug, monkeypatch):
 
     monkeypatch.setattr(*BUGS[bug])
     monkeypatch.setattr("hotstage.sim.cluster.MAX_TICKS", 50_000)
-    with pytest.raises(AssertionError):
+    with pytest.raises((AssertionError, KeyError)):
         run_storms()

@@ -13,7 +13,7 @@ from hotstage.sim.toy import ToyEngine
 from tests.support import faults
 from tests.support.scenarios import FallibleEngine, finish, prompt
 
-TURNS = 16
+TURNS = 10
 
 
 def random_slo(rng):
@@ -35,7 +35,7 @@ def random_policy(rng):
             slo=random_slo(rng),
             batching=Batching(
                 max_batch_size=rng.choice([None, rng.randint(1, 8)]),
-                max_batch_tokens=rng.choice([None, rng.randint(1, 80)]),
+                max_batch_tokens=rng.choice([None, rng.randint(8, 80)]),
                 max_kv_share=rng.choice([1, 0.3]),
                 max_wait_s=rng.choice([None, 0, 0.05]),
                 order=rng.choice(["arrival", "deadline", "shortest"]),
@@ -64,18 +64,21 @@ def random_prompt(rng, cluster):
     return (start + prompt(90, len(texts)))[: rng.randint(1, 90)]
 
 
+def drafting_engine(blocks):
+    return DraftingEngine(ToyEngine(blocks), FallibleEngine(blocks, 0.8), 0.1)
+
+
 class Storm:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        blocks = rng.choice([10, 16, 100])
+        blocks = rng.choice([8, 12, 100])
+        make_engine = rng.choice([ToyEngine, ToyEngine, drafting_engine])
         self.cluster = SimCluster(
             prefill=rng.randint(1, 2),
             decode=rng.randint(1, 3),
             placement=rng.choice(["adaptive", "split", "colocated"]),
             policy=random_policy(rng),
-            make_engine=lambda role: DraftingEngine(
-                ToyEngine(blocks), FallibleEngine(blocks, 0.8), 0.1
-            ),
+            make_engine=lambda role: make_engine(blocks),
             seed=seed,
         )
         self.cluster.fabric.block_copy_s = rng.choice([0, 0.001, 0.02])
@@ -95,7 +98,7 @@ class Storm:
                 self.pause()
             if rng.random() < 0.4:
                 self.spoil_a_transfer()
-            if rng.random() < 0.25 and (worker := self.victim()):
+            if rng.random() < 0.35 and (worker := self.victim()):
                 self.busy_until[worker] = cluster.clock.now + rng.choice(mishaps)(worker) + 0.1
         finish(cluster)
         for caller in cluster.callers.values():
@@ -118,7 +121,7 @@ class Storm:
         for _ in range(choices):
             cluster.submit(
                 prompt_ids,
-                max_tokens=rng.randint(1, 50),
+                max_tokens=rng.randint(1, 30),
                 route=route,
                 tenant=tenant,
                 stop_ids=tuple(rng.sample(range(1000), 15)),

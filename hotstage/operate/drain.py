@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
-from hotstage.cli.remote import call
 from hotstage.errors import SetupError
+from hotstage.operate.remote import call
 
 PATIENCE_S = 600.0
 POLL_INTERVAL_S = 0.2

@@ -11,8 +11,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from hotstage.cli.remote import call
 from hotstage.errors import SetupError
+from hotstage.operate.remote import call
 
 INTERVAL_S = 1.0
 TARGETS = {"ttft_s": "ttft", "tpot_s": "tpot", "max_gap_s": "max gap", "completion_s": "completion"}

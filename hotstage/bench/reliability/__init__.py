@@ -1,0 +1,1 @@
+"""Runs that try to break a real cluster, and fail if they can."""
