@@ -273,7 +273,8 @@ class RouterCore:
             entry.runs_on.remove(entry.holder)
             entry.holder = None
         elif (entry := self._moving(commit.request_id, commit.attempt)) and entry.move:
-            self._switch(entry, entry.move, worker)
+            if not self._mover.goes_another_round(entry, entry.move, worker):
+                self._switch(entry, entry.move, worker)
 
     def _switch(self, entry: Entry, move: Move, target: WorkerRecord) -> None:
         """The pull is let go last, so that the request is first in line for its place."""

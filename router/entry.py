@@ -23,6 +23,7 @@ class Move:
     attempt: int  # Of the offer and the pull. The request itself runs on under its own.
     target: WorkerRecord | None = None  # Chosen when the offer comes.
     tokens: int = 0
+    round: int = 1
 
 
 class Entry:

@@ -5,16 +5,21 @@
     router ── Run(only_pull) ─▶ target      which pulls them into its cache
     router ◀─ Commit ────────── target
 
-The request then starts again on the target like any other that resumes, finds those blocks in the
-cache, and computes only its last few tokens. If anything fails, it computes more.
+If it has grown much meanwhile, another round pulls the new blocks. The request then starts again
+on the target like any other that resumes, finds those blocks in the cache, and computes only its
+last few tokens. If anything fails, it computes more.
 """
 
 from collections.abc import Callable, Iterable
 
+from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.protos.worker_pb2 import Cancel, Command, Offer, Share
 from hotstage.router.dispatcher import Dispatcher
 from hotstage.router.entry import Entry, Move
 from hotstage.router.ledger import WorkerRecord
+
+GAP_SHARE = 1 / 8  # Several requests may change workers in one step.
+MAX_ROUNDS = 4
 
 
 class Mover:
@@ -30,17 +35,23 @@ class Mover:
                 self.end(entry)
             host = entry.runs_on[-1] if entry.runs_on else None
             if host and self._must_leave(host) and not entry.move:
-                entry.move = Move(host, entry.new_attempt())
-                share = Share(
-                    request_id=entry.request.id,
-                    attempt=entry.attempt,
-                    offer_attempt=entry.move.attempt,
-                )
-                self._send(host, Command(share=share))
+                self._ask(entry, Move(host, entry.new_attempt()))
+
+    def goes_another_round(self, entry: Entry, move: Move, target: WorkerRecord) -> bool:
+        """Once a pull is whole. It does if the tokens since would take the target too long."""
+        behind = entry.length - move.tokens
+        is_quick = (
+            target.costs.chunk_s(move.tokens, behind) <= GAP_SHARE * entry.route.slo.max_gap_s
+        )
+        if is_quick or behind < 2 * BLOCK_TOKENS or move.round == MAX_ROUNDS:
+            return False
+        self.let_go(entry, move)
+        self._ask(entry, Move(move.source, entry.new_attempt(), target, round=move.round + 1))
+        return True
 
     def pull(self, entry: Entry, move: Move, offer: Offer, now: float) -> None:
         entry.claim_decode(None)
-        move.target, move.tokens = self._dispatcher.heir_of(entry), offer.tokens
+        move.target, move.tokens = move.target or self._dispatcher.heir_of(entry), offer.tokens
         entry.claim_decode(move.target)
         run = entry.run(now, source=offer)
         run.attempt, run.only_pull = move.attempt, True
@@ -57,6 +68,13 @@ class Mover:
         cancel = Cancel(request_id=entry.request.id, attempt=move.attempt)
         for worker in filter(None, (move.target, move.source)):
             self._send(worker, Command(cancel=cancel))
+
+    def _ask(self, entry: Entry, move: Move) -> None:
+        entry.move = move
+        share = Share(
+            request_id=entry.request.id, attempt=entry.attempt, offer_attempt=move.attempt
+        )
+        self._send(move.source, Command(share=share))
 
     def _must_leave(self, worker: WorkerRecord) -> bool:
         return worker.load.draining and self._dispatcher.can_serve

@@ -3,12 +3,21 @@ import json
 import signal
 
 from hotstage.bench.reliability.chaos import POLICY, run_chaos
+from tests.support.models import save_tiny_model
 from tests.support.server import serving
 
 
-def test_no_fault_changes_a_token_and_a_stopping_cluster_finishes_its_streams(tiny, tmp_path):
+def test_no_fault_changes_a_token_and_a_stopping_cluster_finishes_its_streams(tmp_path):
+    save_tiny_model(tmp_path / "model", max_position_embeddings=2048)
     (tmp_path / "policy.json").write_text(json.dumps(POLICY))
-    flags = ["--model", tiny.folder, "--config", tmp_path / "policy.json", "--log-format", "json"]
+    flags = [
+        "--model",
+        tmp_path / "model",
+        "--config",
+        tmp_path / "policy.json",
+        "--log-format",
+        "json",
+    ]
     with serving(tmp_path, *flags, "--device", "cpu") as server:
         faults = ["kill", "freeze", "drain", "SIGTERM"]
         findings = asyncio.run(run_chaos(server.url, faults, seed=0))

@@ -26,11 +26,10 @@ def test_a_seed_replays_to_the_microsecond():
     assert [caller.times for caller in first] == [caller.times for caller in second]
 
 
-def offer_a_block_that_is_still_being_written(self, sequence, key):
-    sequence.share_as = None
-    offer = self.holder.offer(key, sequence.router, 16 * len(sequence.blocks), [*sequence.blocks])
-    self._actions += self.holder.layers_stored(key, self._layout.layers)
-    self._reports.about(sequence).offers.append(offer)
+def offer_blocks_in_reverse(self, sequence, key, honest=WorkerCore._offer_whole_blocks):
+    sequence.blocks.reverse()
+    honest(self, sequence, key)
+    sequence.blocks.reverse()
 
 
 BUGS = {
@@ -43,11 +42,7 @@ BUGS = {
         "_current",
         lambda self, request_id, attempt: self.entries.get(request_id),
     ),
-    "a move takes unfinished KV": (
-        WorkerCore,
-        "_offer_whole_blocks",
-        offer_a_block_that_is_still_being_written,
-    ),
+    "a move takes the wrong blocks": (WorkerCore, "_offer_whole_blocks", offer_blocks_in_reverse),
     "a cancelled read's blocks are never freed": (Holder, "end_read", lambda self, read_id: None),
     "a pull fills its blocks in the wrong order": (
         Receiver,

@@ -25,13 +25,20 @@ KINDS: list[dict[str, Any]] = [
         "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}},
     },
 ]
-# A call's prompt and kind follow from its length.
+# A call's part gives it the same prompt each time, and names its kind.
 CALLS = {
     route: [
-        Call(at_s=0, prompt_tokens=first + 12 * kind, output_tokens=64, route=route)
+        Call(
+            at_s=0,
+            prompt_tokens=first + 12 * kind,
+            output_tokens=64,
+            route=route,
+            part_ids=(kind,),
+            part_tokens=1000,
+        )
         for kind in range(len(KINDS))
     ]
-    for route, first in ((INTERACTIVE, 24), (BATCH, 30))
+    for route, first in ((INTERACTIVE, 40), (BATCH, 90))
 }
 
 Answer = dict[int, list[Any]]  # Each choice's events.
@@ -56,8 +63,8 @@ class Witness(HttpServer):
         raise SetupError("The router no longer answers.")
 
     def request(self, call: Call, salt: str) -> tuple[str, dict[str, Any]]:
-        path, body = super().request(_first_time(call), salt=call.route)
-        return path, body | KINDS[CALLS[call.route].index(_first_time(call))]
+        path, body = super().request(call, salt=call.route)
+        return path, body | KINDS[call.part_ids[0]]
 
     async def events(self, call: Call, salt: str) -> AsyncIterator[dict[str, Any]]:
         key = call.route, call.prompt_tokens
@@ -78,7 +85,3 @@ def calls_for_ever(route: str, seed: int) -> Iterator[Call]:
     rng = random.Random(seed)
     while True:
         yield rng.choice(CALLS[route])
-
-
-def _first_time(call: Call) -> Call:
-    return next(one for one in CALLS[call.route] if one.prompt_tokens == call.prompt_tokens)
