@@ -64,7 +64,7 @@ SUPERVISION = {
 }
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum. Neither tokens nor KV go through it.
 LOGS_FOLDER = "ray-logs"  # In the state directory. Each run replaces it.
-NODE_GROUP_LABEL = "ray.io/node-group"  # KubeRay sets it to the name of a pod's worker group.
+NODE_GROUP_LABEL = "hotstage-group"
 LINK_TIMEOUT_S = 60.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

@@ -1,0 +1,172 @@
+{{- define "hotstage.name" -}}
+{{- if gt (len .Release.Name) 40 }}{{ fail "KubeRay needs a shorter name. Give the release 40 characters at most." }}{{ end -}}
+{{ .Release.Name }}
+{{- end }}
+
+{{/* KubeRay sets app.kubernetes.io/name itself. */}}
+{{- define "hotstage.labels" -}}
+app.kubernetes.io/instance: {{ .Release.Name }}
+app.kubernetes.io/part-of: hotstage
+{{- end }}
+
+{{- define "hotstage.secret" -}}
+{{ .Values.existingSecret | default .Release.Name }}
+{{- end }}
+
+{{- define "hotstage.redis" -}}
+{{ .Values.redis.external | default (printf "%s-redis:6379" .Release.Name) }}
+{{- end }}
+
+{{/* The policy as mounted. Unless it names a store, it gets the chart's Redis. */}}
+{{- define "hotstage.policy" -}}
+{{- if not (kindIs "string" .Values.policy) }}{{ fail "policy must be the file's text. Write `policy: |`, or use --set-file." }}{{ end -}}
+{{- $keys := fromYaml .Values.policy -}}
+{{- if $keys.Error }}{{ fail (printf "policy is no YAML (%s). Run `hotstage check` on it." $keys.Error) }}{{ end -}}
+{{ .Values.policy | trimPrefix "\ufeff" | replace "\r\n" "\n" | trimSuffix "\n" }}
+{{- if not $keys.store }}
+store: env:HOTSTAGE_STORE
+{{- end }}
+{{- end }}
+
+{{/* The arguments of hotstage.app:build. */}}
+{{- define "hotstage.args" -}}
+config: /etc/hotstage/policy.yaml
+state_dir: /state
+files_dir: /state/files
+log_format: json
+host: 0.0.0.0
+allow_anonymous: {{ .Values.allowAnonymous }}
+{{- if .Values.tlsSecret }}
+tls_cert: /etc/hotstage-tls/tls.crt
+tls_key: /etc/hotstage-tls/tls.key
+{{- end }}
+device: {{ .Values.device }}
+dtype: {{ .Values.dtype }}
+placement: {{ .Values.placement }}
+routers: {{ .Values.routers.pods }}
+worker_cpus: {{ .Values.workerCpus }}
+prefill: {{ .Values.prefill.workers }}
+max_prefill: {{ if .Values.prefill.workers }}{{ max .Values.prefill.workers .Values.prefill.maxWorkers }}{{ else }}0{{ end }}
+decode: {{ .Values.decode.workers }}
+max_decode: {{ if .Values.decode.workers }}{{ max .Values.decode.workers .Values.decode.maxWorkers }}{{ else }}0{{ end }}
+scale_down_after: {{ .Values.scaleDownAfterSeconds }}
+node_groups:
+  router: routers
+  prefill: {{ .Values.prefill.group }}
+  decode: {{ .Values.decode.group }}
+{{- end }}
+
+{{/* Changes with whatever needs a restart. It is in every pod, so KubeRay then builds a second
+cluster and moves over, where Serve would have restarted the replicas in place. */}}
+{{- define "hotstage.revision" -}}
+{{- $startUp := pick (fromYaml .Values.policy) "model" "workers" "embeddings" "store" -}}
+{{ list $startUp (include "hotstage.args" .) | toJson | sha256sum | trunc 16 }}
+{{- end }}
+
+{{- define "hotstage.fromSecret" -}}
+{{- $secret := include "hotstage.secret" .root -}}
+{{- range $variable, $key := .keys }}
+- name: {{ $variable }}
+  valueFrom:
+    secretKeyRef: {name: {{ $secret }}, key: {{ $key }}}
+{{- end }}
+{{- end }}
+
+{{/* A pod of Ray. It takes root, component (head, router or worker) and the group's values. */}}
+{{- define "hotstage.pod" -}}
+{{- $values := .root.Values -}}
+{{- $name := .root.Release.Name -}}
+metadata:
+  labels:
+    {{- include "hotstage.labels" .root | nindent 4 }}
+    app.kubernetes.io/component: {{ .component }}
+  annotations:
+    hotstage/revision: {{ include "hotstage.revision" .root | quote }}
+    {{- with .group.annotations }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  terminationGracePeriodSeconds: 90  # The pause before stopping, and then Ray's drain.
+  enableServiceLinks: false  # They would set variables that begin with HOTSTAGE_.
+  securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
+  {{- with $values.imagePullSecrets }}
+  imagePullSecrets: {{ toJson . }}
+  {{- end }}
+  {{- range $key, $value := pick .group "nodeSelector" "tolerations" "affinity" }}
+  {{ $key }}: {{ toJson $value }}
+  {{- end }}
+  containers:
+    - name: ray
+      image: {{ required "Set image to one that you have built with deploy/Dockerfile." $values.image }}
+      resources:
+        requests: {{ toJson .group.resources }}
+        limits: {{ toJson .group.resources }}
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL], add: {{ .group.capabilities | default list | toJson }}}
+      {{- with $values.envSecret }}
+      envFrom: [{secretRef: {name: {{ . }}}}]
+      {{- end }}
+      env:
+        {{- $keys := dict "HOTSTAGE_ADMIN_KEY" "admin_key" "HOTSTAGE_CLUSTER_SECRET" "cluster_secret" "HOTSTAGE_REDIS_PASSWORD" "redis_password" }}
+        {{- if not $values.allowAnonymous }}{{ $_ := set $keys "HOTSTAGE_API_KEY" "api_key" }}{{ end }}
+        {{- include "hotstage.fromSecret" (dict "root" .root "keys" $keys) | trim | nindent 8 }}
+        # Ray keeps its own state in database 0.
+        - {name: HOTSTAGE_STORE, value: "redis://:$(HOTSTAGE_REDIS_PASSWORD)@{{ include "hotstage.redis" .root }}/1"}
+        - {name: HF_HOME, value: /models}
+        - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "75"}
+        - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
+        - {name: RAY_LOG_TO_STDERR, value: "1"}
+        - {name: RAY_BACKEND_LOG_LEVEL, value: warning}
+        {{- range $variable, $value := merge (dict) (.group.env | default dict) $values.env }}
+        - {name: {{ $variable }}, value: {{ $value | toString | quote }}}
+        {{- end }}
+      {{- if eq .component "router" }}
+      ports:
+        - {name: http, containerPort: 8000}
+        - {name: grpc, containerPort: 9000}
+      readinessProbe:
+        httpGet: {path: /health, port: http, scheme: {{ if $values.tlsSecret }}HTTPS{{ else }}HTTP{{ end }}}
+        periodSeconds: 2
+        timeoutSeconds: 2
+        failureThreshold: 2
+      lifecycle:  # Until the Service has let go of the pod, requests still come.
+        preStop: {exec: {command: [sleep, "10"]}}
+      {{- else }}
+      # KubeRay's own would ask Serve's proxy, which is off.
+      readinessProbe:
+        httpGet: {path: /api/local_raylet_healthz, port: 52365}
+        timeoutSeconds: 5
+      {{- if eq .component "worker" }}
+      lifecycle:  # When a whole cluster goes, its routers stop first.
+        preStop: {exec: {command: [sleep, "10"]}}
+      {{- else }}
+      lifecycle:  # The others need the head in order to drain.
+        preStop: {exec: {command: [sleep, "80"]}}
+      {{- end }}
+      {{- end }}
+      livenessProbe:
+        httpGet: {path: /api/local_raylet_healthz, port: 52365}
+        initialDelaySeconds: 30
+        timeoutSeconds: 5
+        failureThreshold: 12
+      volumeMounts:
+        - {name: policy, mountPath: /etc/hotstage, readOnly: true}
+        - {name: models, mountPath: /models}
+        - {name: state, mountPath: /state}
+        - {name: shared-memory, mountPath: /dev/shm}
+        {{- if $values.tlsSecret }}
+        - {name: tls, mountPath: /etc/hotstage-tls, readOnly: true}
+        {{- end }}
+  volumes:
+    - name: policy
+      configMap: {name: {{ $name }}-policy}
+    - name: models
+      persistentVolumeClaim: {claimName: {{ $values.modelCache.claim | default (printf "%s-models" $name) }}}
+    - name: state
+      persistentVolumeClaim: {claimName: {{ $values.state.claim | default (printf "%s-state" $name) }}}
+    - name: shared-memory
+      emptyDir: {medium: Memory, sizeLimit: {{ .group.sharedMemory | default "256Mi" }}}
+    {{- with $values.tlsSecret }}
+    - name: tls
+      secret: {secretName: {{ . }}}
+    {{- end }}
+{{- end }}

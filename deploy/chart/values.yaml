@@ -1,0 +1,68 @@
+# The defaults suit one pod of two GPUs that holds both roles, so that KV stays on the host.
+# See examples/ for CPUs, and for separate groups over RDMA.
+
+image: ""  # Required. Build it with deploy/Dockerfile.
+imagePullSecrets: []
+rayVersion: "2.61.0"  # That of the image.
+
+# The policy file, as on a laptop: --set-file policy=policy.yaml. Edits apply in place, except those
+# of model, workers, embeddings and store, for which KubeRay builds a second cluster.
+policy: |
+  model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+
+device: cuda
+dtype: auto
+placement: adaptive
+workerCpus: 4  # For each rank of each worker.
+
+# With maxWorkers above workers, a pool autoscales.
+prefill: {workers: 1, maxWorkers: 1, group: gpu}
+decode: {workers: 1, maxWorkers: 1, group: gpu}
+scaleDownAfterSeconds: 300
+
+# The pods that workers run in. A group may also have nodeSelector, tolerations, affinity,
+# annotations, env and capabilities.
+groups:
+  gpu:
+    pods: 1
+    maxPods: 1
+    resources: {cpu: 8, memory: 32Gi, nvidia.com/gpu: 2}
+    sharedMemory: 8Gi  # NCCL and CUDA IPC use /dev/shm. It counts against the memory.
+
+routers:
+  pods: 2
+  resources: {cpu: 2, memory: 4Gi}
+  sharedMemory: 256Mi
+
+head:
+  resources: {cpu: 2, memory: 4Gi}
+  sharedMemory: 256Mi
+
+service: {type: ClusterIP, httpPort: 8000, grpcPort: 9000, annotations: {}}
+
+allowAnonymous: false
+# A Secret of your own with the keys of templates/secret.yaml. Otherwise they are generated once,
+# which needs `helm install` itself: `helm template` would draw new ones each time.
+existingSecret: ""
+envSecret: ""  # Its keys become variables in every pod: HF_TOKEN, or a policy's env:NAME.
+env: {}
+tlsSecret: ""  # A kubernetes.io/tls Secret, for both ports.
+
+redis:
+  external: ""  # HOST:PORT of a single-shard Redis that never evicts. Its password goes in the Secret.
+  image: redis:7.4
+  resources: {cpu: 500m, memory: 1Gi}
+  maxMemory: 512mb  # Beyond it writes fail. Leave the pod as much again, for rewriting its log.
+  size: 8Gi
+  storageClass: ""
+
+# Every pod mounts these two, so each must be ReadWriteMany. Give `claim` to use one of your own.
+modelCache: {claim: "", size: 200Gi, storageClass: ""}
+state: {claim: "", size: 50Gi, storageClass: ""}  # Files' contents, request logs, the last good policy.
+
+networkPolicy:
+  enabled: true
+  operatorNamespace: kuberay-system
+  clients: []  # NetworkPolicy peers that may call. With none, anyone may.
+
+podMonitor: {enabled: false, labels: {}}  # It needs the Prometheus operator.
