@@ -265,16 +265,17 @@ class RouterCore:
         self.transfers[commit.transport] += 1
         self.transfer_bytes[commit.transport] += commit.size_bytes
         self.setbacks.fallbacks += commit.is_fallback
-        entry = self._current(commit.request_id, commit.attempt)
-        if entry and entry.holder:
+        key = commit.request_id, commit.attempt
+        if (entry := self._current(*key)) and entry.holder:
             worker.note_copy(entry.length, commit.copy_s, self._now)
             worker.note_source(entry.holder.identity.id, commit)
             entry.timeline.transfer_s = commit.delay_s
             entry.runs_on.remove(entry.holder)
             entry.holder = None
-        elif (entry := self._moving(commit.request_id, commit.attempt)) and entry.move:
-            if not self._mover.goes_another_round(entry, entry.move, worker):
-                self._switch(entry, entry.move, worker)
+        elif (entry := self._moving(*key)) and (move := entry.move):
+            worker.note_source(move.source.identity.id, commit)
+            if not self._mover.goes_another_round(entry, move, worker):
+                self._switch(entry, move, worker)
 
     def _switch(self, entry: Entry, move: Move, target: WorkerRecord) -> None:
         """The pull is let go last, so that the request is first in line for its place."""

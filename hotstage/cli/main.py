@@ -11,6 +11,7 @@ from hotstage.cli.bench import bench
 from hotstage.cli.flags import Model
 from hotstage.cli.plan import plan
 from hotstage.cli.sweep import sweep
+from hotstage.core.scaling import SCALE_DOWN_AFTER_S
 from hotstage.errors import SetupError
 
 app = typer.Typer(
@@ -49,7 +50,7 @@ def serve(
     decode: Annotated[int, typer.Option(min=0, help="Decode workers.")] = 1,
     max_prefill: Annotated[int | None, _scaling("Autoscale prefill workers up to this.")] = None,
     max_decode: Annotated[int | None, _scaling("Autoscale decode workers up to this.")] = None,
-    scale_down_after: Annotated[int, _scaling("Seconds that a worker must be spare.")] = 300,
+    scale_down_after: Annotated[int, _scaling("Seconds that a worker must be spare.")] = SCALE_DOWN_AFTER_S,
     placement: Annotated[
         Literal["adaptive", "split", "colocated"],
         typer.Option(help="Hand a request's KV to a decode worker: when it pays, always or never."),

@@ -58,6 +58,10 @@ def plan(
         int | None, typer.Option(min=0, max=MAX_WORKERS, help="Replay this fleet; do not search.")
     ] = None,
     decode: Annotated[int | None, typer.Option(min=0, max=MAX_WORKERS, help="Likewise.")] = None,
+    max_prefill: Annotated[
+        int | None, typer.Option(min=1, max=MAX_WORKERS, help="Autoscale from --prefill to this.")
+    ] = None,
+    max_decode: Annotated[int | None, typer.Option(min=1, max=MAX_WORKERS, help="Likewise.")] = None,
     tensor_parallel: Annotated[
         str, typer.Option(metavar="N[,N]", help="Try only this degree; or prefill's and decode's.")
     ] = "",
@@ -71,6 +75,9 @@ def plan(
         return
     if duration or not (trace and profile):
         raise SetupError("Give --trace and --profile; or, for Little's Law, --rate and --duration.")
+    for role, least, most in (("prefill", prefill, max_prefill), ("decode", decode, max_decode)):
+        if most and not (least and least <= most):
+            raise SetupError(f"With --max-{role} {most}, give a --{role} from 1 to {most}.")
 
     from hotstage.plan.options import Options
     from hotstage.plan.run import run_plan
@@ -90,6 +97,8 @@ def plan(
         placement=placement,
         prefill=prefill,
         decode=decode,
+        max_prefill=max_prefill,
+        max_decode=max_decode,
         tensor_parallel=_degrees(tensor_parallel),
     )
     run_plan(options)

@@ -2,6 +2,8 @@
 
 import math
 
+SCALE_DOWN_AFTER_S = 300
+
 
 class Scaler:
     def __init__(self, least: int, most: int, patience_s: float) -> None:

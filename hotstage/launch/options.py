@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from hotstage.core.scaling import SCALE_DOWN_AFTER_S
 from hotstage.engine.interface import DtypeName
 from hotstage.errors import SetupError
 from hotstage.policy.types import DECODE, PREFILL, Placement
@@ -28,7 +29,7 @@ class Options:
     decode: int = 1
     max_prefill: int | None = None
     max_decode: int | None = None
-    scale_down_after: float = 300.0
+    scale_down_after: float = SCALE_DOWN_AFTER_S
     placement: Placement = "adaptive"
     device: DeviceChoice = "auto"
     dtype: DtypeChoice = "auto"

@@ -26,10 +26,15 @@ POOL_NAMES: dict[Layout, tuple[str, ...]] = {
 class Pool:
     workers: int
     tensor_parallel: int
+    min_workers: int | None = None  # If it autoscales. It starts with `workers`, its most.
 
     @property
     def gpus(self) -> int:
         return self.workers * self.tensor_parallel
+
+    @property
+    def size(self) -> str:
+        return f"{self.min_workers} to {self.workers}" if self.min_workers else str(self.workers)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +48,7 @@ class Fleet:
 
     def __str__(self) -> str:
         named = zip(POOL_NAMES[self.layout], self.pools, strict=False)
-        parts = (f"{p.workers} {name} x{p.tensor_parallel}" for name, p in named if p.workers)
+        parts = (f"{p.size} {name} x{p.tensor_parallel}" for name, p in named if p.workers)
         return " + ".join(parts)
 
 

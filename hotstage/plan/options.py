@@ -22,6 +22,8 @@ class Options:
     placement: Placement | None = None
     prefill: int | None = None
     decode: int | None = None
+    max_prefill: int | None = None
+    max_decode: int | None = None
     tensor_parallel: tuple[int, ...] = ()  # For both roles, or for each.
 
     @property

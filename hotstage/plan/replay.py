@@ -9,9 +9,12 @@ from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.load.calls import Call, Reply
 from hotstage.plan.fleet import Demand, Fleet, Pool, Setup
 from hotstage.policy.types import BATCH, DECODE, PREFILL, Placement
+from hotstage.router.events import Ticked
+from hotstage.sim.autoscaler import SimPool
 from hotstage.sim.cluster import Caller, SimCluster
 from hotstage.sim.scripted import HollowEngine
 from hotstage.sim.traffic import reply_of, submit
+from hotstage.sim.worker import SimWorker
 
 BACKLOG_OPEN_PER_WORKER = 256
 BACKLOG_TENANT = "backlog"
@@ -22,6 +25,7 @@ class Outcome:
     replies: list[Reply] = field(default_factory=list)
     backlog_done: int = 0
     preemptions: int = 0
+    gpus_each_second: list[int] = field(default_factory=list)  # If it autoscales.
     shortfall: str = ""  # Why it did not meet the targets.
 
 
@@ -59,11 +63,11 @@ class Replay:
         self.cluster.fabric.block_copy_s = block_bytes / (profile.link_bytes_per_s or math.inf)
         self._max_context = min(setup.kind(pool.tensor_parallel).kv_tokens for pool in pools)
         self._max_context -= BLOCK_TOKENS  # A pool is of whole blocks.
+        self._pools: list[tuple[Pool, SimPool]] = []
         for role, pool in zip((PREFILL, DECODE)[-len(pools) :], pools, strict=True):
-            kind = setup.kind(pool.tensor_parallel)
-            for _ in range(pool.workers):
-                engine = HollowEngine(kind.kv_tokens // BLOCK_TOKENS)
-                self.cluster.add_worker(role, engine, kind.costs)
+            add, least = partial(self._add_worker, role, pool), pool.min_workers or pool.workers
+            if pool.workers:
+                self._pools.append((pool, SimPool(self.cluster.clock, add, least, pool.workers)))
         self.cluster.run_until_idle()
         self._began_at = self.cluster.clock.now
         workers = sum(pool.workers for pool in pools)
@@ -77,11 +81,28 @@ class Replay:
             clock.call_at(self._began_at + call.at_s, partial(self._submit, call))
         clock.call_at(self._began_at + self._demand.seconds, self._end_window)
         self._top_up_backlog()
+        if any(pool.min_workers for pool, _ in self._pools):
+            self._autoscale()
         while not clock.is_idle and not (gives_up and outcome.shortfall):
             clock.tick()
         records = self.cluster.router.workers.values()
         outcome.preemptions = sum(record.load.preemptions for record in records)
         return outcome
+
+    def _add_worker(self, role: str, pool: Pool) -> SimWorker:
+        kind = self._setup.kind(pool.tensor_parallel)
+        engine = HollowEngine(kind.kv_tokens // BLOCK_TOKENS)
+        return self.cluster.add_worker(role, engine, kind.costs)
+
+    def _autoscale(self) -> None:
+        clock = self.cluster.clock
+        self.cluster.dispatch(Ticked())
+        for _, running in self._pools:
+            running.adjust()
+        gpus = sum(pool.tensor_parallel * running.paid_for for pool, running in self._pools)
+        self._outcome.gpus_each_second.append(gpus)
+        if clock.now + 1 < self._began_at + self._demand.seconds:
+            clock.call_at(clock.now + 1, self._autoscale)
 
     def _submit(self, call: Call) -> None:
         self._open[submit(self.cluster, call, self._max_context).request.id] = call

@@ -1,5 +1,6 @@
 """What a plan found. This is the format of plan.json."""
 
+import statistics
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -18,6 +19,7 @@ class Answer:
     fleet: str
     pools: list[Pool]
     gpus: int
+    mean_gpus: float  # Fewer, if it autoscales.
     shortfall: str  # Empty if it meets the targets.
     good_share: float
     refused: int
@@ -38,22 +40,24 @@ class Answer:
         timed = [reply for reply in served if reply.call.route != BATCH] or served
         calls = [reply.call for reply in served] + demand.backlog[: outcome.backlog_done]
         tokens_per_s = sum(c.prompt_tokens + c.output_tokens for c in calls) / demand.seconds
+        gpus = statistics.fmean(outcome.gpus_each_second or [fleet.gpus])
         return cls(
             layout=fleet.layout,
             fleet=str(fleet),
             pools=list(fleet.pools),
             gpus=fleet.gpus,
+            mean_gpus=gpus,
             shortfall=outcome.shortfall,
             good_share=good / len(outcome.replies),
             refused=sum(reply.ending == "refused" for reply in outcome.replies),
-            goodput_per_gpu=(good + outcome.backlog_done) / demand.seconds / fleet.gpus,
+            goodput_per_gpu=(good + outcome.backlog_done) / demand.seconds / gpus,
             ttft_p95_s=percentile([reply.ttft_s for reply in timed], 95),
             tpot_p95_s=percentile([reply.tpot_s for reply in timed], 95),
             max_gap_p95_s=percentile([reply.max_gap_s for reply in timed], 95),
             backlog_done=outcome.backlog_done,
             preemptions=outcome.preemptions,
-            gpu_hours_per_million_tokens=cost_per_million(fleet.gpus, tokens_per_s),
-            cost_per_million_tokens=cost_per_million(price and price * fleet.gpus, tokens_per_s),
+            gpu_hours_per_million_tokens=cost_per_million(gpus, tokens_per_s),
+            cost_per_million_tokens=cost_per_million(price and price * gpus, tokens_per_s),
         )
 
 

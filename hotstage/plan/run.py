@@ -114,10 +114,14 @@ def _named_fleet(options: Options, setup: Setup) -> Fleet:
     degrees = options.tensor_parallel or [kind.tensor_parallel for kind in setup.profile.workers]
     if not options.tensor_parallel and len(degrees) > 1:
         raise SetupError(f"Give --tensor-parallel too. The profile has the degrees {degrees}.")
-    pools = (Pool(options.prefill or 0, degrees[0]), Pool(options.decode or 0, degrees[-1]))
+    pools = (_pool(options.prefill, options.max_prefill, degrees[0]), _pool(options.decode, options.max_decode, degrees[-1]))
     if not any(pool.workers for pool in pools):
         raise SetupError("A fleet needs a worker. Raise --prefill or --decode.")
     return Fleet(options.placement or "adaptive", pools)
+
+
+def _pool(least: int | None, most: int | None, degree: int) -> Pool:
+    return Pool(most, degree, min_workers=least) if most else Pool(least or 0, degree)
 
 
 def _search(

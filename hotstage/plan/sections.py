@@ -73,6 +73,8 @@ def _findings(result: Result) -> Iterator[Block]:
             f"misses the targets ({best.shortfall})" if best.shortfall else "meets the targets"
         )
         yield f"This fleet {verdict}."
+        if any(pool.min_workers for pool in best.pools):
+            yield f"Autoscaled, it holds {best.mean_gpus:.1f} {devices} on average."
         return
     yield f"The smallest fleet found has {best.gpus} {devices}, with no spare for a failure."
     gpus = {answer.layout: answer.gpus for answer in result.answers}

@@ -107,6 +107,8 @@ class SimWorker:
         if not connection.is_cut:
             connection.up.send(connection.close_at_router)
         for transfer in self._fabric.transfers:
+            if not (transfer.holder.is_open or transfer.receiver.is_open):
+                continue
             if transfer.holder.kv is self._engine.kv:
                 transfer.stop_read("the peer hung up")
             if transfer.receiver.kv is self._engine.kv:

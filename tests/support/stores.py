@@ -25,19 +25,28 @@ def free_port():
 
 
 @contextlib.contextmanager
-def redis_server(folder, port=None):
-    """Yields its URL. Started again in the same folder, it has the same data."""
+def redis_server(folder, port=None, host="127.0.0.1", password="SECRET"):
+    """Yields its URL, and is killed at the end. Its data stays in the folder."""
     port = port or free_port()
-    address = ["--bind", "127.0.0.1", "--port", str(port), "--requirepass", "SECRET"]
-    command = [program("redis-server"), *address, "--appendonly", "yes", "--save", ""]
-    url = f"redis://:SECRET@127.0.0.1:{port}/0"
+    address = ["--bind", host, "--port", str(port), "--requirepass", password]
+    command = [
+        program("redis-server"),
+        *address,
+        "--appendonly",
+        "yes",
+        "--appendfsync",
+        "always",
+        "--save",
+        "",
+    ]
+    url = f"redis://:{password}@{host}:{port}/0"
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as process:
         try:
             wait_for(lambda: process.poll() is not None or _answers(url))
             assert process.poll() is None
             yield url
         finally:
-            process.terminate()
+            process.kill()
 
 
 def _answers(url):

@@ -30,15 +30,15 @@ store: env:HOTSTAGE_STORE
 
 {{/* The arguments of hotstage.app:build. */}}
 {{- define "hotstage.args" -}}
-config: /etc/hotstage/policy.yaml
-state_dir: /state
-files_dir: /state/files
+config: /mnt/policy/policy.yaml
+state_dir: /mnt/state
+files_dir: /mnt/state/files
 log_format: json
 host: 0.0.0.0
 allow_anonymous: {{ .Values.allowAnonymous }}
 {{- if .Values.tlsSecret }}
-tls_cert: /etc/hotstage-tls/tls.crt
-tls_key: /etc/hotstage-tls/tls.key
+tls_cert: /mnt/tls/tls.crt
+tls_key: /mnt/tls/tls.key
 {{- end }}
 device: {{ .Values.device }}
 dtype: {{ .Values.dtype }}
@@ -111,7 +111,7 @@ spec:
         {{- include "hotstage.fromSecret" (dict "root" .root "keys" $keys) | trim | nindent 8 }}
         # Ray keeps its own state in database 0.
         - {name: HOTSTAGE_STORE, value: "redis://:$(HOTSTAGE_REDIS_PASSWORD)@{{ include "hotstage.redis" .root }}/1"}
-        - {name: HF_HOME, value: /models}
+        - {name: HF_HOME, value: /mnt/models}
         - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "75"}
         - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
         - {name: RAY_LOG_TO_STDERR, value: "1"}
@@ -149,12 +149,12 @@ spec:
         timeoutSeconds: 5
         failureThreshold: 12
       volumeMounts:
-        - {name: policy, mountPath: /etc/hotstage, readOnly: true}
-        - {name: models, mountPath: /models}
-        - {name: state, mountPath: /state}
+        - {name: policy, mountPath: /mnt/policy, readOnly: true}
+        - {name: models, mountPath: /mnt/models}
+        - {name: state, mountPath: /mnt/state}
         - {name: shared-memory, mountPath: /dev/shm}
         {{- if $values.tlsSecret }}
-        - {name: tls, mountPath: /etc/hotstage-tls, readOnly: true}
+        - {name: tls, mountPath: /mnt/tls, readOnly: true}
         {{- end }}
   volumes:
     - name: policy

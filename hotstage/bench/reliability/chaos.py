@@ -94,7 +94,9 @@ async def run_chaos(url: str, kinds: list[str], seed: int) -> Findings:
         for number, kind in enumerate(kinds, start=1):
             await asyncio.sleep(rng.uniform(1, 3))
             announce(f"Fault {number} of {len(kinds)}: {kind}")
-            faults.append(await _strike(witness, Fault(kind, run.now_s), rng))
+            faults.append(fault := await _strike(witness, Fault(kind, run.now_s), rng))
+            # Until then a gap may still be this fault's.
+            await asyncio.sleep(fault.at_s + fault.allowed_gap_s - run.now_s)
         callers.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await callers

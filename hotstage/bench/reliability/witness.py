@@ -41,14 +41,14 @@ CALLS = {
     for route, first in ((INTERACTIVE, 40), (BATCH, 90))
 }
 
-Answer = dict[int, list[Any]]  # Each choice's events.
+Answer = dict[int, list[Any]]  # Each choice's tokens.
 
 
 class Witness(HttpServer):
     def __init__(self, url: str) -> None:
         super().__init__(url)
         self.routes = list(CALLS)
-        self.compared = self.differing = 0  # Events, each of which has a token.
+        self.compared = self.differing = 0  # Tokens.
         self._calm: dict[tuple[str, int], Answer] = {}
 
     async def hear_calm_answers(self) -> None:
@@ -72,11 +72,14 @@ class Witness(HttpServer):
         answer: Answer = defaultdict(list)
         async for event in super().events(call, salt):
             for choice in event["choices"]:
+                token = choice["delta"].get("content"), choice["logprobs"], choice["finish_reason"]
+                if not any(token):
+                    continue  # A choice may open with a blank event, if a later one is ahead of it.
                 so_far = answer[choice["index"]]
-                so_far.append(choice)
+                so_far.append(token)
                 if calm:
                     self.compared += 1
-                    self.differing += calm[choice["index"]][len(so_far) - 1 :][:1] != [choice]
+                    self.differing += calm[choice["index"]][len(so_far) - 1 :][:1] != [token]
             yield event
         self._calm.setdefault(key, answer)
 

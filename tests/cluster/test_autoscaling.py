@@ -1,0 +1,49 @@
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+
+from tests.support.server import serving, wait_for
+
+# Each answer has a decode worker's steps to itself, and most callers are turned away.
+POLICY = "classes: {interactive: {slo: {tpot: 1s}, max_requests: 3, batching: {max_batch_size: 1}}}"
+
+
+def test_a_load_step_scales_a_pool_up_and_then_down_and_breaks_no_stream(tiny, tmp_path):
+    (tmp_path / "policy.yaml").write_text(POLICY)
+    flags = ["--model", tiny.folder, "--config", tmp_path / "policy.yaml", "--device", "cpu"]
+    flags += ["--prefill", "0", "--max-decode", "2", "--scale-down-after", "2"]
+    with serving(tmp_path, *flags) as server, ThreadPoolExecutor(6) as callers:
+        step_is_over, test_is_over = threading.Event(), threading.Event()
+
+        def ask():
+            options = {"seed": 1, "max_tokens": 200, "extra_body": {"ignore_eos": True}}
+            stream = server.client.completions.create(
+                model=server.model, prompt="Hi", stream=True, **options
+            )
+            return "".join(chunk.choices[0].text for chunk in stream)
+
+        def keep_asking(until, pause_s):
+            answers = set()
+            while not until.wait(pause_s):
+                try:
+                    answers.add(ask())
+                except openai.RateLimitError:
+                    continue
+            return answers
+
+        calm = ask()
+        steady = callers.submit(keep_asking, test_is_over, 1.0)
+        step = [callers.submit(keep_asking, step_is_over, 0.2) for _ in range(5)]
+        try:
+            wait_for(lambda: len(server.status()["workers"]) == 2)
+            wait_for(lambda: all(worker["running"] for worker in server.status()["workers"]))
+            step_is_over.set()
+            wait_for(lambda: len(server.status()["workers"]) == 1)
+        finally:
+            step_is_over.set()
+            test_is_over.set()
+        answers = itertools.chain.from_iterable(caller.result() for caller in [steady, *step])
+        assert set(answers) == {calm}
+        assert server.status()["workers_lost"] == 0
