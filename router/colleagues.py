@@ -98,7 +98,8 @@ class Colleagues:
                     told = json.loads(encoded)
                     if told["router"] != self._id:
                         self._learn(News(**{name: told[name] for name in News.__slots__}))
-            except StoreError:
+            except (StoreError, ValueError, LookupError, TypeError) as error:
+                log.debug("No news came from the other routers: %r", error)
                 await asyncio.sleep(INTERVAL_S)
 
     def _news(self) -> News:

@@ -143,20 +143,22 @@ class Dispatcher:
 
     def decoder_for(self, entry: Entry, holder: WorkerRecord) -> WorkerRecord | None:
         decoders = [w for w in self._candidates(entry) if w.identity.role == DECODE]
-        return self._best_decoder(entry, [w for w in decoders if w.can_pull_from(holder)])
+        return self._best_decoder(entry, holder, [w for w in decoders if w.can_pull_from(holder)])
 
-    def heir_of(self, entry: Entry) -> WorkerRecord:
+    def heir_of(self, entry: Entry, holder: WorkerRecord) -> WorkerRecord:
         """Where a request goes on, once its KV is there."""
         workers = self._candidates(entry)
         decoders = [worker for worker in workers if worker.identity.role == DECODE]
         keeps_to_roles = self._placement == "split" and decoders
-        heir = self._best_decoder(entry, decoders if keeps_to_roles else workers)
+        heir = self._best_decoder(entry, holder, decoders if keeps_to_roles else workers)
         assert heir is not None
         return heir
 
-    def _best_decoder(self, entry: Entry, workers: list[WorkerRecord]) -> WorkerRecord | None:
+    def _best_decoder(
+        self, entry: Entry, holder: WorkerRecord, workers: list[WorkerRecord]
+    ) -> WorkerRecord | None:
         outlooks = list(map(self._forecaster(entry).outlook, workers))
-        return best_decoder(outlooks).worker if outlooks else None
+        return best_decoder(outlooks, holder).worker if outlooks else None
 
     def _weight_of(self, tenant: str) -> float:
         return self.rules.policy.tenants.get(tenant, Tenant()).weight

@@ -51,7 +51,8 @@ class Mover:
 
     def pull(self, entry: Entry, move: Move, offer: Offer, now: float) -> None:
         entry.claim_decode(None)
-        move.target, move.tokens = move.target or self._dispatcher.heir_of(entry), offer.tokens
+        move.target = move.target or self._dispatcher.heir_of(entry, move.source)
+        move.tokens = offer.tokens
         entry.claim_decode(move.target)
         run = entry.run(now, source=offer)
         run.attempt, run.only_pull = move.attempt, True

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from hotstage.policy.types import DECODE, PREFILL, Placement
 from hotstage.router.entry import Entry
 from hotstage.router.forecast import Outlook
+from hotstage.router.ledger import WorkerRecord
 
 COMFORTABLE = 0.7  # `adaptive` splits as long as that takes no more of any target than this,
 WORTH_MIXING = 0.8  # or unless one worker would cut the strain to this part.
+FAR_AWAY = 1.2  # KV leaves its host only for a decoder whose steps are this much shorter.
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +69,7 @@ def choose_path(
     if can_split and (prefillers := _of_role(PREFILL, takers)):
         prefill = min(prefillers, key=lambda outlook: (outlook.first_token_s, outlook.queued_s))
         if peers := [one for one in decoders if one.worker.can_pull_from(prefill.worker)]:
-            decode = best_decoder(peers)
+            decode = best_decoder(peers, prefill.worker)
             split = Path(prefill, decode, decode.worker.copy_s(entry.length, now))
         else:
             can_split = False
@@ -86,8 +88,13 @@ def choose_path(
     return min(paths, key=lambda path: _cost(path, entry, waited_s), default=None)
 
 
-def best_decoder(decoders: list[Outlook]) -> Outlook:
-    return min(decoders, key=lambda o: (o.fullness > 1, o.step_s > o.pace_s, o.step_s))
+def best_decoder(decoders: list[Outlook], holder: WorkerRecord) -> Outlook:
+    def cost(decoder: Outlook) -> tuple[bool, bool, float]:
+        is_far = decoder.worker.identity.host != holder.identity.host
+        step_s = decoder.step_s * (FAR_AWAY if is_far else 1)
+        return decoder.fullness > 1, decoder.step_s > decoder.pace_s, step_s
+
+    return min(decoders, key=cost)
 
 
 def _of_role(role: str, outlooks: list[Outlook]) -> list[Outlook]:

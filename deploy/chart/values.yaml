@@ -5,8 +5,8 @@ image: ""  # Required. Build it with deploy/Dockerfile.
 imagePullSecrets: []
 rayVersion: "2.61.0"  # That of the image.
 
-# The policy file, as on a laptop: --set-file policy=policy.yaml. Edits apply in place, except those
-# of model, workers, embeddings and store, for which KubeRay builds a second cluster.
+# The policy file, as on a laptop: --set-file policy=policy.yaml. Edits apply in place. For one
+# that needs a restart, KubeRay builds a second cluster.
 policy: |
   model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 

@@ -50,7 +50,9 @@ def serve(
     decode: Annotated[int, typer.Option(min=0, help="Decode workers.")] = 1,
     max_prefill: Annotated[int | None, _scaling("Autoscale prefill workers up to this.")] = None,
     max_decode: Annotated[int | None, _scaling("Autoscale decode workers up to this.")] = None,
-    scale_down_after: Annotated[int, _scaling("Seconds that a worker must be spare.")] = SCALE_DOWN_AFTER_S,
+    scale_down_after: Annotated[
+        int, _scaling("Seconds that a worker must be spare.")
+    ] = SCALE_DOWN_AFTER_S,
     placement: Annotated[
         Literal["adaptive", "split", "colocated"],
         typer.Option(help="Hand a request's KV to a decode worker: when it pays, always or never."),

@@ -61,7 +61,9 @@ def plan(
     max_prefill: Annotated[
         int | None, typer.Option(min=1, max=MAX_WORKERS, help="Autoscale from --prefill to this.")
     ] = None,
-    max_decode: Annotated[int | None, typer.Option(min=1, max=MAX_WORKERS, help="Likewise.")] = None,
+    max_decode: Annotated[
+        int | None, typer.Option(min=1, max=MAX_WORKERS, help="Likewise.")
+    ] = None,
     tensor_parallel: Annotated[
         str, typer.Option(metavar="N[,N]", help="Try only this degree; or prefill's and decode's.")
     ] = "",

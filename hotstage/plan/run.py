@@ -114,7 +114,10 @@ def _named_fleet(options: Options, setup: Setup) -> Fleet:
     degrees = options.tensor_parallel or [kind.tensor_parallel for kind in setup.profile.workers]
     if not options.tensor_parallel and len(degrees) > 1:
         raise SetupError(f"Give --tensor-parallel too. The profile has the degrees {degrees}.")
-    pools = (_pool(options.prefill, options.max_prefill, degrees[0]), _pool(options.decode, options.max_decode, degrees[-1]))
+    pools = (
+        _pool(options.prefill, options.max_prefill, degrees[0]),
+        _pool(options.decode, options.max_decode, degrees[-1]),
+    )
     if not any(pool.workers for pool in pools):
         raise SetupError("A fleet needs a worker. Raise --prefill or --decode.")
     return Fleet(options.placement or "adaptive", pools)

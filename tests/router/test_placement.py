@@ -1,9 +1,14 @@
 """`adaptive` splits when that pays, and leaves no worker idle while work waits."""
 
+from dataclasses import replace
+
 import pytest
 
 from hotstage.router.forecast import Forecaster
 from hotstage.sim import clock
+from hotstage.sim.cluster import SimCluster
+from hotstage.sim.worker import QUICK
+from tests.support.scenarios import finish, lanes, prompt
 from tests.support.timed import ask, chat_policy, flood, stop, two_workers, wait_for
 
 
@@ -78,3 +83,16 @@ def test_a_large_fleet_shares_its_load_and_finds_cached_prompts_among_a_few(monk
     assert again.tokens[0].cached_tokens == 96
     wait_for(cluster, *flood(cluster, 200, prompt_tokens=100, max_tokens=2))
     assert all(worker.steps for worker in cluster.prefill)
+
+
+def test_kv_stays_on_its_host_until_the_decoder_there_is_clearly_the_slower():
+    costs = replace(QUICK, token_s=0.0005)
+    cluster = SimCluster(decode=2, hardware=costs, policy=lanes())
+    far, near = cluster.decode
+    cluster.router.workers[far.id].identity.host = "elsewhere"
+    for first in range(12):
+        cluster.submit(prompt(10, first), max_tokens=200)
+        cluster.run_for(0.05)
+        assert bool(far.steps) <= (first >= 3)
+    finish(cluster)
+    assert max(len(step.spans) for step in near.steps) > max(len(step.spans) for step in far.steps)

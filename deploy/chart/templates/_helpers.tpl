@@ -59,8 +59,9 @@ node_groups:
 {{/* Changes with whatever needs a restart. It is in every pod, so KubeRay then builds a second
 cluster and moves over, where Serve would have restarted the replicas in place. */}}
 {{- define "hotstage.revision" -}}
-{{- $startUp := pick (fromYaml .Values.policy) "model" "workers" "embeddings" "store" -}}
-{{ list $startUp (include "hotstage.args" .) | toJson | sha256sum | trunc 16 }}
+{{- $policy := fromYaml .Values.policy -}}
+{{- $workers := omit ($policy.workers | default dict) "scheduling" "prefix_cache" -}}
+{{ list (pick $policy "model" "embeddings" "store") $workers (include "hotstage.args" .) | toJson | sha256sum | trunc 16 }}
 {{- end }}
 
 {{- define "hotstage.fromSecret" -}}
