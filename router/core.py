@@ -122,7 +122,6 @@ class RouterCore:
 
     def _submit(self, request: Request) -> None:
         entry = self.dispatcher.enter(request)
-        self.demand.note_arrival(entry)
         if outage := self.outage:
             self._turn_away(entry, unavailable(outage), "failed")
         elif refusal := self.dispatcher.admit(entry, self._now, self.entries.get(request.first_id)):
@@ -136,8 +135,8 @@ class RouterCore:
             self._turn_away(entry, error, "refused")
         else:
             self.entries[request.id] = entry
-            self.demand.open(entry)
             self._place(entry)
+        self.demand.note_arrival(entry, is_taken=request.id in self.entries)
 
     def _read(self, worker_id: str, report: Report) -> None:
         if report.HasField("identity"):

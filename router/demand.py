@@ -48,15 +48,12 @@ class Demand:
         self._queued = 0.0
         self._updated_at: float | None = None
 
-    def note_arrival(self, entry: Entry) -> None:
-        # Nobody collects the arrivals unless time is ticking.
-        if entry.has_token_targets and self._updated_at is not None:
-            self._arrived.add(*_work_of(entry), times=1)
-
-    def open(self, entry: Entry) -> None:
-        if not entry.has_token_targets:
+    def note_arrival(self, entry: Entry, *, is_taken: bool) -> None:
+        if is_taken and not entry.has_token_targets:
             self._debts[entry] = debt = _work_of(entry)
             self._owed.add(*debt, times=1 / entry.route.slo.completion_s)
+        elif self._updated_at is not None:  # Or nobody is collecting the arrivals.
+            self._arrived.add(*_work_of(entry), times=1)
 
     def close(self, entry: Entry) -> None:
         if debt := self._debts.pop(entry, None):

@@ -48,7 +48,8 @@ def test_a_small_kv_pool_or_long_prompts_each_raise_their_own_pools_demand():
 
 @pytest.mark.parametrize(("completion", "needs_more"), [("1h", False), ("10s", True)])
 def test_a_backlog_adds_workers_only_when_its_deadline_needs_them(completion, needs_more):
-    cluster = cluster_with(f"classes: {{batch: {{slo: {{completion: {completion}}}}}}}")
+    batch = f"{{slo: {{completion: {completion}}}, on_overload: queue}}"
+    cluster = cluster_with(f"classes: {{batch: {batch}}}")
     cluster.dispatch(Ticked())
     for first in range(100):
         cluster.submit(prompt(1000, first), max_tokens=10, route="batch")

@@ -3,7 +3,6 @@
 import asyncio
 import resource
 import statistics
-from collections import Counter
 
 import aiohttp
 import psutil
@@ -19,6 +18,7 @@ from hotstage.load.http import HttpServer
 from hotstage.progress import announce
 
 CALL = Call(at_s=0, prompt_tokens=8, output_tokens=96)
+LONG_CALL = Call(at_s=0, prompt_tokens=8, output_tokens=300)  # None ends before the last is open.
 POLICY = {"classes": {"interactive": {"slo": "none"}}, "workers": {"kv_tokens": 400_000}}
 GREEDY = {"prompt": "Hi", "n": 32, "max_tokens": 2000, "ignore_eos": True, "stream": True}
 BYSTANDERS = 8
@@ -43,17 +43,15 @@ async def _measure(url: str, streams: int) -> None:
 
         announce(f"Opening {streams} streams")
         run = Run(server)
-        await run.send_on_time([CALL] * streams)
-    begun = [reply for reply in run.replies if reply.token_times]
-    changes = [(r.token_times[0], 1) for r in begun] + [(r.ended_at_s, -1) for r in begun]
-    streaming = peak = 0
-    for _, change in sorted(changes):
-        streaming += change
-        peak = max(peak, streaming)
-    endings = Counter(reply.ending for reply in run.replies)
-    print(
-        f"Of {streams} opened at once, {endings['finished']} finished; {peak} streamed at a time."
-    )
+        sending = asyncio.create_task(run.send_on_time([LONG_CALL] * streams))
+        most_open = 0
+        while not sending.done():
+            if status := await server.status():
+                most_open = max(most_open, status["classes"][0]["open"])
+            await asyncio.sleep(0.5)
+        await sending
+    finished = sum(reply.ending == "finished" for reply in run.replies)
+    print(f"{finished} of {streams} streams finished. The router had up to {most_open} open.")
     if errors := [reply.error for reply in run.replies if reply.error]:
         raise SetupError(f"{len(errors)} failed. The first: {errors[0]}")
 
