@@ -14,9 +14,10 @@ from hotstage.router.entry import Entry
 from hotstage.router.ledger import Amount, Group, WorkerRecord
 from hotstage.router.rules import Rules
 
-MEMORY_S = 15.0
-# How busy a pool should be. Prompts come in bursts, and must not queue; answers average out.
-UTILISATION = {PREFILL: 0.6, DECODE: 0.8}
+MEMORY_S = 45.0
+# How busy a pool may be at its recent peak; it is then rounded up, which adds more headroom.
+# Prompts come in bursts, and must not queue; answers average out.
+UTILISATION = {PREFILL: 0.85, DECODE: 0.95}
 
 
 class Work:

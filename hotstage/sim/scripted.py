@@ -6,6 +6,7 @@ The request's seed holds the length at which it ends. Only the engine looks at i
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.core.step import Sample, Step
 from hotstage.kv_transfer.layout import KVLayout, KVMemory
 from hotstage.kv_transfer.shm import SharedKV
@@ -16,7 +17,10 @@ FIRST_WORD, WORDS = 1000, 100  # Ids of ordinary words, each of which is an even
 
 
 def scripted_prompt(call: Call, salt: str) -> list[int]:
-    return made_up_prompt(call, call.prompt_tokens, range(FIRST_WORD, FIRST_WORD + WORDS), salt)
+    """One random block is enough to keep the rest out of every cache, and is quicker to make."""
+    drawn = min(len(call.part_ids) * call.part_tokens + BLOCK_TOKENS, call.prompt_tokens)
+    start = made_up_prompt(call, drawn, range(FIRST_WORD, FIRST_WORD + WORDS), salt)
+    return start + [FIRST_WORD] * (call.prompt_tokens - drawn)
 
 
 def scripted_tokens(step: Step, eos_id: int) -> list[int]:

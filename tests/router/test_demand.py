@@ -15,9 +15,9 @@ def cluster_with(text, kv_blocks=4096):
     return SimCluster(policy=policy(text), make_engine=lambda role: HollowEngine(kv_blocks))
 
 
-def demand_after_a_steady_minute(cluster, rate, prompt_tokens, output_tokens):
+def steady_demand(cluster, rate, prompt_tokens, output_tokens):
     """Each request is cancelled at once: it is arrivals that count."""
-    for second in range(90):
+    for second in range(200):
         for number in range(rate):
             ids = prompt(prompt_tokens, second * rate + number)
             cluster.cancel(cluster.submit(ids, max_tokens=output_tokens))
@@ -31,15 +31,15 @@ def test_decode_demand_is_residency_over_what_a_worker_holds_at_the_target():
     cluster = cluster_with("classes: {interactive: {slo: {tpot: 20ms}}}")
     pace_s = 0.95 * 0.02
     resident, each_holds = 10 * 100 * pace_s, (pace_s - QUICK.step_s) / QUICK.token_s
-    demand = demand_after_a_steady_minute(cluster, rate=10, prompt_tokens=10, output_tokens=100)
-    assert demand["decode"] == pytest.approx(resident / each_holds / 0.8, rel=0.05)
+    demand = steady_demand(cluster, rate=10, prompt_tokens=10, output_tokens=100)
+    assert demand["decode"] == pytest.approx(resident / each_holds / 0.95, rel=0.05)
     assert demand["prefill"] < 0.1
 
 
 def test_a_small_kv_pool_or_long_prompts_each_raise_their_own_pools_demand():
     def demand(prompt_tokens, kv_blocks):
         cluster = cluster_with("classes: {interactive: {slo: {tpot: 20ms}}}", kv_blocks)
-        return demand_after_a_steady_minute(cluster, 2, prompt_tokens, output_tokens=100)
+        return steady_demand(cluster, 2, prompt_tokens, output_tokens=100)
 
     usual, long_prompts, small_pool = demand(100, 4096), demand(1000, 4096), demand(100, 32)
     assert long_prompts["prefill"] == pytest.approx(10 * usual["prefill"], rel=0.05)
