@@ -29,6 +29,7 @@ from hotstage.protos.worker_pb2 import (
     Report,
     Token,
 )
+from hotstage.router import excuses
 from hotstage.router.demand import Demand
 from hotstage.router.dispatcher import Dispatcher
 from hotstage.router.entry import Entry, Move
@@ -53,7 +54,7 @@ from hotstage.router.ledger import WorkerRecord
 from hotstage.router.moves import Mover
 from hotstage.router.placement import Path
 from hotstage.router.request import ApiError, Request
-from hotstage.router.setbacks import Loss, Setbacks, dropped_too_often, kills_workers, unavailable
+from hotstage.router.setbacks import Loss, Setbacks
 
 NO_WORKER = "No worker is running"
 NO_WORKER_PATIENCE_S = 30.0  # Open requests wait this long for Ray to bring one back.
@@ -114,7 +115,7 @@ class RouterCore:
     def _tick(self) -> None:
         if self._now >= self._give_up_at:
             for entry in list(self.entries.values()):
-                self._fail(entry, unavailable(NO_WORKER))
+                self._fail(entry, excuses.unavailable(NO_WORKER))
         self.demand.update(list(self.workers.values()), self.dispatcher.rules, self._now)
         for worker in self.workers.values():
             worker.note_time(self._now)
@@ -123,16 +124,9 @@ class RouterCore:
     def _submit(self, request: Request) -> None:
         entry = self.dispatcher.enter(request)
         if outage := self.outage:
-            self._turn_away(entry, unavailable(outage), "failed")
+            self._turn_away(entry, excuses.unavailable(outage), "failed")
         elif refusal := self.dispatcher.admit(entry, self._now, self.entries.get(request.first_id)):
-            error = ApiError(
-                f"The route {request.route.name} is overloaded: {refusal.reason}. "
-                f"Try again in {refusal.retry_after_s} s.",
-                status=429,
-                code="rate_limit_exceeded",
-                retry_after_s=refusal.retry_after_s,
-            )
-            self._turn_away(entry, error, "refused")
+            self._turn_away(entry, excuses.overloaded(request.route, refusal), "refused")
         else:
             self.entries[request.id] = entry
             self._place(entry)
@@ -181,13 +175,12 @@ class RouterCore:
 
     def _note_failure(self, entry: Entry, failure: Failure, worker_id: str) -> None:
         if failure.is_grammars_fault:
-            message = f"The answer could not follow the schema ({failure.reason}). Simplify it."
-            self._fail(entry, ApiError(message, code="invalid_schema"))
+            self._fail(entry, excuses.schema_too_hard(failure.reason))
             return
         reason = f"{worker_id} dropped it: {failure.reason}"
         self._actions.append(Warn(f"Request {failure.request_id}: {reason}"))
         if entry.blame.is_fatal_drop():
-            self._fail(entry, dropped_too_often(reason))
+            self._fail(entry, excuses.dropped_too_often(reason))
         else:
             self._restart(entry, "dropped")
 
@@ -207,12 +200,7 @@ class RouterCore:
 
     def _start(self, entry: Entry, path: Path) -> None:
         for target, seconds in self.dispatcher.newly_unreachable(entry, path).items():
-            message = (
-                f"Route {entry.route.name}: this hardware cannot meet the {target} target for a "
-                f"prompt of {entry.length} tokens; alone it would take {seconds:.3g} s. Such "
-                "requests are served as fast as they can be. Loosen the target in the policy file."
-            )
-            self._actions.append(Warn(message))
+            self._actions.append(Warn(excuses.unreachable(entry, target, seconds)))
         entry.claim_prompt(path.prefill.worker)
         entry.claim_decode(path.decode.worker)
         entry.holder = path.prefill.worker if path.is_split else None
@@ -314,7 +302,7 @@ class RouterCore:
                 self._actions.append(
                     Warn(f"Request {entry.request.id} kills workers, so it fails.")
                 )
-                self._fail(entry, kills_workers())
+                self._fail(entry, excuses.kills_workers())
             else:
                 self._restart(entry, "lost")
         self._mover.review(self.entries.values())

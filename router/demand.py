@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 
 from hotstage.core.blocks import BLOCK_TOKENS
+from hotstage.core.ticket import PRESSING_S
 from hotstage.policy.types import DECODE, PREFILL
 from hotstage.router.entry import Entry
 from hotstage.router.ledger import Amount, Group, WorkerRecord
@@ -52,13 +53,13 @@ class Demand:
     def note_arrival(self, entry: Entry, *, is_taken: bool) -> None:
         if is_taken and not entry.has_token_targets:
             self._debts[entry] = debt = _work_of(entry)
-            self._owed.add(*debt, times=1 / entry.route.slo.completion_s)
+            self._owed.add(*debt, times=1 / _allowed_s(entry))
         elif self._updated_at is not None:  # Or nobody is collecting the arrivals.
             self._arrived.add(*_work_of(entry), times=1)
 
     def close(self, entry: Entry) -> None:
         if debt := self._debts.pop(entry, None):
-            self._owed.add(*debt, times=-1 / entry.route.slo.completion_s)
+            self._owed.add(*debt, times=-1 / _allowed_s(entry))
         if not self._debts:
             self._owed = Work()  # Rid of rounding errors.
 
@@ -80,6 +81,11 @@ class Demand:
         needed[PREFILL] = max(needed[PREFILL], self._queued)
         # A pool with no other beside it does both jobs.
         self.workers = needed if len(by_role) > 1 else dict.fromkeys(needed, sum(needed.values()))
+
+
+def _allowed_s(entry: Entry) -> float:
+    """A caller's own deadline may be next to nothing. No new worker would come in time for it."""
+    return max(entry.route.slo.completion_s, PRESSING_S)
 
 
 def _work_of(entry: Entry) -> tuple[Group, Amount, Amount]:

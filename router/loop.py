@@ -23,6 +23,7 @@ from hotstage.router.events import (
     Ticked,
     Warn,
 )
+from hotstage.router.excuses import unavailable
 from hotstage.router.generation import Generation
 from hotstage.router.intake import Intake
 from hotstage.router.links import Links
@@ -33,7 +34,6 @@ from hotstage.router.rates import TokenRates
 from hotstage.router.recent import RecentOutcomes
 from hotstage.router.request import ApiError
 from hotstage.router.request_log import RequestLog
-from hotstage.router.setbacks import unavailable
 from hotstage.router.tracing import tracer_from_environment
 from hotstage.settings import ClusterSettings
 

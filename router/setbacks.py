@@ -1,10 +1,7 @@
-"""What has gone wrong in the cluster: a count for the operator, and the errors for callers."""
+"""What has gone wrong in the cluster, counted for the operator."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
-
-from hotstage.router.blame import MAX_DROPS
-from hotstage.router.request import ApiError
 
 LOSSES_KEPT = 16
 
@@ -26,22 +23,3 @@ class Setbacks:
     def note(self, loss: Loss) -> None:
         self.workers_lost += 1
         self.latest_losses.append(loss)
-
-
-def unavailable(cause: str) -> ApiError:
-    return ApiError(f"{cause}. Try again when /health answers 200.", status=503, code="unavailable")
-
-
-def dropped_too_often(reason: str) -> ApiError:
-    message = f"The request failed {MAX_DROPS} times. The last time, {reason}."
-    return ApiError(message, status=503, code="unavailable")
-
-
-def kills_workers() -> ApiError:
-    error = ApiError(
-        "Each worker that ran this request stopped. Do not send it again; report it as a bug.",
-        status=500,
-        code="request_kills_workers",
-    )
-    error.headers["x-should-retry"] = "false"  # OpenAI's clients obey it.
-    return error

@@ -45,8 +45,9 @@ from hotstage.worker.events import (
 
 log = logging.getLogger(__name__)
 
-# A step has hung once it has taken this long, and so many times its prediction besides.
-HUNG_AFTER_S, HUNG_AFTER_PREDICTIONS = 15.0, 10
+# A step has hung once it has taken this long, and so many times its prediction besides. One that
+# compiles a GPU kernel must not count.
+HUNG_AFTER_S, HUNG_AFTER_PREDICTIONS = 30.0, 10
 WATCH_INTERVAL_S = 0.25
 
 

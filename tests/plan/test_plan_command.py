@@ -88,3 +88,13 @@ def test_a_bad_flag_is_explained(plan, flags, message):
 def test_a_rate_and_a_duration_alone_give_littles_law():
     result = CliRunner().invoke(app, ["plan", "--rate", "20", "--duration", "6s"])
     assert "keep 120 resident" in result.output
+
+
+def test_an_autoscaled_fleet_gives_back_what_a_lull_does_not_need(plan, tmp_path):
+    lull = [{"timestamp": 10_000 * n, "input_length": 400, "output_length": 6} for n in range(90)]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lull)))
+    result, output = plan("--decode", "1", "--max-decode", "4")
+    (answer,) = result["answers"]
+    assert (answer["good_share"], answer["gpus"]) == (1, 4)
+    assert answer["mean_gpus"] == pytest.approx(2, abs=0.05)  # Four for the first third, then one.
+    assert "on average" in output
