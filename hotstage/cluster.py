@@ -44,6 +44,7 @@ FOR_REPLICAS = {
 }
 TUNING = {
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen one would keep its cores.
+    "RAY_worker_niceness": "0",  # At Ray's 15, any busy program would starve the workers.
     # Idle, these would take cycles from the model.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_enable_metrics_collection": "0",

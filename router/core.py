@@ -228,7 +228,7 @@ class RouterCore:
         entry.blame.note_token()
         entry.timeline.note_token(self._now)
         if entry.prefiller:
-            entry.note_cached_on(worker)
+            self.dispatcher.note_cached(entry, worker)
             entry.claim_prompt(None)
             entry.timeline.prefill_s += token.prefill_s
         text = "" if finish_reason == "stop" else request.text.push(token.id)
@@ -239,7 +239,7 @@ class RouterCore:
         self._actions.append(Output(request.id, token, text, finish_reason, request.index))
 
         if finish_reason:
-            entry.note_cached_on(worker)
+            self.dispatcher.note_cached(entry, worker)
             if token.finish_reason and worker is not entry.holder:
                 entry.runs_on.remove(worker)  # It has ended the request itself.
             self.dispatcher.lengths.learn(request, len(entry.output_ids))

@@ -22,7 +22,7 @@ from hotstage.router.open_requests import OpenRequests
 from hotstage.router.placement import Path, best_decoder, choose_path
 from hotstage.router.request import Request
 from hotstage.router.rules import Rules
-from hotstage.router.shortlist import Shortlist
+from hotstage.router.shortlist import Landmarks, Shortlist
 
 STEPS_IN_HAND = 3  # A worker with this many steps' worth of a class's prompts has enough.
 
@@ -44,6 +44,7 @@ class Dispatcher:
         self._placement = placement
         self._workers = workers
         self._families: dict[str, list[Entry]] = {}
+        self._landmarks = Landmarks()
         self.follow(policy)
         self.note_workers_changed()
 
@@ -51,7 +52,10 @@ class Dispatcher:
         serving = [worker for worker in self._workers.values() if not worker.load.draining]
         self.can_serve = bool(serving)
         # Draining workers are the last resort of requests that have been taken already.
-        self._shortlist = Shortlist(serving or self._workers.values())
+        self._shortlist = Shortlist(serving or self._workers.values(), self._landmarks)
+
+    def note_cached(self, entry: Entry, worker: WorkerRecord) -> None:
+        self._shortlist.note(entry.computed_prefix(), worker)
 
     def may_place_on(self, worker: WorkerRecord) -> bool:
         return worker in self._shortlist

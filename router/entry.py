@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from hotstage.core.blocks import BLOCK_TOKENS, reusable_blocks
+from hotstage.core.blocks import BLOCK_TOKENS, Digest, reusable_blocks
 from hotstage.core.prefix import Prefixes
 from hotstage.core.step_time import StepCosts, attended_pairs
 from hotstage.core.ticket import Ticket
@@ -131,11 +131,10 @@ class Entry:
         if self.request.prompt_logprobs is None:
             self.cached = {w: w.cache.tokens_of(prefix) for w in shortlist.holders(prefix)}
 
-    def note_cached_on(self, worker: WorkerRecord) -> None:
-        """It has the KV of all but the last token."""
+    def computed_prefix(self) -> list[Digest]:
+        """What the worker that gave its last token has KV for."""
         self._token_ids[len(self.request.prompt_ids) :] = self.output_ids
-        prefix = self._prefixes.up_to(reusable_blocks(self.length))
-        worker.cache.note(prefix, worker.load.kv_blocks_total)
+        return self._prefixes.up_to(reusable_blocks(self.length))
 
     def conclude(self, ending: str) -> Outcome:
         timeline = self.timeline

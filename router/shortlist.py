@@ -5,7 +5,7 @@ prompt: the best of a few spreads load almost as evenly, and takes no longer as 
 """
 
 import random
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 
 from hotstage.core.blocks import Digest
@@ -14,10 +14,35 @@ from hotstage.router.ledger import WorkerRecord
 SMALL_POOL = 8
 DRAWN = 3  # From a large pool.
 HOLDERS = 2
+MAX_LANDMARKS = 1 << 18
+
+
+class Landmarks:
+    """Who last computed the 1st, 2nd, 4th and so on block of each recent sequence."""
+
+    def __init__(self) -> None:
+        self._holders: OrderedDict[Digest, list[WorkerRecord]] = OrderedDict()
+
+    def note(self, prefix: list[Digest], worker: WorkerRecord) -> None:
+        for digest in _landmarks_of(prefix):
+            others = [other for other in self._holders.pop(digest, ()) if other is not worker]
+            self._holders[digest] = [worker, *others][:HOLDERS]
+        while len(self._holders) > MAX_LANDMARKS:
+            self._holders.popitem(last=False)
+
+    def holders(self, prefix: list[Digest]) -> list[WorkerRecord]:
+        """Of the furthest one that anybody has."""
+        known = filter(None, map(self._holders.get, reversed(_landmarks_of(prefix))))
+        return next(known, [])
+
+
+def _landmarks_of(prefix: list[Digest]) -> list[Digest]:
+    return [prefix[2**power - 1] for power in range(len(prefix).bit_length())]
 
 
 class Shortlist:
-    def __init__(self, workers: Iterable[WorkerRecord]) -> None:
+    def __init__(self, workers: Iterable[WorkerRecord], landmarks: Landmarks) -> None:
+        self._landmarks = landmarks
         self._workers = list(workers)
         self._members = set(self._workers)
         self._pools: defaultdict[str, list[WorkerRecord]] = defaultdict(list)
@@ -28,6 +53,11 @@ class Shortlist:
 
     def __contains__(self, worker: WorkerRecord) -> bool:
         return worker in self._members
+
+    def note(self, prefix: list[Digest], worker: WorkerRecord) -> None:
+        worker.cache.note(prefix, worker.load.kv_blocks_total)
+        if not self._is_small:
+            self._landmarks.note(prefix, worker)
 
     def draw(self, besides: Iterable[WorkerRecord] = ()) -> list[WorkerRecord]:
         if self._is_small:
@@ -41,12 +71,4 @@ class Shortlist:
         """Workers that may have some of it cached."""
         if self._is_small:
             return self._workers
-        best: list[WorkerRecord] = []
-        blocks = 1
-        while blocks <= len(prefix):
-            digest = prefix[blocks - 1]
-            holders = [worker for worker in best or self._workers if digest in worker.cache.digests]
-            if not holders:
-                break
-            best, blocks = holders, 2 * blocks
-        return self._random.sample(best, min(len(best), HOLDERS))
+        return [worker for worker in self._landmarks.holders(prefix) if worker in self._members]

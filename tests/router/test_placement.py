@@ -96,3 +96,13 @@ def test_kv_stays_on_its_host_until_the_decoder_there_is_clearly_the_slower():
         assert bool(far.steps) <= (first >= 3)
     finish(cluster)
     assert max(len(step.spans) for step in near.steps) > max(len(step.spans) for step in far.steps)
+
+
+def test_in_a_large_fleet_a_follow_up_finds_the_worker_that_has_its_chat():
+    cluster = SimCluster(prefill=0, decode=40, placement="colocated")
+    firsts = [cluster.submit(prompt(32) + prompt(100, 100 * chat)) for chat in range(1, 6)]
+    cluster.run_until_idle()
+    seconds = [cluster.submit([*one.request.prompt_ids, *one.token_ids, 1]) for one in firsts]
+    finish(cluster)
+    assert [one.record.workers for one in seconds] == [one.record.workers for one in firsts]
+    assert all(one.tokens[0].cached_tokens == 128 for one in seconds)
