@@ -17,8 +17,7 @@ from hotstage.router.rules import Rules
 
 MEMORY_S = 45.0
 # How busy a pool may be at its recent peak; it is then rounded up, which adds more headroom.
-# Prompts come in bursts, and must not queue; answers average out.
-UTILISATION = {PREFILL: 0.85, DECODE: 0.95}
+UTILISATION = 0.85
 
 
 class Work:
@@ -72,12 +71,12 @@ class Demand:
         self._queued += weight * (_to_clear_the_queues(workers) - self._queued)
         by_role = {worker.identity.role: worker for worker in workers}
         needed = {}
-        for role, utilisation in UTILISATION.items():
+        for role in (PREFILL, DECODE):
             typical = by_role.get(role, workers[0])
             busy = arrived.worker_s(role, typical, rules) / (now - earlier)
             self._busy[role] += weight * (busy - self._busy[role])
             with_backlog = self._busy[role] + self._owed.worker_s(role, typical, rules)
-            needed[role] = max(self._busy[role] / utilisation, with_backlog)
+            needed[role] = max(self._busy[role] / UTILISATION, with_backlog)
         needed[PREFILL] = max(needed[PREFILL], self._queued)
         # A pool with no other beside it does both jobs.
         self.workers = needed if len(by_role) > 1 else dict.fromkeys(needed, sum(needed.values()))

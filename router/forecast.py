@@ -25,6 +25,11 @@ class Outlook:
     pace_s: float  # What that step must not exceed, for it and for those already there.
     fullness: float  # Of the places and the KV that its class may use; it waits beyond 1.
 
+    @property
+    def has_room(self) -> bool:
+        """For its answer."""
+        return self.fullness <= 1 and self.step_s <= self.pace_s
+
 
 class Forecaster:
     """For one request. `open_requests` counts its class's, by tenant."""

@@ -14,6 +14,7 @@ from hotstage.router.ledger import WorkerRecord
 
 COMFORTABLE = 0.7  # `adaptive` splits as long as that takes no more of any target than this,
 WORTH_MIXING = 0.8  # or unless one worker would cut the strain to this part.
+HOBBLED = 0.7  # Of a prefill worker's speed. Below that, it hosts no stream that a decoder can.
 FAR_AWAY = 1.2  # KV leaves its host only for a decoder whose steps are this much shorter.
 
 
@@ -77,6 +78,8 @@ def choose_path(
         return split
 
     hosts = _of_role(DECODE, takers) if placement == "split" and decoders else takers
+    if split and split.decode.has_room:
+        hosts = [host for host in hosts if not _would_hobble(entry, host)]
     paths = [Path(host, host) for host in hosts]
     waited_s = now - entry.request.arrived_at
     if split and (follow_up := _on_the_last_turns_decoder(paths, split, entry, waited_s)):
@@ -99,6 +102,15 @@ def best_decoder(decoders: list[Outlook], holder: WorkerRecord) -> Outlook:
 
 def _of_role(role: str, outlooks: list[Outlook]) -> list[Outlook]:
     return [outlook for outlook in outlooks if outlook.worker.identity.role == role]
+
+
+def _would_hobble(entry: Entry, host: Outlook) -> bool:
+    """A stream keeps its worker's steps short. If their fixed cost is high, prompts then crawl."""
+    if host.worker.identity.role != PREFILL:
+        return False
+    fixed_s = host.worker.costs.step_s
+    useful, useful_without = 1 - fixed_s / host.pace_s, 1 - fixed_s / host.fill_s
+    return entry.is_paced and useful < HOBBLED * useful_without
 
 
 def _on_the_last_turns_decoder(
