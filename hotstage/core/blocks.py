@@ -43,6 +43,9 @@ class BlockPool:
     def is_held(self, block: int) -> bool:
         return block in self._references
 
+    def references(self, block: int) -> int:
+        return self._references[block]
+
     def allocate(self, count: int) -> list[int]:
         blocks = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
         self._references.update(dict.fromkeys(blocks, 1))

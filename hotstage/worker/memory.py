@@ -1,5 +1,6 @@
 """Who gets KV blocks next, and who gives them up: plain functions of a worker's lanes."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -92,8 +93,10 @@ def _next_in_line(
 
 
 def _offered_share(lanes: list[Lane], pool: BlockPool) -> float:
-    in_sequences = {block for lane in lanes for one in lane.admitted for block in one.blocks}
-    return (pool.used - len(in_sequences)) / pool.total
+    """Even if a sequence shares them. Otherwise evicting it would undo the reason to evict it."""
+    held = Counter(block for lane in lanes for one in lane.admitted for block in one.blocks)
+    only_in_sequences = sum(pool.references(block) == count for block, count in held.items())
+    return (pool.used - only_in_sequences) / pool.total
 
 
 def _is_early(prompt: Sequence, lane: Lane, conditions: Conditions) -> bool:

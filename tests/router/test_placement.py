@@ -106,3 +106,14 @@ def test_in_a_large_fleet_a_follow_up_finds_the_worker_that_has_its_chat():
     finish(cluster)
     assert [one.record.workers for one in seconds] == [one.record.workers for one in firsts]
     assert all(one.tokens[0].cached_tokens == 128 for one in seconds)
+
+
+def test_where_a_step_is_mostly_fixed_cost_no_stream_sits_on_a_prefill_worker():
+    gpu = replace(QUICK, step_s=0.026, token_s=0.0001)
+    cluster = SimCluster(placement="adaptive", hardware=gpu)
+    callers = []
+    for first in range(8):
+        callers.append(cluster.submit(prompt(100, first), max_tokens=60))
+        cluster.run_for(0.2)
+    finish(cluster)
+    assert {caller.record.workers[-1] for caller in callers} == {"decode-1"}

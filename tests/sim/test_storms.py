@@ -21,6 +21,10 @@ def test_a_storm_changes_nothing_but_timing(seed):
     Storm(seed).run()
 
 
+def test_evicting_a_sequence_that_shares_an_offers_blocks_does_not_go_round_in_circles():
+    Storm(7312).run()
+
+
 def test_a_seed_replays_to_the_microsecond():
     first, second = (Storm(3).run().callers.values() for _ in range(2))
     assert [caller.times for caller in first] == [caller.times for caller in second]
