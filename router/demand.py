@@ -17,7 +17,7 @@ from hotstage.router.rules import Rules
 
 MEMORY_S = 45.0
 # How busy a pool may be at its recent peak; it is then rounded up, which adds more headroom.
-UTILISATION = 0.85
+UTILISATION = 0.8
 
 
 class Work:

@@ -98,6 +98,7 @@ class Scheduler:
     def admit(self, now: float) -> Iterator[Sequence]:
         """Give blocks to those whose turn it is."""
         self._wants_to_preempt = False
+        admitted: set[Sequence] = set()
         while any(lane.waiting for lane in self._by_urgency):
             match next_move(self._by_urgency, self._pool, self._conditions(now)):
                 case Admit(sequence):
@@ -105,7 +106,10 @@ class Scheduler:
                     self._move(sequence, Stage.PULLING if is_pull else Stage.RUNNING)
                     self._give_blocks(sequence)
                     sequence.admitted_at = now
+                    admitted.add(sequence)
                     yield sequence
+                case Evict(victims) if admitted.intersection(victims):
+                    return  # Where blocks are shared, an eviction can undo its own reason.
                 case Evict(victims):
                     self._wants_to_preempt = any(victim.spans_in_flight for victim in victims)
                     if self._wants_to_preempt:

@@ -32,7 +32,7 @@ def test_decode_demand_is_residency_over_what_a_worker_holds_at_the_target():
     pace_s = 0.95 * 0.02
     resident, each_holds = 10 * 100 * pace_s, (pace_s - QUICK.step_s) / QUICK.token_s
     demand = steady_demand(cluster, rate=10, prompt_tokens=10, output_tokens=100)
-    assert demand["decode"] == pytest.approx(resident / each_holds / 0.85, rel=0.05)
+    assert demand["decode"] == pytest.approx(resident / each_holds / 0.8, rel=0.05)
     assert demand["prefill"] < 0.1
 
 

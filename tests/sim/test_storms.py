@@ -21,8 +21,9 @@ def test_a_storm_changes_nothing_but_timing(seed):
     Storm(seed).run()
 
 
-def test_evicting_a_sequence_that_shares_an_offers_blocks_does_not_go_round_in_circles():
-    Storm(7312).run()
+@pytest.mark.parametrize("seed", [7312, 9611])
+def test_evicting_a_sequence_whose_blocks_are_shared_does_not_go_round_in_circles(seed):
+    Storm(seed).run()
 
 
 def test_a_seed_replays_to_the_microsecond():
