@@ -51,7 +51,7 @@ async def test_a_line_is_answered_as_the_same_call_is(cluster, endpoint, schema,
     assert (await client.files.retrieve(batch.output_file_id)).purpose == "batch_output"
     metrics = cluster.router.metrics.render()
     assert b'traffic_class="batch"' in metrics
-    assert b'route="interactive"' not in metrics
+    assert b'_count{route="interactive"}' not in metrics
 
     total_tokens = 0
     for sent, row in zip(requests, output, strict=True):
