@@ -34,7 +34,9 @@ class Run:
         """An open loop: no call waits for another. They must be in order."""
         async with asyncio.TaskGroup() as group:
             for call in calls:
-                await asyncio.sleep(call.at_s - self.now_s)
+                # Even a sleep of no time waits for every open stream, so late calls go together.
+                if call.at_s > self.now_s:
+                    await asyncio.sleep(call.at_s - self.now_s)
                 group.create_task(self.ask(call))
 
     async def send_in_turn(self, calls: Iterable[Call], start_s: float = 0.0) -> None:

@@ -1,6 +1,8 @@
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 
@@ -17,14 +19,18 @@ def test_a_load_step_scales_a_pool_up_and_then_down_and_breaks_no_stream(tiny, t
     with serving(tmp_path, *flags) as server, ThreadPoolExecutor(6) as callers:
         step_is_over, test_is_over = threading.Event(), threading.Event()
 
-        def ask():
-            options = {"seed": 1, "max_tokens": 200, "extra_body": {"ignore_eos": True}}
-            stream = server.client.completions.create(
-                model=server.model, prompt="Hi", stream=True, **options
-            )
-            return "".join(chunk.choices[0].text for chunk in stream)
+        options = {"seed": 1, "max_tokens": 400, "extra_body": {"ignore_eos": True}}
+        create = partial(
+            server.client.completions.create, model=server.model, prompt="Hi", **options
+        )
 
-        def keep_asking(until, pause_s):
+        def whole():
+            return create().choices[0].text
+
+        def streamed():
+            return "".join(chunk.choices[0].text for chunk in create(stream=True))
+
+        def keep_asking(ask, until, pause_s):
             answers = set()
             while not until.wait(pause_s):
                 try:
@@ -33,9 +39,10 @@ def test_a_load_step_scales_a_pool_up_and_then_down_and_breaks_no_stream(tiny, t
                     continue
             return answers
 
-        calm = ask()
-        steady = callers.submit(keep_asking, test_is_over, 1.0)
-        step = [callers.submit(keep_asking, step_is_over, 0.2) for _ in range(5)]
+        began_at, calm = time.monotonic(), whole()
+        answer_s = time.monotonic() - began_at  # So the load is as heavy on any machine.
+        steady = callers.submit(keep_asking, streamed, test_is_over, 4 * answer_s)
+        step = [callers.submit(keep_asking, whole, step_is_over, answer_s / 2) for _ in range(5)]
         try:
             wait_for(lambda: len(server.status()["workers"]) == 2)
             wait_for(lambda: all(worker["running"] for worker in server.status()["workers"]))
