@@ -10,6 +10,7 @@ import hmac
 import logging
 import secrets
 import socket
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
@@ -44,10 +45,13 @@ class Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
-        self._has_sent = self._has_heard = False  # Since the last beat.
+        self._heartbeat: Message | None = None
+        self._sent_at = 0.0
+        self._has_heard = False  # Since the last beat.
 
     def keep_alive(self, heartbeat: Message, patience_s: float) -> None:
         """From now on never be silent, and hang up on a peer that is for this long."""
+        self._heartbeat = heartbeat
         call_later = asyncio.get_running_loop().call_later
 
         # Silence is counted in our own beats, so a stall of ours is not blamed on the peer.
@@ -55,13 +59,17 @@ class Connection:
             silent_s = 0.0 if self._has_heard else silent_s + BEAT_S
             if silent_s >= patience_s:
                 self._writer.transport.abort()
-            if not self._has_sent:
-                self.send(heartbeat)
-            self._has_sent = self._has_heard = False
+            self.show_life()
+            self._has_heard = False
             if not self._writer.is_closing():
                 call_later(BEAT_S, beat, silent_s)
 
         call_later(BEAT_S, beat, 0.0)
+
+    def show_life(self) -> None:
+        """Call it amid other work too: a burst can keep the event loop from its timers."""
+        if self._heartbeat is not None and time.monotonic() - self._sent_at > BEAT_S / 2:
+            self.send(self._heartbeat)
 
     def send(self, message: Message, payload: bytes | memoryview = b"") -> None:
         """Never waits. A peer that falls too far behind is hung up on."""
@@ -73,7 +81,7 @@ class Connection:
         if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
             transport.abort()
         if not transport.is_closing():
-            self._has_sent = True
+            self._sent_at = time.monotonic()
             for part in parts:
                 transport.write(part)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 
 from hotstage.net import Connection, Network, PeerError, deadline
@@ -20,6 +21,7 @@ class Links:
         self._dispatch = dispatch
         self._tasks: dict[tuple[str, int], asyncio.Task[None]] = {}  # By address.
         self._connections: dict[str, Connection] = {}  # By worker id.
+        self._show_life_at = 0.0
 
     def open(self, address: tuple[str, int]) -> None:
         if address not in self._tasks:
@@ -27,6 +29,10 @@ class Links:
 
     def send(self, order: Send) -> None:
         self._connections[order.worker_id].send(order.command)
+        if time.monotonic() > self._show_life_at:
+            self._show_life_at = time.monotonic() + PATIENCE_S
+            for link in self._connections.values():
+                link.show_life()
 
     async def close(self) -> None:
         tasks = list(self._tasks.values())

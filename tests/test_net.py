@@ -56,7 +56,7 @@ async def test_heartbeats_keep_a_quiet_link_and_silence_ends_it(monkeypatch):
         listener.keep_alive(Report(), patience_s=3600)
         for _ in range(30):
             assert await caller.receive(Report) == Report()
-        listener.send = lambda heartbeat: None
+        listener.show_life = lambda: None
         with pytest.raises(PeerError):  # noqa: PT012
             while True:
                 await caller.receive(Report)

@@ -162,6 +162,8 @@ class Worker:
     def _dispatch(self, event: Event) -> None:
         if self.failure:
             return
+        for link in self._links.values():
+            link.show_life()
         try:
             for action in self.core.handle(event, time.monotonic()):
                 self._perform(action)

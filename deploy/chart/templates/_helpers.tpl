@@ -22,10 +22,10 @@ app.kubernetes.io/part-of: hotstage
 {{- if not (kindIs "string" .Values.policy) }}{{ fail "policy must be the file's text. Write `policy: |`, or use --set-file." }}{{ end -}}
 {{- $keys := fromYaml .Values.policy -}}
 {{- if $keys.Error }}{{ fail (printf "policy is no YAML (%s). Run `hotstage check` on it." $keys.Error) }}{{ end -}}
-{{ .Values.policy | trimPrefix "\ufeff" | replace "\r\n" "\n" | trimSuffix "\n" }}
-{{- if not $keys.store }}
-store: env:HOTSTAGE_STORE
-{{- end }}
+{{- $text := .Values.policy | trimPrefix "\ufeff" | replace "\r\n" "\n" | trimSuffix "\n" -}}
+{{- if not $keys.store }}{{ $text = printf "%s\nstore: env:HOTSTAGE_STORE" $text }}{{ end -}}
+{{- if not (fromYaml $text).store }}{{ fail "A line cannot be added to this policy. Give it the key `store: env:HOTSTAGE_STORE` yourself." }}{{ end -}}
+{{ $text }}
 {{- end }}
 
 {{/* The arguments of hotstage.app:build. */}}

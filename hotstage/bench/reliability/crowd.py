@@ -18,7 +18,7 @@ from hotstage.load.http import HttpServer
 from hotstage.progress import announce
 
 CALL = Call(at_s=0, prompt_tokens=8, output_tokens=96)
-LONG_CALL = Call(at_s=0, prompt_tokens=8, output_tokens=500)  # None ends before the last is open.
+LONG_CALL = Call(at_s=0, prompt_tokens=8, output_tokens=200)  # None ends before the last is open.
 POLICY = {"classes": {"interactive": {"slo": "none"}}, "workers": {"kv_tokens": 400_000}}
 GREEDY = {"prompt": "Hi", "n": 32, "max_tokens": 2000, "ignore_eos": True, "stream": True}
 BYSTANDERS = 8
