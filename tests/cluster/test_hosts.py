@@ -3,17 +3,16 @@
 import contextlib
 import itertools
 import json
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import openai
 import pytest
 
 from tests.support.batches import COMPLETE, jsonl, request
-from tests.support.hosts import RAY_PORT, SWITCH, hosts, switched_network
-from tests.support.server import HOTSTAGE, wait_for
+from tests.support.hosts import SWITCH, hosts, switched_network
+from tests.support.joined import Router, serve_on
+from tests.support.server import wait_for
 from tests.support.stores import redis_server
 
 RATE = 3000
@@ -26,31 +25,6 @@ tenants:
   metered: {{api_keys: sk-metered, tokens_per_minute: {RATE}}}
 """
 LINES = 40
-
-
-class Router:
-    def __init__(self, host):
-        self.url = f"http://{host.address}:8000"
-        direct = httpx.Client(trust_env=False, timeout=120)
-        self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="sk-app", max_retries=0, http_client=direct
-        )
-        self._http = direct
-
-    def operate(self, method, path):
-        response = self._http.request(
-            method, self.url + path, headers={"authorization": "Bearer boss"}
-        )
-        return response.raise_for_status().json()
-
-    def status(self):
-        return self.operate("GET", "/status")
-
-    def ask(self, seed, tokens=300, key="sk-app"):
-        reply = self.client.with_options(api_key=key).completions.create(
-            model="tiny", prompt="Hi", seed=seed, max_tokens=tokens, extra_body={"ignore_eos": True}
-        )
-        return reply.choices[0].text
 
 
 @pytest.fixture(scope="module")
@@ -66,17 +40,11 @@ def site(tiny, tmp_path_factory):
         second.start_ray(head, "front", 1)
         third.start_ray(head, "back", 1)
 
-        flags = ["--address", f"{head.address}:{RAY_PORT}", "--routers", "2", "--host", "0.0.0.0"]
-        flags += ["--model", tiny.folder, "--config", "policy.yaml", "--device", "cpu"]
-        flags += ["--state-dir", "state", "--files-dir", "files", "--placement", "split"]
+        flags = ["--routers", "2", "--placement", "split"]
+        flags += ["--model", tiny.folder, "--config", "policy.yaml"]
         for group in ("router=front", "prefill=front", "decode=back"):
             flags += ["--node-group", group]
-        log = folder / "output.txt"
-        with log.open("w") as output:
-            command = [*head.prefix, *HOTSTAGE, "serve", *flags]
-            launcher = subprocess.Popen(command, stdout=output, stderr=output)
-        wait_for(lambda: "curl" in log.read_text() or launcher.poll() is not None)
-        assert launcher.poll() is None, log.read_text()
+        launcher = serve_on(head, folder / "output.txt", *flags)
         yield {"routers": [Router(head), Router(second)], "nodes": nodes, "redis": redis} | {
             "folder": folder
         }

@@ -34,7 +34,7 @@ def hub(model):
 @pytest.fixture
 def run(hub, tmp_path):
     environment = os.environ | {
-        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_ENDPOINT": hub.url,
         "HF_HOME": str(tmp_path / "cache"),
         "HF_HUB_OFFLINE": "0",
     }

@@ -1,4 +1,4 @@
-"""A model hub on loopback that serves one folder under any name, and notes what it was asked."""
+"""A model hub of our own that serves one model under any name, and notes what it was asked."""
 
 import contextlib
 import hashlib
@@ -10,11 +10,15 @@ COMMIT = "1" * 40
 
 
 @contextlib.contextmanager
-def local_hub(folder):
+def local_hub(main, host="127.0.0.1", other_commits=None):
+    folders = (other_commits or {}) | {COMMIT: main}
+
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path = self.path.partition("?")[0]
             server.asked.append(path)
+            commit = next((commit for commit in folders if commit in path), COMMIT)
+            folder = folders[commit]
             files = [
                 {"type": "file", "path": f.name, "size": f.stat().st_size} for f in folder.iterdir()
             ]
@@ -27,12 +31,12 @@ def local_hub(folder):
             elif "/resolve/" in path:
                 content = (folder / path.rpartition("/")[2]).read_bytes()
                 etag = hashlib.sha1(content).hexdigest()
-                self.answer(200, content, {"X-Repo-Commit": COMMIT, "ETag": f'"{etag}"'})
+                self.answer(200, content, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
             elif "/tree/" in path:
                 self.answer(200, json.dumps([file | {"oid": "0"} for file in files]).encode(), {})
             else:
                 siblings = [{"rfilename": file["path"]} for file in files]
-                info = {"id": "some/model", "sha": COMMIT, "siblings": siblings}
+                info = {"id": "some/model", "sha": commit, "siblings": siblings}
                 self.answer(200, json.dumps(info).encode(), {})
 
         do_HEAD = do_GET  # noqa: N815
@@ -48,8 +52,8 @@ def local_hub(folder):
         def log_message(self, *arguments):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked = []
+    with ThreadingHTTPServer((host, 0), Handler) as server:
+        server.asked, server.url = [], f"http://{host}:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()

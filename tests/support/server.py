@@ -26,11 +26,6 @@ def wait_for(condition):
     return result
 
 
-def is_healthy(url):
-    with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
-        return True
-
-
 class Server:
     def __init__(self, process, log):
         self.process = process
