@@ -13,14 +13,13 @@ import signal
 import site
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from hotstage.engine.cpu.cache import cache_home, has_kernels
-from hotstage.errors import SetupError
+from hotstage.errors import SetupError, last_line
 from hotstage.policy.types import DECODE, PREFILL
 from hotstage.progress import announce
 from hotstage.settings import APPLICATION, ROUTER, STOP_LIMIT_S, STORE_FOLDER, ClusterSettings
@@ -71,11 +70,11 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextlib.contextmanager
-def running_cluster(settings: ClusterSettings, state_dir: Path) -> Iterator[Callable[[], None]]:
+def running_cluster(settings: ClusterSettings) -> Iterator[Callable[[], None]]:
     """Serves on this machine for the length of the block. Yields a way to finish open requests."""
-    pools = settings.pools.values()
+    state_dir, pools = settings.state_dir, settings.pools.values()
+    assert state_dir, "Ray's home and logs go there."
     must_compile = not has_kernels() and any(pool.engine.backend == "cpu" for pool in pools)
-    settings = replace(settings, state_dir=state_dir.resolve())
     _check_store(settings.policy.store, state_dir / STORE_FOLDER)
     announce("Starting Ray")
     _keep_log_lines_whole(settings)
@@ -99,7 +98,7 @@ def joined_cluster(settings: ClusterSettings, address: str) -> Iterator[Callable
         ray.init(address=address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         cure = "Check the address and RAY_AUTH_TOKEN, and run this on one of the cluster's nodes."
-        raise SetupError(f"Cannot join Ray at {address} ({_last_line(error)}). {cure}") from None
+        raise SetupError(f"Cannot join Ray at {address} ({last_line(error)}). {cure}") from None
     _on_stop_signals(signal.default_int_handler)
     serve.start(proxy_location="Disabled", logging_config=QUIET_SERVE)
     try:
@@ -189,17 +188,13 @@ def _deploy(settings: ClusterSettings, logs: str) -> Callable[[], None]:
         )
         routers.broadcast("until_complete").results(timeout_s=LINK_TIMEOUT_S)
     except (RuntimeError, TimeoutError) as error:
-        raise SetupError(f"The cluster did not start ({_last_line(error)}). See {logs}.") from None
+        raise SetupError(f"The cluster did not start ({last_line(error)}). See {logs}.") from None
 
     def finish() -> None:
         with contextlib.suppress(TimeoutError):
             routers.broadcast("finish").results(timeout_s=STOP_LIMIT_S + 5, return_exceptions=True)
 
     return finish
-
-
-def _last_line(error: Exception) -> str:
-    return str(error).strip().rpartition("\n")[2]
 
 
 def _keep_log_lines_whole(settings: ClusterSettings) -> None:

@@ -13,7 +13,7 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import asdict, astuple, dataclass
-from typing import Any
+from typing import Any, Self
 
 from hotstage.router.core import RouterCore
 from hotstage.router.events import Event, Paused
@@ -35,15 +35,19 @@ Placed = list[list[Any]]  # A group and its amount, for each group.
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class News:
-    """Two releases overlap during an upgrade, so a field may be added but never changed."""
+    """Two releases overlap during an upgrade. A field may be added, with a default, but no more."""
 
-    router: str
-    about: Json  # For /status.
+    about: Json  # The router that tells it, as /status shows that.
     paused: tuple[float, list[str]]  # When the classes were last set. The latest holds.
     spent: dict[str, int]  # Tokens of each tenant's rate, since the last news.
     levels: dict[str, float]  # What is left of each, for a router that has just started.
     served: list[tuple[str, str, int]]  # Class, tenant and tokens, since the last news.
     placed: dict[str, tuple[Placed, Placed]]  # Prompts and decodes, by worker.
+
+    @classmethod
+    def decode(cls, encoded: bytes) -> Self:
+        told = json.loads(encoded)
+        return cls(**{name: told[name] for name in cls.__slots__ if name in told})
 
 
 class Colleagues:
@@ -95,9 +99,7 @@ class Colleagues:
         while True:
             try:
                 async for encoded in redis.hear_routers():
-                    told = json.loads(encoded)
-                    if told["router"] != self._id:
-                        self._learn(News(**{name: told[name] for name in News.__slots__}))
+                    self._learn(News.decode(encoded))
             except (StoreError, ValueError, LookupError, TypeError) as error:
                 log.debug("No news came from the other routers: %r", error)
                 await asyncio.sleep(INTERVAL_S)
@@ -106,7 +108,6 @@ class Colleagues:
         served, self._served = self._served, []
         dispatcher = self._core.dispatcher
         return News(
-            router=self._id,
             about=self.own(),
             paused=(self._paused_at, sorted(dispatcher.paused)),
             spent={tenant: tokens for tenant, tokens in self._rates.untold.items() if tokens},
@@ -120,20 +121,23 @@ class Colleagues:
         )
 
     def _learn(self, news: News) -> None:
+        router = news.about["id"]
+        if router == self._id:
+            return
         for tenant, tokens in news.spent.items():
-            self._rates.charge_elsewhere(tenant, tokens)
-        if news.router not in self._heard_at:
+            self._rates.deduct(tenant, tokens)
+        if router not in self._heard_at:
             for tenant, level in news.levels.items():
                 self._rates.lower_to(tenant, level)
-        self._heard_at[news.router] = time.monotonic()
-        self.others[news.router] = news.about
+        self._heard_at[router] = time.monotonic()
+        self.others[router] = news.about
 
         for traffic_class, tenant, tokens in news.served:
             self._core.dispatcher.charge(traffic_class, tenant, tokens)
         for worker_id, worker in self._core.workers.items():
             prompts, decodes = news.placed.get(worker_id, ([], []))
-            worker.prompts.of_other_routers[news.router] = _decode(prompts)
-            worker.decodes.of_other_routers[news.router] = _decode(decodes)
+            worker.prompts.of_other_routers[router] = _decode(prompts)
+            worker.decodes.of_other_routers[router] = _decode(decodes)
         paused_at, classes = news.paused
         if paused_at > self._paused_at:
             self._paused_at = paused_at

@@ -76,7 +76,8 @@ class TokenRates:
         refund = 0 if outcome.workers else _own_prompt_tokens(outcome.request)
         self._spend(outcome.request.tenant, outcome.output_tokens - refund)
 
-    def charge_elsewhere(self, tenant: str, tokens: int) -> None:
+    def deduct(self, tenant: str, tokens: int) -> None:
+        """Without telling the other routers."""
         if allowance := self._allowance(tenant):
             allowance.tokens -= tokens
 
@@ -88,8 +89,8 @@ class TokenRates:
             allowance.tokens = min(allowance.tokens, level)
 
     def _spend(self, tenant: str, tokens: int) -> None:
-        if allowance := self._allowance(tenant):
-            allowance.tokens -= tokens
+        if tenant in self._allowances:
+            self.deduct(tenant, tokens)
             self.untold[tenant] += tokens
 
     def _allowance(self, tenant: str) -> _Allowance | None:

@@ -21,16 +21,16 @@ class Landmarks:
     """Who last computed the 1st, 2nd, 4th and so on block of each recent sequence."""
 
     def __init__(self) -> None:
-        self._holders: OrderedDict[Digest, list[WorkerRecord]] = OrderedDict()
+        self._holders: OrderedDict[Digest, list[str]] = OrderedDict()  # Workers' ids.
 
-    def note(self, prefix: list[Digest], worker: WorkerRecord) -> None:
+    def note(self, prefix: list[Digest], worker_id: str) -> None:
         for digest in _landmarks_of(prefix):
-            others = [other for other in self._holders.pop(digest, ()) if other is not worker]
-            self._holders[digest] = [worker, *others][:HOLDERS]
+            others = [other for other in self._holders.pop(digest, ()) if other != worker_id]
+            self._holders[digest] = [worker_id, *others][:HOLDERS]
         while len(self._holders) > MAX_LANDMARKS:
             self._holders.popitem(last=False)
 
-    def holders(self, prefix: list[Digest]) -> list[WorkerRecord]:
+    def holders(self, prefix: list[Digest]) -> list[str]:
         """Of the furthest one that anybody has."""
         known = filter(None, map(self._holders.get, reversed(_landmarks_of(prefix))))
         return next(known, [])
@@ -44,7 +44,7 @@ class Shortlist:
     def __init__(self, workers: Iterable[WorkerRecord], landmarks: Landmarks) -> None:
         self._landmarks = landmarks
         self._workers = list(workers)
-        self._members = set(self._workers)
+        self._by_id = {worker.identity.id: worker for worker in self._workers}
         self._pools: defaultdict[str, list[WorkerRecord]] = defaultdict(list)
         for worker in self._workers:
             self._pools[worker.identity.role].append(worker)
@@ -52,12 +52,12 @@ class Shortlist:
         self._random = random.Random(0)
 
     def __contains__(self, worker: WorkerRecord) -> bool:
-        return worker in self._members
+        return self._by_id.get(worker.identity.id) is worker
 
     def note(self, prefix: list[Digest], worker: WorkerRecord) -> None:
         worker.cache.note(prefix, worker.load.kv_blocks_total)
         if not self._is_small:
-            self._landmarks.note(prefix, worker)
+            self._landmarks.note(prefix, worker.identity.id)
 
     def draw(self, besides: Iterable[WorkerRecord] = ()) -> list[WorkerRecord]:
         if self._is_small:
@@ -71,4 +71,4 @@ class Shortlist:
         """Workers that may have some of it cached."""
         if self._is_small:
             return self._workers
-        return [worker for worker in self._landmarks.holders(prefix) if worker in self._members]
+        return [self._by_id[one] for one in self._landmarks.holders(prefix) if one in self._by_id]

@@ -33,8 +33,9 @@ def cpu_cluster(
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "policy.json")
         file.write_text(json.dumps(policy))
-        settings = prepare(replace(options, config=file, port=0, grpc_port=0, device="cpu"))
-        with running_cluster(replace(settings, load_engine=engine), Path(folder)):
+        options = replace(options, config=file, state_dir=file.parent, port=0, grpc_port=0)
+        settings = prepare(replace(options, device="cpu"))
+        with running_cluster(replace(settings, load_engine=engine)):
             yield Cluster(f"http://127.0.0.1:{settings.port}", file)
 
 

@@ -23,15 +23,14 @@ from hotstage.settings import ClusterSettings, Pool
 
 def serve_until_interrupted(options: Options, address: str | None) -> None:
     started_at = time.monotonic()
-    state_dir = options.state_dir or default_state_dir()
-    options = replace(options, state_dir=state_dir)
+    options = replace(options, state_dir=options.state_dir or default_state_dir())
     with contextlib.suppress(KeyboardInterrupt):
         if address:
             settings = prepare_for_hosts(options)
             cluster = joined_cluster(settings, address)
         else:
             settings = prepare(options)
-            cluster = running_cluster(settings, state_dir)
+            cluster = running_cluster(settings)
         with cluster as finish_requests:
             with contextlib.suppress(KeyboardInterrupt):
                 print(_welcome(settings, time.monotonic() - started_at), flush=True)

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from hotstage.errors import SetupError
 from hotstage.operate.remote import call
+from hotstage.report.document import duration
 
 INTERVAL_S = 1.0
 TARGETS = {"ttft_s": "ttft", "tpot_s": "tpot", "max_gap_s": "max gap", "completion_s": "completion"}
@@ -78,7 +79,7 @@ def _route(route: Status) -> list[str | Text]:
     if (attainment := recent["attainment"]) is not None:
         is_met = attainment * 100 >= targets["percentile"]
         good = Text(f"{attainment:.0%}", "green" if is_met else "red")
-    latencies = (f"{_time(recent[name])} / {_time(targets.get(name))}" for name in TARGETS)
+    latencies = (f"{duration(recent[name])} / {duration(targets.get(name))}" for name in TARGETS)
     return [route["name"], route["class"], str(recent["requests"]), good, *latencies]
 
 
@@ -92,7 +93,7 @@ def _pool(pool: Status) -> list[str | Text]:
         f"{pool['busy']:.0%}",
         f"{pool['batch_size']:.1f}" if pool["batch_size"] else "-",
         f"{pool['knee']:.0f}",
-        f"{_time(pool['step_s'])} / {_time(pool['predicted_step_s'])}",
+        f"{duration(pool['step_s'])} / {duration(pool['predicted_step_s'])}",
         f"{pool['tokens_per_second']:.0f}",
     ]
 
@@ -112,9 +113,3 @@ def _worker(worker: Status) -> list[str | Text]:
 def _pair(pair: Status) -> list[str | Text]:
     speed = f"{pair['bytes_per_second'] / 1e6:.0f}"
     return [pair["from"], pair["to"], pair["transport"], str(pair["transfers"]), speed]
-
-
-def _time(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.3g} s"

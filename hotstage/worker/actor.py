@@ -23,6 +23,7 @@ from hotstage.core.scaling import Scaler
 from hotstage.engine.grammar import Grammars
 from hotstage.engine.interface import Engine
 from hotstage.engine.load import run_follower
+from hotstage.errors import last_line
 from hotstage.logs import log_as
 from hotstage.settings import ROUTER, STOP_LIMIT_S, ClusterSettings, Pool
 from hotstage.worker.loop import Worker
@@ -149,5 +150,5 @@ class WorkerActor:
         """The leader alone might never notice: NCCL waits for a dead rank."""
         for rank, follower in enumerate(self._followers, start=1):
             if follower.done():
-                cause = str(follower.exception()).strip().rpartition("\n")[2]
+                cause = last_line(follower.exception())
                 raise RuntimeError(f"Rank {rank} of this worker has ended: {cause}")

@@ -115,6 +115,7 @@ spec:
         - {name: HF_HOME, value: /mnt/models}
         - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "75"}
         - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
+        - {name: RAY_worker_niceness, value: "0"}
         - {name: RAY_LOG_TO_STDERR, value: "1"}
         - {name: RAY_BACKEND_LOG_LEVEL, value: warning}
         {{- range $variable, $value := merge (dict) (.group.env | default dict) $values.env }}
