@@ -1,5 +1,6 @@
 """Replays a demand on one simulated fleet."""
 
+import gc
 import math
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from hotstage.sim.worker import SimWorker
 
 BACKLOG_OPEN_PER_WORKER = 256
 BACKLOG_TENANT = "backlog"
+OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's 700, collecting takes a fifth of the time.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -32,6 +34,7 @@ class Outcome:
 def replay(fleet: Fleet, demand: Demand, setup: Setup, *, gives_up: bool) -> Outcome:
     """If it `gives_up`, it ends as soon as the targets are out of reach."""
     assert fleet.layout != "siloed", "Each silo is a fleet of its own."
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     return Replay(fleet.layout, fleet.pools, demand, setup).run(gives_up=gives_up)
 
 

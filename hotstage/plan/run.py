@@ -7,11 +7,12 @@ from hotstage.load.calls import Call
 from hotstage.load.traces import at_rate, busiest, read_trace, with_lengths_scaled
 from hotstage.plan.arithmetic import roomy_targets
 from hotstage.plan.fleet import POOL_NAMES, Demand, Fleet, Layout, Pool, Setup
+from hotstage.plan.layouts import Searched, search_layouts
 from hotstage.plan.options import Options
 from hotstage.plan.profile import Profile
-from hotstage.plan.replay import Outcome, replay
-from hotstage.plan.result import Answer, Attempt, Result
-from hotstage.plan.search import Found, silos, smallest_fleet
+from hotstage.plan.replay import replay
+from hotstage.plan.result import Answer, Result
+from hotstage.plan.search import Found, silos
 from hotstage.plan.sections import sections_of
 from hotstage.plan.sources import find_profile
 from hotstage.policy.load import load_policy
@@ -38,15 +39,15 @@ def run_plan(options: Options) -> None:
     prepare_folder(options.out)
     write_json(options.out / "profile.json", profile)
 
-    attempts: list[Attempt] = []
+    searches: list[Searched] = []
     if options.names_a_fleet:
         fleet = _named_fleet(options, setup)
         with progress_bar() as progress:
             progress.add_task(f"Simulating {len(demand.calls):,} requests", total=None)
             found = {fleet.layout: Found(fleet, replay(fleet, demand, setup, gives_up=False))}
-        lacking: list[Layout] = []
     else:
-        found, lacking = _search(options, demand, setup, attempts)
+        searches = search_layouts(_layouts(options, demand, setup), demand, setup)
+        found = {search.layout: search.smallest for search in searches if search.smallest}
     if not found:
         notes.append(_cure(demand, setup))
 
@@ -60,8 +61,8 @@ def run_plan(options: Options) -> None:
         seconds=demand.seconds,
         targets={route: setup.targets[route].stated() for route in _routes(demand)},
         answers=sorted(answers, key=lambda answer: (answer.gpus, -answer.good_share)),
-        without_answer=lacking,
-        attempts=attempts,
+        without_answer=[search.layout for search in searches if not search.smallest],
+        attempts=[attempt for search in searches for attempt in search.attempts],
     )
     write_json(options.out / "plan.json", result)
     rows = [{k: v for k, v in asdict(answer).items() if k != "pools"} for answer in result.answers]
@@ -127,33 +128,9 @@ def _pool(least: int | None, most: int | None, degree: int) -> Pool:
     return Pool(most, degree, min_workers=least) if most else Pool(least or 0, degree)
 
 
-def _search(
-    options: Options, demand: Demand, setup: Setup, attempts: list[Attempt]
-) -> tuple[dict[Layout, Found], list[Layout]]:
+def _layouts(options: Options, demand: Demand, setup: Setup) -> list[Layout]:
     layouts: list[Layout] = [options.placement] if options.placement else list(POOL_NAMES)
-    layouts = [layout for layout in layouts if layout != "siloed" or silos(demand, setup)]
-    found = {}
-    with progress_bar() as progress:
-        task = progress.add_task("Simulating", total=len(layouts))
-
-        def watch(fleet: Fleet, part: Demand, outcome: Outcome) -> None:
-            attempt = Attempt(
-                layout=layout,
-                fleet=str(fleet),
-                gpus=fleet.gpus,
-                requests=len(part.calls),
-                backlog=len(part.backlog),
-                shortfall=outcome.shortfall,
-            )
-            attempts.append(attempt)
-            progress.update(task, description=f"{layout}: tried {fleet}")
-
-        for layout in layouts:
-            if smallest := smallest_fleet(layout, demand, setup, watch):
-                found[layout] = smallest
-            progress.console.print(f"{layout}: {smallest.fleet if smallest else 'none found'}")
-            progress.advance(task)
-    return found, [layout for layout in layouts if layout not in found]
+    return [layout for layout in layouts if layout != "siloed" or silos(demand, setup)]
 
 
 def _cure(demand: Demand, setup: Setup) -> str:
