@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 from typing import NamedTuple
 
@@ -20,20 +21,20 @@ class Searched(NamedTuple):
 
 def search_layouts(layouts: list[Layout], demand: Demand, setup: Setup) -> list[Searched]:
     """In the order given."""
-    searches = {}
-    leave_ctrl_c_to_us = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
-    processes = multiprocessing.get_context("spawn").Pool(len(layouts), leave_ctrl_c_to_us)
+    die_quietly_on_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    spawning = multiprocessing.get_context("spawn")
+    processes = ProcessPoolExecutor(len(layouts), spawning, die_quietly_on_ctrl_c)
     with processes, progress_bar() as progress:
         task = progress.add_task(f"Simulating {', '.join(layouts)}", total=len(layouts))
-        for done in processes.imap_unordered(partial(_search, demand, setup), layouts):
-            searches[done.layout] = done
-            fleet = done.smallest.fleet if done.smallest else "none found"
-            progress.console.print(f"{done.layout}: {fleet}")
+        searches = [processes.submit(_search, layout, demand, setup) for layout in layouts]
+        for search in as_completed(searches):
+            layout, smallest, _ = search.result()
+            progress.console.print(f"{layout}: {smallest.fleet if smallest else 'none found'}")
             progress.advance(task)
-    return [searches[layout] for layout in layouts]
+    return [search.result() for search in searches]
 
 
-def _search(demand: Demand, setup: Setup, layout: Layout) -> Searched:
+def _search(layout: Layout, demand: Demand, setup: Setup) -> Searched:
     attempts = []
 
     def watch(fleet: Fleet, part: Demand, outcome: Outcome) -> None:
