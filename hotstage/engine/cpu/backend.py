@@ -70,8 +70,7 @@ class CpuBackend:
             has_bf16_operands=self._operand_dtype == np.uint16,
         )
         self.program = assemble(ops, places, layer_numbers=settings.kv_blocks * block_numbers)
-        projections = self.program["columns"][self.program["kind"] == Kind.PROJECT]
-        self._layer_columns, self._head_columns = int(projections[:-1].max()), int(projections[-1])
+        self._layer_stride, self._head_stride = self.program["stride"][[0, -1]].tolist()
 
         self._scratch = [self._new_scratch(settings.max_context) for _ in range(settings.threads)]
         self._helpers = [
@@ -81,7 +80,7 @@ class CpuBackend:
 
     def begin(self, batch: Batch) -> None:
         sizes, rows = self._sizes, len(batch.positions)
-        products = max(rows * self._layer_columns, len(batch.sampled_rows) * self._head_columns)
+        products = max(rows * self._layer_stride, len(batch.sampled_rows) * self._head_stride)
         self._work = Workspace(
             sizes=sizes,
             matrices=self._matrices,
@@ -123,8 +122,8 @@ class CpuBackend:
         interpreter.run(*shared, self._scratch[0])
 
     def logits(self) -> NDArray[np.float32]:
-        size = len(self._work.sampled_rows) * self._head_columns
-        rows = self._work.product[:size].reshape(-1, self._head_columns)
+        size = len(self._work.sampled_rows) * self._head_stride
+        rows = self._work.product[:size].reshape(-1, self._head_stride)
         return rows[:, : self._shape.vocabulary]
 
     def _new_scratch(self, max_context: int) -> Scratch:

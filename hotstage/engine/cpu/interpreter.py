@@ -1,8 +1,11 @@
 """The one compiled call that runs a step, on every thread at once.
 
-Each instruction is cut into tasks, which threads claim from a counter. A thread moves on when
+Each phase is cut into tasks, which threads claim from a counter. A thread moves on when
 all the tasks are done, not when all the threads arrive: so one that the system has descheduled
 holds nobody up unless it is in the middle of a task, and one that starts late catches up.
+
+With few rows, a phase is one instruction, and the threads share out its weights. With many, it is
+all that lies between two attentions, and a task takes a band of rows through it on one core.
 """
 
 import numpy as np
@@ -11,30 +14,30 @@ from numpy.typing import NDArray
 from hotstage.engine.cpu import rowwise
 from hotstage.engine.cpu.atomics import increment, observe, yield_core
 from hotstage.engine.cpu.attention import attend
-from hotstage.engine.cpu.matmul import project
-from hotstage.engine.cpu.target import PANEL, entry_point, inline
+from hotstage.engine.cpu.matmul import ROW_BLOCK, project
+from hotstage.engine.cpu.target import PANEL, TILE_ROWS, entry_point, inline, kernel
 from hotstage.engine.cpu.workspace import Instruction, Kind, Scratch, Workspace
 
 TASKS_PER_THREAD = 6
+MIN_BAND_ROWS = 8 * TILE_ROWS  # Each band reads all the weights.
 SPINS_BEFORE_YIELDING = 2000
 COUNTERS_PER_INSTRUCTION = 16  # Claimed tasks and finished ones, a cache line each.
+
+Program = NDArray[np.void]
 
 
 @entry_point
 def run(
-    program: NDArray[np.void],
-    work: Workspace,
-    threads: int,
-    counters: NDArray[np.int64],
-    scratch: Scratch,
+    program: Program, work: Workspace, threads: int, counters: NDArray[np.int64], scratch: Scratch
 ) -> None:
     """`counters` is shared by the threads and starts as zeros."""
-    for index in range(len(program)):
+    index = 0
+    while index < len(program):
         op = program[index]
         rows = len(work.sampled_rows) if op.sampled_only else len(work.positions)
-        units = _count_units(work, op, rows)
-        # Attention's units grow with the context, so they are claimed one at a time.
-        tasks = units if op.kind == Kind.ATTEND else min(units, threads * TASKS_PER_THREAD)
+        banded = _count_banded(program, index) if rows >= threads * MIN_BAND_ROWS else 0
+        units = rows if banded else _count_units(work, op, rows)
+        tasks = _count_bands(rows, threads) if banded else _count_tasks(op, units, threads)
         claimed = index * COUNTERS_PER_INSTRUCTION
         finished = claimed + COUNTERS_PER_INSTRUCTION // 2
 
@@ -43,7 +46,11 @@ def run(
             if task >= tasks:
                 break
             first, end = units * task // tasks, units * (task + 1) // tasks
-            _run_units(work, op, rows, first, end, scratch)
+            if banded:
+                for within in range(index, index + banded):
+                    _run_band(work, program[within], first, end)
+            else:
+                _run_units(work, op, rows, first, end, scratch)
             increment(counters, finished)
 
         spins = 0
@@ -51,6 +58,28 @@ def run(
             spins += 1
             if spins > SPINS_BEFORE_YIELDING:
                 yield_core()
+        index += max(banded, 1)
+
+
+@inline
+def _count_banded(program: Program, start: int) -> int:
+    """How many instructions from here on treat each row by itself."""
+    for index in range(start, len(program)):
+        if program[index].kind == Kind.ATTEND or program[index].sampled_only:
+            return index - start
+    return len(program) - start
+
+
+@inline
+def _count_bands(rows: int, threads: int) -> int:
+    """The same number for each thread."""
+    return threads * -(-rows // (threads * ROW_BLOCK))
+
+
+@inline
+def _count_tasks(op: Instruction, units: int, threads: int) -> int:
+    # Attention's units grow with the context, so they are claimed one at a time.
+    return units if op.kind == Kind.ATTEND else min(units, threads * TASKS_PER_THREAD)
 
 
 @inline
@@ -58,7 +87,7 @@ def _count_units(work: Workspace, op: Instruction, rows: int) -> int:
     """How many independent pieces of work an instruction has."""
     if rows == 0:
         return 0
-    if op.kind in (Kind.PROJECT, Kind.PROJECT_BACK):
+    if _is_product(op):
         return int(op.columns // PANEL)
     if op.kind == Kind.ATTEND:
         return work.sizes.kv_heads * (len(work.query_tiles) - 1)
@@ -71,19 +100,33 @@ def _count_units(work: Workspace, op: Instruction, rows: int) -> int:
 def _run_units(
     work: Workspace, op: Instruction, rows: int, first: int, end: int, scratch: Scratch
 ) -> None:
-    if op.kind in (Kind.PROJECT, Kind.PROJECT_BACK):
-        project(work, op, rows, first, end)
-        return
-    for unit in range(first, end):
-        if op.kind == Kind.ATTEND:
+    if _is_product(op):
+        project(work, op, 0, rows, first, end)
+    elif op.kind == Kind.ATTEND:
+        for unit in range(first, end):
             attend(work, op.at, unit, scratch)
-        elif op.kind == Kind.NORM:
-            rowwise.norm(work, op, unit)
+    elif op.kind == Kind.KEEP_SAMPLED:
+        rowwise.keep_sampled(work)
+    else:
+        _run_band(work, op, first, end)
+
+
+@kernel
+def _run_band(work: Workspace, op: Instruction, first_row: int, end_row: int) -> None:
+    if _is_product(op):
+        project(work, op, first_row, end_row, 0, op.columns // PANEL)
+        return
+    for row in range(first_row, end_row):
+        if op.kind == Kind.NORM:
+            rowwise.norm(work, op, row)
         elif op.kind == Kind.STORE_KV:
-            rowwise.store_kv(work, op, unit)
+            rowwise.store_kv(work, op, row)
         elif op.kind == Kind.GATE:
-            rowwise.gate(work, op, unit)
-        elif op.kind == Kind.EMBED:
-            rowwise.embed(work, op, unit)
+            rowwise.gate(work, op, row)
         else:
-            rowwise.keep_sampled(work)
+            rowwise.embed(work, op, row)
+
+
+@inline
+def _is_product(op: Instruction) -> bool:
+    return op.kind in (Kind.PROJECT, Kind.PROJECT_BACK)

@@ -29,7 +29,7 @@ def _multiply(
         ahead += pace
 
     for offset in range(len(sums)):
-        at, result = (row + offset) * op.columns + column, sums[offset]
+        at, result = (row + offset) * op.stride + column, sums[offset]
         if op.scales_at != NONE:
             result = result * load_panel(work.vectors, op.scales_at + column)
         if op.vector_at != NONE:
@@ -44,10 +44,12 @@ _multiply_tile = for_any_height(_multiply)
 
 
 @kernel
-def project(work: Workspace, op: Instruction, rows: int, first_panel: int, end_panel: int) -> None:
+def project(
+    work: Workspace, op: Instruction, start_row: int, end_row: int, first_panel: int, end_panel: int
+) -> None:
     panel_size = op.inner * PANEL
-    for first_row in range(0, rows, ROW_BLOCK):
-        height = min(ROW_BLOCK, rows - first_row)
+    for first_row in range(start_row, end_row, ROW_BLOCK):
+        height = min(ROW_BLOCK, end_row - first_row)
         tiles = -(-height // TILE_ROWS)
         # The tiles share out the fetching of the next panel, so that memory is never idle.
         pace = -(-2 * PANEL // tiles)

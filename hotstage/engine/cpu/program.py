@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotstage.engine import model
-from hotstage.engine.cpu.target import PANEL
+from hotstage.engine.cpu.target import LANES, PANEL
 from hotstage.engine.cpu.workspace import INSTRUCTION, NONE, Kind, padded
 from hotstage.engine.model import Op, Weight
 
@@ -49,6 +49,9 @@ class Layout:
 
 def assemble(ops: list[Op], layout: Layout, layer_numbers: int) -> NDArray[np.void]:
     """An instruction for each operation. `layer_numbers` is the size of a layer of the pool."""
+    in_layers = [model.matrices_of(op) for op in ops[:-1] if isinstance(op, model.Project)]
+    # Rows of one band must keep clear of another's, whichever product each has got to.
+    widest = max(_padded_shape(group)[1] for group in in_layers)
     instructions = []
     sampled_only = False
     at = inner = columns = 0
@@ -63,7 +66,8 @@ def assemble(ops: list[Op], layout: Layout, layer_numbers: int) -> NDArray[np.vo
         scales_at = layout.scales.get(matrices, NONE)
         vector_at = layout.vectors.get(model.vectors_of(op), NONE)
         kind = KINDS[type(op)]
-        instructions.append((kind, sampled_only, at, inner, columns, scales_at, vector_at))
+        stride = columns if sampled_only or kind is Kind.PROJECT_BACK else widest + LANES
+        instructions.append((kind, sampled_only, at, inner, columns, stride, scales_at, vector_at))
     return np.array(instructions, INSTRUCTION)
 
 

@@ -55,7 +55,7 @@ def norm(work: Workspace, op: Instruction, row: int) -> None:
 @kernel
 def gate(work: Workspace, op: Instruction, row: int) -> None:
     width = work.sizes.intermediate
-    source, target = row * op.columns, row * work.sizes.operand_stride
+    source, target = row * op.stride, row * work.sizes.operand_stride
     for k in range(0, width, LANES):
         gates, ups = load(work.product, source + k), load(work.product, source + width + k)
         values = gates / (splat(1.0) + exp(splat(0.0) - gates)) * ups
@@ -90,7 +90,7 @@ def store_kv(work: Workspace, op: Instruction, row: int) -> None:
     position = work.positions[row]
     entry, slot = divmod(position, BLOCK_TOKENS)
     block = work.tables[work.table_starts[row] + entry]
-    queries_at = row * op.columns
+    queries_at = row * op.stride
     keys_at = queries_at + kv_heads * group * head_dim
     values_at = keys_at + kv_heads * head_dim
     for head_at in range(queries_at, values_at, head_dim):

@@ -36,7 +36,8 @@ INSTRUCTION = np.dtype(
         ("sampled_only", np.int64),  # Whether it comes after KEEP_SAMPLED.
         ("at", np.int64),  # Where its matrix starts, or its layer of the pool.
         ("inner", np.int64),  # Of a matrix: its rows, padded to even.
-        ("columns", np.int64),  # Of a matrix, or of the product that it reads: padded to panels.
+        ("columns", np.int64),  # Of a matrix: padded to panels.
+        ("stride", np.int64),  # From row to row of the product that it writes or reads.
         ("scales_at", np.int64),  # Of an int8 matrix's columns, among the vectors; or NONE.
         ("vector_at", np.int64),  # Its biases or its norms' scales; or NONE.
     ]
