@@ -39,7 +39,7 @@ def test_exp_is_accurate_and_masks_to_exactly_zero():
 
 
 def test_bfloat16_rounds_as_torch_does_even_on_ties():
-    bits = np.random.default_rng(0).integers(0, 0x7F00_0000, LANES * 1000, dtype=np.uint32)
+    bits = np.random.default_rng(0).integers(0x0080_0000, 0x7F00_0000, LANES * 1000, np.uint32)
     bits[::2] = bits[::2] & 0xFFFF_0000 | 0x8000
     values, rounded = bits.view(np.float32), np.empty(len(bits), np.uint16)
     copy(values, rounded)

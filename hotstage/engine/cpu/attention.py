@@ -13,7 +13,7 @@ import numpy as np
 
 from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.engine.cpu.simd import (
-    exp,
+    exp_to_store,
     lane_max,
     lane_sum,
     load,
@@ -139,7 +139,7 @@ def _exponentiate(
     highest = splat(lane_max(highest))
     total = splat(0.0)
     for index in range(start, end, LANES):
-        weights = exp(load(scores, index) - highest)
+        weights = exp_to_store(load(scores, index) - highest, scratch.weights)
         store(scratch.weights, index, weights)
         total = total + weights
     return np.float32(lane_sum(total))

@@ -12,12 +12,21 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
+from hotstage.engine.cpu import target
+
 # Numba's types and LLVM's values have no annotations; these names say which is meant.
 NumbaType = Any
 Value = Any
 Builder = Any
 
 F32, I8, I16, I32 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)
+
+
+class BFloat(ir.Type):  # type: ignore[misc]
+    """LLVM's bf16 type, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -112,6 +121,11 @@ def high_bf16(builder: Builder, words: Value) -> Value:
 
 def round_to_bf16(builder: Builder, value: Value) -> Value:
     """To the nearest, ties to even."""
+    if value.type == ir.VectorType(F32, 16) and target.INSTRUCTION_SET == "avx512bf16":
+        # The instruction differs only in making subnormal numbers zero, as the dots do anyway.
+        halves = ir.VectorType(BFloat(), 16)
+        rounded = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", halves, value)
+        return builder.bitcast(rounded, like(value, I16))
     bits = builder.bitcast(value, like(value, I32))
     is_odd = builder.and_(builder.lshr(bits, bits.type(16)), bits.type(1))
     rounded = builder.add(builder.add(bits, bits.type(0x7FFF)), is_odd)

@@ -18,8 +18,8 @@ from hotstage.engine.cpu.matmul import ROW_BLOCK, project
 from hotstage.engine.cpu.target import PANEL, TILE_ROWS, entry_point, inline, kernel
 from hotstage.engine.cpu.workspace import Instruction, Kind, Scratch, Workspace
 
-TASKS_PER_THREAD = 6
-MIN_BAND_ROWS = 8 * TILE_ROWS  # Each band reads all the weights.
+TASKS_PER_THREAD = 2
+TALL_BAND_TILES = 8  # Such a band hardly waits for its weights, however many threads read them.
 SPINS_BEFORE_YIELDING = 2000
 COUNTERS_PER_INSTRUCTION = 16  # Claimed tasks and finished ones, a cache line each.
 
@@ -35,7 +35,7 @@ def run(
     while index < len(program):
         op = program[index]
         rows = len(work.sampled_rows) if op.sampled_only else len(work.positions)
-        banded = _count_banded(program, index) if rows >= threads * MIN_BAND_ROWS else 0
+        banded = _count_banded(program, index) if _has_rows_for_bands(rows, threads) else 0
         units = rows if banded else _count_units(work, op, rows)
         tasks = _count_bands(rows, threads) if banded else _count_tasks(op, units, threads)
         claimed = index * COUNTERS_PER_INSTRUCTION
@@ -59,6 +59,12 @@ def run(
             if spins > SPINS_BEFORE_YIELDING:
                 yield_core()
         index += max(banded, 1)
+
+
+@inline
+def _has_rows_for_bands(rows: int, threads: int) -> bool:
+    """Each band reads all the weights, so the more threads share the memory, the taller it is."""
+    return rows >= threads * min(threads, TALL_BAND_TILES) * TILE_ROWS
 
 
 @inline

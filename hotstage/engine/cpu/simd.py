@@ -154,14 +154,31 @@ _LN2_LOW = float(np.log(2)) - _LN2_HIGH
 _LOG2_E = float(1 / np.log(2))
 
 
+# Of e^rest's series, from the highest power down.
+_FOR_FLOAT32 = (1 / 5040, 1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0)
+_FOR_BF16 = _FOR_FLOAT32[-5:]
+
+
 @inline
 def exp(x: Vector) -> Vector:
-    """e^x to float32's precision, as 2^n * e^rest. Exactly 0 from -88 down."""
-    x = minimum(maximum(x, splat(-88.0)), splat(88.0))
+    """e^x to float32's precision. Exactly 0 from -88 down."""
+    return _exp(minimum(x, splat(88.0)), _FOR_FLOAT32)
+
+
+@inline
+def exp_to_store(x: Vector, target: Any) -> Vector:
+    """For x up to 0, and only as precise as that array's numbers."""
+    return _exp(x, _FOR_BF16) if item_bytes(target) == 2 else _exp(x, _FOR_FLOAT32)
+
+
+@inline
+def _exp(x: Vector, coefficients: tuple[float, ...]) -> Vector:
+    """As 2^n * e^rest."""
+    x = maximum(x, splat(-88.0))
     biased = fma(x, splat(_LOG2_E), splat(_ROUNDER))
     n = biased - splat(_ROUNDER)
     rest = fma(n, splat(-_LN2_LOW), fma(n, splat(-_LN2_HIGH), x))
-    series = splat(1 / 5040)
-    for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+    series = splat(coefficients[0])
+    for coefficient in coefficients[1:]:
         series = fma(series, rest, splat(coefficient))
     return series * _into_exponent(biased)

@@ -153,14 +153,7 @@ def _dot(builder: Builder, *operands: Value) -> Value:
     return codegen.shuffle(builder, low, high, lanes)
 
 
-class _BFloat(ir.Type):  # type: ignore[misc]
-    """LLVM's bf16 type, which llvmlite lacks."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BF16_REGISTER = ir.VectorType(_BFloat(), 32)
+_BF16_REGISTER = ir.VectorType(codegen.BFloat(), 32)
 
 
 def dot_instruction(builder: Builder, sums: Value, left: Value, right: Value) -> Value:
