@@ -4,6 +4,8 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+
 from hotstage.bench.table import print_table
 from hotstage.bench.trial import RealCluster, Setting, real_cluster, run_simulated
 from hotstage.core.step_time import StepCosts
@@ -12,7 +14,7 @@ from hotstage.load.mixes import CHAT, HEAVY_TAILED, MIXES, Mix
 from hotstage.policy.types import Slo
 from hotstage.progress import announce
 
-Experiment = Literal["tuning", "overload", "tenants"]
+Experiment = Literal["tuning", "overload", "tenants", "prediction"]
 
 GRID = [
     Setting(max_batch_size=size, max_batch_tokens=tokens, knows_targets=knows_targets)
@@ -24,6 +26,7 @@ TUNING_LOAD = 0.9
 OVERLOADS = (0.75, 1.0, 1.5, 3.0)
 # Before stretching. Calls during the warm-up are not counted.
 WARM_UP_S, REAL_S, SIMULATED_S = 3.0, 14.0, 30.0
+BELOW_THE_KNEE, SATURATING = 0.5, 1.5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,14 +51,21 @@ def report(experiment: Experiment, slow: float) -> None:
     slo = Slo(
         ttft_s=0.4 * slow, ttft_per_1k_tokens_s=slow, tpot_s=0.033 * slow, max_gap_s=0.25 * slow
     )
-    experiments = {"tuning": _tuning, "overload": _overload, "tenants": _tenants}
+    experiments = {
+        "tuning": _tuning,
+        "overload": _overload,
+        "tenants": _tenants,
+        "prediction": _prediction,
+    }
     with real_cluster() as cluster:
-        announce("Letting the workers learn their step times")
-        rate = HEAVY_TAILED.capacity(cluster.step_costs(), cluster.workers)
-        cluster.run(Setting(), slo, HEAVY_TAILED.calls(rate, 2 * WARM_UP_S * slow, seed=0))
-        experiments[experiment](
-            Bench(cluster=cluster, costs=cluster.step_costs(), slo=slo, slow=slow)
-        )
+        experiments[experiment](_warmed_up(cluster, slo, slow))
+
+
+def _warmed_up(cluster: RealCluster, slo: Slo, slow: float) -> Bench:
+    announce("Letting the workers learn their step times")
+    rate = HEAVY_TAILED.capacity(cluster.step_costs(), cluster.workers)
+    cluster.run(Setting(), slo, HEAVY_TAILED.calls(rate, 2 * WARM_UP_S * slow, seed=0))
+    return Bench(cluster=cluster, costs=cluster.step_costs(), slo=slo, slow=slow)
 
 
 def _tuning(bench: Bench) -> None:
@@ -108,3 +118,32 @@ def _tenants(bench: Bench) -> None:
         rows.append([label, *(f"{len(bench.good(r))} of {len(bench.counted(r))}" for r in shares)])
     title = "Good requests, with light traffic at 0.15x capacity and a flood at 3x"
     print_table(title, ["the light traffic is", "light", "flood"], rows)
+
+
+def _prediction(bench: Bench) -> None:
+    rows = []
+    for name, load in itertools.product(("chat", "documents"), (SATURATING, BELOW_THE_KNEE)):
+        # Afresh, so that the step times are recent, and not learned from this mix.
+        bench = _warmed_up(bench.cluster, bench.slo, bench.slow)
+        announce(f"Running {name} at {load:g}x capacity")
+        calls = bench.calls(MIXES[name], load, REAL_S, seed=6)
+        figures = _capacity if load == SATURATING else _latencies
+        real = figures(bench, bench.cluster.run(Setting(), bench.slo, calls))
+        simulated = figures(bench, run_simulated(Setting(), bench.slo, calls, bench.costs))
+        for figure, value in real.items():
+            error = f"{simulated[figure] / value - 1:+.0%}"
+            rows.append([name, figure, f"{value:.3g}", f"{simulated[figure]:.3g}", error])
+    title = "The simulator against the real cluster"
+    print_table(title, ["mix", "figure", "real", "simulated", "error"], rows)
+
+
+def _capacity(bench: Bench, replies: list[Reply]) -> dict[str, float]:
+    return {"good requests/s": len(bench.good(replies)) / (REAL_S * bench.slow)}
+
+
+def _latencies(bench: Bench, replies: list[Reply]) -> dict[str, float]:
+    served = [reply for reply in bench.counted(replies) if reply.is_served]
+    return {
+        f"{name}, p95": float(np.percentile([getattr(reply, name) for reply in served], 95))
+        for name in ("ttft_s", "tpot_s", "completion_s")
+    }

@@ -68,8 +68,10 @@ def bench_serving() -> None:
 @bench.command("goodput")
 def bench_goodput(
     experiment: Annotated[
-        Literal["tuning", "overload", "tenants"],
-        typer.Argument(help="auto against fixed limits; rising load; or one tenant's flood."),
+        Literal["tuning", "overload", "tenants", "prediction"],
+        typer.Argument(
+            help="auto against fixed limits; rising load; a tenant's flood; the simulator's error."
+        ),
     ],
     slow: Annotated[
         float, typer.Option(min=0.1, help="Stretch every target and duration, for a slower CPU.")
