@@ -1,10 +1,15 @@
-"""Reads a streamed completion over HTTP, for `hotstage chat` and the load generator."""
+"""What every command that calls a server needs: its URL, a key, and its streams and errors."""
 
-from collections.abc import AsyncIterator
+import os
+from collections.abc import AsyncIterator, Collection
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 import orjson
+
+from hotstage.errors import SetupError
+from hotstage.policy.access import KEY_VARIABLE
 
 MAX_QUOTED = 200
 
@@ -21,6 +26,31 @@ class RefusedError(Exception):
             message, self.code = f"HTTP {status}: {text[:MAX_QUOTED]}", None
         super().__init__(message)
         self.status = status
+
+
+def base_url(typed: str, more_schemes: Collection[str] = ()) -> str:
+    """Without the /v1 that OpenAI's clients want."""
+    url = typed if "://" in typed else f"http://{typed}"
+    try:
+        parts = urlsplit(url)
+        has_scheme = parts.scheme in ("http", "https", *more_schemes)
+        is_valid = has_scheme and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if "@" in url:  # It would be written to the report.
+        raise SetupError(f"A URL must hold no password. Set {KEY_VARIABLE} instead.")
+    if not is_valid:
+        raise SetupError(f"{typed!r} is no URL. Write it as http://127.0.0.1:8000.")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def key_headers(variable: str = KEY_VARIABLE) -> dict[str, str]:
+    key = os.environ.get(variable, "").strip()
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+def needs_a_key(url: str) -> SetupError:
+    return SetupError(f"{url} needs a valid API key. Set {KEY_VARIABLE} to one.")
 
 
 async def stream_events(

@@ -161,7 +161,7 @@ def application(settings: ClusterSettings) -> Any:
 
     def bound(actor: Any, group: str, options: dict[str, Any], *more: Any) -> Any:
         actor_options = options.setdefault("ray_actor_options", {"num_cpus": 0})
-        if settings.fit_to_host:  # The nodes of a local Ray have these already.
+        if settings.has_joined_a_cluster:  # The nodes of a local Ray have these already.
             actor_options["runtime_env"] = {"env_vars": FOR_REPLICAS}
         if name := settings.node_groups.get(group):
             actor_options["label_selector"] = selector = {NODE_GROUP_LABEL: name}

@@ -94,6 +94,10 @@ class ClusterSettings:
     # On several hosts: fetches what a replica of that deployment needs, and sizes it for its own.
     fit_to_host: Callable[["ClusterSettings", str], "ClusterSettings"] | None = None
 
+    @property
+    def has_joined_a_cluster(self) -> bool:
+        return self.fit_to_host is not None
+
     def for_replica(self, deployment: str) -> "ClusterSettings":
         return self.fit_to_host(self, deployment) if self.fit_to_host else self
 

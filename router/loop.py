@@ -166,5 +166,5 @@ def _open_request_log(settings: ClusterSettings) -> RequestLog | None:
     if settings.state_dir is None:
         return None
     # On several hosts the folder may be shared.
-    name = f"requests-{socket.gethostname()}" if settings.fit_to_host else "requests"
+    name = f"requests-{socket.gethostname()}" if settings.has_joined_a_cluster else "requests"
     return RequestLog(settings.state_dir / f"{name}.jsonl")

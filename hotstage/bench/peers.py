@@ -10,11 +10,11 @@ from functools import partial
 
 from hotstage.bench.clusters import ask, one_worker
 from hotstage.bench.table import print_table
-from hotstage.client import RefusedError
+from hotstage.client import RefusedError, base_url
 from hotstage.errors import SetupError
 from hotstage.load.calls import Call, Reply
 from hotstage.load.generator import Run
-from hotstage.load.http import HttpServer, checked_url
+from hotstage.load.http import HttpServer
 from hotstage.load.server import UnreachableError
 from hotstage.policy.types import BATCH
 from hotstage.progress import announce
@@ -28,7 +28,7 @@ Measure = Callable[[Run], Awaitable[float]]
 
 
 def report(model: str | None, urls: list[str]) -> None:
-    urls = list(map(checked_url, urls))
+    urls = list(map(base_url, urls))
     before = [asyncio.run(_measure(url, SHORT_WORK)) for url in urls]
     with one_worker(model, policy={"classes": {"interactive": {"slo": "none"}}}) as own_url:
         own = [asyncio.run(_measure(own_url, work)) for work in (SHORT_WORK, ALL_WORK)]

@@ -2,24 +2,21 @@
 
 import asyncio
 import contextlib
-import os
 import readline  # noqa: F401  # Gives `input` line editing and a history.
 import sys
 import time
 
 import aiohttp
 
-from hotstage.client import RefusedError, stream_events
+from hotstage.client import RefusedError, base_url, key_headers, needs_a_key, stream_events
 from hotstage.errors import SetupError
-from hotstage.policy.access import KEY_VARIABLE
 
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=600)
 Messages = list[dict[str, str]]
 
 
-def converse(url: str, only_message: str | None) -> None:
-    url = url.rstrip("/").removesuffix("/v1")
-    url = url if "://" in url else f"http://{url}"
+def converse(typed_url: str, only_message: str | None) -> None:
+    url = base_url(typed_url)
     if only_message is not None:
         try:
             _ask(url, [{"role": "user", "content": only_message}])
@@ -56,7 +53,7 @@ def _ask(url: str, messages: Messages) -> str:
         return asyncio.run(_print_answer(url, messages))
     except RefusedError as error:
         if error.code == "invalid_api_key":
-            raise SetupError(f"{url} needs a valid API key. Set {KEY_VARIABLE} to one.") from None
+            raise needs_a_key(url) from None
         raise
     except aiohttp.ClientConnectorCertificateError:
         raise SetupError(
@@ -81,9 +78,7 @@ async def _print_answer(url: str, messages: Messages) -> str:
     is_cut_off = False
     # Small models ramble at the API's default temperature of 1.
     body = {"messages": messages, "temperature": 0.3}
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    headers = {"authorization": f"Bearer {key}"} if key else {}
-    async with aiohttp.ClientSession(timeout=TIMEOUT, headers=headers) as http:
+    async with aiohttp.ClientSession(timeout=TIMEOUT, headers=key_headers()) as http:
         sent_at = time.perf_counter()
         async for event in stream_events(http, f"{url}/v1/chat/completions", body):
             if event["choices"]:

@@ -70,7 +70,7 @@ def _welcome(settings: ClusterSettings, seconds: float) -> str:
     callers = "anyone who can connect" if is_open else "by API key"
     key = "" if is_open else f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
     kv = f"; KV for {engine.kv_blocks * BLOCK_TOKENS} on each worker" if engine.kv_blocks else ""
-    where = " on each router's node" if settings.fit_to_host else ""
+    where = " on each router's node" if settings.has_joined_a_cluster else ""
     return f"""
 Serving {" and ".join(settings.served_names)} (ready in {seconds:.0f} s)
   HTTP     {url}/v1{where}

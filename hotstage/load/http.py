@@ -2,12 +2,10 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 import aiohttp
 
-from hotstage.client import RefusedError, stream_events
-from hotstage.errors import SetupError
+from hotstage.client import RefusedError, base_url, key_headers, stream_events
 from hotstage.load.calls import Call
 from hotstage.load.server import (
     REPLY_TIMEOUT_S,
@@ -17,7 +15,6 @@ from hotstage.load.server import (
     Usage,
     messages_of,
 )
-from hotstage.policy.access import KEY_VARIABLE
 from hotstage.policy.types import BATCH
 
 TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
@@ -25,8 +22,8 @@ BROKEN_REPLY = (aiohttp.ClientError, TimeoutError, ValueError)
 
 
 class HttpServer:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
+    def __init__(self, url: str) -> None:
+        self.url = base_url(url)
         self.model = ""
         self.routes: Collection[str] = ()  # Those that it has a base URL for.
         self.batch_fields: dict[str, Any] = {}  # What marks a call as background work.
@@ -35,7 +32,7 @@ class HttpServer:
             # A connection that the server is just closing would fail a call that did no wrong.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(REPLY_TIMEOUT_S),
-            headers={"authorization": f"Bearer {api_key}"} if api_key else None,
+            headers=key_headers(),
         )
 
     async def __aenter__(self) -> Self:
@@ -94,21 +91,6 @@ class HttpServer:
                 return await response.json(content_type=None)
         except BROKEN_REPLY as error:
             raise UnreachableError(str(error) or type(error).__name__) from None
-
-
-def checked_url(typed: str, more_schemes: Collection[str] = ()) -> str:
-    url = typed if "://" in typed else f"http://{typed}"
-    try:
-        parts = urlsplit(url)
-        has_scheme = parts.scheme in ("http", "https", *more_schemes)
-        is_valid = has_scheme and parts.hostname and parts.port != 0
-    except ValueError:
-        is_valid = False
-    if "@" in url:  # It would be written to the report.
-        raise SetupError(f"A URL must hold no password. Set {KEY_VARIABLE} instead.")
-    if not is_valid:
-        raise SetupError(f"{typed!r} is no URL. Write it as http://127.0.0.1:8000.")
-    return url
 
 
 def _has_text(choice: dict[str, Any]) -> bool:

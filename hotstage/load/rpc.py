@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import grpc
 
-from hotstage.client import RefusedError
+from hotstage.client import RefusedError, key_headers
 from hotstage.load.calls import Call
 from hotstage.load.server import REPLY_TIMEOUT_S, Piece, UnreachableError, Usage, messages_of
 from hotstage.protos.inference_pb2 import GenerateRequest, Message
@@ -16,10 +16,10 @@ SCHEMES = ("grpc", "grpcs")
 
 
 class GrpcServer:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str) -> None:
         self.model: str | None = None
         self.template_tokens = 0
-        self._key = [("authorization", f"Bearer {api_key}")] if api_key else []
+        self._key = list(key_headers().items())
         parts = urlsplit(url)
         if parts.scheme == "grpcs":
             self._channel = grpc.aio.secure_channel(parts.netloc, grpc.ssl_channel_credentials())

@@ -1,17 +1,17 @@
 """Finds the profile that `--profile` names: a shipped one, a file, a cluster's, or an estimate."""
 
 import asyncio
-import os
 import statistics
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hotstage.client import base_url
 from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.engine.checkpoint import open_checkpoint
 from hotstage.errors import SetupError
 from hotstage.launch.hub import find_model
-from hotstage.load.http import HttpServer, checked_url
+from hotstage.load.http import HttpServer
 from hotstage.plan.estimate import GPUS, DataSheet, estimate
 from hotstage.plan.profile import Profile, StepTime, WorkerKind
 from hotstage.policy.access import KEY_VARIABLE
@@ -37,7 +37,7 @@ def find_profile(name: str, model: str | None) -> Profile:
         gpu = GPUS.get(name.lower()) or _read(Path(name), DataSheet)
         return estimate(checkpoint.architecture, model, gpu)
     if "://" in name:
-        return asyncio.run(_export(checked_url(name)))
+        return asyncio.run(_export(base_url(name)))
     path = shipped.get(name.lower(), Path(name))
     if not path.is_file():
         raise SetupError(
@@ -70,7 +70,7 @@ def _read(path: Path, kind: type[Kind]) -> Kind:
 
 
 async def _export(url: str) -> Profile:
-    async with HttpServer(url, os.environ.get(KEY_VARIABLE)) as server:
+    async with HttpServer(url) as server:
         status = await server.status()
     if not (status and status["workers"]):
         raise SetupError(

@@ -1,18 +1,17 @@
 """Gets to know a server before it is measured."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from hotstage.client import RefusedError
+from hotstage.client import RefusedError, base_url
 from hotstage.errors import SetupError
 from hotstage.load.calls import Call
 from hotstage.load.generator import Run
-from hotstage.load.http import HttpServer, checked_url
+from hotstage.load.http import HttpServer
 from hotstage.load.rpc import SCHEMES, GrpcServer
 from hotstage.load.server import Server, UnreachableError
 from hotstage.policy.access import KEY_VARIABLE
@@ -35,20 +34,20 @@ class Subject:
 
 
 def connect(typed_url: str, options: Options) -> AbstractAsyncContextManager[Subject]:
-    url = checked_url(typed_url, more_schemes=SCHEMES)
+    url = base_url(typed_url, more_schemes=SCHEMES)
     return _over_grpc(url, options) if urlsplit(url).scheme in SCHEMES else _over_http(url, options)
 
 
 @asynccontextmanager
 async def _over_grpc(url: str, options: Options) -> AsyncIterator[Subject]:
-    async with GrpcServer(url, os.environ.get(KEY_VARIABLE)) as server:
+    async with GrpcServer(url) as server:
         server.model = options.model
         yield Subject(server=server, url=url, model=options.model or "", status={})
 
 
 @asynccontextmanager
 async def _over_http(url: str, options: Options) -> AsyncIterator[Subject]:
-    async with HttpServer(url, os.environ.get(KEY_VARIABLE)) as server:
+    async with HttpServer(url) as server:
         try:
             server.model = options.model or await server.first_model()
         except (RefusedError, UnreachableError) as error:
