@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download, model_info, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -41,6 +41,7 @@ DESCRIPTION_FILES = (
     SHARD_INDEX,
 )
 EMBEDDING_FILES = ("*.json", "model*.safetensors")
+LISTING_S = 30
 
 
 def find_model(model: Model) -> Checkpoint:
@@ -105,11 +106,17 @@ def _cached(model: Model) -> Checkpoint | None:
 
 
 def _describe(model: Model) -> Checkpoint:
+    """File by file: a snapshot needs a listing of the whole commit, which a mirror may lack."""
     with _explaining_errors(model.id, model.revision), disable_progress_bars():
-        folder = snapshot_download(
-            model.id, revision=model.revision, allow_patterns=list(DESCRIPTION_FILES)
-        )
-    return open_checkpoint(Path(folder), model.id)
+        files = model_info(model.id, revision=model.revision, timeout=LISTING_S).siblings or []
+        names = [file.rfilename for file in files if file.rfilename in DESCRIPTION_FILES]
+        folder, revision = None, model.revision
+        for name in names:
+            folder = Path(hf_hub_download(model.id, name, revision=revision)).parent
+            revision = folder.name  # The rest come from the same commit.
+    if folder is None:
+        raise SetupError(f"{model.id} has no config.json. Give a model in the Hugging Face format.")
+    return open_checkpoint(folder, model.id)
 
 
 @contextlib.contextmanager

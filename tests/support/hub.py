@@ -19,9 +19,6 @@ def local_hub(main, host="127.0.0.1", other_commits=None):
             server.asked.append(path)
             commit = next((commit for commit in folders if commit in path), COMMIT)
             folder = folders[commit]
-            files = [
-                {"type": "file", "path": f.name, "size": f.stat().st_size} for f in folder.iterdir()
-            ]
             if "/unknown" in path:
                 self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
             elif "/no-such-revision" in path:
@@ -32,10 +29,10 @@ def local_hub(main, host="127.0.0.1", other_commits=None):
                 content = (folder / path.rpartition("/")[2]).read_bytes()
                 etag = hashlib.sha1(content).hexdigest()
                 self.answer(200, content, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
-            elif "/tree/" in path:
-                self.answer(200, json.dumps([file | {"oid": "0"} for file in files]).encode(), {})
+            elif "/tree/" in path:  # As on a mirror that has only the files.
+                self.answer(404, b"{}", {})
             else:
-                siblings = [{"rfilename": file["path"]} for file in files]
+                siblings = [{"rfilename": file.name} for file in folder.iterdir()]
                 info = {"id": "some/model", "sha": commit, "siblings": siblings}
                 self.answer(200, json.dumps(info).encode(), {})
 
