@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from hotstage.engine.cpu import amx
 from hotstage.engine.cpu.matmul import STRIPS_IN_PANEL
 from hotstage.engine.cpu.simd import load, prefetch, splat, store
-from hotstage.engine.cpu.target import HAS_BF16_DOT, LANES, PANEL, TILE_ROWS, entry_point, inline
+from hotstage.engine.cpu.target import HAS_AMX, HAS_BF16_DOT, LANES, PANEL, TILE_ROWS, entry_point, inline
 from hotstage.engine.cpu.tile import Tile, add_two_terms, for_any_height
 from hotstage.engine.cpu.workspace import Floats, Numbers, aligned_zeros
 
@@ -42,9 +43,20 @@ def _multiply(sums: Tile, left: Numbers, panel: Numbers, result: Floats) -> None
 _multiply_tile = for_any_height(_multiply)
 
 
+@inline
+def _multiply_on_amx(left: Numbers, panel: Numbers) -> None:
+    amx.configure(amx.HEIGHT, amx.DEPTH)
+    for _ in range(REPEATS):
+        for k in range(0, INNER, amx.DEPTH):
+            amx.add_square(left, k, INNER, panel, STRIPS_IN_PANEL, k * LANES * 2, 4 * LANES)
+
+
 @entry_point
 def _compute(left: Numbers, panel: Numbers, result: Floats) -> None:
-    _multiply_tile(TILE_ROWS, left, panel, result)
+    if HAS_AMX:
+        _multiply_on_amx(left, panel)
+    else:
+        _multiply_tile(TILE_ROWS, left, panel, result)
 
 
 class Limits:
@@ -62,7 +74,8 @@ class Limits:
 
     def flops_per_second(self) -> float:
         seconds = self._time(lambda _: _compute(self._panel, self._panel, self._result))
-        return self._threads * REPEATS * 2 * TILE_ROWS * INNER * PANEL / seconds
+        rows = amx.HEIGHT if HAS_AMX else TILE_ROWS
+        return self._threads * REPEATS * 2 * rows * INNER * PANEL / seconds
 
     def _time_reading(self, streams: int) -> float:
         parts = np.array_split(self._memory, self._threads)

@@ -7,7 +7,7 @@ from hotstage.engine.cpu import target
 
 target.INSTRUCTION_SET = "emulated"
 target.STRIPS, target.PANEL = 4, 64
-target.HAS_BF16_DOT = True
+target.HAS_BF16_DOT, target.HAS_AMX = True, False
 
 
 def pytest_configure():

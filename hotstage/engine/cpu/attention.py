@@ -2,16 +2,13 @@
 
 Prefill and decode use this same code. Every sum runs in order of absolute position, and a
 position that a query cannot see adds an exact zero, so tiles and chunks change no bit.
-
-Both products run on the tile of the matrix products. A block's keys are one strip, with a column
-for each token. Its values are a strip for every LANES dimensions, with a term for each token.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
 from hotstage.core.blocks import BLOCK_TOKENS
+from hotstage.engine.cpu.amx_attention import mix_on_amx, score_on_amx
+from hotstage.engine.cpu.paging import Context, head_in_block, key_strips, keys_at, value_strips
 from hotstage.engine.cpu.simd import (
     exp_to_store,
     lane_max,
@@ -22,63 +19,20 @@ from hotstage.engine.cpu.simd import (
     prefetch,
     splat,
     store,
+    store_first,
 )
-from hotstage.engine.cpu.target import LANES, PANEL, STRIPS, TILE_ROWS, inline, kernel
-from hotstage.engine.cpu.tile import Strips, Tile, add_one_term, add_two_terms, for_any_height
+from hotstage.engine.cpu.target import HAS_AMX, LANES, PANEL, STRIPS, inline, kernel
+from hotstage.engine.cpu.tile import Tile, add_one_term, add_two_terms, for_any_height
 from hotstage.engine.cpu.workspace import Scratch, Workspace
-
-assert BLOCK_TOKENS == LANES, "One strip holds a block's keys."
-
-
-class Context(NamedTuple):
-    """What some query of the tile can see."""
-
-    head_at: int  # Where this KV head would be in block 0 of this layer.
-    table_at: int
-    start: int  # A position at the start of a block.
-    end: int
-    is_decode: bool  # Its KV comes from memory. A prompt's tiles find it in the cache.
-
-
-@inline
-def head_in_block(work: Workspace, layer_at: int, block: int, kv_head: int) -> int:
-    """Where a head's keys start in the pool. Its values follow them."""
-    return layer_at + (block * work.sizes.kv_heads + kv_head) * work.sizes.head_numbers
-
-
-@inline
-def _keys_at(work: Workspace, context: Context, position: int) -> int:
-    """Of the block with this position, or of the last block if it is beyond that."""
-    entry = min(position, context.end - 1) // BLOCK_TOKENS
-    return head_in_block(work, context.head_at, work.tables[context.table_at + entry], 0)
-
-
-@inline
-def _key_strips(work: Workspace, context: Context, position: int) -> Strips:
-    return (
-        _keys_at(work, context, position),
-        _keys_at(work, context, position + BLOCK_TOKENS),
-        _keys_at(work, context, position + 2 * BLOCK_TOKENS),
-        _keys_at(work, context, position + 3 * BLOCK_TOKENS),
-    )
-
-
-@inline
-def _value_strips(work: Workspace, dim: int) -> Strips:
-    """From a block's keys. Past the head's end, the last strip stands in."""
-    first = (work.sizes.head_dim + dim) * BLOCK_TOKENS
-    size = BLOCK_TOKENS * LANES
-    last = work.sizes.head_numbers - size
-    return first, min(first + size, last), min(first + 2 * size, last), min(first + 3 * size, last)
 
 
 @inline
 def _score(zeros: Tile, work: Workspace, context: Context, query_at: int, scratch: Scratch) -> None:
     """scores[row, position] = query[row] . key[position]"""
-    head_dim, stride = work.sizes.head_dim, len(scratch.scores) // TILE_ROWS
+    head_dim, stride = work.sizes.head_dim, scratch.score_stride
     for position in range(context.start, context.end, PANEL):
-        keys = _key_strips(work, context, position)
-        next_keys = _key_strips(work, context, position + PANEL)
+        keys = key_strips(work, context, position)
+        next_keys = key_strips(work, context, position + PANEL)
         sums = zeros
         for dim in range(0, head_dim, 2):
             at = dim * LANES
@@ -94,14 +48,13 @@ def _score(zeros: Tile, work: Workspace, context: Context, query_at: int, scratc
 @inline
 def _mix(zeros: Tile, work: Workspace, context: Context, scratch: Scratch) -> None:
     """mixed[row] = the sum of weights[row, position] * value[position]"""
-    weights, pool = scratch.weights, work.pool
-    stride = len(weights) // TILE_ROWS
+    weights, stride, pool = scratch.weights, scratch.score_stride, work.pool
     for dim in range(0, work.sizes.head_dim, PANEL):
-        values = _value_strips(work, dim)
+        values = value_strips(work, dim)
         sums = zeros
         for first in range(context.start, context.end, BLOCK_TOKENS):
-            at, slots = _keys_at(work, context, first), min(BLOCK_TOKENS, context.end - first)
-            ahead = _keys_at(work, context, first + 2 * BLOCK_TOKENS)
+            at, slots = keys_at(work, context, first), min(BLOCK_TOKENS, context.end - first)
+            ahead = keys_at(work, context, first + 2 * BLOCK_TOKENS)
             for slot in range(0, slots - 1, 2):
                 offset = slot * LANES
                 sums = add_two_terms(sums, weights, first + slot, stride, pool, values, at + offset)
@@ -115,7 +68,7 @@ def _mix(zeros: Tile, work: Workspace, context: Context, scratch: Scratch) -> No
                     sums, weights, first + last, stride, pool, values, at + last * LANES
                 )
         for row in range(len(sums)):
-            store(scratch.mixed, row * (len(scratch.mixed) // TILE_ROWS) + dim, sums[row])
+            store(scratch.mixed, row * scratch.mixed_stride + dim, sums[row])
 
 
 _score_tile = for_any_height(_score)
@@ -127,7 +80,7 @@ def _exponentiate(
     scratch: Scratch, row: int, context: Context, position: int, window: int
 ) -> np.float32:
     """Turn a row of scores into softmax's numerators, and return their sum."""
-    scores, at = scratch.scores, row * (len(scratch.scores) // TILE_ROWS)
+    scores, at = scratch.scores, row * scratch.score_stride
     start, end = at + context.start, at + -(-context.end // LANES) * LANES
     for too_old in range(start, at + position + 1 - window):
         store(scores, too_old, np.float32(-np.inf))
@@ -146,9 +99,8 @@ def _exponentiate(
 
 
 @kernel
-def attend(work: Workspace, layer_at: int, task: int, scratch: Scratch) -> None:
+def attend(work: Workspace, layer_at: int, kv_head: int, tile: int, scratch: Scratch) -> None:
     group, head_dim, window = work.sizes.group, work.sizes.head_dim, work.sizes.window
-    kv_head, tile = divmod(task, len(work.query_tiles) - 1)
     first, end = work.query_tiles[tile], work.query_tiles[tile + 1]
     oldest = max(work.positions[first // group] + 1 - window, 0)
     context = Context(
@@ -160,16 +112,23 @@ def attend(work: Workspace, layer_at: int, task: int, scratch: Scratch) -> None:
     )
     query_at = (kv_head * len(work.positions) * group + first) * head_dim
 
-    _score_tile(end - first, work, context, query_at, scratch)
+    if HAS_AMX and work.sizes.attends_on_amx:
+        score_on_amx(end - first, work, context, query_at, scratch)
+    else:
+        _score_tile(end - first, work, context, query_at, scratch)
     for row in range(end - first):
         position = work.positions[(first + row) // group]
         store(scratch.totals, row, _exponentiate(scratch, row, context, position, window))
-    _mix_tile(end - first, work, context, scratch)
+    if HAS_AMX and work.sizes.attends_on_amx:
+        mix_on_amx(end - first, work, context, scratch)
+    else:
+        _mix_tile(end - first, work, context, scratch)
 
     for row in range(end - first):
         token, member = divmod(first + row, group)
-        source = row * (len(scratch.mixed) // TILE_ROWS)
+        source = row * scratch.mixed_stride
         target = token * work.sizes.operand_stride + (kv_head * group + member) * head_dim
-        total = load_one(scratch.totals, row)
-        for dim in range(head_dim):
-            store(work.operand, target + dim, load_one(scratch.mixed, source + dim) / total)
+        total = splat(load_one(scratch.totals, row))
+        for dim in range(0, head_dim, LANES):
+            mixed = load(scratch.mixed, source + dim) / total
+            store_first(work.operand, target + dim, mixed, head_dim - dim)

@@ -13,7 +13,7 @@ from hotstage.engine import model
 from hotstage.engine.architecture import Architecture
 from hotstage.engine.batch import Batch, Indices
 from hotstage.engine.checkpoint import Checkpoint
-from hotstage.engine.cpu import cache, interpreter, target
+from hotstage.engine.cpu import amx, cache, interpreter, target
 from hotstage.engine.cpu.packing import packed_weights
 from hotstage.engine.cpu.program import Layout, assemble
 from hotstage.engine.cpu.target import LANES, PANEL, TILE_ROWS
@@ -43,9 +43,11 @@ class CpuBackend:
         self._shape = shape = checkpoint.architecture.share(settings.ranks)
         self._group = group
         self.ranks = settings.ranks
-        self._sizes = sizes = _sizes(shape)
+        self._sizes = sizes = _sizes(shape, settings, weights)
+        self._tile_rows = amx.HEIGHT if sizes.attends_on_amx else TILE_ROWS
         ops = model.describe(shape)
-        self._rope = model.rope_table(shape, settings.max_context).ravel()
+        rope = model.rope_table(shape, settings.max_context).ravel()
+        self._rope = np.pad(rope, (0, LANES))  # A last load may overhang.
         dtype = np.dtype(np.uint16 if settings.dtype == "bfloat16" else np.float32)
         self._operand_dtype = dtype if target.HAS_BF16_DOT else np.dtype(np.float32)
         self._buffers: dict[str, Numbers] = {}
@@ -88,7 +90,7 @@ class CpuBackend:
             rope=self._rope,
             pool=self._pool,
             hidden=self._buffer("hidden", rows * sizes.hidden_stride),
-            operand=self._buffer("operand", rows * sizes.operand_stride),
+            operand=self._buffer("operand", (rows + amx.HEIGHT) * sizes.operand_stride),
             product=self._buffer("product", products + LANES),  # A last load may overhang.
             queries=self._buffer("queries", rows * self._shape.heads * sizes.head_dim),
             token_ids=batch.token_ids,
@@ -96,7 +98,7 @@ class CpuBackend:
             table_starts=batch.table_starts,
             tables=batch.tables,
             sampled_rows=batch.sampled_rows,
-            query_tiles=_query_tiles(batch.span_starts * sizes.group),
+            query_tiles=_query_tiles(batch.span_starts * sizes.group, self._tile_rows),
         )
 
     def run(self, ops: range) -> None:
@@ -128,12 +130,17 @@ class CpuBackend:
 
     def _new_scratch(self, max_context: int) -> Scratch:
         # A last tile may overhang. The odd length keeps rows out of each other's cache sets.
-        scores = TILE_ROWS * (padded(max_context, PANEL) + PANEL + 2 * LANES)
+        score_stride = padded(max_context, PANEL) + PANEL + 2 * LANES
+        mixed_stride = padded(self._shape.head_dim, PANEL)
         return Scratch(
-            scores=aligned_zeros(scores, np.float32),
-            weights=aligned_zeros(scores, self._operand_dtype),
-            totals=aligned_zeros(TILE_ROWS, np.float32),
-            mixed=aligned_zeros(TILE_ROWS * padded(self._shape.head_dim, PANEL), np.float32),
+            scores=aligned_zeros(self._tile_rows * score_stride, np.float32),
+            weights=aligned_zeros(self._tile_rows * score_stride, self._operand_dtype),
+            totals=aligned_zeros(self._tile_rows, np.float32),
+            mixed=aligned_zeros(self._tile_rows * mixed_stride, np.float32),
+            score_stride=score_stride,
+            mixed_stride=mixed_stride,
+            sums=aligned_zeros(2 * amx.HEIGHT * PANEL, np.float32),
+            last_values=aligned_zeros(BLOCK_TOKENS * PANEL, self._operand_dtype),
         )
 
     def _buffer(self, name: str, size: int) -> Numbers:
@@ -144,8 +151,10 @@ class CpuBackend:
         return self._buffers[name]
 
 
-def _sizes(shape: Architecture) -> Sizes:
-    widest_operand = max(shape.hidden, shape.intermediate, shape.heads * shape.head_dim)
+def _sizes(shape: Architecture, settings: EngineSettings, weights: Weights) -> Sizes:
+    operands = shape.hidden, shape.intermediate, shape.heads * shape.head_dim
+    has_amx = target.HAS_AMX and settings.dtype == "bfloat16"
+    are_whole = all(terms % amx.DEPTH == 0 for terms in operands)
     return Sizes(
         hidden=shape.hidden,
         intermediate=shape.intermediate,
@@ -155,13 +164,15 @@ def _sizes(shape: Architecture) -> Sizes:
         head_numbers=(shape.head_dim + padded(shape.head_dim, LANES)) * BLOCK_TOKENS,
         window=shape.window,
         hidden_stride=padded(shape.hidden, PANEL),
-        operand_stride=padded(widest_operand, 32) + 32,  # Rows fall in different cache sets.
+        operand_stride=padded(max(operands), 32) + 32,  # Rows fall in different cache sets.
         norm_epsilon=float(shape.norm_epsilon),
+        projects_on_amx=has_amx and are_whole and not weights.are_int8,
+        attends_on_amx=has_amx and shape.head_dim % amx.DEPTH == 0,
     )
 
 
-def _query_tiles(span_starts: Indices) -> Indices:
+def _query_tiles(span_starts: Indices, height: int) -> Indices:
     """Cut each span's queries into tiles. No tile crosses into the next sequence."""
     bounds = span_starts.tolist()
-    starts = [start for first, end in pairwise(bounds) for start in range(first, end, TILE_ROWS)]
+    starts = [start for first, end in pairwise(bounds) for start in range(first, end, height)]
     return np.array([*starts, bounds[-1]], np.int64)

@@ -121,7 +121,7 @@ def high_bf16(builder: Builder, words: Value) -> Value:
 
 def round_to_bf16(builder: Builder, value: Value) -> Value:
     """To the nearest, ties to even."""
-    if value.type == ir.VectorType(F32, 16) and target.INSTRUCTION_SET == "avx512bf16":
+    if value.type == ir.VectorType(F32, 16) and target.INSTRUCTION_SET in ("avx512bf16", "amx"):
         # The instruction differs only in making subnormal numbers zero, as the dots do anyway.
         halves = ir.VectorType(BFloat(), 16)
         rounded = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", halves, value)

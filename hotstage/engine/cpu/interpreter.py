@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotstage.engine.cpu import rowwise
+from hotstage.engine.cpu.amx_matmul import project_on_amx
 from hotstage.engine.cpu.atomics import increment, observe, yield_core
 from hotstage.engine.cpu.attention import attend
 from hotstage.engine.cpu.matmul import ROW_BLOCK, project
-from hotstage.engine.cpu.target import PANEL, TILE_ROWS, entry_point, inline, kernel
+from hotstage.engine.cpu.target import HAS_AMX, PANEL, TILE_ROWS, entry_point, inline, kernel
 from hotstage.engine.cpu.workspace import Instruction, Kind, Scratch, Workspace
 
 TASKS_PER_THREAD = 2
@@ -48,7 +49,7 @@ def run(
             first, end = units * task // tasks, units * (task + 1) // tasks
             if banded:
                 for within in range(index, index + banded):
-                    _run_band(work, program[within], first, end)
+                    _run_band(work, program[within], first, end, scratch)
             else:
                 _run_units(work, op, rows, first, end, scratch)
             increment(counters, finished)
@@ -107,20 +108,26 @@ def _run_units(
     work: Workspace, op: Instruction, rows: int, first: int, end: int, scratch: Scratch
 ) -> None:
     if _is_product(op):
-        project(work, op, 0, rows, first, end)
+        _project(work, op, range(rows), range(first, end), scratch)
     elif op.kind == Kind.ATTEND:
         for unit in range(first, end):
-            attend(work, op.at, unit, scratch)
+            kv_head, tile = divmod(unit, len(work.query_tiles) - 1)
+            first_row = work.query_tiles[tile] // work.sizes.group
+            last_row = (work.query_tiles[tile + 1] - 1) // work.sizes.group
+            if _is_needed(work, op, first_row, last_row + 1):
+                attend(work, op.at, kv_head, tile, scratch)
     elif op.kind == Kind.KEEP_SAMPLED:
         rowwise.keep_sampled(work)
     else:
-        _run_band(work, op, first, end)
+        _run_band(work, op, first, end, scratch)
 
 
 @kernel
-def _run_band(work: Workspace, op: Instruction, first_row: int, end_row: int) -> None:
+def _run_band(work: Workspace, op: Instruction, first_row: int, end_row: int, scratch: Scratch) -> None:
+    if not _is_needed(work, op, first_row, end_row):
+        return
     if _is_product(op):
-        project(work, op, first_row, end_row, 0, op.columns // PANEL)
+        _project(work, op, range(first_row, end_row), range(op.columns // PANEL), scratch)
         return
     for row in range(first_row, end_row):
         if op.kind == Kind.NORM:
@@ -131,6 +138,25 @@ def _run_band(work: Workspace, op: Instruction, first_row: int, end_row: int) ->
             rowwise.gate(work, op, row)
         else:
             rowwise.embed(work, op, row)
+
+
+@inline
+def _project(work: Workspace, op: Instruction, rows: range, panels: range, scratch: Scratch) -> None:
+    if HAS_AMX and work.sizes.projects_on_amx:
+        project_on_amx(work, op, rows, panels, scratch)
+    else:
+        project(work, op, rows, panels)
+
+
+@inline
+def _is_needed(work: Workspace, op: Instruction, first_row: int, end_row: int) -> bool:
+    """Once the last KV is stored, only the rows that are sampled lead anywhere."""
+    if not op.is_past_kv:
+        return True
+    for row in work.sampled_rows:
+        if row >= first_row:
+            return bool(row < end_row)
+    return False
 
 
 @inline

@@ -1,14 +1,29 @@
 """Matrix products over weights that are packed in panels of PANEL columns."""
 
-from hotstage.engine.cpu.simd import item_bytes, load_panel, prefetch, store
-from hotstage.engine.cpu.target import LANES, PANEL, TILE_ROWS, inline, kernel
+from hotstage.engine.cpu.simd import Vector, item_bytes, load_panel, prefetch, store
+from hotstage.engine.cpu.target import HAS_AMX, LANES, PANEL, TILE_ROWS, inline, kernel
 from hotstage.engine.cpu.tile import Tile, add_two_terms, for_any_height
 from hotstage.engine.cpu.workspace import NONE, Instruction, Kind, Workspace
 
 # So many rows meet each panel in turn. They stay in the cache while the weights stream past.
-ROW_BLOCK = 16 * TILE_ROWS
+# The matrix unit needs more of them, or it spends its time waiting for the weights.
+ROW_BLOCK = 256 if HAS_AMX else 16 * TILE_ROWS
 LINE_BYTES = 64
 STRIPS_IN_PANEL = (0, 2 * LANES, 4 * LANES, 6 * LANES)
+
+
+@inline
+def finish(sums: Vector, work: Workspace, op: Instruction, row: int, column: int) -> None:
+    """Scale a panel's width of one row, add its biases, and put it where it belongs."""
+    at = row * op.stride + column
+    if op.scales_at != NONE:
+        sums = sums * load_panel(work.vectors, op.scales_at + column)
+    if op.vector_at != NONE:
+        sums = sums + load_panel(work.vectors, op.vector_at + column)
+    if op.kind == Kind.PROJECT_BACK:
+        store(work.hidden, at, load_panel(work.hidden, at) + sums)
+    else:
+        store(work.product, at, sums)
 
 
 @inline
@@ -29,31 +44,21 @@ def _multiply(
         ahead += pace
 
     for offset in range(len(sums)):
-        at, result = (row + offset) * op.stride + column, sums[offset]
-        if op.scales_at != NONE:
-            result = result * load_panel(work.vectors, op.scales_at + column)
-        if op.vector_at != NONE:
-            result = result + load_panel(work.vectors, op.vector_at + column)
-        if op.kind == Kind.PROJECT_BACK:
-            store(work.hidden, at, load_panel(work.hidden, at) + result)
-        else:
-            store(work.product, at, result)
+        finish(sums[offset], work, op, row + offset, column)
 
 
 _multiply_tile = for_any_height(_multiply)
 
 
 @kernel
-def project(
-    work: Workspace, op: Instruction, start_row: int, end_row: int, first_panel: int, end_panel: int
-) -> None:
+def project(work: Workspace, op: Instruction, rows: range, panels: range) -> None:
     panel_size = op.inner * PANEL
-    for first_row in range(start_row, end_row, ROW_BLOCK):
-        height = min(ROW_BLOCK, end_row - first_row)
+    for first_row in range(rows.start, rows.stop, ROW_BLOCK):
+        height = min(ROW_BLOCK, rows.stop - first_row)
         tiles = -(-height // TILE_ROWS)
         # The tiles share out the fetching of the next panel, so that memory is never idle.
         pace = -(-2 * PANEL // tiles)
-        for panel in range(first_panel, end_panel):
+        for panel in panels:
             next_panel_at = op.at + (panel + 1) * panel_size
             for tile in range(tiles):
                 # Even heights: a tile of one or two rows cannot keep the multipliers busy.

@@ -43,7 +43,8 @@ class Layout:
 
     def _place_vector(self, group: Group) -> int:
         at = self.vector_numbers
-        self.vector_numbers += padded(sum(weight.shape[0] for weight in group), ALIGNMENT)
+        numbers = sum(weight.shape[0] for weight in group) + LANES  # A last load may overhang.
+        self.vector_numbers += padded(numbers, ALIGNMENT)
         return at
 
 
@@ -52,11 +53,11 @@ def assemble(ops: list[Op], layout: Layout, layer_numbers: int) -> NDArray[np.vo
     in_layers = [model.matrices_of(op) for op in ops[:-1] if isinstance(op, model.Project)]
     # Rows of one band must keep clear of another's, whichever product each has got to.
     widest = max(_padded_shape(group)[1] for group in in_layers)
+    kv_end, layers_end = model.kv_stored_at(ops, ranks=1)[-1], model.layer_ops(ops).stop
     instructions = []
-    sampled_only = False
     at = inner = columns = 0
-    for op in ops:
-        sampled_only |= isinstance(op, model.KeepSampled)
+    for index, op in enumerate(ops):
+        sampled_only, is_past_kv = index >= layers_end, kv_end <= index < layers_end
         matrices = model.matrices_of(op)
         if isinstance(op, model.StoreKV | model.Attend):
             at = op.layer * layer_numbers
@@ -67,7 +68,9 @@ def assemble(ops: list[Op], layout: Layout, layer_numbers: int) -> NDArray[np.vo
         vector_at = layout.vectors.get(model.vectors_of(op), NONE)
         kind = KINDS[type(op)]
         stride = columns if sampled_only or kind is Kind.PROJECT_BACK else widest + LANES
-        instructions.append((kind, sampled_only, at, inner, columns, stride, scales_at, vector_at))
+        instructions.append(
+            (kind, sampled_only, is_past_kv, at, inner, columns, stride, scales_at, vector_at)
+        )
     return np.array(instructions, INSTRUCTION)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hotstage.core.blocks import BLOCK_TOKENS
-from hotstage.engine.cpu.attention import head_in_block
+from hotstage.engine.cpu.paging import head_in_block
 from hotstage.engine.cpu.simd import (
     exp,
     first_lanes,
@@ -14,6 +14,7 @@ from hotstage.engine.cpu.simd import (
     load_one,
     splat,
     store,
+    store_first,
 )
 from hotstage.engine.cpu.target import LANES, PANEL, inline, kernel
 from hotstage.engine.cpu.tile import place_in_strip
@@ -65,10 +66,10 @@ def gate(work: Workspace, op: Instruction, row: int) -> None:
 @inline
 def _norm_head(work: Workspace, head_at: int, scales_at: int) -> None:
     head_dim = work.sizes.head_dim
-    factor = _norm_factor(work.product, head_at, head_dim, work.sizes.norm_epsilon)
-    for k in range(head_dim):
-        scale = load_one(work.vectors, scales_at + k)
-        store(work.product, head_at + k, load_one(work.product, head_at + k) * factor * scale)
+    factor = splat(_norm_factor(work.product, head_at, head_dim, work.sizes.norm_epsilon))
+    for k in range(0, head_dim, LANES):
+        values = load(work.product, head_at + k) * factor * load(work.vectors, scales_at + k)
+        store_first(work.product, head_at + k, values, head_dim - k)
 
 
 @inline
@@ -76,12 +77,11 @@ def _rotate(work: Workspace, head_at: int, position: int) -> None:
     """Rotate one head of the product, in place."""
     half = work.sizes.head_dim // 2
     rope_at = position * 2 * half
-    for k in range(half):
-        cos, sin = load_one(work.rope, rope_at + k), load_one(work.rope, rope_at + half + k)
-        left = load_one(work.product, head_at + k)
-        right = load_one(work.product, head_at + half + k)
-        store(work.product, head_at + k, left * cos - right * sin)
-        store(work.product, head_at + half + k, right * cos + left * sin)
+    for k in range(0, half, LANES):
+        cos, sin = load(work.rope, rope_at + k), load(work.rope, rope_at + half + k)
+        left, right = load(work.product, head_at + k), load(work.product, head_at + half + k)
+        store_first(work.product, head_at + k, left * cos - right * sin, half - k)
+        store_first(work.product, head_at + half + k, right * cos + left * sin, half - k)
 
 
 @kernel
@@ -98,12 +98,13 @@ def store_kv(work: Workspace, op: Instruction, row: int) -> None:
             _norm_head(work, head_at, op.vector_at + (0 if head_at < keys_at else head_dim))
         _rotate(work, head_at, position)
 
-    scale, is_paired = np.float32(1 / np.sqrt(head_dim)), item_bytes(work.pool) == 2
+    scale, is_paired = splat(1 / np.sqrt(head_dim)), item_bytes(work.pool) == 2
     for kv_head in range(kv_heads):
         source = queries_at + kv_head * group * head_dim
         target = (kv_head * len(work.positions) + row) * group * head_dim
-        for k in range(group * head_dim):
-            store(work.queries, target + k, load_one(work.product, source + k) * scale)
+        for k in range(0, group * head_dim, LANES):
+            queries = load(work.product, source + k) * scale
+            store_first(work.queries, target + k, queries, group * head_dim - k)
 
         target = head_in_block(work, op.at, block, kv_head)
         for dim in range(head_dim):

@@ -44,6 +44,20 @@ def store(array: NumbaType, index: NumbaType, value: NumbaType) -> Any:
 
 
 @intrinsic
+def store_first(array: NumbaType, index: NumbaType, vector: NumbaType, count: NumbaType) -> Any:
+    """Store no more than `count` lanes."""
+
+    def emit(builder: Builder, data: Value, index: Value, vector: Value, count: Value) -> None:
+        if codegen.is_bf16(array):
+            vector = codegen.round_to_bf16(builder, vector)
+        name = f"llvm.masked.store.v{LANES}{vector.type.element.intrinsic_name}.p0"
+        address, alignment = builder.gep(data, [index]), I32(1)
+        codegen.call(builder, name, ir.VoidType(), vector, address, alignment, _below(builder, count))
+
+    return types.void, emit
+
+
+@intrinsic
 def prefetch(array: NumbaType, index: NumbaType) -> Any:
     """Start loading a cache line. An index outside the array is harmless."""
 
@@ -85,12 +99,15 @@ def first_lanes(vector: NumbaType, count: NumbaType) -> Any:
     """Zero all but the first `count` lanes."""
 
     def emit(builder: Builder, vector: Value, count: Value) -> Value:
-        lane_numbers = ir.VectorType(I32, LANES)(list(range(LANES)))
-        limit = codegen.broadcast(builder, builder.trunc(count, I32), LANES)
-        is_kept = builder.icmp_signed("<", lane_numbers, limit)
-        return builder.select(is_kept, vector, vector.type(0.0))
+        return builder.select(_below(builder, count), vector, vector.type(0.0))
 
     return vector, emit
+
+
+def _below(builder: Builder, count: Value) -> Value:
+    lane_numbers = ir.VectorType(I32, LANES)(list(range(LANES)))
+    limit = codegen.broadcast(builder, builder.trunc(count, I32), LANES)
+    return builder.icmp_signed("<", lane_numbers, limit)
 
 
 def _larger(builder: Builder, left: Value, right: Value) -> Value:

@@ -3,6 +3,8 @@
 Numba's own NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose a lesser processor than this one.
 """
 
+import ctypes
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -16,12 +18,20 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _chosen = numba.config.CPU_FEATURES
 _FEATURES = (get_host_cpu_features() if _chosen is None else _chosen).split(",")
 
+
+def _ask_for_amx() -> bool:
+    """Linux saves the matrix unit's registers only for a process that has asked it to."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    if sys.platform != "linux":
+        return False
+    return bool(ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0)
+
+
 HAS_BF16_DOT = "+avx512bf16" in _FEATURES
+HAS_AMX = HAS_BF16_DOT and "+amx-bf16" in _FEATURES and _ask_for_amx()
 _HAS_AVX512 = "+avx512f" in _FEATURES
-INSTRUCTION_SET = next(
-    (name for name in ("avx512bf16", "avx512f", "avx2", "neon") if f"+{name}" in _FEATURES),
-    "generic",
-)
+_VECTORS = (name for name in ("avx512bf16", "avx512f", "avx2", "neon") if f"+{name}" in _FEATURES)
+INSTRUCTION_SET = "amx" if HAS_AMX else next(_VECTORS, "generic")
 
 # A vector has this many floats on every processor; LLVM spreads it over the registers there are.
 LANES = 16
@@ -43,7 +53,7 @@ def kernel(function: Function) -> Function:
 
 def entry_point(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
-    numba.config.CACHE_DIR = str(kernel_folder())
+    numba.config.CACHE_DIR = str(kernel_folder() / INSTRUCTION_SET)
     return _compile(function, nogil=True, cache=True)
 
 

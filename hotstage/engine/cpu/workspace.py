@@ -34,6 +34,7 @@ INSTRUCTION = np.dtype(
     [
         ("kind", np.int64),
         ("sampled_only", np.int64),  # Whether it comes after KEEP_SAMPLED.
+        ("is_past_kv", np.int64),  # Whether it lies between the last STORE_KV and KEEP_SAMPLED.
         ("at", np.int64),  # Where its matrix starts, or its layer of the pool.
         ("inner", np.int64),  # Of a matrix: its rows, padded to even.
         ("columns", np.int64),  # Of a matrix: padded to panels.
@@ -55,6 +56,8 @@ class Sizes(NamedTuple):
     hidden_stride: int
     operand_stride: int
     norm_epsilon: float
+    projects_on_amx: bool
+    attends_on_amx: bool
 
 
 class Workspace(NamedTuple):
@@ -78,12 +81,17 @@ class Workspace(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """One thread's own, for attention. Each has TILE_ROWS rows."""
+    """One thread's own. Those of attention have a row for each query of a tile."""
 
     scores: Floats
     weights: Numbers  # The size of `scores`, in the format of `operand`.
     totals: Floats
     mixed: Floats
+    score_stride: int
+    mixed_stride: int
+
+    sums: Floats  # Of a matrix product, on their way out of the matrix unit.
+    last_values: Numbers  # Of a block that is not full, for the matrix unit.
 
 
 def padded(size: int, multiple: int) -> int:
