@@ -9,7 +9,15 @@ import numpy as np
 from hotstage.engine.cpu import amx
 from hotstage.engine.cpu.matmul import STRIPS_IN_PANEL
 from hotstage.engine.cpu.simd import load, prefetch, splat, store
-from hotstage.engine.cpu.target import HAS_AMX, HAS_BF16_DOT, LANES, PANEL, TILE_ROWS, entry_point, inline
+from hotstage.engine.cpu.target import (
+    HAS_AMX,
+    HAS_BF16_DOT,
+    LANES,
+    PANEL,
+    TILE_ROWS,
+    entry_point,
+    inline,
+)
 from hotstage.engine.cpu.tile import Tile, add_two_terms, for_any_height
 from hotstage.engine.cpu.workspace import Floats, Numbers, aligned_zeros
 

@@ -1,4 +1,4 @@
-"""Models whose sizes are multiples of 32, as real ones' are. These run on AMX where there is one."""
+"""Sizes that are multiples of 32, as in real models. These run on AMX where there is one."""
 
 import random
 

@@ -18,7 +18,8 @@ from tests.support.models import engine_settings
 
 backend, _ = load_backends(open_checkpoint(Path(sys.argv[1]), "any"), engine_settings())
 backend.begin(flatten([Span(start=0, token_ids=[0], blocks=[0], sampling=None)], []))
-signature = tuple(map(numba.typeof, (backend._work, backend.program[0], range(1), range(1))))
+rows = panels = numba.types.range_state64_type
+signature = numba.typeof(backend._work), numba.typeof(backend.program[0]), rows, panels
 project.compile(signature)
 for block in project.inspect_asm(signature).split("\n.LBB"):
     loop = block.partition("\tj")[0]

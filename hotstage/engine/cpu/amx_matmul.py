@@ -1,13 +1,22 @@
 """Matrix products on the matrix unit, over the same packed panels."""
 
-from hotstage.engine.cpu import amx
-from hotstage.engine.cpu.matmul import ROW_BLOCK, STRIPS_IN_PANEL, finish
-from hotstage.engine.cpu.simd import load_panel, prefetch
-from hotstage.engine.cpu.target import LANES, PANEL, inline, kernel
-from hotstage.engine.cpu.workspace import Instruction, Scratch, Workspace
+from typing import NamedTuple
 
-LINE = 32  # Numbers in a cache line.
+from hotstage.engine.cpu import amx
+from hotstage.engine.cpu.matmul import LEAD, ROW_BLOCK, STRIPS_IN_PANEL, fetch_from, finish
+from hotstage.engine.cpu.simd import copy_pairs, item_bytes, load_panel, prefetch
+from hotstage.engine.cpu.target import LANES, PANEL, inline, kernel
+from hotstage.engine.cpu.workspace import Instruction, Numbers, Scratch, Workspace
+
+PAIR = 2 * LANES  # Numbers in two terms of a strip. In bf16 they fill a cache line.
 PAIRS_APART = 2 * PANEL
+
+
+class Panel(NamedTuple):
+    number: int
+    weights: Numbers  # In bf16.
+    at: int
+    pace: int  # How many weights to prefetch for each DEPTH terms.
 
 
 @kernel
@@ -16,58 +25,79 @@ def project_on_amx(
 ) -> None:
     """The registers may overhang the last row. Those sums are never read."""
     amx.configure(min(len(rows), amx.HEIGHT), amx.DEPTH)
-    panel_size = op.inner * PANEL
+    size = op.inner * PANEL
     for first_row in range(rows.start, rows.stop, ROW_BLOCK):
-        end_row = min(first_row + ROW_BLOCK, rows.stop)
-        tiles = -(-(end_row - first_row) // (2 * amx.HEIGHT))
-        for panel in panels:
-            panel_at = op.at + panel * panel_size
-            for tile in range(tiles):
-                row = first_row + tile * 2 * amx.HEIGHT
-                height = min(end_row - row, 2 * amx.HEIGHT)
-                # The tiles share out the fetching of the next panel, so memory is never idle.
-                ahead = panel_at + panel_size + panel_size * tile // tiles
-                pace = -(-amx.DEPTH * PANEL // tiles)
-                if height <= amx.HEIGHT:
-                    _multiply_wide(work, op, row, panel_at, ahead, pace, scratch)
-                else:
-                    _multiply_squares(work, op, row, panel_at, ahead, pace // 2, scratch)
-                for offset in range(height):
-                    sums = load_panel(scratch.sums, offset * PANEL)
-                    finish(sums, work, op, row + offset, panel * PANEL)
+        block = range(first_row, min(first_row + ROW_BLOCK, rows.stop))
+        pace = -(-amx.DEPTH * PANEL // _count_passes(block))
+        for number in panels:
+            at = op.at + number * size
+            if item_bytes(work.matrices) == 1:
+                _widen(work.matrices, at, size, scratch.widened)
+                _multiply(work, op, block, Panel(number, scratch.widened, 0, 0), scratch)
+            else:
+                _multiply(work, op, block, Panel(number, work.matrices, at, pace), scratch)
+
+
+@inline
+def _count_passes(rows: range) -> int:
+    return -(-len(rows) // amx.HEIGHT)
+
+
+@inline
+def _widen(int8: Numbers, start: int, size: int, target: Numbers) -> None:
+    for at in range(0, size, 2 * PAIR):
+        prefetch(int8, start + at + 2 * LEAD)
+        copy_pairs(int8, start + at, target, at)
+        copy_pairs(int8, start + at + PAIR, target, at + PAIR)
+
+
+@inline
+def _multiply(
+    work: Workspace, op: Instruction, rows: range, panel: Panel, scratch: Scratch
+) -> None:
+    for row in range(rows.start, rows.stop, 2 * amx.HEIGHT):
+        height = min(rows.stop - row, 2 * amx.HEIGHT)
+        ahead = fetch_from(op, panel.number, (row - rows.start) // amx.HEIGHT, _count_passes(rows))
+        if height <= amx.HEIGHT:
+            _multiply_wide(work, op, row, panel, ahead, scratch)
+        else:
+            _multiply_squares(work, op, row, panel, ahead, scratch)
+        for offset in range(height):
+            sums = load_panel(scratch.sums, offset * PANEL)
+            finish(sums, work, op, row + offset, panel.number * PANEL)
 
 
 @inline
 def _multiply_wide(
-    work: Workspace, op: Instruction, row: int, at: int, ahead: int, pace: int, scratch: Scratch
+    work: Workspace, op: Instruction, row: int, panel: Panel, ahead: int, scratch: Scratch
 ) -> None:
-    left, right, stride = work.operand, work.matrices, work.sizes.operand_stride
+    left, right, stride = work.operand, panel.weights, work.sizes.operand_stride
+    left_at = row * stride + op.operand_at
     amx.clear_sums()
     for k in range(0, op.inner, amx.DEPTH):
-        ahead = _fetch(work, ahead, pace)
-        terms_at = at + k * PANEL
-        amx.add_wide(left, row * stride + k, stride, right, STRIPS_IN_PANEL, terms_at, PAIRS_APART)
+        ahead = _fetch(panel, ahead)
+        at = panel.at + k * PANEL
+        amx.add_wide(left, left_at + k, stride, right, STRIPS_IN_PANEL, at, PAIRS_APART)
     amx.store_wide(scratch.sums, 0, PANEL)
 
 
 @inline
 def _multiply_squares(
-    work: Workspace, op: Instruction, row: int, at: int, ahead: int, pace: int, scratch: Scratch
+    work: Workspace, op: Instruction, row: int, panel: Panel, ahead: int, scratch: Scratch
 ) -> None:
-    left, right, stride = work.operand, work.matrices, work.sizes.operand_stride
+    left, right, stride = work.operand, panel.weights, work.sizes.operand_stride
+    left_at = row * stride + op.operand_at
     for column in range(0, PANEL, 2 * LANES):
         amx.clear_sums()
         for k in range(0, op.inner, amx.DEPTH):
-            ahead = _fetch(work, ahead, pace)
-            terms_at = at + k * PANEL + 2 * column
-            amx.add_square(
-                left, row * stride + k, stride, right, STRIPS_IN_PANEL, terms_at, PAIRS_APART
-            )
+            ahead = _fetch(panel, ahead)
+            at = panel.at + k * PANEL + 2 * column
+            amx.add_square(left, left_at + k, stride, right, STRIPS_IN_PANEL, at, PAIRS_APART)
         amx.store_square(scratch.sums, column, PANEL)
 
 
 @inline
-def _fetch(work: Workspace, start: int, count: int) -> int:
-    for line in range(0, count, LINE):
-        prefetch(work.matrices, start + line)
-    return start + count
+def _fetch(panel: Panel, start: int) -> int:
+    for line in range(0, panel.pace, PAIR):
+        prefetch(panel.weights, start + line)
+    return start + panel.pace

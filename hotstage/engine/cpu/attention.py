@@ -10,6 +10,7 @@ from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.engine.cpu.amx_attention import mix_on_amx, score_on_amx
 from hotstage.engine.cpu.paging import Context, head_in_block, key_strips, keys_at, value_strips
 from hotstage.engine.cpu.simd import (
+    Vector,
     exp_to_store,
     lane_max,
     lane_sum,
@@ -23,7 +24,7 @@ from hotstage.engine.cpu.simd import (
 )
 from hotstage.engine.cpu.target import HAS_AMX, LANES, PANEL, STRIPS, inline, kernel
 from hotstage.engine.cpu.tile import Tile, add_one_term, add_two_terms, for_any_height
-from hotstage.engine.cpu.workspace import Scratch, Workspace
+from hotstage.engine.cpu.workspace import Floats, Scratch, Workspace
 
 
 @inline
@@ -76,6 +77,16 @@ _mix_tile = for_any_height(_mix)
 
 
 @inline
+def _highest(scores: Floats, start: int, end: int) -> Vector:
+    """In every lane. It goes from both ends, since each comparison must wait for the last."""
+    up, down = splat(-np.inf), splat(-np.inf)
+    for offset in range(0, (end - start + 1) // 2, LANES):
+        up = maximum(up, load(scores, start + offset))
+        down = maximum(down, load(scores, end - LANES - offset))
+    return splat(lane_max(maximum(up, down)))
+
+
+@inline
 def _exponentiate(
     scratch: Scratch, row: int, context: Context, position: int, window: int
 ) -> np.float32:
@@ -86,10 +97,7 @@ def _exponentiate(
         store(scores, too_old, np.float32(-np.inf))
     for to_come in range(at + position + 1, end):
         store(scores, to_come, np.float32(-np.inf))
-    highest = splat(-np.inf)
-    for index in range(start, end, LANES):
-        highest = maximum(highest, load(scores, index))
-    highest = splat(lane_max(highest))
+    highest = _highest(scores, start, end)
     total = splat(0.0)
     for index in range(start, end, LANES):
         weights = exp_to_store(load(scores, index) - highest, scratch.weights)
@@ -127,7 +135,8 @@ def attend(work: Workspace, layer_at: int, kv_head: int, tile: int, scratch: Scr
     for row in range(end - first):
         token, member = divmod(first + row, group)
         source = row * scratch.mixed_stride
-        target = token * work.sizes.operand_stride + (kv_head * group + member) * head_dim
+        head_at = work.sizes.back_at + (kv_head * group + member) * head_dim
+        target = token * work.sizes.operand_stride + head_at
         total = splat(load_one(scratch.totals, row))
         for dim in range(0, head_dim, LANES):
             mixed = load(scratch.mixed, source + dim) / total

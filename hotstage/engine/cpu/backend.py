@@ -43,7 +43,7 @@ class CpuBackend:
         self._shape = shape = checkpoint.architecture.share(settings.ranks)
         self._group = group
         self.ranks = settings.ranks
-        self._sizes = sizes = _sizes(shape, settings, weights)
+        self._sizes = sizes = _sizes(shape, settings)
         self._tile_rows = amx.HEIGHT if sizes.attends_on_amx else TILE_ROWS
         ops = model.describe(shape)
         rope = model.rope_table(shape, settings.max_context).ravel()
@@ -71,7 +71,9 @@ class CpuBackend:
             weights,
             has_bf16_operands=self._operand_dtype == np.uint16,
         )
-        self.program = assemble(ops, places, layer_numbers=settings.kv_blocks * block_numbers)
+        self.program = assemble(
+            ops, places, sizes, layer_numbers=settings.kv_blocks * block_numbers
+        )
         self._layer_stride, self._head_stride = self.program["stride"][[0, -1]].tolist()
 
         self._scratch = [self._new_scratch(settings.max_context) for _ in range(settings.threads)]
@@ -140,6 +142,7 @@ class CpuBackend:
             score_stride=score_stride,
             mixed_stride=mixed_stride,
             sums=aligned_zeros(2 * amx.HEIGHT * PANEL, np.float32),
+            widened=aligned_zeros(self._sizes.operand_stride * PANEL, np.uint16),
             last_values=aligned_zeros(BLOCK_TOKENS * PANEL, self._operand_dtype),
         )
 
@@ -151,22 +154,23 @@ class CpuBackend:
         return self._buffers[name]
 
 
-def _sizes(shape: Architecture, settings: EngineSettings, weights: Weights) -> Sizes:
+def _sizes(shape: Architecture, settings: EngineSettings) -> Sizes:
     operands = shape.hidden, shape.intermediate, shape.heads * shape.head_dim
     has_amx = target.HAS_AMX and settings.dtype == "bfloat16"
     are_whole = all(terms % amx.DEPTH == 0 for terms in operands)
+    back_at = padded(shape.hidden, 64)
     return Sizes(
         hidden=shape.hidden,
-        intermediate=shape.intermediate,
         kv_heads=shape.kv_heads,
         group=shape.heads // shape.kv_heads,
         head_dim=shape.head_dim,
         head_numbers=(shape.head_dim + padded(shape.head_dim, LANES)) * BLOCK_TOKENS,
         window=shape.window,
         hidden_stride=padded(shape.hidden, PANEL),
-        operand_stride=padded(max(operands), 32) + 32,  # Rows fall in different cache sets.
+        operand_stride=back_at + padded(max(operands[1:]), 64) + 32,  # In different cache sets.
+        back_at=back_at,
         norm_epsilon=float(shape.norm_epsilon),
-        projects_on_amx=has_amx and are_whole and not weights.are_int8,
+        projects_on_amx=has_amx and are_whole,
         attends_on_amx=has_amx and shape.head_dim % amx.DEPTH == 0,
     )
 

@@ -105,9 +105,11 @@ def read_pairs(builder: Builder, array: NumbaType, data: Value, index: Value, la
     words = ir.VectorType(I32, lanes)
     if is_bf16(array):
         return read(builder, data, index, words)
-    floats = read_floats(builder, array, data, index, 2 * lanes)
-    halves = builder.bitcast(floats, ir.VectorType(I16, 4 * lanes))
-    return builder.bitcast(shuffle(builder, halves, halves, list(range(1, 4 * lanes, 2))), words)
+    # With shifts, since LLVM would shuffle the halves one at a time.
+    both = builder.sext(read(builder, data, index, ir.VectorType(I16, lanes)), words)
+    numbers = builder.ashr(builder.shl(both, words(24)), words(24)), builder.ashr(both, words(8))
+    low, high = (builder.bitcast(builder.sitofp(one, like(both, F32)), words) for one in numbers)
+    return builder.or_(builder.lshr(low, words(16)), high)
 
 
 def low_bf16(builder: Builder, words: Value) -> Value:
@@ -121,7 +123,10 @@ def high_bf16(builder: Builder, words: Value) -> Value:
 
 def round_to_bf16(builder: Builder, value: Value) -> Value:
     """To the nearest, ties to even."""
-    if value.type == ir.VectorType(F32, 16) and target.INSTRUCTION_SET in ("avx512bf16", "amx"):
+    lanes = getattr(value.type, "count", 1)
+    if lanes > 16:
+        return join(builder, [round_to_bf16(builder, half) for half in split(builder, value)])
+    if lanes == 16 and target.INSTRUCTION_SET in ("avx512bf16", "amx"):
         # The instruction differs only in making subnormal numbers zero, as the dots do anyway.
         halves = ir.VectorType(BFloat(), 16)
         rounded = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", halves, value)
@@ -141,6 +146,12 @@ def broadcast(builder: Builder, scalar: Value, lanes: int) -> Value:
 def shuffle(builder: Builder, left: Value, right: Value, lanes: list[int]) -> Value:
     """Pick lanes from two vectors laid end to end."""
     return builder.shuffle_vector(left, right, ir.VectorType(I32, len(lanes))(lanes))
+
+
+def split(builder: Builder, vector: Value) -> list[Value]:
+    """Into two halves."""
+    lanes, middle = list(range(vector.type.count)), vector.type.count // 2
+    return [shuffle(builder, vector, vector, half) for half in (lanes[:middle], lanes[middle:])]
 
 
 def join(builder: Builder, vectors: list[Value]) -> Value:

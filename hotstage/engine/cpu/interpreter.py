@@ -15,12 +15,12 @@ from hotstage.engine.cpu import rowwise
 from hotstage.engine.cpu.amx_matmul import project_on_amx
 from hotstage.engine.cpu.atomics import increment, observe, yield_core
 from hotstage.engine.cpu.attention import attend
-from hotstage.engine.cpu.matmul import ROW_BLOCK, project
-from hotstage.engine.cpu.target import HAS_AMX, PANEL, TILE_ROWS, entry_point, inline, kernel
+from hotstage.engine.cpu.matmul import PASS_ROWS, ROW_BLOCK, project
+from hotstage.engine.cpu.target import HAS_AMX, PANEL, entry_point, inline, kernel
 from hotstage.engine.cpu.workspace import Instruction, Kind, Scratch, Workspace
 
 TASKS_PER_THREAD = 2
-TALL_BAND_TILES = 8  # Such a band hardly waits for its weights, however many threads read them.
+TALL_BAND_PASSES = 8  # Such a band hardly waits for its weights, however many threads read them.
 SPINS_BEFORE_YIELDING = 2000
 COUNTERS_PER_INSTRUCTION = 16  # Claimed tasks and finished ones, a cache line each.
 
@@ -65,7 +65,7 @@ def run(
 @inline
 def _has_rows_for_bands(rows: int, threads: int) -> bool:
     """Each band reads all the weights, so the more threads share the memory, the taller it is."""
-    return rows >= threads * min(threads, TALL_BAND_TILES) * TILE_ROWS
+    return rows >= threads * min(threads, TALL_BAND_PASSES) * PASS_ROWS
 
 
 @inline
@@ -92,7 +92,7 @@ def _count_tasks(op: Instruction, units: int, threads: int) -> int:
 @inline
 def _count_units(work: Workspace, op: Instruction, rows: int) -> int:
     """How many independent pieces of work an instruction has."""
-    if rows == 0:
+    if rows == 0 or op.kind == Kind.GATE:
         return 0
     if _is_product(op):
         return int(op.columns // PANEL)
@@ -123,7 +123,9 @@ def _run_units(
 
 
 @kernel
-def _run_band(work: Workspace, op: Instruction, first_row: int, end_row: int, scratch: Scratch) -> None:
+def _run_band(
+    work: Workspace, op: Instruction, first_row: int, end_row: int, scratch: Scratch
+) -> None:
     if not _is_needed(work, op, first_row, end_row):
         return
     if _is_product(op):
@@ -134,14 +136,14 @@ def _run_band(work: Workspace, op: Instruction, first_row: int, end_row: int, sc
             rowwise.norm(work, op, row)
         elif op.kind == Kind.STORE_KV:
             rowwise.store_kv(work, op, row)
-        elif op.kind == Kind.GATE:
-            rowwise.gate(work, op, row)
-        else:
+        elif op.kind == Kind.EMBED:
             rowwise.embed(work, op, row)
 
 
 @inline
-def _project(work: Workspace, op: Instruction, rows: range, panels: range, scratch: Scratch) -> None:
+def _project(
+    work: Workspace, op: Instruction, rows: range, panels: range, scratch: Scratch
+) -> None:
     if HAS_AMX and work.sizes.projects_on_amx:
         project_on_amx(work, op, rows, panels, scratch)
     else:
@@ -161,4 +163,4 @@ def _is_needed(work: Workspace, op: Instruction, first_row: int, end_row: int) -
 
 @inline
 def _is_product(op: Instruction) -> bool:
-    return op.kind in (Kind.PROJECT, Kind.PROJECT_BACK)
+    return op.kind in (Kind.PROJECT, Kind.PROJECT_GATED, Kind.PROJECT_BACK)

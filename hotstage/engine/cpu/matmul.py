@@ -1,15 +1,28 @@
 """Matrix products over weights that are packed in panels of PANEL columns."""
 
-from hotstage.engine.cpu.simd import Vector, item_bytes, load_panel, prefetch, store
+from hotstage.engine.cpu import amx
+from hotstage.engine.cpu.simd import Vector, exp, halves, item_bytes, load_panel, prefetch, store
 from hotstage.engine.cpu.target import HAS_AMX, LANES, PANEL, TILE_ROWS, inline, kernel
 from hotstage.engine.cpu.tile import Tile, add_two_terms, for_any_height
 from hotstage.engine.cpu.workspace import NONE, Instruction, Kind, Workspace
 
+PASS_ROWS = amx.HEIGHT if HAS_AMX else TILE_ROWS  # That one pass over a panel serves.
 # So many rows meet each panel in turn. They stay in the cache while the weights stream past.
-# The matrix unit needs more of them, or it spends its time waiting for the weights.
-ROW_BLOCK = 256 if HAS_AMX else 16 * TILE_ROWS
+ROW_BLOCK = 16 * PASS_ROWS
 LINE_BYTES = 64
+LEAD = 4096  # Weights, which take longer to use than memory takes to answer.
 STRIPS_IN_PANEL = (0, 2 * LANES, 4 * LANES, 6 * LANES)
+
+
+@inline
+def fetch_from(op: Instruction, panel: int, turn: int, turns: int) -> int:
+    """Where one of the passes over a panel starts to prefetch.
+
+    They share out the fetching, so that memory is never idle. It runs no further ahead than the
+    first pass needs, since the next panel may be another core's.
+    """
+    size = op.inner * PANEL
+    return int(op.at + panel * size + size * (turns - 1 + turn) // turns + LEAD)
 
 
 @inline
@@ -22,6 +35,10 @@ def finish(sums: Vector, work: Workspace, op: Instruction, row: int, column: int
         sums = sums + load_panel(work.vectors, op.vector_at + column)
     if op.kind == Kind.PROJECT_BACK:
         store(work.hidden, at, load_panel(work.hidden, at) + sums)
+    elif op.kind == Kind.PROJECT_GATED:
+        gates, ups = halves(sums)
+        target = row * work.sizes.operand_stride + work.sizes.back_at + column // 2
+        store(work.operand, target, gates / (exp(gates * -1.0) + 1.0) * ups)
     else:
         store(work.product, at, sums)
 
@@ -32,7 +49,7 @@ def _multiply(
 ) -> None:
     """One tile of the product. Meanwhile, prefetch weights from `ahead`, `pace` more each turn."""
     stride = work.sizes.operand_stride
-    operand_at = row * stride
+    operand_at = row * stride + op.operand_at
     panel_at = op.at + column * op.inner
     for k in range(0, op.inner, 2):
         at = panel_at + k * PANEL
@@ -52,16 +69,13 @@ _multiply_tile = for_any_height(_multiply)
 
 @kernel
 def project(work: Workspace, op: Instruction, rows: range, panels: range) -> None:
-    panel_size = op.inner * PANEL
     for first_row in range(rows.start, rows.stop, ROW_BLOCK):
         height = min(ROW_BLOCK, rows.stop - first_row)
         tiles = -(-height // TILE_ROWS)
-        # The tiles share out the fetching of the next panel, so that memory is never idle.
         pace = -(-2 * PANEL // tiles)
         for panel in panels:
-            next_panel_at = op.at + (panel + 1) * panel_size
             for tile in range(tiles):
                 # Even heights: a tile of one or two rows cannot keep the multipliers busy.
                 start, end = height * tile // tiles, height * (tile + 1) // tiles
-                ahead = next_panel_at + panel_size * tile // tiles
+                ahead = fetch_from(op, panel, tile, tiles)
                 _multiply_tile(end - start, work, op, first_row + start, panel * PANEL, ahead, pace)

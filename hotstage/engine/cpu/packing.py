@@ -42,6 +42,9 @@ def packed_weights(
             put(4 * at, torch.cat([weights.read(weight) for weight in group]).float())
         for group, at in layout.matrices.items():
             numbers, scales = weights.read_matrix(group)
+            if group in layout.gated:
+                numbers = _gates_beside_ups(numbers)
+                scales = None if scales is None else _gates_beside_ups(scales[:, None])
             put(vector_bytes + at * dtype.itemsize, _as_panels(numbers, is_paired=is_paired))
             if scales is not None:
                 put(4 * layout.scales[group], scales)
@@ -75,6 +78,13 @@ def _delete_stale_files(folder: Path) -> None:
     for path in folder.iterdir():
         if path.stat().st_mtime < time.time() - KEPT_S:
             path.unlink()
+
+
+def _gates_beside_ups(matrix: Tensor) -> Tensor:
+    """Reorder [columns, inner], so that each panel has half of its columns from either matrix."""
+    both = matrix.unflatten(0, (2, -1))
+    both = torch.nn.functional.pad(both, (0, 0, 0, -both.shape[1] % (PANEL // 2)))
+    return both.unflatten(1, (-1, PANEL // 2)).transpose(0, 1).flatten(0, 2)
 
 
 def _as_panels(matrix: Tensor, *, is_paired: bool) -> Tensor:

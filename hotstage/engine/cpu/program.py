@@ -1,13 +1,14 @@
 """Turns the model's operations into instructions, and gives each weight its place."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotstage.engine import model
 from hotstage.engine.cpu.target import LANES, PANEL
-from hotstage.engine.cpu.workspace import INSTRUCTION, NONE, Kind, padded
+from hotstage.engine.cpu.workspace import INSTRUCTION, NONE, Kind, Sizes, padded
 from hotstage.engine.model import Op, Weight
 
 KINDS = {
@@ -32,6 +33,9 @@ class Layout:
         self.matrices: dict[Group, int] = {}
         self.vectors: dict[Group, int] = {}
         self.scales: dict[Group, int] = {}  # Of int8 matrices, among the vectors.
+        self.gated = {
+            model.matrices_of(op) for op, after in pairwise(ops) if isinstance(after, model.Gate)
+        }
         self.matrix_numbers = self.vector_numbers = 0
         for group in dict.fromkeys(filter(None, map(model.matrices_of, ops))):
             self.matrices[group] = self.matrix_numbers
@@ -48,11 +52,11 @@ class Layout:
         return at
 
 
-def assemble(ops: list[Op], layout: Layout, layer_numbers: int) -> NDArray[np.void]:
+def assemble(ops: list[Op], layout: Layout, sizes: Sizes, layer_numbers: int) -> NDArray[np.void]:
     """An instruction for each operation. `layer_numbers` is the size of a layer of the pool."""
     in_layers = [model.matrices_of(op) for op in ops[:-1] if isinstance(op, model.Project)]
     # Rows of one band must keep clear of another's, whichever product each has got to.
-    widest = max(_padded_shape(group)[1] for group in in_layers)
+    widest = max(_padded_shape(group)[1] for group in set(in_layers) - layout.gated)
     kv_end, layers_end = model.kv_stored_at(ops, ranks=1)[-1], model.layer_ops(ops).stop
     instructions = []
     at = inner = columns = 0
@@ -66,11 +70,11 @@ def assemble(ops: list[Op], layout: Layout, layer_numbers: int) -> NDArray[np.vo
             inner, columns = _padded_shape(matrices)
         scales_at = layout.scales.get(matrices, NONE)
         vector_at = layout.vectors.get(model.vectors_of(op), NONE)
-        kind = KINDS[type(op)]
+        kind = Kind.PROJECT_GATED if matrices in layout.gated else KINDS[type(op)]
+        operand_at = sizes.back_at if kind is Kind.PROJECT_BACK else 0
         stride = columns if sampled_only or kind is Kind.PROJECT_BACK else widest + LANES
-        instructions.append(
-            (kind, sampled_only, is_past_kv, at, inner, columns, stride, scales_at, vector_at)
-        )
+        places = at, operand_at, inner, columns, stride, scales_at, vector_at
+        instructions.append((kind, sampled_only, is_past_kv, *places))
     return np.array(instructions, INSTRUCTION)
 
 

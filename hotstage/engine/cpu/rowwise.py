@@ -5,7 +5,6 @@ import numpy as np
 from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.engine.cpu.paging import head_in_block
 from hotstage.engine.cpu.simd import (
-    exp,
     first_lanes,
     fma,
     item_bytes,
@@ -50,16 +49,6 @@ def norm(work: Workspace, op: Instruction, row: int) -> None:
     factor = splat(_norm_factor(work.hidden, source, width, work.sizes.norm_epsilon))
     for k in range(0, width, LANES):
         values = load(work.hidden, source + k) * factor * load(work.vectors, op.vector_at + k)
-        store(work.operand, target + k, first_lanes(values, width - k))
-
-
-@kernel
-def gate(work: Workspace, op: Instruction, row: int) -> None:
-    width = work.sizes.intermediate
-    source, target = row * op.stride, row * work.sizes.operand_stride
-    for k in range(0, width, LANES):
-        gates, ups = load(work.product, source + k), load(work.product, source + width + k)
-        values = gates / (splat(1.0) + exp(splat(0.0) - gates)) * ups
         store(work.operand, target + k, first_lanes(values, width - k))
 
 

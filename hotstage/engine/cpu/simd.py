@@ -1,4 +1,7 @@
-"""Vector operations for kernels. Vectors also support + - * and / with each other."""
+"""Vector operations for kernels.
+
+Vectors also support + - * and /. Any operand but the first may be a float, for every lane.
+"""
 
 import operator
 from collections.abc import Callable
@@ -7,6 +10,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import extending, types
+from numba.core import cgutils
 
 from hotstage.engine.cpu import codegen
 from hotstage.engine.cpu.codegen import I32, Builder, NumbaType, Value, VectorType, intrinsic
@@ -52,7 +56,20 @@ def store_first(array: NumbaType, index: NumbaType, vector: NumbaType, count: Nu
             vector = codegen.round_to_bf16(builder, vector)
         name = f"llvm.masked.store.v{LANES}{vector.type.element.intrinsic_name}.p0"
         address, alignment = builder.gep(data, [index]), I32(1)
-        codegen.call(builder, name, ir.VoidType(), vector, address, alignment, _below(builder, count))
+        codegen.call(
+            builder, name, ir.VoidType(), vector, address, alignment, _below(builder, count)
+        )
+
+    return types.void, emit
+
+
+@intrinsic
+def copy_pairs(source: NumbaType, start: NumbaType, target: NumbaType, index: NumbaType) -> Any:
+    """Two terms of a strip, as bf16."""
+
+    def emit(builder: Builder, numbers: Value, start: Value, data: Value, index: Value) -> None:
+        pairs = codegen.read_pairs(builder, source, numbers, start, LANES)
+        codegen.write(builder, data, index, pairs)
 
     return types.void, emit
 
@@ -80,18 +97,22 @@ def item_bytes(array: NumbaType) -> Any:
 @intrinsic
 def splat(number: NumbaType) -> Any:
     """A float in every lane."""
+    return VectorType(LANES), lambda builder, number: _spread(builder, number, LANES)
 
-    def emit(builder: Builder, number: Value) -> Value:
-        if number.type != codegen.F32:
-            number = builder.fptrunc(number, codegen.F32)
-        return codegen.broadcast(builder, number, LANES)
 
-    return VectorType(LANES), emit
+def _spread(builder: Builder, value: Value, lanes: int) -> Value:
+    if isinstance(value.type, ir.VectorType):
+        return value
+    number = value if value.type == codegen.F32 else builder.fptrunc(value, codegen.F32)
+    return codegen.broadcast(builder, number, lanes)
 
 
 @intrinsic
-def fma(left: NumbaType, right: NumbaType, addend: NumbaType) -> Any:
-    return left, codegen.multiply_add
+def halves(vector: NumbaType) -> Any:
+    def emit(builder: Builder, value: Value) -> Value:
+        return cgutils.pack_array(builder, codegen.split(builder, value))
+
+    return types.UniTuple(VectorType(vector.lanes // 2), 2), emit
 
 
 @intrinsic
@@ -118,16 +139,17 @@ def _smaller(builder: Builder, left: Value, right: Value) -> Value:
     return builder.select(builder.fcmp_ordered("<", left, right), left, right)
 
 
-def _lane_by_lane(combine: Combine) -> Callable[..., Any]:
-    return intrinsic(lambda left, right: (left, combine))
+def _lane_by_lane(combine: Callable[..., Value]) -> Callable[..., Any]:
+    def emit(builder: Builder, *values: Value) -> Value:
+        return combine(builder, *(_spread(builder, one, values[0].type.count) for one in values))
+
+    return intrinsic(lambda first, *others: (first, emit))
 
 
 def _across_lanes(combine: Combine) -> Callable[..., Any]:
     def emit(builder: Builder, vector: Value) -> Value:
-        while (half := vector.type.count // 2) > 0:
-            low = codegen.shuffle(builder, vector, vector, list(range(half)))
-            high = codegen.shuffle(builder, vector, vector, list(range(half, 2 * half)))
-            vector = combine(builder, low, high)
+        while vector.type.count > 1:
+            vector = combine(builder, *codegen.split(builder, vector))
         return builder.extract_element(vector, I32(0))
 
     return intrinsic(lambda vector: (types.float32, emit))
@@ -137,13 +159,14 @@ def _define_operator(symbol: Callable[..., Any], combine: Combine) -> None:
     apply = _lane_by_lane(combine)
 
     def for_vectors(left, right):  # type: ignore[no-untyped-def]  # Numba compares annotations.
-        if isinstance(left, VectorType) and left == right:
+        if isinstance(left, VectorType) and (right == left or isinstance(right, types.Float)):
             return lambda left, right: apply(left, right)
         return None
 
     extending.overload(symbol, jit_options={"forceinline": True})(for_vectors)
 
 
+fma = _lane_by_lane(codegen.multiply_add)
 maximum, minimum = _lane_by_lane(_larger), _lane_by_lane(_smaller)
 lane_sum, lane_max = _across_lanes(ir.IRBuilder.fadd), _across_lanes(_larger)
 _define_operator(operator.add, ir.IRBuilder.fadd)
@@ -179,7 +202,7 @@ _FOR_BF16 = _FOR_FLOAT32[-5:]
 @inline
 def exp(x: Vector) -> Vector:
     """e^x to float32's precision. Exactly 0 from -88 down."""
-    return _exp(minimum(x, splat(88.0)), _FOR_FLOAT32)
+    return _exp(minimum(x, 88.0), _FOR_FLOAT32)
 
 
 @inline
@@ -191,11 +214,11 @@ def exp_to_store(x: Vector, target: Any) -> Vector:
 @inline
 def _exp(x: Vector, coefficients: tuple[float, ...]) -> Vector:
     """As 2^n * e^rest."""
-    x = maximum(x, splat(-88.0))
-    biased = fma(x, splat(_LOG2_E), splat(_ROUNDER))
-    n = biased - splat(_ROUNDER)
-    rest = fma(n, splat(-_LN2_LOW), fma(n, splat(-_LN2_HIGH), x))
-    series = splat(coefficients[0])
-    for coefficient in coefficients[1:]:
-        series = fma(series, rest, splat(coefficient))
+    x = maximum(x, -88.0)
+    biased = fma(x, _LOG2_E, _ROUNDER)
+    n = biased - _ROUNDER
+    rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    series = fma(rest, coefficients[0], coefficients[1])
+    for coefficient in coefficients[2:]:
+        series = fma(series, rest, coefficient)
     return series * _into_exponent(biased)

@@ -143,14 +143,10 @@ def _add_dots(builder: Builder, sums: Value, factors: list[Value], pairs: Value)
 
 def _dot(builder: Builder, *operands: Value) -> Value:
     """`dot_instruction` on vectors wider than a register, which LLVM cannot split by itself."""
-    lanes = list(range(operands[0].type.count))
-    if len(lanes) == 16:
+    if operands[0].type.count == 16:
         return dot_instruction(builder, *operands)
-    low, high = (
-        _dot(builder, *(codegen.shuffle(builder, operand, operand, half) for operand in operands))
-        for half in (lanes[: len(lanes) // 2], lanes[len(lanes) // 2 :])
-    )
-    return codegen.shuffle(builder, low, high, lanes)
+    halves = zip(*(codegen.split(builder, operand) for operand in operands), strict=True)
+    return codegen.join(builder, [_dot(builder, *half) for half in halves])
 
 
 _BF16_REGISTER = ir.VectorType(codegen.BFloat(), 32)

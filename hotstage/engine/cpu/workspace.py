@@ -25,9 +25,10 @@ class Kind(IntEnum):
     PROJECT = 2
     STORE_KV = 3
     ATTEND = 4
-    GATE = 5
+    GATE = 5  # It has nothing left to do.
     PROJECT_BACK = 6
     KEEP_SAMPLED = 7
+    PROJECT_GATED = 8  # The product before a GATE, whose work it does while the sums are at hand.
 
 
 INSTRUCTION = np.dtype(
@@ -36,6 +37,7 @@ INSTRUCTION = np.dtype(
         ("sampled_only", np.int64),  # Whether it comes after KEEP_SAMPLED.
         ("is_past_kv", np.int64),  # Whether it lies between the last STORE_KV and KEEP_SAMPLED.
         ("at", np.int64),  # Where its matrix starts, or its layer of the pool.
+        ("operand_at", np.int64),  # Where its operand starts in a row.
         ("inner", np.int64),  # Of a matrix: its rows, padded to even.
         ("columns", np.int64),  # Of a matrix: padded to panels.
         ("stride", np.int64),  # From row to row of the product that it writes or reads.
@@ -47,7 +49,6 @@ INSTRUCTION = np.dtype(
 
 class Sizes(NamedTuple):
     hidden: int
-    intermediate: int
     kv_heads: int
     group: int  # Query heads for each KV head.
     head_dim: int
@@ -55,6 +56,7 @@ class Sizes(NamedTuple):
     window: int
     hidden_stride: int
     operand_stride: int
+    back_at: int  # A row of operands has the norm's first, and here that of PROJECT_BACK.
     norm_epsilon: float
     projects_on_amx: bool
     attends_on_amx: bool
@@ -91,6 +93,7 @@ class Scratch(NamedTuple):
     mixed_stride: int
 
     sums: Floats  # Of a matrix product, on their way out of the matrix unit.
+    widened: Numbers  # A panel of int8 weights in bf16, for the matrix unit.
     last_values: Numbers  # Of a block that is not full, for the matrix unit.
 
 
