@@ -31,11 +31,14 @@ def project_on_amx(
         pace = -(-amx.DEPTH * PANEL // _count_passes(block))
         for number in panels:
             at = op.at + number * size
-            if item_bytes(work.matrices) == 1:
-                _widen(work.matrices, at, size, scratch.widened)
+            if item_bytes(work.matrices) == 2:
+                _multiply(work, op, block, Panel(number, work.matrices, at, pace), scratch)
+            elif len(block) > amx.HEIGHT:
+                _widen(work.matrices, at, size, scratch.widened, 0)
                 _multiply(work, op, block, Panel(number, scratch.widened, 0, 0), scratch)
             else:
-                _multiply(work, op, block, Panel(number, work.matrices, at, pace), scratch)
+                _multiply_while_widening(work, op, first_row, at, scratch)
+                _finish_rows(work, op, block, number, scratch)
 
 
 @inline
@@ -44,11 +47,37 @@ def _count_passes(rows: range) -> int:
 
 
 @inline
-def _widen(int8: Numbers, start: int, size: int, target: Numbers) -> None:
+def _widen(int8: Numbers, start: int, size: int, target: Numbers, target_at: int) -> None:
     for at in range(0, size, 2 * PAIR):
-        prefetch(int8, start + at + 2 * LEAD)
-        copy_pairs(int8, start + at, target, at)
-        copy_pairs(int8, start + at + PAIR, target, at + PAIR)
+        prefetch(int8, start + at + LEAD)
+        copy_pairs(int8, start + at, target, target_at + at)
+        copy_pairs(int8, start + at + PAIR, target, target_at + at + PAIR)
+
+
+@inline
+def _multiply_while_widening(
+    work: Workspace, op: Instruction, row: int, start: int, scratch: Scratch
+) -> None:
+    """One pass needs no whole panel. Two small buffers take turns, in the first-level cache."""
+    left, right, stride = work.operand, scratch.widened, work.sizes.operand_stride
+    left_at, size = row * stride + op.operand_at, amx.DEPTH * PANEL
+    ready, spare = 0, size
+    amx.clear_sums()
+    _widen(work.matrices, start, size, right, ready)
+    for k in range(0, op.inner, amx.DEPTH):
+        if k + amx.DEPTH < op.inner:
+            _widen(work.matrices, start + k * PANEL + size, size, right, spare)
+        amx.add_wide(left, left_at + k, stride, right, STRIPS_IN_PANEL, ready, PAIRS_APART)
+        ready, spare = spare, ready
+    amx.store_wide(scratch.sums, 0, PANEL)
+
+
+@inline
+def _finish_rows(
+    work: Workspace, op: Instruction, rows: range, panel: int, scratch: Scratch
+) -> None:
+    for row in rows:
+        finish(load_panel(scratch.sums, (row - rows.start) * PANEL), work, op, row, panel * PANEL)
 
 
 @inline
@@ -62,9 +91,7 @@ def _multiply(
             _multiply_wide(work, op, row, panel, ahead, scratch)
         else:
             _multiply_squares(work, op, row, panel, ahead, scratch)
-        for offset in range(height):
-            sums = load_panel(scratch.sums, offset * PANEL)
-            finish(sums, work, op, row + offset, panel.number * PANEL)
+        _finish_rows(work, op, range(row, row + height), panel.number, scratch)
 
 
 @inline

@@ -65,12 +65,8 @@ class CpuBackend:
 
         places = Layout(ops, has_scales=weights.are_int8)
         packing = f"{self.fingerprint}, {checkpoint.version()}, rank {group.rank} of {group.size}"
-        self._vectors, self._matrices = packed_weights(
-            xxhash.xxh3_128_hexdigest(packing.encode()),
-            places,
-            weights,
-            has_bf16_operands=self._operand_dtype == np.uint16,
-        )
+        name = xxhash.xxh3_128_hexdigest(packing.encode())
+        self._vectors, self._matrices = packed_weights(name, places, weights)
         self.program = assemble(
             ops, places, sizes, layer_numbers=settings.kv_blocks * block_numbers
         )

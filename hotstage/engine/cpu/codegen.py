@@ -105,10 +105,9 @@ def read_pairs(builder: Builder, array: NumbaType, data: Value, index: Value, la
     words = ir.VectorType(I32, lanes)
     if is_bf16(array):
         return read(builder, data, index, words)
-    # With shifts, since LLVM would shuffle the halves one at a time.
-    both = builder.sext(read(builder, data, index, ir.VectorType(I16, lanes)), words)
-    numbers = builder.ashr(builder.shl(both, words(24)), words(24)), builder.ashr(both, words(8))
-    low, high = (builder.bitcast(builder.sitofp(one, like(both, F32)), words) for one in numbers)
+    starts = index, builder.add(index, index.type(lanes))
+    floats = (read_floats(builder, array, data, start, lanes) for start in starts)
+    low, high = (builder.bitcast(terms, words) for terms in floats)
     return builder.or_(builder.lshr(low, words(16)), high)
 
 

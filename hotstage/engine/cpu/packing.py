@@ -24,12 +24,9 @@ KEPT_S = (
 )
 
 
-def packed_weights(
-    name: str, layout: Layout, weights: Weights, *, has_bf16_operands: bool
-) -> tuple[Floats, Numbers]:
+def packed_weights(name: str, layout: Layout, weights: Weights) -> tuple[Floats, Numbers]:
     """The vectors and the matrices. `name` stands for all that decides their bytes."""
     dtype = np.dtype(np.uint16 if weights.dtype is torch.bfloat16 else np.float32)
-    is_paired = has_bf16_operands if weights.are_int8 else dtype == np.uint16
     dtype = np.dtype(np.int8) if weights.are_int8 else dtype
     vector_bytes = layout.vector_numbers * 4
 
@@ -45,7 +42,7 @@ def packed_weights(
             if group in layout.gated:
                 numbers = _gates_beside_ups(numbers)
                 scales = None if scales is None else _gates_beside_ups(scales[:, None])
-            put(vector_bytes + at * dtype.itemsize, _as_panels(numbers, is_paired=is_paired))
+            put(vector_bytes + at * dtype.itemsize, _as_panels(numbers))
             if scales is not None:
                 put(4 * layout.scales[group], scales)
         file.truncate(vector_bytes + layout.matrix_numbers * dtype.itemsize)
@@ -87,9 +84,9 @@ def _gates_beside_ups(matrix: Tensor) -> Tensor:
     return both.unflatten(1, (-1, PANEL // 2)).transpose(0, 1).flatten(0, 2)
 
 
-def _as_panels(matrix: Tensor, *, is_paired: bool) -> Tensor:
+def _as_panels(matrix: Tensor) -> Tensor:
     """From [columns, inner] to [panels, inner / 2, STRIPS], and then a strip's two terms."""
     columns, inner = matrix.shape
     matrix = torch.nn.functional.pad(matrix, (0, inner % 2, 0, -columns % PANEL))
     pairs = matrix.reshape(-1, STRIPS, LANES, matrix.shape[1] // 2, 2).permute(0, 3, 1, 2, 4)
-    return pairs if is_paired else pairs.transpose(3, 4)
+    return pairs if matrix.dtype is torch.bfloat16 else pairs.transpose(3, 4)

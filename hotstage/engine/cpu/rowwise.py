@@ -26,7 +26,7 @@ def embed(work: Workspace, op: Instruction, row: int) -> None:
     token_id = work.token_ids[row]
     panel, column = divmod(token_id, PANEL)
     strip_at = op.at + panel * PANEL * op.inner + column // LANES * 2 * LANES
-    is_paired = item_bytes(work.matrices) == 2 or item_bytes(work.operand) == 2
+    is_paired = item_bytes(work.matrices) == 2
     scale = np.float32(1) if op.scales_at == NONE else work.vectors[op.scales_at + token_id]
     for k in range(work.sizes.hidden):
         at = strip_at + place_in_strip(k, column % LANES, is_paired, 2 * PANEL)

@@ -4,8 +4,8 @@ A tile is a tuple with one vector for each row. Each sum takes its terms one aft
 the order of the inner dimension, and never meets another sum. So a result cannot depend on how
 many rows are computed together, nor on which tile or thread computes it.
 
-The right operand comes in strips of LANES columns, two terms at a time. For a dot instruction,
-and in bf16, a column's two terms are paired in one word, which also widens with one shift and one
+The right operand comes in strips of LANES columns, two terms at a time. In bf16, a column's two
+terms are paired in one word, which suits a dot instruction and also widens with one shift and one
 mask. Otherwise a row of first terms is followed by a row of second terms.
 """
 
