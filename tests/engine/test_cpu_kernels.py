@@ -48,14 +48,15 @@ def test_bfloat16_rounds_as_torch_does_even_on_ties():
 
 @pytest.mark.parametrize(
     ("plugins", "processor"),
-    [(["-p", "tests.support.as_avx512"], {}), ([], AVX2)],
-    ids=["avx512 with its bf16 instruction emulated", "avx2"],
+    [(["-p", "tests.support.as_amx"], {}), ([], AVX2)],
+    ids=["avx512 with its bf16 dots and amx emulated", "avx2"],
 )
 def test_other_processors_kernels_are_right_and_exact(tmp_path, plugins, processor):
     tests = [
         f"{HERE}/test_against_transformers.py::"
         "test_bfloat16_is_as_close_to_float32_as_transformers_own",
         f"{HERE}/test_exactness.py::test_preemption_changes_no_bit",
+        f"{HERE}/test_round_sizes.py",
     ]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *plugins, *tests],
@@ -63,7 +64,7 @@ def test_other_processors_kernels_are_right_and_exact(tmp_path, plugins, process
         capture_output=True,
         text=True,
     )
-    assert "4 passed" in result.stdout, result.stdout + result.stderr
+    assert "25 passed" in result.stdout, result.stdout + result.stderr
 
 
 @pytest.mark.skipif(not IS_X86, reason="LLVM is set up for this processor only")

@@ -1,0 +1,53 @@
+/* The five AMX instructions that the kernels use, for processors that lack them. */
+#include <assert.h>
+#include <stdint.h>
+#include <string.h>
+
+typedef struct {
+    int height, width_bytes;
+    union { float floats[16]; uint16_t halves[32]; } rows[16];
+} Tile;
+
+static _Thread_local Tile tiles[8];
+
+static float widen(uint16_t half) {
+    union { uint32_t bits; float value; } number = {(uint32_t)half << 16};
+    return number.value;
+}
+
+void ldtilecfg(const uint8_t *table) {
+    for (int index = 0; index < 8; index++) {
+        tiles[index] = (Tile){.height = table[48 + index], .width_bytes = table[16 + 2 * index]};
+        assert(tiles[index].height <= 16 && tiles[index].width_bytes <= 64);
+    }
+}
+
+void tilezero(uint8_t index) {
+    memset(tiles[index].rows, 0, sizeof tiles[index].rows);
+}
+
+void tileloadd64(uint8_t index, const char *source, int64_t stride) {
+    Tile *tile = &tiles[index];
+    for (int row = 0; row < tile->height; row++)
+        memcpy(&tile->rows[row], source + row * stride, tile->width_bytes);
+}
+
+void tilestored64(uint8_t index, char *target, int64_t stride) {
+    Tile *tile = &tiles[index];
+    for (int row = 0; row < tile->height; row++)
+        memcpy(target + row * stride, &tile->rows[row], tile->width_bytes);
+}
+
+void tdpbf16ps(uint8_t sums_index, uint8_t left_index, uint8_t right_index) {
+    Tile *sums = &tiles[sums_index], *left = &tiles[left_index], *right = &tiles[right_index];
+    assert(sums->height > 0 && sums->height == left->height);
+    assert(sums->width_bytes == right->width_bytes && left->width_bytes == 4 * right->height);
+    for (int row = 0; row < sums->height; row++)
+        for (int column = 0; column < sums->width_bytes / 4; column++) {
+            float group = 0;
+            for (int term = 0; term < 2 * right->height; term++)
+                group += widen(left->rows[row].halves[term])
+                       * widen(right->rows[term / 2].halves[2 * column + term % 2]);
+            sums->rows[row].floats[column] += group;
+        }
+}
