@@ -79,9 +79,9 @@ def _delete_stale_files(folder: Path) -> None:
 
 def _gates_beside_ups(matrix: Tensor) -> Tensor:
     """Reorder [columns, inner], so that each panel has half of its columns from either matrix."""
-    both = matrix.unflatten(0, (2, -1))
+    both = torch.unflatten(matrix, 0, (2, -1))
     both = torch.nn.functional.pad(both, (0, 0, 0, -both.shape[1] % (PANEL // 2)))
-    return both.unflatten(1, (-1, PANEL // 2)).transpose(0, 1).flatten(0, 2)
+    return torch.unflatten(both, 1, (-1, PANEL // 2)).transpose(0, 1).flatten(0, 2)
 
 
 def _as_panels(matrix: Tensor) -> Tensor:
