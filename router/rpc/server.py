@@ -16,7 +16,17 @@ from hotstage.router.rpc.health import HealthService
 from hotstage.router.rpc.inference import SERVICE_NAME, InferenceService
 from hotstage.router.schemas.base import MAX_BODY_BYTES
 
-OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)]
+MAX_PENDING_CALLS = 50_000
+OPTIONS = [
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    # By default gRPC cancels part of a burst of over 1,000, with no cause and no time to retry.
+    ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
+    # By default it hangs up on a caller that pings more often than every five minutes.
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.keepalive_permit_without_calls", 1),
+]
 
 
 @contextlib.asynccontextmanager
