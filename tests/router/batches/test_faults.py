@@ -1,11 +1,13 @@
 """Each line comes back once, whatever becomes of the store, the router or the workers."""
 
 import contextlib
+from pathlib import Path
 
 import openai
 import pytest
 
 from hotstage.store.batches import CLAIM_S
+from hotstage.store.folder import FolderContents
 from tests.support.batches import COMPLETE, finish, half_done, ids, jsonl, request, sdk
 from tests.support.local import local_cluster, until
 from tests.support.stores import free_port, redis_server
@@ -52,6 +54,26 @@ async def test_chat_goes_on_while_the_store_is_down_and_batches_resume(tiny, tmp
 
         with redis_server(tmp_path, port):
             batch, output, errors = await finish(client, batch)
+    assert (batch.status, ids(output), errors) == ("completed", list(range(6)), [])
+
+
+def create_on_a_full_disk(contents, file_id):
+    return Path("/dev/full").open("wb")
+
+
+async def test_a_full_disk_refuses_an_upload_and_holds_up_a_batch(cluster, monkeypatch, caplog):
+    client = sdk(cluster)
+    batch = await half_done(cluster, client)
+    with monkeypatch.context() as disk:
+        disk.setattr(FolderContents, "_create", create_on_a_full_disk)
+        with pytest.raises(openai.InternalServerError) as refusal:
+            await client.files.create(file=("f", jsonl([request(1)])), purpose="batch")
+        assert refusal.value.status_code == 503
+        cluster.engines["decode"].gate.set()
+        await until(lambda: "Batches are held up" in caplog.text)
+        assert "No space left on device" in caplog.text
+        assert [file.id async for file in client.files.list()] == [batch.input_file_id]
+    batch, output, errors = await finish(client, batch)
     assert (batch.status, ids(output), errors) == ("completed", list(range(6)), [])
 
 
