@@ -54,11 +54,12 @@ class LocalCluster:
     def __init__(self, settings):
         self.router = Router(settings)
         self.url = f"http://127.0.0.1:{settings.port}"
+        self.grpc_address = f"127.0.0.1:{settings.grpc_port}"
         self.engines = {}
         self.workers = {}
         self.clients = contextlib.AsyncExitStack()
         self.http = aiohttp.ClientSession(self.url)
-        self.channel = grpc.aio.insecure_channel(f"127.0.0.1:{settings.grpc_port}")
+        self.channel = grpc.aio.insecure_channel(self.grpc_address)
         self.grpc = InferenceStub(self.channel)
 
     async def get(self, path):

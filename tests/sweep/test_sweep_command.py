@@ -123,7 +123,7 @@ async def test_what_cannot_be_swept_is_refused_with_its_cause(options, unused_tc
 
 
 async def test_the_grpc_port_is_swept_through_the_same_route(cluster, options, tmp_path):
-    url = f"grpc://127.0.0.1:{cluster.router.settings.grpc_port}"
+    url = f"grpc://{cluster.grpc_address}"
     await Sweep(replace(options, urls=[url], loads=[2], config=tmp_path / "policy.yaml")).run()
     (curve,) = json.loads((options.out / "sweep.json").read_text())["curves"]
     assert curve["points"][0]["output_tokens_per_s"] > 0

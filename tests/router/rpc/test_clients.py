@@ -41,7 +41,7 @@ async def secured(tiny, tmp_path, monkeypatch):
             answer = (await response.json())["choices"][0]["message"]["content"]
         with pytest.raises(aiohttp.ClientError):
             await cluster.get("/health")
-        yield f"127.0.0.1:{cluster.router.settings.grpc_port}", authority, answer
+        yield cluster.grpc_address, authority, answer
 
 
 async def test_grpcurl(secured):

@@ -158,9 +158,8 @@ async def test_a_deadline_is_the_completion_target_and_metadata_sets_the_class(c
 async def test_a_caller_that_stops_reading_is_cut_off(cluster, monkeypatch):
     monkeypatch.setattr(inference, "STALL_LIMIT_S", 0.05)
     request = GenerateRequest(prompt="Hi", n=8, max_tokens=500, logprobs=20, ignore_eos=True)
-    address = f"127.0.0.1:{cluster.router.settings.grpc_port}"
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
-    async with grpc.aio.insecure_channel(address, small_window) as channel:
+    async with grpc.aio.insecure_channel(cluster.grpc_address, small_window) as channel:
         call = InferenceStub(channel).GenerateStream(request)
         await call.initial_metadata()
         await until(lambda: not cluster.router._generations)

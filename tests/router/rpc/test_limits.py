@@ -16,8 +16,7 @@ async def test_no_call_of_a_burst_is_cancelled(cluster):
 
 
 async def test_a_caller_may_ping_while_it_waits(cluster):
-    address = f"127.0.0.1:{cluster.router.settings.grpc_port}"
-    async with grpc.aio.insecure_channel(address, PING_EVERY_SECOND) as channel:
+    async with grpc.aio.insecure_channel(cluster.grpc_address, PING_EVERY_SECOND) as channel:
         cluster.engines["prefill"].gate.clear()
         call = InferenceStub(channel).Generate(GenerateRequest(prompt="Hi", max_tokens=1))
         await asyncio.sleep(6)
