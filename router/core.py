@@ -125,12 +125,18 @@ class RouterCore:
         entry = self.dispatcher.enter(request)
         if outage := self.outage:
             self._turn_away(entry, excuses.unavailable(outage), "failed")
-        elif refusal := self.dispatcher.admit(entry, self._now, self.entries.get(request.first_id)):
-            self._turn_away(entry, excuses.overloaded(request.route, refusal), "refused")
+        else:
+            self._admit(entry)
+        self.demand.note_arrival(entry, is_taken=request.id in self.entries)
+
+    def _admit(self, entry: Entry) -> None:
+        request = entry.request
+        verdict = self.dispatcher.admit(entry, self._now, self.entries.get(request.first_id))
+        if verdict.refusal:
+            self._turn_away(entry, excuses.overloaded(request.route, verdict.refusal), "refused")
         else:
             self.entries[request.id] = entry
-            self._place(entry)
-        self.demand.note_arrival(entry, is_taken=request.id in self.entries)
+            self._place(entry, verdict.path)
 
     def _read(self, worker_id: str, report: Report) -> None:
         if report.HasField("identity"):
@@ -192,11 +198,11 @@ class RouterCore:
         entry = self.entries.get(request_id)
         return entry if entry and entry.move and entry.move.attempt == attempt else None
 
-    def _place(self, entry: Entry) -> None:
+    def _place(self, entry: Entry, path: Path | None = None) -> None:
         if not self.workers:
             self._stranded.append(entry)
         elif entry.output_ids or not self.dispatcher.hold_if_it_can_wait(entry, self._now):
-            self._start(entry, self.dispatcher.path_now(entry, self._now))
+            self._start(entry, path or self.dispatcher.path_now(entry, self._now))
 
     def _start(self, entry: Entry, path: Path) -> None:
         for target, seconds in self.dispatcher.newly_unreachable(entry, path).items():

@@ -34,6 +34,13 @@ class ClassState:
     gate: Gate = field(default_factory=Gate)
 
 
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    refusal: Refusal | None = None
+    # That it was judged on, if any. In a large pool, a second look would draw other workers.
+    path: Path | None = None
+
+
 class Dispatcher:
     def __init__(
         self, policy: Policy, placement: Placement, workers: dict[str, WorkerRecord]
@@ -73,7 +80,7 @@ class Dispatcher:
         entry.look_in(self._shortlist)
         return entry
 
-    def admit(self, entry: Entry, now: float, first: Entry | None = None) -> Refusal | None:
+    def admit(self, entry: Entry, now: float, first: Entry | None = None) -> Verdict:
         """If it is taken, perhaps demoted, it counts as open until `close`.
 
         The `first` request of a call was judged for the rest, which need only a place.
@@ -83,18 +90,18 @@ class Dispatcher:
         if entry.prompt_amount().prompts_s(self._typical_costs()) > entry.ttft_s:
             # It will be overdue from the start, and so holds up no prompt that can be on time.
             entry.group = entry.group._replace(ttft_s=math.inf)
-        refusal = self._objection(entry, now)
-        if refusal and entry.route.on_overload == "demote" and not first:
+        verdict = self._judge(entry, now)
+        if verdict.refusal and entry.route.on_overload == "demote" and not first:
             entry.serve_by(self.rules.policy.class_route(BATCH))
-            refusal = self._objection(entry, now)
-        if refusal is None:
+            verdict = self._judge(entry, now)
+        if verdict.refusal is None:
             open_requests, tenant = self._class_of(entry).open, entry.request.tenant
             if tenant not in open_requests.by_tenant:
                 entry.group = entry.group._replace(tenant=None, weight=1.0)
             open_requests.count(tenant, 1)
             if family := entry.request.family:
                 self._families.setdefault(family, []).append(entry)
-        return refusal
+        return verdict
 
     def close(self, entry: Entry) -> None:
         state = self._class_of(entry)
@@ -176,18 +183,19 @@ class Dispatcher:
             case "none":
                 return f"request {request.family or request.id}"
 
-    def _objection(self, entry: Entry, now: float) -> Refusal | None:
+    def _judge(self, entry: Entry, now: float) -> Verdict:
         state, name, tenant = self._class_of(entry), entry.route.traffic_class, entry.request.tenant
         if not state.open.has_place(tenant, self.rules.of(name).max_requests):
-            return Refusal(f"{state.open.total} {name} requests are open already", retry_after_s=1)
+            reason = f"{state.open.total} {name} requests are open already"
+            return Verdict(Refusal(reason, retry_after_s=1))
         if entry.route.on_overload == "queue" or entry.request.first_id:
-            return None
+            return Verdict()
         waited_s = now - entry.request.arrived_at
         if self._can_wait(entry, now):
             ahead = self._forecaster(entry).prompts_ahead(state.backlog.waiting)
             waited_s += state.backlog.wait_s(ahead, self._typical_costs(), len(self._workers))
-        path = self.path_now(entry, now)
-        return state.gate.judge(entry, path, waited_s, now, is_light=state.open.is_light(tenant))
+        path, is_light = self.path_now(entry, now), state.open.is_light(tenant)
+        return Verdict(state.gate.judge(entry, path, waited_s, now, is_light=is_light), path)
 
     def _in_need_of_prompts(self, traffic_class: str) -> list[WorkerRecord]:
         def has_enough(worker: WorkerRecord) -> bool:

@@ -48,6 +48,15 @@ def test_streams_are_refused_when_one_more_would_slow_them_all():
     assert "stream too slowly" in str(callers[-1].error)
 
 
+def test_in_a_large_pool_a_stream_goes_to_the_worker_that_it_was_admitted_for():
+    def most_streams_on_a_worker(workers):
+        cluster = two_workers(chat_policy("{tpot: 50ms}"), prefill=0, decode=workers)
+        flood(cluster, 400, prompt_tokens=2, max_tokens=100, route="interactive")
+        return max(len(worker.decodes) for worker in cluster.router.workers.values())
+
+    assert 1 < most_streams_on_a_worker(20) <= most_streams_on_a_worker(2)
+
+
 def test_a_completion_target_counts_the_routers_own_queue_and_sets_retry_after():
     cluster = two_workers(chat_policy(batch="slo: {completion: 60s}"))
     backlog = flood(cluster, 300)
