@@ -59,6 +59,9 @@ async def test_corrupt_bytes_fail_the_checksum_and_are_not_written(pair, monkeyp
         gathered.append(gather(layers, blocks, into))
         return gathered[-1]
 
+    def read_a_copy(layers, blocks):
+        return np.asarray(gather_then_corrupt(layers, blocks)).copy()
+
     def send_corrupt(connection, frame, payload=b""):
         if frame.HasField("piece"):  # It has been sealed.
             gathered[-1][0, 0, 0] ^= 1
@@ -68,7 +71,7 @@ async def test_corrupt_bytes_fail_the_checksum_and_are_not_written(pair, monkeyp
 
     gathered, send = [], net.Connection.send
     monkeypatch.setattr(pair.source, "gather", gather_then_corrupt)
-    monkeypatch.setattr(pair.source, "read", lambda *piece: np.array(gather_then_corrupt(*piece)))
+    monkeypatch.setattr(pair.source, "read", read_a_copy)
     monkeypatch.setattr(net.Connection, "send", send_corrupt)
     pair.store(6)
     pair.pull()
