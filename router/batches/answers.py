@@ -5,8 +5,6 @@ import random
 import secrets
 from dataclasses import replace
 
-import orjson
-
 from hotstage.core.ticket import PRESSING_S
 from hotstage.policy.types import BATCH, ENDPOINT_PATHS, Slo
 from hotstage.router.batches.lines import BadLine, Line
@@ -15,6 +13,7 @@ from hotstage.router.embeddings.service import Embeddings, embeddings_envelope
 from hotstage.router.endpoints import BODIES, reply_to
 from hotstage.router.faults import our_fault
 from hotstage.router.intake import envelope_of
+from hotstage.router.json_lines import json_line
 from hotstage.router.loop import Router
 from hotstage.router.request import ApiError, Json
 from hotstage.store.batches import Result
@@ -102,6 +101,4 @@ def _refusal(line: Line, error: ApiError) -> Result:
 
 def _row(custom_id: str | None, *, response: Json | None, error: Json | None) -> bytes:
     row_id = f"batch_req_{secrets.token_hex(12)}"
-    return orjson.dumps(
-        {"id": row_id, "custom_id": custom_id, "response": response, "error": error}
-    )
+    return json_line({"id": row_id, "custom_id": custom_id, "response": response, "error": error})

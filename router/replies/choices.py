@@ -3,10 +3,9 @@
 from abc import abstractmethod
 from typing import ClassVar
 
-import orjson
-
 from hotstage.router.events import Output
 from hotstage.router.generation import Generation
+from hotstage.router.json_lines import json_line
 from hotstage.router.replies.base import Reply
 from hotstage.router.request import ApiError, Json
 from hotstage.router.schemas.generation import GenerationBody
@@ -52,7 +51,7 @@ class ChoicesReply(Reply):
         # Most events differ only in their text, so the rest of them is encoded once.
         if (blank := self._blank_events.get(output.index)) and not output.finish_reason:
             self._output_tokens += 1
-            return blank[0] + orjson.dumps(output.text) + blank[2] if output.text else b""
+            return blank[0] + json_line(output.text) + blank[2] if output.text else b""
         if self._is_plain:
             chunk = self._head | {"choices": [self._blank_choice(output.index)]}
             self._blank_events[output.index] = _as_event(chunk).rpartition(b'""')
@@ -104,4 +103,4 @@ class ChoicesReply(Reply):
 
 
 def _as_event(content: Json) -> bytes:
-    return b"data: %s\n\n" % orjson.dumps(content)
+    return b"data: %s\n\n" % json_line(content)

@@ -2,11 +2,10 @@
 
 import itertools
 
-import orjson
-
 from hotstage.router.chat.reader import Kind, Piece, Reader
 from hotstage.router.events import Output
 from hotstage.router.generation import Generation
+from hotstage.router.json_lines import json_line
 from hotstage.router.replies.base import Reply
 from hotstage.router.replies.items import CallItem, Item, MessageItem, ReasoningItem
 from hotstage.router.replies.logprobs import chat_logprob
@@ -85,7 +84,7 @@ class ResponsesReply(Reply):
     def _encode(self, events: list[Json]) -> bytes:
         encoded = b""
         for event in events:
-            data = orjson.dumps(event | {"sequence_number": next(self._sequence_numbers)})
+            data = json_line(event | {"sequence_number": next(self._sequence_numbers)})
             encoded += b"event: %s\ndata: %s\n\n" % (event["type"].encode(), data)
         return encoded
 

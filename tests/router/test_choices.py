@@ -1,7 +1,9 @@
 """Several choices and prompts in one call, echoed prompts, and the fields that steer sampling."""
 
 import asyncio
+import json
 
+import httpx
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -204,3 +206,11 @@ async def test_tokenize_gives_the_ids_that_a_request_would_have(cluster):
     answer = await reply_of(cluster, CHAT, {"messages": HELLO} | SEEDED)
     by_ids = await choice_of(cluster, prompt=chat["tokens"], **SEEDED)
     assert answer["choices"][0]["message"]["content"] == by_ids["text"]
+
+
+async def test_no_character_of_a_text_ends_the_line_of_its_event(cluster):
+    body = {"prompt": "a\x85b\u2028c\u2029", "echo": True, "max_tokens": 1, "stream": True}
+    async with httpx.AsyncClient() as http:
+        reply = await http.post(cluster.url + COMPLETE, json=body)
+    first_event = json.loads(next(reply.iter_lines()).removeprefix("data: "))
+    assert first_event["choices"][0]["text"].startswith(body["prompt"])

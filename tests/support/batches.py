@@ -54,7 +54,7 @@ async def finish(client, batch):
     batch = await once(client, batch, lambda batch: batch.status in ENDED)
     rows = []
     for file_id in (batch.output_file_id, batch.error_file_id):
-        content = (await client.files.content(file_id)).content if file_id else b""
+        content = (await client.files.content(file_id)).text if file_id else ""
         rows.append([json.loads(line) for line in content.splitlines()])
     return batch, *rows
 

@@ -204,3 +204,9 @@ async def test_a_batch_larger_than_its_class_leaves_room_for_other_callers(clust
 
     batch, output, _ = await finish(client, batch)
     assert (ids(output), batch.usage.output_tokens) == (list(range(30)), 60)
+
+
+async def test_no_character_of_a_result_ends_its_line(cluster):
+    client, custom_id = sdk(cluster), "a\x85b\u2028c\u2029"
+    _, output, _ = await finish(client, await submit(client, jsonl([request(custom_id)])))
+    assert [row["custom_id"] for row in output] == [custom_id]

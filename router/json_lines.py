@@ -1,0 +1,18 @@
+"""JSON for formats that put one value on each line: event streams and batch results."""
+
+import orjson
+
+# JSON allows these raw, but `str.splitlines` and httpx's `iter_lines` end a line at each.
+ESCAPES = {
+    "\x85".encode(): rb"\u0085",
+    "\u2028".encode(): rb"\u2028",
+    "\u2029".encode(): rb"\u2029",
+}
+
+
+def json_line(content: object) -> bytes:
+    encoded = orjson.dumps(content)
+    if not encoded.isascii():
+        for line_break, escape in ESCAPES.items():
+            encoded = encoded.replace(line_break, escape)
+    return encoded
