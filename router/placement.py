@@ -79,7 +79,7 @@ def choose_path(
 
     hosts = _of_role(DECODE, takers) if placement == "split" and decoders else takers
     if split and split.decode.has_room:
-        hosts = [host for host in hosts if not _would_hobble(entry, host)]
+        hosts = [host for host in hosts if _is_decoder(host) or not _would_hobble(entry, host)]
     paths = [Path(host, host) for host in hosts]
     waited_s = now - entry.request.arrived_at
     if split and (follow_up := _on_the_last_turns_decoder(paths, split, entry, waited_s)):
@@ -88,7 +88,10 @@ def choose_path(
         if _is_plainly_good(split, entry, waited_s):
             return split
         paths.insert(0, split)
-    return min(paths, key=lambda path: _cost(path, entry, waited_s), default=None)
+    best = min(paths, key=lambda path: _cost(path, entry, waited_s), default=None)
+    if split and best and _mixes_in_vain(best, entry, waited_s):
+        return split
+    return best
 
 
 def best_decoder(decoders: list[Outlook], holder: WorkerRecord) -> Outlook:
@@ -104,13 +107,21 @@ def _of_role(role: str, outlooks: list[Outlook]) -> list[Outlook]:
     return [outlook for outlook in outlooks if outlook.worker.identity.role == role]
 
 
+def _is_decoder(outlook: Outlook) -> bool:
+    return outlook.worker.identity.role == DECODE
+
+
 def _would_hobble(entry: Entry, host: Outlook) -> bool:
     """A stream keeps its worker's steps short. If their fixed cost is high, prompts then crawl."""
-    if host.worker.identity.role != PREFILL:
-        return False
     fixed_s = host.worker.costs.step_s
     useful, useful_without = 1 - fixed_s / host.pace_s, 1 - fixed_s / host.fill_s
     return entry.is_paced and useful < HOBBLED * useful_without
+
+
+def _mixes_in_vain(path: Path, entry: Entry, waited_s: float) -> bool:
+    """A crawling prompt costs the fleet capacity, which only a timely request is worth."""
+    is_late = path.strain(entry, waited_s) > 1
+    return not path.is_split and is_late and _would_hobble(entry, path.prefill)
 
 
 def _on_the_last_turns_decoder(

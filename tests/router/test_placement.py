@@ -117,3 +117,13 @@ def test_where_a_step_is_mostly_fixed_cost_no_stream_sits_on_a_prefill_worker():
         cluster.run_for(0.2)
     finish(cluster)
     assert {caller.record.workers[-1] for caller in callers} == {"decode-1"}
+
+
+def test_there_a_stream_that_will_be_late_anyway_is_not_mixed_with_prompts():
+    gpu = replace(QUICK, step_s=0.026, token_s=0.0001)
+    policy = chat_policy("{ttft: 300ms, tpot: 33ms}", "on_overload: queue")
+    cluster = two_workers(policy, hardware=gpu)
+    wait_for(cluster, *(burst := flood(cluster, 40, 1000, 20, route="interactive")))
+    late = [caller.record for caller in burst if "ttft" in caller.record.missed]
+    assert len(late) > 20
+    assert {record.path for record in late} == {"split"}
