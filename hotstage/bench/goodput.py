@@ -1,6 +1,9 @@
 """`hotstage bench goodput`: requests served within their targets, on the real cluster."""
 
 import itertools
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,6 +14,7 @@ from hotstage.bench.trial import RealCluster, Setting, real_cluster, run_simulat
 from hotstage.core.step_time import StepCosts
 from hotstage.load.calls import Call, Reply
 from hotstage.load.mixes import CHAT, HEAVY_TAILED, MIXES, Mix
+from hotstage.plan.sources import BETWEEN_READINGS_S, READINGS, measure_profile
 from hotstage.policy.types import Slo
 from hotstage.progress import announce
 
@@ -27,6 +31,7 @@ OVERLOADS = (0.75, 1.0, 1.5, 3.0)
 # Before stretching. Calls during the warm-up are not counted.
 WARM_UP_S, REAL_S, SIMULATED_S = 3.0, 14.0, 30.0
 BELOW_THE_KNEE, SATURATING = 0.5, 1.5
+SIMULATIONS = 5  # Of one load, since the noise of the steps moves a percentile by a tenth.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,8 +69,13 @@ def report(experiment: Experiment, slow: float) -> None:
 def _warmed_up(cluster: RealCluster, slo: Slo, slow: float) -> Bench:
     announce("Letting the workers learn their step times")
     rate = HEAVY_TAILED.capacity(cluster.step_costs(), cluster.workers)
-    cluster.run(Setting(), slo, HEAVY_TAILED.calls(rate, 2 * WARM_UP_S * slow, seed=0))
-    return Bench(cluster=cluster, costs=cluster.step_costs(), slo=slo, slow=slow)
+    calls = HEAVY_TAILED.calls(rate, WARM_UP_S + READINGS * BETWEEN_READINGS_S, seed=0)
+    with ThreadPoolExecutor() as pool:
+        load = pool.submit(cluster.run, Setting(), slo, calls)
+        time.sleep(WARM_UP_S)
+        profile = measure_profile(cluster.url)
+        load.result()
+    return Bench(cluster=cluster, costs=profile.workers[0].costs, slo=slo, slow=slow)
 
 
 def _tuning(bench: Bench) -> None:
@@ -129,10 +139,14 @@ def _prediction(bench: Bench) -> None:
         calls = bench.calls(MIXES[name], load, REAL_S, seed=6)
         figures = _capacity if load == SATURATING else _latencies
         real = figures(bench, bench.cluster.run(Setting(), bench.slo, calls))
-        simulated = figures(bench, run_simulated(Setting(), bench.slo, calls, bench.costs))
+        simulations = [
+            figures(bench, run_simulated(Setting(), bench.slo, calls, bench.costs, seed))
+            for seed in range(SIMULATIONS)
+        ]
         for figure, value in real.items():
-            error = f"{simulated[figure] / value - 1:+.0%}"
-            rows.append([name, figure, f"{value:.3g}", f"{simulated[figure]:.3g}", error])
+            simulated = statistics.fmean(simulation[figure] for simulation in simulations)
+            error = f"{simulated / value - 1:+.0%}"
+            rows.append([name, figure, f"{value:.3g}", f"{simulated:.3g}", error])
     title = "The simulator against the real cluster"
     print_table(title, ["mix", "figure", "real", "simulated", "error"], rows)
 

@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import json
-import statistics
 import time
 import urllib.request
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from hotstage.core.step_time import StepCosts
 from hotstage.errors import SetupError
 from hotstage.launch.options import Options
 from hotstage.load.calls import Call, Reply
+from hotstage.plan.sources import profile_of
 from hotstage.policy.load import parse_policy
 from hotstage.policy.types import Slo
 from hotstage.sim.cluster import SimCluster
@@ -59,12 +59,15 @@ class Setting:
         return json.dumps({"classes": {"interactive": interactive}, "routes": [{"name": marker}]})
 
 
-def run_simulated(setting: Setting, slo: Slo, calls: list[Call], costs: StepCosts) -> list[Reply]:
+def run_simulated(
+    setting: Setting, slo: Slo, calls: list[Call], costs: StepCosts, seed: int = 0
+) -> list[Reply]:
     cluster = SimCluster(
         placement="adaptive",
         policy=parse_policy(setting.policy_file(slo).encode(), Path("policy.json")),
         hardware=costs,
         make_engine=lambda role: HollowEngine(SIMULATED_KV_BLOCKS),
+        seed=seed,
     )
     return simulate(cluster, calls)
 
@@ -75,7 +78,7 @@ class RealCluster:
     workers = 2
 
     def __init__(self, url: str, policy_file: Path) -> None:
-        self._url = url
+        self.url = url
         self._policy_file = policy_file
         self._edits = itertools.count()
 
@@ -87,16 +90,14 @@ class RealCluster:
             if time.monotonic() > give_up_at:
                 raise SetupError(f"The cluster did not take a setting: {status['refused_edit']}")
             time.sleep(0.2)
-        return asyncio.run(replay_scripted(self._url, calls))
+        return asyncio.run(replay_scripted(self.url, calls))
 
     def step_costs(self) -> StepCosts:
-        """What its workers have learned, on average."""
-        models = [worker["step_time"] for worker in self._status()["workers"]]
-        names = [field.name for field in fields(StepCosts)]
-        return StepCosts(*(statistics.mean(model[name] for model in models) for name in names))
+        """At this moment."""
+        return profile_of([self._status()], self.url).workers[0].costs
 
     def _status(self) -> Any:
-        with urllib.request.urlopen(f"{self._url}/status", timeout=RELOAD_TIMEOUT_S) as response:
+        with urllib.request.urlopen(f"{self.url}/status", timeout=RELOAD_TIMEOUT_S) as response:
             return json.load(response)
 
 

@@ -18,11 +18,14 @@ from hotstage.policy.access import KEY_VARIABLE
 from hotstage.policy.document import parse_document
 from hotstage.policy.load import read_policy
 from hotstage.policy.types import Model
+from hotstage.progress import announce
 from hotstage.report.files import check_saved
 
 Kind = TypeVar("Kind")
 
 SHIPPED = Path(__file__).with_name("profiles")
+# A worker's step times follow its last second, so one reading is mostly chance.
+READINGS, BETWEEN_READINGS_S = 20, 1.0
 
 
 def find_profile(name: str, model: str | None) -> Profile:
@@ -37,7 +40,7 @@ def find_profile(name: str, model: str | None) -> Profile:
         gpu = GPUS.get(name.lower()) or _read(Path(name), DataSheet)
         return estimate(checkpoint.architecture, model, gpu)
     if "://" in name:
-        return asyncio.run(_export(base_url(name)))
+        return measure_profile(base_url(name))
     path = shipped.get(name.lower(), Path(name))
     if not path.is_file():
         raise SetupError(
@@ -47,19 +50,25 @@ def find_profile(name: str, model: str | None) -> Profile:
     return _read(path, Profile)
 
 
-def profile_of(status: dict[str, Any], name: str) -> Profile:
+def measure_profile(url: str) -> Profile:
+    announce(f"Watching the step times of {url} for {READINGS * BETWEEN_READINGS_S:.0f} s")
+    return profile_of(asyncio.run(_watch(url)), url)
+
+
+def profile_of(statuses: list[dict[str, Any]], name: str) -> Profile:
     """Workers of one degree are averaged, whatever their roles."""
-    degrees = sorted({worker["tensor_parallel"] for worker in status["workers"]})
-    speeds = [pair["bytes_per_second"] for pair in status["pairs"]]
+    workers = [worker for status in statuses for worker in status["workers"]]
+    degrees = sorted({worker["tensor_parallel"] for worker in workers})
+    speeds = [pair["bytes_per_second"] for pair in statuses[-1]["pairs"]]
     return Profile(
         version=1,
         name=name,
         source="measured",
         notes="" if speeds else "It had handed off no KV, so a hand-off is taken to cost no time.",
-        kv_bytes_per_token=status["workers"][0]["kv_bytes_per_token"],
+        kv_bytes_per_token=workers[0]["kv_bytes_per_token"],
         link_bytes_per_s=statistics.median(speeds) if speeds else None,
         workers=[
-            _kind([worker for worker in status["workers"] if worker["tensor_parallel"] == degree])
+            _kind([worker for worker in workers if worker["tensor_parallel"] == degree])
             for degree in degrees
         ],
     )
@@ -69,15 +78,19 @@ def _read(path: Path, kind: type[Kind]) -> Kind:
     return check_saved(parse_document(read_policy(path), path), kind, path)
 
 
-async def _export(url: str) -> Profile:
+async def _watch(url: str) -> list[dict[str, Any]]:
+    statuses = []
     async with HttpServer(url) as server:
-        status = await server.status()
-    if not (status and status["workers"]):
-        raise SetupError(
-            f"{url} gave no Hotstage workers in its /status. Check that the cluster is running, "
-            f"and set {KEY_VARIABLE} if it needs a key."
-        )
-    return profile_of(status, url)
+        for _ in range(READINGS):
+            status = await server.status()
+            if not (status and status["workers"]):
+                raise SetupError(
+                    f"{url} gave no Hotstage workers in its /status. Check that the cluster is "
+                    f"running, and set {KEY_VARIABLE} if it needs a key."
+                )
+            statuses.append(status)
+            await asyncio.sleep(BETWEEN_READINGS_S)
+    return statuses
 
 
 def _kind(workers: list[dict[str, Any]]) -> WorkerKind:

@@ -1,10 +1,13 @@
+import asyncio
 import json
 from dataclasses import asdict
 
 import pytest
 
 from hotstage.errors import SetupError
+from hotstage.plan import sources
 from hotstage.plan.fit import fit_profile
+from hotstage.plan.profile import StepTime
 from hotstage.plan.sources import find_profile, profile_of
 from tests.support.api import COMPLETE, reply_of
 from tests.support.local import local_cluster
@@ -36,13 +39,24 @@ def test_an_estimate_follows_the_data_sheet_and_says_that_it_is_one(tiny, tmp_pa
         estimated(SHEET.replace("24", "-1"))
 
 
-async def test_a_running_clusters_profile_is_what_it_has_measured(tiny):
+async def test_a_running_clusters_profile_is_what_it_has_measured(tiny, monkeypatch):
+    monkeypatch.setattr(sources, "BETWEEN_READINGS_S", 0)
     async with local_cluster(tiny, kv_blocks=64) as cluster:
         await reply_of(cluster, COMPLETE, {"prompt": "Hello", "max_tokens": 5, "ignore_eos": True})
-        profile = profile_of(await cluster.get("/status"), "mine")
+        profile = await asyncio.to_thread(find_profile, cluster.url, model=None)
     (kind,) = profile.workers
     assert (profile.source, kind.tensor_parallel, kind.kv_tokens) == ("measured", 1, 1024)
     assert profile.link_bytes_per_s > 0
+
+
+def test_a_measured_profile_is_the_mean_of_its_readings():
+    def status(step_s):
+        step_time = asdict(StepTime(step_s=step_s, token_s=0.001))
+        sizes = {"tensor_parallel": 1, "kv_bytes_per_token": 8, "kv_blocks_total": 4}
+        return {"workers": [sizes | {"step_time": step_time}], "pairs": []}
+
+    (kind,) = profile_of([status(0.01), status(0.02), status(0.06)], "mine").workers
+    assert kind.costs.step_s == pytest.approx(0.03)
 
 
 def test_a_profile_of_a_later_release_is_refused(tmp_path):
