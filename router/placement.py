@@ -120,8 +120,9 @@ def _would_hobble(entry: Entry, host: Outlook) -> bool:
 
 def _mixes_in_vain(path: Path, entry: Entry, waited_s: float) -> bool:
     """A crawling prompt costs the fleet capacity, which only a timely request is worth."""
-    is_late = path.strain(entry, waited_s) > 1
-    return not path.is_split and is_late and _would_hobble(entry, path.prefill)
+    if path.is_split or not _would_hobble(entry, path.prefill):
+        return False
+    return path.strain(entry, waited_s) > 1
 
 
 def _on_the_last_turns_decoder(
