@@ -17,10 +17,10 @@ from typing import Any, Self
 
 from hotstage.router.core import RouterCore
 from hotstage.router.events import Event, Paused
-from hotstage.router.ledger import Amount, Group, Tally
 from hotstage.router.outcome import Outcome
 from hotstage.router.rates import TokenRates
 from hotstage.router.request import Json
+from hotstage.router.scheduling.ledger import Amount, Group, Tally
 from hotstage.store.backend import StoreError
 from hotstage.store.redis import RedisBackend
 

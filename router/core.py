@@ -30,9 +30,6 @@ from hotstage.protos.worker_pb2 import (
     Token,
 )
 from hotstage.router import excuses
-from hotstage.router.demand import Demand
-from hotstage.router.dispatcher import Dispatcher
-from hotstage.router.entry import Entry, Move
 from hotstage.router.events import (
     Abandoned,
     Action,
@@ -50,11 +47,14 @@ from hotstage.router.events import (
     Warn,
     WorkerLost,
 )
-from hotstage.router.ledger import WorkerRecord
-from hotstage.router.moves import Mover
-from hotstage.router.placement import Path
 from hotstage.router.request import ApiError, Request
-from hotstage.router.setbacks import Loss, Setbacks
+from hotstage.router.scheduling.demand import Demand
+from hotstage.router.scheduling.dispatcher import Dispatcher
+from hotstage.router.scheduling.entry import Entry, Move
+from hotstage.router.scheduling.ledger import WorkerRecord
+from hotstage.router.scheduling.moves import Mover
+from hotstage.router.scheduling.placement import Path
+from hotstage.router.scheduling.setbacks import Loss, Setbacks
 
 NO_WORKER = "No worker is running"
 NO_WORKER_PATIENCE_S = 30.0  # Open requests wait this long for Ray to bring one back.

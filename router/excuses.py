@@ -1,10 +1,10 @@
 """What the router says when it cannot serve a request, or cannot serve it in time."""
 
 from hotstage.policy.types import Route
-from hotstage.router.admission import Refusal
-from hotstage.router.blame import MAX_DROPS
-from hotstage.router.entry import Entry
 from hotstage.router.request import ApiError
+from hotstage.router.scheduling.admission import Refusal
+from hotstage.router.scheduling.blame import MAX_DROPS
+from hotstage.router.scheduling.entry import Entry
 
 
 def overloaded(route: Route, refusal: Refusal) -> ApiError:

@@ -19,13 +19,13 @@ from hotstage.net import listen
 from hotstage.router.batches.files_http import file_routes
 from hotstage.router.batches.http import batch_routes
 from hotstage.router.batches.runner import BatchRunner
-from hotstage.router.connection import Connection
 from hotstage.router.embeddings.batcher import Encode
 from hotstage.router.embeddings.http import embedding_routes
 from hotstage.router.embeddings.service import Embeddings
-from hotstage.router.http import build_app
 from hotstage.router.loop import Router
 from hotstage.router.rpc.server import grpc_server
+from hotstage.router.web.app import build_app
+from hotstage.router.web.connection import Connection
 from hotstage.settings import STOP_LIMIT_S, STORE_FOLDER, ClusterSettings
 from hotstage.store.open import Store, open_store
 from hotstage.store.redis import RedisBackend

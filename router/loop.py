@@ -27,14 +27,14 @@ from hotstage.router.excuses import unavailable
 from hotstage.router.generation import Generation
 from hotstage.router.intake import Intake
 from hotstage.router.links import Links
-from hotstage.router.metrics import Metrics
+from hotstage.router.monitoring.metrics import Metrics
+from hotstage.router.monitoring.recent import RecentOutcomes
+from hotstage.router.monitoring.request_log import RequestLog
+from hotstage.router.monitoring.tracing import tracer_from_environment
 from hotstage.router.outcome import Outcome
 from hotstage.router.prompts import Body
 from hotstage.router.rates import TokenRates
-from hotstage.router.recent import RecentOutcomes
 from hotstage.router.request import ApiError
-from hotstage.router.request_log import RequestLog
-from hotstage.router.tracing import tracer_from_environment
 from hotstage.settings import ClusterSettings
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hotstage.bench.clusters import cpu_cluster
-from hotstage.bench.load import ScriptedEngine, replay_scripted
+from hotstage.bench.scripted import ScriptedEngine, replay_scripted
 from hotstage.core.step_time import StepCosts
 from hotstage.errors import SetupError
 from hotstage.launch.options import Options

@@ -12,8 +12,8 @@ from hotstage.load import columns
 from hotstage.load.calls import Call
 from hotstage.load.rows import Row, RowError, is_json, json_rows, plain_name, read_text, table_rows
 from hotstage.policy.types import INTERACTIVE, Policy
+from hotstage.router.monitoring.request_log import FORMAT_VERSION
 from hotstage.router.outcome import FINISHED
-from hotstage.router.request_log import FORMAT_VERSION
 
 MOONCAKE_PART_TOKENS = 512
 MAX_TOKENS = 10_000_000

@@ -1,6 +1,6 @@
 """What goes into a worker's next step: a plain function of its lanes, most urgent first.
 
-Fixed caps and each lane's guaranteed share are kept by the draft. Within them, deadlines that can
+Fixed caps and each lane's guaranteed share are kept by the builder. Within them, deadlines that can
 still be met come first, by class. Then each class in turn adds its overdue work and the rest.
 """
 
@@ -12,7 +12,7 @@ from hotstage.core.sequence import Chunk, Sequence
 from hotstage.core.step_time import StepCosts
 from hotstage.decode_workers.lanes import Lane
 from hotstage.prefill_workers.chunks import is_late_in_chunks
-from hotstage.worker.draft import Draft, Share
+from hotstage.worker.step_builder import Share, StepBuilder
 from hotstage.worker.triage import (
     DUE_WITHIN_STEPS,
     OVERDUE,
@@ -41,19 +41,19 @@ def plan_step(lanes: list[Lane], conditions: Conditions) -> Plan:
         if any(work.decodes) or any(work.prompts):
             ready[Share(lane, _owed_s(lane, conditions), work.overdue)] = work
     costs = conditions.costs
-    draft = Draft(list(ready), costs, conditions.start, conditions.fill_s)
+    builder = StepBuilder(list(ready), costs, conditions.start, conditions.fill_s)
 
     for share, work in ready.items():
-        _take_pressed(draft, share, work, conditions, is_top=share.lane is lanes[0])
+        _take_pressed(builder, share, work, conditions, is_top=share.lane is lanes[0])
     for share, work in ready.items():
-        _take_the_rest(draft, share, work, costs)
+        _take_the_rest(builder, share, work, costs)
 
     chunks = [chunk for share in ready for chunk in share.chunks]
     return Plan(
         shares=list(ready),
         chunks=chunks,
-        seconds=draft.seconds,
-        spare_s=draft.spare_s,
+        seconds=builder.seconds,
+        spare_s=builder.spare_s,
         growing=[
             chunk.sequence
             for chunk in chunks
@@ -64,25 +64,25 @@ def plan_step(lanes: list[Lane], conditions: Conditions) -> Plan:
 
 
 def _take_pressed(
-    draft: Draft, share: Share, work: Ready, conditions: Conditions, *, is_top: bool
+    builder: StepBuilder, share: Share, work: Ready, conditions: Conditions, *, is_top: bool
 ) -> None:
     # A newcomer of the top class must not have to wait for a long step of a lower one.
     longest_s = math.inf if is_top else DUE_WITHIN_STEPS * conditions.fill_s
-    draft.limit_to(work.least_slack_s - conditions.costs.shortest_s)
-    draft.take_due_decodes(share, work.decodes[PRESSED], longest_s)
+    builder.limit_to(work.least_slack_s - conditions.costs.shortest_s)
+    builder.take_due_decodes(share, work.decodes[PRESSED], longest_s)
     prompts = work.prompts[PRESSED]
     if is_top and _needs_one_piece(share.lane, prompts, conditions):
-        draft.make_room_for(prompts[0])
-    draft.take_due_prompts(share, prompts)
-    _hasten(prompts, draft, conditions.costs)
+        builder.make_room_for(prompts[0])
+    builder.take_due_prompts(share, prompts)
+    _hasten(prompts, builder, conditions.costs)
 
 
-def _take_the_rest(draft: Draft, share: Share, work: Ready, costs: StepCosts) -> None:
-    draft.take_decodes(share, work.decodes[OVERDUE] + work.decodes[RELAXED])
-    draft.take_prompts(share, work.prompts[OVERDUE] + work.prompts[RELAXED])
-    _hasten(work.prompts[OVERDUE], draft, costs)
+def _take_the_rest(builder: StepBuilder, share: Share, work: Ready, costs: StepCosts) -> None:
+    builder.take_decodes(share, work.decodes[OVERDUE] + work.decodes[RELAXED])
+    builder.take_prompts(share, work.prompts[OVERDUE] + work.prompts[RELAXED])
+    _hasten(work.prompts[OVERDUE], builder, costs)
     for sequence in work.decodes[OVERDUE]:  # Lower classes must not make it later still.
-        draft.limit_to(sequence.ticket.pace_s)
+        builder.limit_to(sequence.ticket.pace_s)
 
 
 def _owed_s(lane: Lane, conditions: Conditions) -> float:
@@ -97,7 +97,7 @@ def _needs_one_piece(lane: Lane, prompts: list[Sequence], conditions: Conditions
     return is_late_in_chunks(prompts[0], conditions.costs, conditions.start, conditions.fill_s)
 
 
-def _hasten(prompts: list[Sequence], draft: Draft, costs: StepCosts) -> None:
+def _hasten(prompts: list[Sequence], builder: StepBuilder, costs: StepCosts) -> None:
     """While someone waits for a first token, other work joins only to make the step efficient."""
     if any(prompt.ticket.first_due < math.inf for prompt in prompts):
-        draft.limit_to(costs.efficient_s)
+        builder.limit_to(costs.efficient_s)

@@ -9,7 +9,7 @@ from hotstage.router.batches.refusals import explain_store_errors, no_such
 from hotstage.router.batches.replies import file_reply, list_reply
 from hotstage.router.batches.schemas import FilesQuery, UploadFields
 from hotstage.router.batches.upload import Uploads, content_of
-from hotstage.router.exchange import json_response, tenant_of
+from hotstage.router.web.exchange import json_response, tenant_of
 from hotstage.store.open import Store
 from hotstage.store.records import File
 

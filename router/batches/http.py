@@ -11,10 +11,10 @@ from hotstage.router.batches.replies import batch_reply, list_reply
 from hotstage.router.batches.runner import BatchRunner
 from hotstage.router.batches.schemas import BatchBody, BatchesQuery
 from hotstage.router.embeddings.service import Embeddings
-from hotstage.router.exchange import json_response, read_json, tenant_of
 from hotstage.router.loop import Router
-from hotstage.router.openapi import takes
 from hotstage.router.request import ApiError
+from hotstage.router.web.exchange import json_response, read_json, tenant_of
+from hotstage.router.web.openapi import takes
 from hotstage.store.batches import MAX_OPEN
 from hotstage.store.open import Store
 from hotstage.store.records import Batch, new_id

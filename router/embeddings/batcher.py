@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from hotstage.core.fairness import Fairness
 from hotstage.policy.types import Policy, Tenant
 from hotstage.router.request import ApiError
-from hotstage.router.rules import Rules
+from hotstage.router.scheduling.rules import Rules
 
 Vectors = NDArray[np.float32]  # [inputs, dimensions]
 # Takes the inputs' token ids, and whether they are to have only idle time.

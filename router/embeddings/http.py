@@ -5,8 +5,8 @@ from starlette.types import Receive, Scope, Send
 
 from hotstage.router.embeddings.inputs import EmbeddingsBody
 from hotstage.router.embeddings.service import Embeddings, embeddings_envelope
-from hotstage.router.exchange import WhileConnected, json_response, read_json
-from hotstage.router.openapi import takes
+from hotstage.router.web.exchange import WhileConnected, json_response, read_json
+from hotstage.router.web.openapi import takes
 
 
 def embedding_routes(embeddings: Embeddings) -> APIRouter:

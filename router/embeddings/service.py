@@ -15,8 +15,8 @@ from hotstage.router.classify import Envelope
 from hotstage.router.embeddings.batcher import Batcher, Encode, Vectors
 from hotstage.router.embeddings.inputs import EmbeddingsBody, InputReader
 from hotstage.router.loop import Router
-from hotstage.router.open_requests import OpenRequests
 from hotstage.router.request import ApiError, Json
+from hotstage.router.scheduling.open_requests import OpenRequests
 from hotstage.settings import Embedding
 
 MAX_OPEN_INPUTS = 16_384  # Of each class.

@@ -1,4 +1,4 @@
-from hotstage.bench.load import ScriptedEngine, replay_scripted
+from hotstage.bench.scripted import ScriptedEngine, replay_scripted
 from hotstage.load.calls import Call
 from tests.support import local
 

@@ -7,7 +7,7 @@ import threading
 import aiohttp
 import pytest
 
-from hotstage.router import connection, sse
+from hotstage.router.web import connection, sse
 from tests.support.api import CHAT, COMPLETE, HELLO, refusal_of, reply_of
 from tests.support.local import until
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from hotstage.router.forecast import Forecaster
+from hotstage.router.scheduling.forecast import Forecaster
 from hotstage.sim import clock
 from hotstage.sim.cluster import SimCluster
 from hotstage.sim.worker import QUICK

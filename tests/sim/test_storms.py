@@ -9,7 +9,7 @@ import pytest
 
 from hotstage.kv_transfer.handoff import Holder, Receiver
 from hotstage.router.core import RouterCore
-from hotstage.router.moves import Mover
+from hotstage.router.scheduling.moves import Mover
 from hotstage.worker.core import WorkerCore
 from tests.support.storms import Storm
 

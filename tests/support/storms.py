@@ -6,8 +6,8 @@ from functools import partial
 
 from hotstage.engine.drafting import DraftingEngine
 from hotstage.policy.types import Batching, Policy, Route, Slo, TrafficClass, Workers
-from hotstage.router.blame import TRIAL_AFTER_LOSSES
 from hotstage.router.events import Paused
+from hotstage.router.scheduling.blame import TRIAL_AFTER_LOSSES
 from hotstage.sim.cluster import SimCluster
 from hotstage.sim.toy import ToyEngine
 from tests.support import faults

@@ -7,7 +7,7 @@ import pytest
 
 from hotstage.router.embeddings.batcher import Batcher
 from hotstage.router.request import ApiError
-from hotstage.router.rules import Rules
+from hotstage.router.scheduling.rules import Rules
 from tests.support.timed import policy
 
 

@@ -6,8 +6,8 @@ from hotstage.core.fairness import Fairness
 from hotstage.core.queue import FairQueue
 from hotstage.core.step_time import StepCosts
 from hotstage.core.ticket import Standing
-from hotstage.router.entry import Entry
-from hotstage.router.ledger import Amount, Tally
+from hotstage.router.scheduling.entry import Entry
+from hotstage.router.scheduling.ledger import Amount, Tally
 
 RATE_MEMORY_S = 30.0
 # Until the queue has been seen to move, it counts as having had this much of every worker's time,

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.core.step_time import StepCosts
-from hotstage.router.entry import Entry
-from hotstage.router.ledger import Amount, Group, Tally, WorkerRecord
-from hotstage.router.rules import Rules
+from hotstage.router.scheduling.entry import Entry
+from hotstage.router.scheduling.ledger import Amount, Group, Tally, WorkerRecord
+from hotstage.router.scheduling.rules import Rules
 
 LEAST_PROMPT_SHARE = 0.02  # Of a worker's time. It keeps a hopeless forecast finite.
 

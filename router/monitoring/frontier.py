@@ -4,9 +4,9 @@ import math
 
 from hotstage.core.step_time import StepCosts
 from hotstage.protos.worker_pb2 import Activity
-from hotstage.router.ledger import WorkerRecord
 from hotstage.router.request import Json
-from hotstage.router.rules import MAX_BATCH_SIZE, Rules
+from hotstage.router.scheduling.ledger import WorkerRecord
+from hotstage.router.scheduling.rules import MAX_BATCH_SIZE, Rules
 
 BATCH_SIZES = [2**power for power in range(MAX_BATCH_SIZE.bit_length())]
 REFERENCE_CONTEXT = 512  # For the knee, so that it moves with the workers and not with the traffic.

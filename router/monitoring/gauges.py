@@ -11,8 +11,8 @@ from prometheus_client.registry import Collector
 from hotstage.engine.interface import DTYPE_BYTES
 from hotstage.engine.model import layer_and_head_parameters
 from hotstage.router.core import RouterCore
-from hotstage.router.frontier import knee
-from hotstage.router.ledger import WorkerRecord
+from hotstage.router.monitoring.frontier import knee
+from hotstage.router.scheduling.ledger import WorkerRecord
 from hotstage.settings import ClusterSettings
 
 Family = type[GaugeMetricFamily] | type[CounterMetricFamily]

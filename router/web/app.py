@@ -1,4 +1,4 @@
-"""The HTTP front end."""
+"""The HTTP application: its routes, keys and errors."""
 
 import functools
 import time
@@ -9,18 +9,18 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotstage.router.classify import Envelope
-from hotstage.router.connection import TRANSPORT
 from hotstage.router.endpoints import BODIES, reply_to
-from hotstage.router.exchange import WhileConnected, json_response, read_body
 from hotstage.router.faults import our_fault
 from hotstage.router.intake import envelope_of
 from hotstage.router.loop import Router
-from hotstage.router.openapi import takes
-from hotstage.router.operator import operator_routes
 from hotstage.router.prompts import Body
 from hotstage.router.request import ApiError
 from hotstage.router.schemas.tokens import DetokenizeBody, TokenizeBody
-from hotstage.router.sse import stream_reply
+from hotstage.router.web.connection import TRANSPORT
+from hotstage.router.web.exchange import WhileConnected, json_response, read_body
+from hotstage.router.web.openapi import takes
+from hotstage.router.web.operator import operator_routes
+from hotstage.router.web.sse import stream_reply
 
 
 class _OwningUp:

@@ -11,9 +11,9 @@ from collections import defaultdict
 from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.core.ticket import PRESSING_S
 from hotstage.policy.types import DECODE, PREFILL
-from hotstage.router.entry import Entry
-from hotstage.router.ledger import Amount, Group, WorkerRecord
-from hotstage.router.rules import Rules
+from hotstage.router.scheduling.entry import Entry
+from hotstage.router.scheduling.ledger import Amount, Group, WorkerRecord
+from hotstage.router.scheduling.rules import Rules
 
 MEMORY_S = 45.0
 # How busy a pool may be at its recent peak; it is then rounded up, which adds more headroom.

@@ -10,11 +10,11 @@ from hotstage.core.step_time import StepCosts, attended_pairs
 from hotstage.core.ticket import Ticket
 from hotstage.policy.types import Route
 from hotstage.protos.worker_pb2 import Offer, Run, Terms
-from hotstage.router.blame import Blame
-from hotstage.router.ledger import Amount, Group, WorkerRecord
 from hotstage.router.outcome import Outcome, Timeline
 from hotstage.router.request import Request
-from hotstage.router.shortlist import Shortlist
+from hotstage.router.scheduling.blame import Blame
+from hotstage.router.scheduling.ledger import Amount, Group, WorkerRecord
+from hotstage.router.scheduling.shortlist import Shortlist
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 
 from hotstage.core.blocks import Digest
-from hotstage.router.ledger import WorkerRecord
+from hotstage.router.scheduling.ledger import WorkerRecord
 
 SMALL_POOL = 8
 DRAWN = 3  # From a large pool.

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 
 from hotstage.policy.types import Policy
 from hotstage.router.core import RouterCore
-from hotstage.router.gauges import ClusterGauges
+from hotstage.router.monitoring.gauges import ClusterGauges
 from hotstage.router.outcome import FINISHED, Outcome
 from hotstage.settings import ClusterSettings
 

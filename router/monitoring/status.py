@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from hotstage.router.core import RouterCore
-from hotstage.router.frontier import frontier, knee, operating_point
 from hotstage.router.loop import Router
+from hotstage.router.monitoring.frontier import frontier, knee, operating_point
 
 WORKER_FACTS = ("id", "role", "host", "pid", "tensor_parallel", "kv_bytes_per_token")
 WORKER_LOAD = (

@@ -43,7 +43,7 @@ class Share:
             self.overdue_s += cost_s
 
 
-class Draft:
+class StepBuilder:
     def __init__(self, shares: list[Share], costs: StepCosts, start: float, fill_s: float) -> None:
         self.seconds = costs.step_s
         self._costs = costs

@@ -9,10 +9,10 @@ from hotstage.policy.access import ADMIN_KEY_VARIABLE
 from hotstage.policy.names import MAX_NAME_CHARACTERS, fold, suggest
 from hotstage.router.classify import bearer_digest
 from hotstage.router.events import Drained
-from hotstage.router.exchange import json_response
 from hotstage.router.loop import Router
+from hotstage.router.monitoring.status import cluster_status
 from hotstage.router.request import ApiError
-from hotstage.router.status import cluster_status
+from hotstage.router.web.exchange import json_response
 
 DASHBOARD_FILES = {
     "/dashboard": ("page.html", "text/html"),
@@ -49,7 +49,7 @@ def operator_routes(router: Router) -> APIRouter:
     async def dashboard(request: Request) -> Response:
         """It holds no data. Its script asks for /status, with a key if one is needed."""
         name, media_type = DASHBOARD_FILES[request.scope["route"].path]
-        content = files("hotstage.router").joinpath("dashboard", name).read_bytes()
+        content = files("hotstage.router.web").joinpath("dashboard", name).read_bytes()
         return Response(content, headers=OWN_ASSETS_ONLY, media_type=media_type)
 
     for path in DASHBOARD_FILES:

@@ -8,11 +8,11 @@ import asyncio
 
 from starlette.types import Scope, Send
 
-from hotstage.router.connection import TRANSPORT
 from hotstage.router.events import Output
 from hotstage.router.generation import Generation
 from hotstage.router.replies.base import Reply
 from hotstage.router.request import ApiError
+from hotstage.router.web.connection import TRANSPORT
 
 HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",

@@ -12,17 +12,17 @@ from dataclasses import dataclass, field
 from hotstage.core.step_time import StepCosts
 from hotstage.core.ticket import Standing
 from hotstage.policy.types import BATCH, DECODE, Placement, Policy, Tenant
-from hotstage.router.admission import Gate, Refusal, out_of_reach
-from hotstage.router.backlog import Backlog, standing
-from hotstage.router.entry import Entry
-from hotstage.router.forecast import Forecaster, Outlook
-from hotstage.router.ledger import WorkerRecord
-from hotstage.router.lengths import OutputLengths
-from hotstage.router.open_requests import OpenRequests
-from hotstage.router.placement import Path, best_decoder, choose_path
 from hotstage.router.request import Request
-from hotstage.router.rules import Rules
-from hotstage.router.shortlist import Landmarks, Shortlist
+from hotstage.router.scheduling.admission import Gate, Refusal, out_of_reach
+from hotstage.router.scheduling.backlog import Backlog, standing
+from hotstage.router.scheduling.entry import Entry
+from hotstage.router.scheduling.forecast import Forecaster, Outlook
+from hotstage.router.scheduling.ledger import WorkerRecord
+from hotstage.router.scheduling.lengths import OutputLengths
+from hotstage.router.scheduling.open_requests import OpenRequests
+from hotstage.router.scheduling.placement import Path, best_decoder, choose_path
+from hotstage.router.scheduling.rules import Rules
+from hotstage.router.scheduling.shortlist import Landmarks, Shortlist
 
 STEPS_IN_HAND = 3  # A worker with this many steps' worth of a class's prompts has enough.
 

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable
 
 from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.protos.worker_pb2 import Cancel, Command, Offer, Share
-from hotstage.router.dispatcher import Dispatcher
-from hotstage.router.entry import Entry, Move
-from hotstage.router.ledger import WorkerRecord
+from hotstage.router.scheduling.dispatcher import Dispatcher
+from hotstage.router.scheduling.entry import Entry, Move
+from hotstage.router.scheduling.ledger import WorkerRecord
 
 GAP_SHARE = 1 / 8  # Several requests may change workers in one step.
 MAX_ROUNDS = 4

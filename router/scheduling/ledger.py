@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from hotstage.core.step_time import StepCosts
 from hotstage.protos.worker_pb2 import Activity, Commit, Identity, Load
-from hotstage.router.caches import CacheGuess
+from hotstage.router.scheduling.caches import CacheGuess
 
 RECENT_TICKS = 10
 COPY_SAMPLES = 15

@@ -1,0 +1,1 @@
+"""What the router tells its operator: status, metrics, the request log and traces."""
