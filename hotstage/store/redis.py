@@ -115,10 +115,15 @@ class RedisBackend:
     async def _call(self, *command: str | bytes | int) -> Any:
         with self._explaining_errors():
             if not self._is_prepared:
-                await self._redis.setnx(VERSION, FORMAT_VERSION)
-                check_version(int(await self._redis.get(VERSION) or 0), self._place)
-                self._is_prepared = True
+                await self._prepare()
             return await self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
+
+    async def _prepare(self) -> None:
+        # A full Redis refuses even a SETNX that would change nothing, but still reads and deletes.
+        if not await self._redis.exists(VERSION):
+            await self._redis.setnx(VERSION, FORMAT_VERSION)
+        check_version(int(await self._redis.get(VERSION) or 0), self._place)
+        self._is_prepared = True
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Every test here runs against SQLite and against Redis."""
+"""A test that takes a `place` runs against SQLite and against Redis."""
 
 import asyncio
 import contextlib
@@ -14,6 +14,7 @@ from hotstage.store.batches import CLAIM_S, Result
 from hotstage.store.files import LONGEST_WRITE_S
 from hotstage.store.open import open_store
 from hotstage.store.records import Batch, new_id
+from tests.support.server import wait_for
 from tests.support.stores import Clock, free_port, redis_server
 
 FORMAT_1 = json.loads(Path(__file__).with_name("format_1.json").read_text())
@@ -237,6 +238,21 @@ async def test_a_store_of_a_later_format_is_refused_and_left_alone(place):
         with pytest.raises(StoreError, match=r"has format 2.*Upgrade Hotstage"):
             async with place.open() as store:
                 await store.batches.open()
+
+
+async def test_a_router_that_starts_on_a_full_redis_can_make_room(tmp_path):
+    with redis_server(tmp_path) as url, redis.Redis.from_url(url) as client:
+        async with open_store(url, tmp_path) as store:
+            file = await add(store, bytes(8 * CHUNK_BYTES))
+        client.config_set("maxmemory", 4 * CHUNK_BYTES)
+
+        async with open_store(url, tmp_path) as store:
+            with pytest.raises(StoreError, match="maxmemory"):
+                await add(store, b"more")
+            await store.files.delete(await store.files.get("acme", file.id))
+            await store.sweep()
+            wait_for(lambda: client.info()["used_memory"] < 4 * CHUNK_BYTES)
+            assert await add(store, b"more")
 
 
 async def test_a_store_that_is_out_of_reach_says_so_without_its_password(place):
