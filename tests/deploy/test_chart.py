@@ -81,6 +81,21 @@ def test_only_an_edit_that_needs_a_restart_changes_the_ray_service(tmp_path):
     assert first["spec"]["rayClusterConfig"]["rayVersion"] == version("ray")
 
 
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"decode": {"workers": 3}}, "need 4 GPUs, and their group has 2. Raise groups.gpu.pods"),
+        ({"decode": {"maxWorkers": 2}}, "need 3 GPUs"),
+        ({"policy": "workers: {tensor_parallel: 2}"}, "need 4 GPUs"),
+        ({"policy": "workers: {tensor_parallel: {decode: 4}}"}, "decode worker needs 4 GPUs"),
+    ],
+)
+def test_workers_that_no_pod_could_hold_are_refused(tmp_path, values, message):
+    (tmp_path / "values.json").write_text(json.dumps(values))
+    with pytest.raises(RuntimeError, match=message):
+        render("--values", tmp_path / "values.json")
+
+
 def variables_of(rendered):
     """As the kubelet would set them."""
     secret, variables = rendered["Secret", "demo"]["data"], {}

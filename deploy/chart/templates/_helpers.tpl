@@ -64,6 +64,25 @@ cluster and moves over, where Serve would have restarted the replicas in place. 
 {{ list (pick $policy "model" "embeddings" "store") $workers (include "hotstage.args" .) | toJson | sha256sum | trunc 16 }}
 {{- end }}
 
+{{/* Ray would wait for ever for GPUs that no pod has. It takes root and a group's name. */}}
+{{- define "hotstage.checkGpus" -}}
+{{- $values := .root.Values -}}
+{{- $group := get $values.groups .name -}}
+{{- $each := get $group.resources "nvidia.com/gpu" | int -}}
+{{- $degrees := ((fromYaml $values.policy).workers | default dict).tensor_parallel | default 1 -}}
+{{- $needed := 0 -}}
+{{- range $role, $pool := pick $values "prefill" "decode" }}
+{{- if and $pool.workers (eq $pool.group $.name) }}
+{{- $degree := $degrees }}
+{{- if kindIs "map" $degrees }}{{ $degree = get $degrees $role | default 1 }}{{ end }}
+{{- if gt (int $degree) $each }}{{ fail (printf "A %s worker needs %d GPUs in one pod, and a pod has %d. Raise nvidia.com/gpu in groups.%s.resources." $role (int $degree) $each $.name) }}{{ end }}
+{{- $needed = mul (max $pool.workers $pool.maxWorkers) $degree | add $needed }}
+{{- end }}
+{{- end }}
+{{- $most := mul (max $group.pods $group.maxPods) $each -}}
+{{- if gt $needed $most }}{{ fail (printf "The workers need %d GPUs, and their group has %d. Raise groups.%s.pods." $needed $most .name) }}{{ end -}}
+{{- end }}
+
 {{- define "hotstage.fromSecret" -}}
 {{- $secret := include "hotstage.secret" .root -}}
 {{- range $variable, $key := .keys }}

@@ -5,6 +5,7 @@
 {{- $used = append $used $pool.group | uniq }}
 {{- end }}
 {{- end }}
+{{- if eq .Values.device "cuda" }}{{ range $used }}{{ include "hotstage.checkGpus" (dict "root" $ "name" .) }}{{ end }}{{ end }}
 {{- $podsScale := false }}
 {{- range $used }}{{ with get $.Values.groups . }}{{ if gt (int .maxPods) (int .pods) }}{{ $podsScale = true }}{{ end }}{{ end }}{{ end }}
 {{- /* No token or KV goes through Ray's object store. */}}
