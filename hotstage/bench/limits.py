@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from hotstage.engine.cpu import amx
-from hotstage.engine.cpu.matmul import STRIPS_IN_PANEL
 from hotstage.engine.cpu.simd import load, prefetch, splat, store
+from hotstage.engine.cpu.staging import STRIPS_IN_PANEL
 from hotstage.engine.cpu.target import (
     HAS_AMX,
     HAS_BF16_DOT,

@@ -36,10 +36,8 @@ def operator_routes(router: Router) -> APIRouter:
 
     @routes.get("/status")
     async def status(request: Request) -> Response:
-        if not _is_operator(router, request):
-            router.intake.classifier.caller(
-                request.headers
-            )  # It names hosts and quotes the policy.
+        if not _is_operator(router, request):  # It names hosts and quotes the policy.
+            router.intake.classifier.caller(request.headers)
         return json_response(cluster_status(router))
 
     @routes.get("/metrics")

@@ -5,13 +5,13 @@
 
 typedef struct {
     int height, width_bytes;
-    union { float floats[16]; uint16_t halves[32]; } rows[16];
+    union { float floats[16]; uint32_t pairs[16]; } rows[16];
 } Tile;
 
 static _Thread_local Tile tiles[8];
 
-static float widen(uint16_t half) {
-    union { uint32_t bits; float value; } number = {(uint32_t)half << 16};
+static float widen(uint32_t pair, int term) {
+    union { uint32_t bits; float value; } number = {term ? pair & 0xFFFF0000 : pair << 16};
     return number.value;
 }
 
@@ -41,13 +41,16 @@ void tilestored64(uint8_t index, char *target, int64_t stride) {
 void tdpbf16ps(uint8_t sums_index, uint8_t left_index, uint8_t right_index) {
     Tile *sums = &tiles[sums_index], *left = &tiles[left_index], *right = &tiles[right_index];
     assert(sums->height > 0 && sums->height == left->height);
-    assert(sums->width_bytes == right->width_bytes && left->width_bytes == 4 * right->height);
-    for (int row = 0; row < sums->height; row++)
-        for (int column = 0; column < sums->width_bytes / 4; column++) {
-            float group = 0;
-            for (int term = 0; term < 2 * right->height; term++)
-                group += widen(left->rows[row].halves[term])
-                       * widen(right->rows[term / 2].halves[2 * column + term % 2]);
-            sums->rows[row].floats[column] += group;
-        }
+    assert(sums->width_bytes == 64 && right->width_bytes == 64);
+    assert(left->width_bytes == 4 * right->height);
+    for (int row = 0; row < sums->height; row++) {
+        float groups[16] = {0};
+        for (int pair = 0; pair < right->height; pair++)
+            for (int column = 0; column < 16; column++)
+                for (int term = 0; term < 2; term++)
+                    groups[column] += widen(left->rows[row].pairs[pair], term)
+                                    * widen(right->rows[pair].pairs[column], term);
+        for (int column = 0; column < 16; column++)
+            sums->rows[row].floats[column] += groups[column];
+    }
 }

@@ -29,6 +29,6 @@ def pytest_configure():
 
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("amx.c"), f"{folder}/amx.so"
-        subprocess.check_call(["cc", "-O2", "-shared", "-fPIC", source, "-o", library])
+        subprocess.check_call(["cc", "-O3", "-shared", "-fPIC", source, "-o", library])
         binding.load_library_permanently(library)
     tile.dot_instruction, amx._issue = emulated_dot, call_emulator

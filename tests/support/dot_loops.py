@@ -20,6 +20,7 @@ backend, _ = load_backends(open_checkpoint(Path(sys.argv[1]), "any"), engine_set
 backend.begin(flatten([Span(start=0, token_ids=[0], blocks=[0], sampling=None)], []))
 rows = panels = numba.types.range_state64_type
 signature = numba.typeof(backend._work), numba.typeof(backend.program[0]), rows, panels
+signature += (numba.typeof(backend._scratch[0]),)
 project.compile(signature)
 for block in project.inspect_asm(signature).split("\n.LBB"):
     loop = block.partition("\tj")[0]

@@ -4,10 +4,10 @@ from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.engine.cpu import amx
 from hotstage.engine.cpu.paging import Context, key_strips, keys_at, value_strips
 from hotstage.engine.cpu.simd import load, load_one, prefetch, splat, store
+from hotstage.engine.cpu.staging import PAIR
 from hotstage.engine.cpu.target import LANES, PANEL, STRIPS, inline, kernel
 from hotstage.engine.cpu.workspace import Scratch, Workspace
 
-PAIR = 2 * LANES  # Numbers in two terms of a strip, which fill a cache line.
 STRIP = BLOCK_TOKENS * LANES
 STRIPS_IN_COPY = (0, STRIP, 2 * STRIP, 3 * STRIP)
 
@@ -49,7 +49,7 @@ def mix_on_amx(rows: int, work: Workspace, context: Context, scratch: Scratch) -
             block_at = keys_at(work, context, first)
             amx.add_wide(weights, first, stride, work.pool, values, block_at, PAIR)
         if slots:
-            amx.add_wide(weights, last, stride, scratch.last_values, STRIPS_IN_COPY, 0, PAIR)
+            amx.add_wide(weights, last, stride, scratch.staged, STRIPS_IN_COPY, 0, PAIR)
         amx.store_wide(scratch.mixed, dim, scratch.mixed_stride)
 
 
@@ -59,7 +59,7 @@ def _copy_slots(work: Workspace, source: int, slots: int, scratch: Scratch, targ
     paired = slots // 2 * PAIR
     for at in range(0, STRIP, LANES):
         values = load(work.pool, source + at) if at < paired else splat(0.0)
-        store(scratch.last_values, target + at, values)
+        store(scratch.staged, target + at, values)
     if slots % 2:
         for at in range(paired, paired + PAIR, 2):
-            store(scratch.last_values, target + at, load_one(work.pool, source + at))
+            store(scratch.staged, target + at, load_one(work.pool, source + at))

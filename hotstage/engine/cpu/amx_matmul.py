@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from hotstage.engine.cpu import amx
-from hotstage.engine.cpu.matmul import LEAD, ROW_BLOCK, STRIPS_IN_PANEL, fetch_from, finish
-from hotstage.engine.cpu.simd import copy_pairs, item_bytes, load_panel, prefetch
+from hotstage.engine.cpu.matmul import LEAD, ROW_BLOCK, fetch_from, finish_rows
+from hotstage.engine.cpu.simd import copy_terms, item_bytes, prefetch
+from hotstage.engine.cpu.staging import PAIR, STRIPS_IN_PANEL
 from hotstage.engine.cpu.target import LANES, PANEL, inline, kernel
 from hotstage.engine.cpu.workspace import Instruction, Numbers, Scratch, Workspace
 
-PAIR = 2 * LANES  # Numbers in two terms of a strip. In bf16 they fill a cache line.
 PAIRS_APART = 2 * PANEL
 
 
@@ -34,11 +34,11 @@ def project_on_amx(
             if item_bytes(work.matrices) == 2:
                 _multiply(work, op, block, Panel(number, work.matrices, at, pace), scratch)
             elif len(block) > amx.HEIGHT:
-                _widen(work.matrices, at, size, scratch.widened, 0)
-                _multiply(work, op, block, Panel(number, scratch.widened, 0, 0), scratch)
+                _widen(work.matrices, at, size, scratch.staged, 0)
+                _multiply(work, op, block, Panel(number, scratch.staged, 0, 0), scratch)
             else:
                 _multiply_while_widening(work, op, first_row, at, scratch)
-                _finish_rows(work, op, block, number, scratch)
+                finish_rows(work, op, block, number, scratch)
 
 
 @inline
@@ -50,8 +50,8 @@ def _count_passes(rows: range) -> int:
 def _widen(int8: Numbers, start: int, size: int, target: Numbers, target_at: int) -> None:
     for at in range(0, size, 2 * PAIR):
         prefetch(int8, start + at + LEAD)
-        copy_pairs(int8, start + at, target, target_at + at)
-        copy_pairs(int8, start + at + PAIR, target, target_at + at + PAIR)
+        copy_terms(int8, start + at, target, target_at + at)
+        copy_terms(int8, start + at + PAIR, target, target_at + at + PAIR)
 
 
 @inline
@@ -59,7 +59,7 @@ def _multiply_while_widening(
     work: Workspace, op: Instruction, row: int, start: int, scratch: Scratch
 ) -> None:
     """One pass needs no whole panel. Two small buffers take turns, in the first-level cache."""
-    left, right, stride = work.operand, scratch.widened, work.sizes.operand_stride
+    left, right, stride = work.operand, scratch.staged, work.sizes.operand_stride
     left_at, size = row * stride + op.operand_at, amx.DEPTH * PANEL
     ready, spare = 0, size
     amx.clear_sums()
@@ -73,14 +73,6 @@ def _multiply_while_widening(
 
 
 @inline
-def _finish_rows(
-    work: Workspace, op: Instruction, rows: range, panel: int, scratch: Scratch
-) -> None:
-    for row in rows:
-        finish(load_panel(scratch.sums, (row - rows.start) * PANEL), work, op, row, panel * PANEL)
-
-
-@inline
 def _multiply(
     work: Workspace, op: Instruction, rows: range, panel: Panel, scratch: Scratch
 ) -> None:
@@ -91,7 +83,7 @@ def _multiply(
             _multiply_wide(work, op, row, panel, ahead, scratch)
         else:
             _multiply_squares(work, op, row, panel, ahead, scratch)
-        _finish_rows(work, op, range(row, row + height), panel.number, scratch)
+        finish_rows(work, op, range(row, row + height), panel.number, scratch)
 
 
 @inline

@@ -22,7 +22,8 @@ from hotstage.engine.cpu.simd import (
     store,
     store_first,
 )
-from hotstage.engine.cpu.target import HAS_AMX, LANES, PANEL, STRIPS, inline, kernel
+from hotstage.engine.cpu.staged_attention import mix_staged, score_staged
+from hotstage.engine.cpu.target import HAS_AMX, LANES, PANEL, STRIPS, TILE_ROWS, inline, kernel
 from hotstage.engine.cpu.tile import Tile, add_one_term, add_two_terms, for_any_height
 from hotstage.engine.cpu.workspace import Floats, Scratch, Workspace
 
@@ -122,6 +123,8 @@ def attend(work: Workspace, layer_at: int, kv_head: int, tile: int, scratch: Scr
 
     if HAS_AMX and work.sizes.attends_on_amx:
         score_on_amx(end - first, work, context, query_at, scratch)
+    elif end - first > TILE_ROWS:
+        score_staged(end - first, work, context, query_at, scratch)
     else:
         _score_tile(end - first, work, context, query_at, scratch)
     for row in range(end - first):
@@ -129,6 +132,8 @@ def attend(work: Workspace, layer_at: int, kv_head: int, tile: int, scratch: Scr
         store(scratch.totals, row, _exponentiate(scratch, row, context, position, window))
     if HAS_AMX and work.sizes.attends_on_amx:
         mix_on_amx(end - first, work, context, scratch)
+    elif end - first > TILE_ROWS:
+        mix_staged(end - first, work, context, scratch)
     else:
         _mix_tile(end - first, work, context, scratch)
 

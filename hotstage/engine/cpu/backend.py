@@ -14,8 +14,10 @@ from hotstage.engine.architecture import Architecture
 from hotstage.engine.batch import Batch, Indices
 from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.cpu import amx, cache, interpreter, target
+from hotstage.engine.cpu.matmul import ROW_BLOCK
 from hotstage.engine.cpu.packing import packed_weights
 from hotstage.engine.cpu.program import Layout, assemble
+from hotstage.engine.cpu.staged_attention import STAGED_QUERIES
 from hotstage.engine.cpu.target import LANES, PANEL, TILE_ROWS
 from hotstage.engine.cpu.workspace import (
     Kind,
@@ -44,7 +46,7 @@ class CpuBackend:
         self._group = group
         self.ranks = settings.ranks
         self._sizes = sizes = _sizes(shape, settings)
-        self._tile_rows = amx.HEIGHT if sizes.attends_on_amx else TILE_ROWS
+        self._tile_rows = amx.HEIGHT if sizes.attends_on_amx else STAGED_QUERIES
         ops = model.describe(shape)
         rope = model.rope_table(shape, settings.max_context).ravel()
         self._rope = np.pad(rope, (0, LANES))  # A last load may overhang.
@@ -96,7 +98,7 @@ class CpuBackend:
             table_starts=batch.table_starts,
             tables=batch.tables,
             sampled_rows=batch.sampled_rows,
-            query_tiles=_query_tiles(batch.span_starts * sizes.group, self._tile_rows),
+            query_tiles=self._query_tiles(batch.span_starts * sizes.group),
         )
 
     def run(self, ops: range) -> None:
@@ -126,20 +128,29 @@ class CpuBackend:
         rows = self._work.product[:size].reshape(-1, self._head_stride)
         return rows[:, : self._shape.vocabulary]
 
+    def _query_tiles(self, span_starts: Indices) -> Indices:
+        """Cut each span's queries into tiles. No tile crosses into the next sequence."""
+        starts: list[int] = []
+        for first, end in pairwise(span_starts.tolist()):
+            is_tall = self._sizes.attends_on_amx or 2 * (end - first) >= STAGED_QUERIES
+            starts += range(first, end, self._tile_rows if is_tall else TILE_ROWS)
+        return np.array([*starts, span_starts[-1]], np.int64)
+
     def _new_scratch(self, max_context: int) -> Scratch:
         # A last tile may overhang. The odd length keeps rows out of each other's cache sets.
         score_stride = padded(max_context, PANEL) + PANEL + 2 * LANES
         mixed_stride = padded(self._shape.head_dim, PANEL)
+        scores = aligned_zeros(self._tile_rows * score_stride, np.float32)
+        operands = self._operand_dtype
         return Scratch(
-            scores=aligned_zeros(self._tile_rows * score_stride, np.float32),
-            weights=aligned_zeros(self._tile_rows * score_stride, self._operand_dtype),
+            scores=scores,
+            weights=scores if operands == scores.dtype else aligned_zeros(len(scores), operands),
             totals=aligned_zeros(self._tile_rows, np.float32),
             mixed=aligned_zeros(self._tile_rows * mixed_stride, np.float32),
             score_stride=score_stride,
             mixed_stride=mixed_stride,
-            sums=aligned_zeros(2 * amx.HEIGHT * PANEL, np.float32),
-            widened=aligned_zeros(self._sizes.operand_stride * PANEL, np.uint16),
-            last_values=aligned_zeros(BLOCK_TOKENS * PANEL, self._operand_dtype),
+            staged=aligned_zeros(self._sizes.operand_stride * PANEL, operands),
+            sums=aligned_zeros(ROW_BLOCK * PANEL, np.float32),
         )
 
     def _buffer(self, name: str, size: int) -> Numbers:
@@ -169,10 +180,3 @@ def _sizes(shape: Architecture, settings: EngineSettings) -> Sizes:
         projects_on_amx=has_amx and are_whole,
         attends_on_amx=has_amx and shape.head_dim % amx.DEPTH == 0,
     )
-
-
-def _query_tiles(span_starts: Indices, height: int) -> Indices:
-    """Cut each span's queries into tiles. No tile crosses into the next sequence."""
-    bounds = span_starts.tolist()
-    starts = [start for first, end in pairwise(bounds) for start in range(first, end, height)]
-    return np.array([*starts, bounds[-1]], np.int64)

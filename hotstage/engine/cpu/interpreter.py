@@ -147,7 +147,7 @@ def _project(
     if HAS_AMX and work.sizes.projects_on_amx:
         project_on_amx(work, op, rows, panels, scratch)
     else:
-        project(work, op, rows, panels)
+        project(work, op, rows, panels, scratch)
 
 
 @inline

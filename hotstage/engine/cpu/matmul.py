@@ -2,16 +2,26 @@
 
 from hotstage.engine.cpu import amx
 from hotstage.engine.cpu.simd import Vector, exp, halves, item_bytes, load_panel, prefetch, store
-from hotstage.engine.cpu.target import HAS_AMX, LANES, PANEL, TILE_ROWS, inline, kernel
+from hotstage.engine.cpu.staging import (
+    STRIPS_IN_PANEL,
+    Fetch,
+    Rows,
+    count_tiles,
+    multiply_staged,
+    stage,
+    tile_rows,
+)
+from hotstage.engine.cpu.target import HAS_AMX, PANEL, TILE_ROWS, inline, kernel
 from hotstage.engine.cpu.tile import Tile, add_two_terms, for_any_height
-from hotstage.engine.cpu.workspace import NONE, Instruction, Kind, Workspace
+from hotstage.engine.cpu.workspace import NONE, Instruction, Kind, Scratch, Workspace
 
 PASS_ROWS = amx.HEIGHT if HAS_AMX else TILE_ROWS  # That one pass over a panel serves.
 # So many rows meet each panel in turn. They stay in the cache while the weights stream past.
-ROW_BLOCK = 16 * PASS_ROWS
+ROW_BLOCK = 16 * amx.HEIGHT if HAS_AMX else 24 * TILE_ROWS
 LINE_BYTES = 64
 LEAD = 4096  # Weights, which take longer to use than memory takes to answer.
-STRIPS_IN_PANEL = (0, 2 * LANES, 4 * LANES, 6 * LANES)
+STAGED_FROM_ROWS = 8 * TILE_ROWS  # Fewer would not repay the copy.
+STAGED_TERMS = 768  # At a time, so that they take little of the second-level cache.
 
 
 @inline
@@ -43,6 +53,14 @@ def finish(sums: Vector, work: Workspace, op: Instruction, row: int, column: int
         store(work.product, at, sums)
 
 
+@kernel
+def finish_rows(
+    work: Workspace, op: Instruction, rows: range, panel: int, scratch: Scratch
+) -> None:
+    for row in rows:
+        finish(load_panel(scratch.sums, (row - rows.start) * PANEL), work, op, row, panel * PANEL)
+
+
 @inline
 def _multiply(
     sums: Tile, work: Workspace, op: Instruction, row: int, column: int, ahead: int, pace: int
@@ -68,14 +86,39 @@ _multiply_tile = for_any_height(_multiply)
 
 
 @kernel
-def project(work: Workspace, op: Instruction, rows: range, panels: range) -> None:
+def project(work: Workspace, op: Instruction, rows: range, panels: range, scratch: Scratch) -> None:
+    must_widen = item_bytes(work.matrices) < item_bytes(work.operand)
     for first_row in range(rows.start, rows.stop, ROW_BLOCK):
-        height = min(ROW_BLOCK, rows.stop - first_row)
-        tiles = -(-height // TILE_ROWS)
-        pace = -(-2 * PANEL // tiles)
+        block = range(first_row, min(first_row + ROW_BLOCK, rows.stop))
         for panel in panels:
-            for tile in range(tiles):
-                # Even heights: a tile of one or two rows cannot keep the multipliers busy.
-                start, end = height * tile // tiles, height * (tile + 1) // tiles
-                ahead = fetch_from(op, panel, tile, tiles)
-                _multiply_tile(end - start, work, op, first_row + start, panel * PANEL, ahead, pace)
+            if must_widen and len(block) >= STAGED_FROM_ROWS:
+                _multiply_staged(work, op, block, panel, scratch)
+            else:
+                _multiply_in_place(work, op, block, panel)
+
+
+@inline
+def _multiply_in_place(work: Workspace, op: Instruction, rows: range, panel: int) -> None:
+    tiles = count_tiles(len(rows))
+    pace = -(-2 * PANEL // tiles)
+    for tile in range(tiles):
+        some, ahead = tile_rows(len(rows), tile), fetch_from(op, panel, tile, tiles)
+        _multiply_tile(len(some), work, op, rows.start + some.start, panel * PANEL, ahead, pace)
+
+
+@inline
+def _multiply_staged(
+    work: Workspace, op: Instruction, rows: range, panel: int, scratch: Scratch
+) -> None:
+    stride, tiles = work.sizes.operand_stride, count_tiles(len(rows))
+    sums, pace = Rows(scratch.sums, 0, PANEL), -(-2 * PANEL // tiles)
+    for first in range(0, op.inner, STAGED_TERMS):
+        terms, at = min(STAGED_TERMS, op.inner - first), op.at + (panel * op.inner + first) * PANEL
+        for term in range(0, terms, 2):
+            stage(work.matrices, STRIPS_IN_PANEL, at + term * PANEL, scratch.staged, term)
+        left = Rows(work.operand, rows.start * stride + op.operand_at + first, stride)
+        for tile in range(tiles):
+            fetch = Fetch(work.matrices, at + terms * PANEL + tile * pace * terms // 2, pace)
+            some = tile_rows(len(rows), tile)
+            multiply_staged(some, left, scratch.staged, terms, sums, first > 0, fetch)
+    finish_rows(work, op, rows, panel, scratch)

@@ -19,9 +19,7 @@ from hotstage.engine.weights import Weights
 from hotstage.errors import SetupError
 
 PATIENCE_S = 3600  # For another worker that is packing.
-KEPT_S = (
-    3600  # After it was last opened. Those that have it mapped keep it for as long as they run.
-)
+KEPT_S = 3600  # After it was last opened. Whoever has it mapped keeps it for longer.
 
 
 def packed_weights(name: str, layout: Layout, weights: Weights) -> tuple[Floats, Numbers]:

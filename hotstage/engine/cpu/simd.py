@@ -64,12 +64,19 @@ def store_first(array: NumbaType, index: NumbaType, vector: NumbaType, count: Nu
 
 
 @intrinsic
-def copy_pairs(source: NumbaType, start: NumbaType, target: NumbaType, index: NumbaType) -> Any:
-    """Two terms of a strip, as bf16."""
+def copy_terms(source: NumbaType, start: NumbaType, target: NumbaType, index: NumbaType) -> Any:
+    """Two terms of a strip, in the target's format."""
 
     def emit(builder: Builder, numbers: Value, start: Value, data: Value, index: Value) -> None:
-        pairs = codegen.read_pairs(builder, source, numbers, start, LANES)
-        codegen.write(builder, data, index, pairs)
+        if codegen.is_bf16(target):
+            terms = codegen.read_pairs(builder, source, numbers, start, LANES)
+        elif codegen.is_bf16(source):
+            pairs = codegen.read_pairs(builder, source, numbers, start, LANES)
+            both = [codegen.low_bf16(builder, pairs), codegen.high_bf16(builder, pairs)]
+            terms = codegen.join(builder, both)
+        else:
+            terms = codegen.read_floats(builder, source, numbers, start, 2 * LANES)
+        codegen.write(builder, data, index, terms)
 
     return types.void, emit
 

@@ -55,6 +55,16 @@ def _zeros(rows: int) -> Callable[[], Tile]:
     return intrinsic(lambda: (types.UniTuple(VectorType(PANEL), rows), lambda builder: tile))
 
 
+@intrinsic
+def load_tile(like: NumbaType, array: NumbaType, at: NumbaType, stride: NumbaType) -> Any:
+    def emit(builder: Builder, _: Value, data: Value, at: Value, stride: Value) -> Value:
+        starts = _row_starts(builder, at, stride, len(like))
+        rows = [codegen.read_floats(builder, array, data, start, PANEL) for start in starts]
+        return cgutils.pack_array(builder, rows)
+
+    return like, emit
+
+
 @inline
 def place_in_strip(term: int, column: int, is_paired: bool, terms_apart: int) -> int:
     """`terms_apart` is the distance from one two terms of the strip to the next."""

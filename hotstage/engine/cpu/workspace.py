@@ -86,15 +86,14 @@ class Scratch(NamedTuple):
     """One thread's own. Those of attention have a row for each query of a tile."""
 
     scores: Floats
-    weights: Numbers  # The size of `scores`, in the format of `operand`.
+    weights: Numbers  # In the format of `operand`. If that is float32, they overwrite the scores.
     totals: Floats
     mixed: Floats
     score_stride: int
     mixed_stride: int
 
-    sums: Floats  # Of a matrix product, on their way out of the matrix unit.
-    widened: Numbers  # A panel of int8 weights in bf16, for the matrix unit.
-    last_values: Numbers  # Of a block that is not full, for the matrix unit.
+    staged: Numbers  # A panel of weights, keys or values, in the format of `operand`.
+    sums: Floats  # Of that panel's product, until they are finished.
 
 
 def padded(size: int, multiple: int) -> int:
