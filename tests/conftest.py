@@ -3,7 +3,7 @@ import json
 import pytest
 from hypothesis import HealthCheck, settings
 
-import tests.support.interpreter  # noqa: F401
+import tests.support.environment  # noqa: F401
 from hotstage.bench.gpu.shapes import with_layers
 from hotstage.engine.checkpoint import open_checkpoint
 from hotstage.errors import SetupError

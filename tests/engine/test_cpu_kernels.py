@@ -51,7 +51,7 @@ def test_bfloat16_rounds_as_torch_does_even_on_ties():
     [(["-p", "tests.support.as_amx"], {}), ([], AVX2)],
     ids=["avx512 with its bf16 dots and amx emulated", "avx2"],
 )
-def test_other_processors_kernels_are_right_and_exact(tmp_path, plugins, processor):
+def test_other_processors_kernels_are_right_and_exact(plugins, processor):
     tests = [
         f"{HERE}/test_against_transformers.py::"
         "test_bfloat16_is_as_close_to_float32_as_transformers_own",
@@ -60,7 +60,7 @@ def test_other_processors_kernels_are_right_and_exact(tmp_path, plugins, process
     ]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *plugins, *tests],
-        env=os.environ | processor | {"XDG_CACHE_HOME": str(tmp_path)},  # Keeps its kernels apart.
+        env=os.environ | processor,
         capture_output=True,
         text=True,
     )

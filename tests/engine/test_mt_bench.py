@@ -21,18 +21,22 @@ def oracle(smollm):
 @pytest.fixture(scope="module")
 def exchanges(smollm, oracle, mt_bench):
     """Each prompt's ids, and the ids of transformers' greedy answer."""
-    tokenizer = AutoTokenizer.from_pretrained(smollm.folder)
-    exchanges = []
-    for question in mt_bench:
-        inputs = tokenizer.apply_chat_template(
-            [{"role": "user", "content": question}],
-            add_generation_prompt=True,
-            return_tensors="pt",
+    tokenizer = AutoTokenizer.from_pretrained(smollm.folder, padding_side="left")
+    chats = [[{"role": "user", "content": question}] for question in mt_bench]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    answers = {}
+    by_length = sorted(prompts, key=len)
+    for alike in (by_length[:10], by_length[10:17], by_length[17:]):  # So that little is padding.
+        inputs = tokenizer.pad({"input_ids": alike}, return_tensors="pt")
+        outputs = oracle.generate(**inputs, max_new_tokens=ANSWER_TOKENS, do_sample=False)
+        answers |= zip(
+            map(tuple, alike), outputs[:, inputs.input_ids.shape[1] :].tolist(), strict=True
         )
-        prompt = inputs["input_ids"][0].tolist()
-        output = oracle.generate(**inputs, max_new_tokens=ANSWER_TOKENS, do_sample=False)
-        exchanges.append((prompt, output[0, len(prompt) :].tolist()))
-    return exchanges
+    return [(prompt, up_to(tokenizer.eos_token_id, answers[tuple(prompt)])) for prompt in prompts]
+
+
+def up_to(end_id, token_ids):
+    return token_ids[: token_ids.index(end_id) + 1] if end_id in token_ids else token_ids
 
 
 def test_float32_greedy_output_equals_generate(smollm, mt_bench, exchanges):

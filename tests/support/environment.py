@@ -1,0 +1,6 @@
+"""Settings that libraries read when they are imported, so this comes first."""
+
+import os
+
+os.environ["TRITON_INTERPRET"] = "1"  # Triton's kernels run on the CPU.
+os.environ["OMP_WAIT_POLICY"] = "passive"  # torch's idle threads leave the cores to other tests.
