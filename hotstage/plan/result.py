@@ -80,6 +80,7 @@ class Result:
     backlog: int
     seconds: float
     targets: dict[str, dict[str, float]]  # By route.
+    are_targets_loosened: bool  # From the built-in ones, for want of a policy file.
     answers: list[Answer]  # The fewest GPUs first.
     without_answer: list[Layout]
     attempts: list[Attempt]  # Empty unless it searched.

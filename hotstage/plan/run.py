@@ -28,13 +28,7 @@ def run_plan(options: Options) -> None:
     policy = load_policy(options.config) if options.config else Policy()
     profile = find_profile(options.profile, options.model)
     demand = Demand.of(_calls(options, policy), options.backlog)
-    notes = []
-    if options.config is None:
-        built_in, policy = policy, _suited(policy, demand, profile)
-        if policy != built_in:
-            notes.append(
-                "The built-in targets were loosened for this hardware; state yours in --config."
-            )
+    stated, policy = policy, policy if options.config else _suited(policy, demand, profile)
     setup = Setup(profile=_of_degrees(profile, options.tensor_parallel), policy=policy)
     prepare_folder(options.out)
     write_json(options.out / "profile.json", profile)
@@ -48,8 +42,7 @@ def run_plan(options: Options) -> None:
     else:
         searches = search_layouts(_layouts(options, demand, setup), demand, setup)
         found = {search.layout: search.smallest for search in searches if search.smallest}
-    if not found:
-        notes.append(_cure(demand, setup))
+    notes = [] if found else [_cure(demand, setup)]
 
     answers = [Answer.of(one, demand, setup, options.price) for one in found.values()]
     result = Result(
@@ -60,6 +53,7 @@ def run_plan(options: Options) -> None:
         backlog=len(demand.backlog),
         seconds=demand.seconds,
         targets={route: setup.targets[route].stated() for route in _routes(demand)},
+        are_targets_loosened=INTERACTIVE in _routes(demand) and policy != stated,
         answers=sorted(answers, key=lambda answer: (answer.gpus, -answer.good_share)),
         without_answer=[search.layout for search in searches if not search.smallest],
         attempts=[attempt for search in searches for attempt in search.attempts],

@@ -8,7 +8,7 @@ from hotstage.plan.plots import plots_of
 from hotstage.plan.profile import SOURCES, Profile
 from hotstage.plan.result import Answer, Result
 from hotstage.plan.search import Found
-from hotstage.policy.types import Slo
+from hotstage.policy.types import INTERACTIVE, Slo
 from hotstage.report.document import NOTHING, Block, Code, Section, Table, duration, number, share
 from hotstage.report.targets import as_yaml
 
@@ -25,6 +25,10 @@ def sections_of(
         f"The profile {profile.name} is {SOURCES[profile.source]}.",
         *notes,
     ]
+    if result.are_targets_loosened:
+        question.append(
+            "The built-in targets were loosened for this hardware; state yours in --config."
+        )
     sections = [Section("The traffic", question)]
     if result.answers:
         answers: list[Block] = [_answers(result), *_findings(result)]
@@ -87,16 +91,23 @@ def _findings(result: Result) -> Iterator[Block]:
     if len(gpus) > 1 and "siloed" not in (*gpus, *result.without_answer):
         yield "Siloed is the same as colocated, as there is no batch work to set apart (--backlog)."
     if best.layout != "siloed":
-        yield Code(_how_to_serve(best))
+        yield from _how_to_serve(best, result)
 
 
-def _how_to_serve(answer: Answer) -> str:
+def _how_to_serve(answer: Answer, result: Result) -> Iterator[Block]:
     first, last = answer.pools[0], answer.pools[-1]
-    prefill = first.workers if len(answer.pools) > 1 else 0
+    prefill, decode = first.workers if len(answer.pools) > 1 else 0, last.workers
     degrees = f"{{prefill: {first.tensor_parallel}, decode: {last.tensor_parallel}}}"
-    return (
-        f"hotstage serve --placement {answer.layout} --prefill {prefill} --decode {last.workers}\n"
-        f"workers: {{tensor_parallel: {degrees}}}  # in the policy file"
+    lines = [f"workers: {{tensor_parallel: {degrees}}}"]
+    if result.are_targets_loosened:
+        slo = as_yaml(Slo(**result.targets[INTERACTIVE]))
+        lines.append(f"classes: {{{INTERACTIVE}: {{slo: {slo}}}}}")
+    yield "To run it, put this in the policy file:"
+    yield Code("\n".join(lines))
+    yield "Then give these flags to `hotstage serve`, or these values to the chart:"
+    yield Code(
+        f"--placement {answer.layout} --prefill {prefill} --decode {decode}\n"
+        f"--set placement={answer.layout},prefill.workers={prefill},decode.workers={decode}"
     )
 
 

@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from hotstage.cli.main import app
 from hotstage.errors import SetupError
+from hotstage.policy.load import parse_policy
 
 STEP_TIME = {"step_s": 0.02, "token_s": 0.001}
 PROFILE = {
@@ -98,3 +99,14 @@ def test_an_autoscaled_fleet_gives_back_what_a_lull_does_not_need(plan, tmp_path
     assert (answer["good_share"], answer["gpus"]) == (1, 4)
     assert answer["mean_gpus"] == pytest.approx(2, abs=0.05)  # Four for the first third, then one.
     assert "on average" in output
+
+
+def test_what_it_says_to_run_is_a_policy_with_the_targets_that_it_assumed(plan, tmp_path):
+    files = ["--trace", "trace.jsonl", "--profile", "profile.json"]
+    output = CliRunner().invoke(app, ["plan", *files, "--placement", "colocated"]).output
+    result = json.loads((tmp_path / "plan" / "plan.json").read_text())
+    lines = output.partition("in the policy file:")[2].partition("Then")[0]
+    slo = parse_policy(lines.encode(), tmp_path / "policy.yaml").classes["interactive"].slo
+    assert slo.stated() == pytest.approx(result["targets"]["interactive"])
+    assert slo.ttft_per_1k_tokens_s > 0
+    assert f"prefill.workers=0,decode.workers={result['answers'][0]['gpus']}" in output
