@@ -8,13 +8,17 @@ PROTOC_INSTALLED := .venv/protoc/.installed
 STUBS := .
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: serve test lint protos check-protos chaos gpu-check
+.PHONY: serve test test-slow lint protos check-protos chaos gpu-check
 
 serve: $(INSTALLED)
 	@exec $(BIN)/hotstage serve $(ARGS)
 
 test: $(DEV)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not slow" -n 2 --dist loadfile $(ARGS)
+
+# One at a time: each has several hosts' worth of processes, and some time their heartbeats.
+test-slow: $(DEV)
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import socket
+import time
 
 import pytest
 from hypothesis import given
@@ -61,6 +63,19 @@ async def test_heartbeats_keep_a_quiet_link_and_silence_ends_it(monkeypatch):
             while True:
                 await caller.receive(Report)
         listener.close()
+
+
+async def test_a_burst_that_starves_the_timers_does_not_silence_a_link(monkeypatch):
+    monkeypatch.setattr(net, "BEAT_S", 0.01)
+    ours, theirs = socket.socketpair()
+    with theirs:
+        link = Connection(*await asyncio.open_connection(sock=ours))
+        link.keep_alive(Report(), patience_s=3600)
+        for _ in range(3):
+            time.sleep(net.BEAT_S)  # The event loop gets no turn.
+            link.show_life()
+        assert theirs.recv(100, socket.MSG_DONTWAIT) == 3 * framed(b"")
+        link.close()
 
 
 def reading(*parts):

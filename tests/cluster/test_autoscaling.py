@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import openai
+import pytest
 
 from tests.support.server import serving, wait_for
 
@@ -12,6 +13,7 @@ from tests.support.server import serving, wait_for
 POLICY = "classes: {interactive: {slo: {tpot: 1s}, max_requests: 3, batching: {max_batch_size: 1}}}"
 
 
+@pytest.mark.slow
 def test_a_load_step_scales_a_pool_up_and_then_down_and_breaks_no_stream(tiny, tmp_path):
     (tmp_path / "policy.yaml").write_text(POLICY)
     flags = ["--model", tiny.folder, "--config", tmp_path / "policy.yaml", "--device", "cpu"]

@@ -3,6 +3,8 @@ import itertools
 import json
 import signal
 
+import pytest
+
 from hotstage.bench.reliability.chaos import POLICY, run_chaos
 from hotstage.operate.drain import drain_worker
 from tests.support.models import save_tiny_model
@@ -30,6 +32,7 @@ def drain_under_a_long_stream(server):
     assert server.status()["restarts"]["drained"] == moved_before + 1
 
 
+@pytest.mark.slow
 def test_no_fault_changes_a_token_and_a_stopping_cluster_finishes_its_streams(tmp_path):
     save_tiny_model(tmp_path / "model", max_position_embeddings=2048)
     (tmp_path / "policy.json").write_text(json.dumps(POLICY))

@@ -15,6 +15,8 @@ from tests.support.joined import Router, serve_on
 from tests.support.server import wait_for
 from tests.support.stores import redis_server
 
+pytestmark = pytest.mark.slow
+
 RATE = 3000
 POLICY = f"""
 model: {{served_name: tiny}}

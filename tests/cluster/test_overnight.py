@@ -15,6 +15,7 @@ LINES = 400
 KEY = "sk-overnight"
 
 
+@pytest.mark.slow
 def test_each_line_comes_back_once_after_kill_9(tiny, minilm, tmp_path, monkeypatch):
     authority, certificate, key = save_certificates(tmp_path)
     monkeypatch.setenv("SSL_CERT_FILE", str(authority))

@@ -8,6 +8,8 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.batches import COMPLETE, jsonl, request
 from tests.support.hosts import SWITCH, hosts, switched_network
 from tests.support.hub import COMMIT, local_hub
@@ -80,6 +82,7 @@ def ids_in(client, job):
     return sorted(int(json.loads(line)["custom_id"]) for line in output.text.splitlines())
 
 
+@pytest.mark.slow
 def test_a_revision_rolls_forward_and_back_under_load(tiny, tmp_path):
     save_tiny_model(tmp_path / "retrained", initializer_range=0.2)
     variables = {"HF_HOME": tmp_path / "models", "no_proxy": SWITCH}

@@ -8,6 +8,7 @@ from tests.support.models import FOUR_KV_HEADS, logits_of, save_tiny_model
 from tests.support.server import serving, wait_for
 
 
+@pytest.mark.slow
 def test_heads_are_resharded_between_pools_and_a_dead_rank_is_replaced(tmp_path):
     oracle = save_tiny_model(tmp_path / "model", **FOUR_KV_HEADS)
     (tmp_path / "policy.yaml").write_text("workers: {tensor_parallel: {prefill: 2, decode: 1}}")

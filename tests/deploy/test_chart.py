@@ -57,7 +57,7 @@ def test_an_upgrade_keeps_the_generated_secrets(api, kube_folder):
         helm(verb, "--kubeconfig", kube_folder / "kubeconfig", "-n", "kept", *more[verb])
         return api.get("/api/v1/namespaces/kept/secrets/demo").json()["data"]
 
-    more = {"install": ["--create-namespace"], "upgrade": ["--set", "decode.maxWorkers=2"]}
+    more = {"install": ["--create-namespace"], "upgrade": ["--set", "scaleDownAfterSeconds=60"]}
     first = secrets_after("install")
     assert len(set(first.values())) == 5
     assert secrets_after("upgrade") == first
@@ -107,6 +107,7 @@ def variables_of(rendered):
     return variables
 
 
+@pytest.mark.slow
 def test_its_serve_config_runs_as_rendered_and_restarts_past_a_broken_policy(tiny, tmp_path):
     values = {"policy": f"model: {tiny.folder}", "workerCpus": 1, "routers": {"pods": 1}}
     (tmp_path / "values.json").write_text(json.dumps(values))

@@ -46,6 +46,7 @@ def test_bfloat16_rounds_as_torch_does_even_on_ties():
     assert (rounded == torch.from_numpy(values).bfloat16().view(torch.uint16).numpy()).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plugins", "processor"),
     [(["-p", "tests.support.as_amx"], {}), ([], AVX2)],
@@ -67,6 +68,7 @@ def test_other_processors_kernels_are_right_and_exact(plugins, processor):
     assert "25 passed" in result.stdout, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not IS_X86, reason="LLVM is set up for this processor only")
 def test_the_dot_loop_compiles_for_avx512_with_all_its_sums_in_registers(tiny):
     features = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16"

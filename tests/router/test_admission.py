@@ -131,15 +131,14 @@ def test_requests_that_wait_at_the_router_fail_when_no_worker_is_left():
 @pytest.mark.parametrize("on_overload", ["refuse", "queue"])
 @pytest.mark.parametrize("placement", ["adaptive", "split", "colocated"])
 def test_a_tenants_flood_does_not_push_a_light_tenant_past_its_targets(on_overload, placement):
-    heavy = [replace(call, tenant="flood") for call in CHAT.calls(rate=12, seconds=40, seed=1)]
+    heavy = [replace(call, tenant="flood") for call in CHAT.calls(rate=12, seconds=25, seed=1)]
 
     def good_share(tenant):
         cluster = two_workers(chat_policy(interactive=f"on_overload: {on_overload}"), placement)
-        light = [replace(call, tenant=tenant) for call in CHAT.calls(0.6, seconds=40, seed=2)]
+        light = [replace(call, tenant=tenant) for call in CHAT.calls(0.6, seconds=25, seed=2)]
         replies = simulate(cluster, light + heavy)[: len(light)]
-        return sum(r.is_good(cluster.policy.classes["interactive"].slo) for r in replies) / len(
-            light
-        )
+        slo = cluster.policy.classes["interactive"].slo
+        return sum(reply.is_good(slo) for reply in replies) / len(light)
 
     assert good_share("light") >= 0.95
     assert good_share("flood") < 0.6

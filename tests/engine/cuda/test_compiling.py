@@ -10,6 +10,8 @@ import pytest
 
 from hotstage.engine.cuda.products import STANDARD, TILES
 
+pytestmark = pytest.mark.slow
+
 KERNELS = {
     "_attend",
     "_choose",
