@@ -5,10 +5,9 @@ from pathlib import Path
 
 import xxhash
 
+SOURCES = sorted(Path(__file__).parent.glob("*.py"))
 # Numba's cache misses an edit to a function in another file, so each version gets its own folder.
-VERSION = xxhash.xxh3_64_hexdigest(
-    b"".join(source.read_bytes() for source in sorted(Path(__file__).parent.glob("*.py")))
-)
+VERSION = xxhash.xxh3_64_hexdigest(b"".join(source.read_bytes() for source in SOURCES))
 
 
 def cache_home() -> Path:
@@ -16,7 +15,9 @@ def cache_home() -> Path:
 
 
 def kernel_folder() -> Path:
-    return cache_home() / "hotstage" / "kernels" / VERSION
+    """Numba compiles anew for each installation, so `has_kernels` must tell them apart too."""
+    installation = xxhash.xxh32_hexdigest(os.fsencode(SOURCES[0].parent))
+    return cache_home() / "hotstage" / "kernels" / f"{VERSION}-{installation}"
 
 
 def weight_folder() -> Path:
