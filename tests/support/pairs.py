@@ -17,7 +17,7 @@ from hotstage.kv_transfer.sender import Sender
 from hotstage.kv_transfer.shm import SharedKV
 from hotstage.net import Network
 from hotstage.protos.worker_pb2 import Address
-from tests.support.local import until
+from tests.support.local import PATIENCE_S, until
 
 HOST = "127.0.0.1"
 NETWORK = Network(b"secret")
@@ -83,7 +83,7 @@ class Pair:
         return int(same.all(axis=(1, 2)).sum())
 
     async def failure(self):
-        outcome = await self.outcome
+        outcome = await asyncio.wait_for(self.outcome, PATIENCE_S)
         assert isinstance(outcome, PullFailed)
         return outcome.reason
 
