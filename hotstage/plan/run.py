@@ -25,10 +25,10 @@ SEARCH_WINDOW_S = 600.0
 
 
 def run_plan(options: Options) -> None:
-    policy = load_policy(options.config) if options.config else Policy()
+    stated = load_policy(options.config) if options.config else Policy()
     profile = find_profile(options.profile, options.model)
-    demand = Demand.of(_calls(options, policy), options.backlog)
-    stated, policy = policy, policy if options.config else _suited(policy, demand, profile)
+    demand = Demand.of(_calls(options, stated), options.backlog)
+    policy = stated if options.config else _suited(stated, demand, profile)
     setup = Setup(profile=_of_degrees(profile, options.tensor_parallel), policy=policy)
     prepare_folder(options.out)
     write_json(options.out / "profile.json", profile)

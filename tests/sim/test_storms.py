@@ -8,7 +8,7 @@ import os
 import pytest
 
 from hotstage.kv_transfer.handoff import Holder, Receiver
-from hotstage.router.core import RouterCore
+from hotstage.router.attempts import Attempts
 from hotstage.router.scheduling.moves import Mover
 from hotstage.worker.core import WorkerCore
 from tests.support.storms import Storm
@@ -41,9 +41,9 @@ BUGS = {
     "a lost router's work is kept": (WorkerCore, "_drop_work_of", lambda self, router: None),
     "a move's lease is never ended": (Mover, "let_go", lambda self, entry, move: None),
     "a failed pull keeps its blocks": (Receiver, "end", lambda self, key: self.pulls.pop(key)),
-    "a dropped request is forgotten": (RouterCore, "_note_failure", lambda *_: None),
+    "a dropped request is forgotten": (Attempts, "_note_failure", lambda *_: None),
     "a stale attempt is believed": (
-        RouterCore,
+        Attempts,
         "_current",
         lambda self, request_id, attempt: self.entries.get(request_id),
     ),

@@ -98,9 +98,15 @@ def project(work: Workspace, op: Instruction, rows: range, panels: range, scratc
 
 
 @inline
+def _pace(tiles: int) -> int:
+    """The weights that each tile prefetches for two terms, so that together they fetch them all."""
+    return -(-2 * PANEL // tiles)
+
+
+@inline
 def _multiply_in_place(work: Workspace, op: Instruction, rows: range, panel: int) -> None:
     tiles = count_tiles(len(rows))
-    pace = -(-2 * PANEL // tiles)
+    pace = _pace(tiles)
     for tile in range(tiles):
         some, ahead = tile_rows(len(rows), tile), fetch_from(op, panel, tile, tiles)
         _multiply_tile(len(some), work, op, rows.start + some.start, panel * PANEL, ahead, pace)
@@ -111,7 +117,7 @@ def _multiply_staged(
     work: Workspace, op: Instruction, rows: range, panel: int, scratch: Scratch
 ) -> None:
     stride, tiles = work.sizes.operand_stride, count_tiles(len(rows))
-    sums, pace = Rows(scratch.sums, 0, PANEL), -(-2 * PANEL // tiles)
+    sums, pace = Rows(scratch.sums, 0, PANEL), _pace(tiles)
     for first in range(0, op.inner, STAGED_TERMS):
         terms, at = min(STAGED_TERMS, op.inner - first), op.at + (panel * op.inner + first) * PANEL
         for term in range(0, terms, 2):
