@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,6 +11,11 @@ def positive(value: float | None) -> float | None:
     if value is not None and not 0 < value < math.inf:
         raise typer.BadParameter(f"{value:g} is not a number above 0.")
     return value
+
+
+def switch(flag: str, meaning: str) -> Any:
+    """It takes no value, which Typer's own help would suggest."""
+    return typer.Option(flag, metavar="", help=meaning)
 
 
 Model = Annotated[

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from hotstage.cli.bench import bench
-from hotstage.cli.flags import Model
+from hotstage.cli.flags import Model, switch
 from hotstage.cli.plan import plan
 from hotstage.cli.sweep import sweep
 from hotstage.core.scaling import SCALE_DOWN_AFTER_S
@@ -43,8 +43,7 @@ def serve(
     ] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its PEM key.")] = None,
     allow_anonymous: Annotated[
-        bool,
-        typer.Option("--allow-anonymous", help="Beyond loopback, serve callers with no API key."),
+        bool, switch("--allow-anonymous", "Beyond loopback, serve callers with no API key.")
     ] = False,
     prefill: Annotated[int, typer.Option(min=0, help="Prefill workers.")] = 1,
     decode: Annotated[int, typer.Option(min=0, help="Decode workers.")] = 1,
@@ -134,7 +133,7 @@ def serve(
 @app.command()
 def status(
     url: Url = LOCAL_URL,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
+    watch: Annotated[bool, switch("--watch", "Keep it up to date.")] = False,
 ) -> None:
     """Show each route against its targets, the pools and the workers of a running cluster."""
     from hotstage.operate.status import show_status
@@ -148,7 +147,7 @@ def drain(
     traffic_class: Annotated[
         str | None, typer.Option("--class", metavar="NAME", help="Pause this class instead.")
     ] = None,
-    undo: Annotated[bool, typer.Option("--undo", help="Resume it.")] = False,
+    undo: Annotated[bool, switch("--undo", "Resume it.")] = False,
     url: Url = LOCAL_URL,
 ) -> None:
     """Move a worker's live requests to the others, or pause a class. Sends HOTSTAGE_ADMIN_KEY."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from hotstage.cli.flags import Config, ScaleLengths, Trace, positive
+from hotstage.cli.flags import Config, ScaleLengths, Trace, positive, switch
 from hotstage.errors import SetupError
 
 CONCURRENCY = "1,4,8,16,32,64"
@@ -31,7 +31,7 @@ def sweep(
     seconds: Annotated[
         float | None, typer.Option(min=1, max=86_400, help="At each load.", show_default="40")
     ] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="End within two minutes.")] = False,
+    quick: Annotated[bool, switch("--quick", "End within two minutes.")] = False,
     mix: Annotated[
         Literal["chat", "documents", "heavy-tailed"] | None,
         typer.Option(help="A built-in load.", show_default="chat"),
