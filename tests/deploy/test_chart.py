@@ -81,6 +81,17 @@ def test_only_an_edit_that_needs_a_restart_changes_the_ray_service(tmp_path):
     assert first["spec"]["rayClusterConfig"]["rayVersion"] == version("ray")
 
 
+@pytest.mark.parametrize("value", ["groups.gpu.pods", "groups.gpu.maxPods", "routers.pods"])
+def test_another_number_of_pods_changes_the_pods_since_kuberay_would_ignore_the_number(value):
+    assert pod_templates(render("--set", f"{value}=3")) != pod_templates(render())
+
+
+@pytest.mark.parametrize("release", ["7b-chat", "llama-3.1", "a" * 41])
+def test_a_name_that_helm_allows_but_kuberay_does_not_is_refused(release):
+    with pytest.raises(RuntimeError, match="KubeRay would refuse this name"):
+        helm("template", release=release)
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
@@ -144,7 +155,8 @@ def test_its_serve_config_runs_as_rendered_and_restarts_past_a_broken_policy(tin
         worker.start_ray(head, "cpu", 2)
         deploy_and_ask()
         probe = pod_templates(rendered)[-1]["spec"]["containers"][0]["readinessProbe"]["httpGet"]
-        assert http.get(f"http://{worker.address}:{probe['port']}{probe['path']}").is_success
+        for host in (head, worker):
+            assert http.get(f"http://{host.address}:{probe['port']}{probe['path']}").is_success
 
         policy.write_text(policy.read_text() + "routes: [{name: voice}]\n")
         wait_for(lambda: "voice" in (tmp_path / "state/policy.last-good").read_text())

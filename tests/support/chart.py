@@ -17,8 +17,8 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 CHART = DEPLOY / "chart"
 
 
-def helm(verb, *flags):
-    command = [program("helm"), verb, "demo", CHART, "--set", "image=hotstage:test", *flags]
+def helm(verb, *flags, release="demo"):
+    command = [program("helm"), verb, release, CHART, "--set", "image=hotstage:test", *flags]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     if done.returncode:
         raise RuntimeError(done.stderr)

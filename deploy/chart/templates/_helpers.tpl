@@ -1,5 +1,5 @@
 {{- define "hotstage.name" -}}
-{{- if gt (len .Release.Name) 40 }}{{ fail "KubeRay needs a shorter name. Give the release 40 characters at most." }}{{ end -}}
+{{- if not (regexMatch "^[a-z][-a-z0-9]{0,39}$" .Release.Name) }}{{ fail "KubeRay would refuse this name. Start the release's with a letter, and give it no dot and 40 characters at most." }}{{ end -}}
 {{ .Release.Name }}
 {{- end }}
 
@@ -57,11 +57,12 @@ node_groups:
 {{- end }}
 
 {{/* Changes with whatever needs a restart. It is in every pod, so KubeRay then builds a second
-cluster and moves over, where Serve would have restarted the replicas in place. */}}
+cluster and moves over, where Serve would have restarted the replicas in place. The groups are
+in it because KubeRay ignores an edit that changes only their numbers of pods. */}}
 {{- define "hotstage.revision" -}}
 {{- $policy := fromYaml .Values.policy -}}
 {{- $workers := omit ($policy.workers | default dict) "scheduling" "prefix_cache" -}}
-{{ list (pick $policy "model" "embeddings" "store") $workers (include "hotstage.args" .) | toJson | sha256sum | trunc 16 }}
+{{ list (pick $policy "model" "embeddings" "store") $workers .Values.groups (include "hotstage.args" .) | toJson | sha256sum | trunc 16 }}
 {{- end }}
 
 {{/* Ray would wait for ever for GPUs that no pod has. It takes root and a group's name. */}}
@@ -154,7 +155,7 @@ spec:
       {{- else }}
       # KubeRay's own would ask Serve's proxy, which is off.
       readinessProbe:
-        httpGet: {path: /api/local_raylet_healthz, port: 52365}
+        httpGet: {path: /api/healthz, port: 52365}
         timeoutSeconds: 5
       {{- if eq .component "worker" }}
       lifecycle:  # When a whole cluster goes, its routers stop first.
@@ -165,7 +166,7 @@ spec:
       {{- end }}
       {{- end }}
       livenessProbe:
-        httpGet: {path: /api/local_raylet_healthz, port: 52365}
+        httpGet: {path: /api/healthz, port: 52365}
         initialDelaySeconds: 30
         timeoutSeconds: 5
         failureThreshold: 12
