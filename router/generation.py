@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from hotstage.policy.types import CLASS_HEADER
+from hotstage.policy.types import BATCH, CLASS_HEADER
 from hotstage.router.call import Call
 from hotstage.router.events import Output
 from hotstage.router.request import ApiError
@@ -31,6 +31,11 @@ class Generation:
             "x-route": self.call.requests[0].route.name,
             CLASS_HEADER: self.traffic_class,
         }
+
+    @property
+    def service_tier(self) -> str:
+        """OpenAI's nearest name for its class."""
+        return "flex" if self.traffic_class == BATCH else "default"
 
     def deliver(self, output: Output) -> None:
         self.output_tokens += 1

@@ -23,7 +23,7 @@ class _Texts(Schema):
 
 
 class UploadFields(_Texts):
-    purpose: Literal["batch", "assistants", "fine-tune", "vision", "user_data"]
+    purpose: Literal["batch", "assistants", "fine-tune", "vision", "user_data", "evals"]
     anchor: Literal["created_at"] = Field("created_at", alias="expires_after[anchor]")
     lifetime_s: Lifetime | None = Field(None, alias="expires_after[seconds]")
 

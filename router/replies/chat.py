@@ -65,6 +65,8 @@ class ChatReply(ChoicesReply):
 
     def __init__(self, generation: Generation, body: ChatBody, model: str, text: Text) -> None:
         super().__init__(generation, body, model)
+        if body.service_tier:
+            self._head["service_tier"] = generation.service_tier
         self._text = text
         self._choices = [_Choice(Reader(generation.call.layout)) for _ in range(body.n)]
 

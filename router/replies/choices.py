@@ -27,12 +27,14 @@ class ChoicesReply(Reply):
         self._is_plain = generation.call.layout.is_only_text and not (
             self._has_logprobs or self._repeats_usage
         )
-        self._head = {
+        self._head: Json = {
             "id": f"{self.id_prefix}-{generation.id}",
             "object": self.chunk_object,
             "created": self._created_at,
             "model": model,
         }
+        if options.include_usage:
+            self._head["usage"] = None
         self._output_tokens = 0
         self._blank_events: dict[int, tuple[bytes, bytes, bytes]] = {}  # By choice.
 

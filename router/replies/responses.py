@@ -102,7 +102,9 @@ class ResponsesReply(Reply):
         }
         usage = {} if self._status == "in_progress" else {"usage": self._usage()}
         sampling = self._generation.call.requests[0].sampling  # With the model's defaults.
-        used = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+        used: Json = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+        if self._body.service_tier:
+            used["service_tier"] = self._generation.service_tier
         return response | usage | used | _settings(self._body)
 
     def _usage(self) -> Json:

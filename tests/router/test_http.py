@@ -4,7 +4,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hotstage.core.blocks import blocks_for
-from tests.support.api import CHAT, COMPLETE, HELLO, counts_in, events_of
+from tests.support.api import CHAT, COMPLETE, HELLO, RESPOND, counts_in, events_of, reply_of
 from tests.support.local import local_cluster, until
 from tests.support.models import EOS, SECOND_EOS
 
@@ -40,9 +40,10 @@ async def test_usage_is_a_last_chunk_and_only_when_asked_for(cluster):
     assert not any("usage" in event for event in plain)
     assert [event["choices"][0]["finish_reason"] for event in plain][-2:] == [None, "length"]
 
-    *_, last = await events_of(
+    *earlier, last = await events_of(
         cluster, COMPLETE, body | {"stream_options": {"include_usage": True}}
     )
+    assert {event["usage"] for event in earlier} == {None}
     assert last["choices"] == []
     assert counts_in(last) == (6, 40, 46)
 
@@ -151,6 +152,18 @@ async def test_replies_name_their_class(cluster, body, headers, expected, stream
     async with cluster.http.post(CHAT, json=body, headers=headers) as response:
         assert response.headers["x-traffic-class"] == response.headers["x-route"] == expected
         assert response.headers["x-request-id"] in await response.text()
+
+
+@pytest.mark.parametrize(
+    ("asked", "used"),
+    [(None, None), ("flex", "flex"), ("auto", "default"), ("priority", "default")],
+)
+async def test_a_reply_gives_the_service_tier_used_if_one_was_asked_for(cluster, asked, used):
+    chat = {"messages": HELLO, "max_tokens": 4, "service_tier": asked}
+    response = {"input": "Hello", "max_output_tokens": 4, "service_tier": asked}
+    replies = [await reply_of(cluster, CHAT, chat), await reply_of(cluster, RESPOND, response)]
+    replies += await events_of(cluster, CHAT, chat)
+    assert {reply.get("service_tier") for reply in replies} == {used}
 
 
 async def test_status_and_metrics_count_the_hand_off(cluster):
