@@ -10,7 +10,7 @@ from hotstage.plan.result import Answer, Result
 from hotstage.plan.search import Found
 from hotstage.policy.types import INTERACTIVE, Slo
 from hotstage.report.document import NOTHING, Block, Code, Section, Table, duration, number, share
-from hotstage.report.targets import as_yaml
+from hotstage.report.targets import as_yaml, in_words
 
 
 def sections_of(
@@ -21,7 +21,7 @@ def sections_of(
     question: list[Block] = [
         f"{result.requests:,} requests of {result.trace} in {duration(result.seconds)} "
         f"({number(result.requests / result.seconds)} a second){backlog}.",
-        *(_targets(route, Slo(**targets)) for route, targets in result.targets.items()),
+        *(in_words(route, Slo(**targets)) for route, targets in result.targets.items()),
         f"The profile {profile.name} is {SOURCES[profile.source]}.",
         *notes,
     ]
@@ -40,10 +40,6 @@ def sections_of(
     if result.attempts:
         sections.append(Section("Every fleet tried", [_attempts(result)], is_detail=True))
     return sections
-
-
-def _targets(route: str, slo: Slo) -> str:
-    return f"The route {route} needs {slo.percentile:g}% of requests within {as_yaml(slo)}."
 
 
 def _answers(result: Result) -> Table:

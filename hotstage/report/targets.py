@@ -19,6 +19,12 @@ def as_yaml(slo: Slo, *, overrides: bool = False) -> str:
     return f"{{{', '.join(items)}}}" if targets else "none"
 
 
+def in_words(route: str, slo: Slo) -> str:
+    targets = as_yaml(slo)
+    outcome = "answered, and has no targets" if targets == "none" else f"within {targets}"
+    return f"The route {route} needs {slo.percentile:g}% of requests {outcome}."
+
+
 def at_least(target_s: float, needed_s: float) -> float:
     """The target; or, if that is too tight, what is needed, rounded up to two figures."""
     if needed_s <= target_s:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from hotstage.policy.types import Route
 from hotstage.report.document import Block, Code, Section, Table, duration, number, share
-from hotstage.report.targets import as_yaml
+from hotstage.report.targets import in_words
 from hotstage.sweep.advice import policy_lines
 from hotstage.sweep.analysis import HEADROOM, is_steady
 from hotstage.sweep.baseline import Change
@@ -26,8 +26,7 @@ def sections_of(result: Result, route: Route, changes: list[Change]) -> list[Sec
     backlog = f", beside {method.backlog} callers of batch work" if method.backlog else ""
     summary = (
         f"Sent {method.workload}{backlog}, measuring {result.seconds:g} s at each {axis}. "
-        f"The route {route.name} needs {route.slo.percentile:g}% of requests "
-        f"within {as_yaml(route.slo)}."
+        + in_words(route.name, route.slo)
     )
     sections = [Section("The load", [summary, *plots_of(result, route.slo)])]
     for curve, change in itertools.zip_longest(result.curves, changes):
