@@ -5,7 +5,7 @@ seconds and hundreds of megabytes each. Tests compare this reading with theirs.
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -21,16 +21,18 @@ SUPPORTED = (
 @dataclass(frozen=True, slots=True)
 class Family:
     class_name: str
-    defaults: dict[str, Any] = field(default_factory=dict)  # transformers', if not Llama's.
+    defaults: dict[str, Any]  # Those of transformers that differ between families.
     has_qkv_biases: bool = False
     has_head_norms: bool = False
 
 
+_MISTRAL = {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}
+_QWEN = {"max_position_embeddings": 32_768, "num_key_value_heads": 32}
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM"),
-    "mistral": Family("MistralForCausalLM", {"sliding_window": 4096}),
-    "qwen2": Family("Qwen2ForCausalLM", has_qkv_biases=True),
-    "qwen3": Family("Qwen3ForCausalLM", {"head_dim": 128}, has_head_norms=True),
+    "llama": Family("LlamaForCausalLM", {"max_position_embeddings": 2048}),
+    "mistral": Family("MistralForCausalLM", _MISTRAL),
+    "qwen2": Family("Qwen2ForCausalLM", _QWEN, has_qkv_biases=True),
+    "qwen3": Family("Qwen3ForCausalLM", _QWEN | {"head_dim": 128}, has_head_norms=True),
 }
 
 
@@ -79,8 +81,7 @@ def read_architecture(config: dict[str, Any], model: str) -> Architecture:
     try:
         heads = config["num_attention_heads"]
         head_dim = config.get("head_dim") or config["hidden_size"] // heads
-        max_positions = config.get("max_position_embeddings", 2048)
-        window = config["sliding_window"] if config["model_type"] == "mistral" else None
+        (window,) = _windows(config)
         return Architecture(
             layers=config["num_hidden_layers"],
             hidden=config["hidden_size"],
@@ -89,8 +90,8 @@ def read_architecture(config: dict[str, Any], model: str) -> Architecture:
             kv_heads=config.get("num_key_value_heads") or heads,
             head_dim=head_dim,
             vocabulary=config["vocab_size"],
-            max_positions=max_positions,
-            window=window or max_positions,
+            max_positions=config["max_position_embeddings"],
+            window=window,
             norm_epsilon=config.get("rms_norm_eps", 1e-6),
             tied_head=config.get("tie_word_embeddings", False),
             has_qkv_biases=family.has_qkv_biases,
@@ -107,14 +108,14 @@ def _unsupported_feature(config: dict[str, Any]) -> str | None:
     model_type = config.get("model_type")
     if model_type not in FAMILIES:
         return f"the architecture {model_type!r}{_kind_of(config)}"
-    names = config.get("architectures")
-    if names and FAMILIES[model_type].class_name not in names:
+    family, names = FAMILIES[model_type], config.get("architectures")
+    if names and family.class_name not in names:
         return f"the architecture {names[0]!r}"
     if (quantization := config.get("quantization_config")) and not _is_fp8(quantization):
         return f"quantized weights ({quantization.get('quant_method', 'of an unknown kind')})"
     if config.get("attention_bias") or config.get("mlp_bias"):
         return "biases in its projections"
-    if config.get("use_sliding_window"):
+    if config.get("use_sliding_window") or len(_windows(family.defaults | config)) > 1:
         return "a sliding window in some of its layers"
     if config.get("hidden_act", "silu") != "silu":
         return f"the activation {config['hidden_act']!r}"
@@ -122,6 +123,16 @@ def _unsupported_feature(config: dict[str, Any]) -> str | None:
     if rope_type not in ("default", "linear", "llama3"):
         return f"the rope scaling {rope_type!r}"
     return None
+
+
+def _windows(config: dict[str, Any]) -> set[int]:
+    """How far the layers see. Ministral is a Mistral that has a window in only some of them."""
+    whole = config["max_position_embeddings"]
+    if config["model_type"] != "mistral":
+        return {whole}
+    window = min(config["sliding_window"] or whole, whole)
+    kinds = config.get("layer_types") or ["sliding_attention"]
+    return {window if kind == "sliding_attention" else whole for kind in kinds}
 
 
 def _kind_of(config: dict[str, Any]) -> str:

@@ -18,6 +18,9 @@ from numpy.typing import NDArray
 
 from hotstage.engine.architecture import Architecture
 
+EMBEDDINGS = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
 
 @dataclass(frozen=True, slots=True)
 class Weight:
@@ -83,8 +86,8 @@ Op = Embed | Norm | Project | StoreKV | Attend | Gate | ProjectBack | KeepSample
 
 
 def describe(model: Architecture) -> list[Op]:
-    embedding = Weight("model.embed_tokens.weight", (model.vocabulary, model.hidden))
-    head = embedding if model.tied_head else Weight("lm_head.weight", embedding.shape)
+    embedding = Weight(EMBEDDINGS, (model.vocabulary, model.hidden))
+    head = embedding if model.tied_head else Weight(HEAD, embedding.shape)
     ops: list[Op] = [Embed(embedding)]
     for layer in range(model.layers):
         ops += _describe_layer(model, layer)

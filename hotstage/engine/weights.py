@@ -9,7 +9,8 @@ from torch import Tensor
 
 from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.interface import EngineSettings
-from hotstage.engine.model import Weight, all_weights
+from hotstage.engine.model import EMBEDDINGS, HEAD, Weight, all_weights
+from hotstage.errors import SetupError
 
 INT8_LARGEST = 127
 
@@ -44,6 +45,11 @@ class Weights:
             path = checkpoint.folder / name
             with safe_open(path, framework="pt") as file:
                 self._paths.update(dict.fromkeys(file.offset_keys(), path))
+        if checkpoint.architecture.tied_head and self._has_a_head_of_its_own():
+            raise SetupError(
+                f"The config.json of {checkpoint.name} ties its output head to its embeddings, "
+                "but they differ. Set tie_word_embeddings to false in that file."
+            )
 
     def read(self, weight: Weight) -> Tensor:
         """Where `weight` is narrower than the model's, this rank's slice of it."""
@@ -58,6 +64,13 @@ class Weights:
     def read_matrix(self, side_by_side: tuple[Weight, ...]) -> Matrix:
         numbers = torch.cat([self.read(weight) for weight in side_by_side])
         return to_int8(numbers) if self.are_int8 else Matrix(numbers, scales=None)
+
+    def _has_a_head_of_its_own(self) -> bool:
+        """Some checkpoints hold a tied head twice, and fine-tuning may have changed only one."""
+        if HEAD not in self._paths:
+            return False
+        head, embeddings = (self._widened(name).to(self.dtype) for name in (HEAD, EMBEDDINGS))
+        return not torch.equal(head, embeddings)
 
     def _widened(self, name: str) -> Tensor:
         """An FP8 matrix comes with a scale for all of it, for each row, or for each block."""

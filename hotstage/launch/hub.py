@@ -16,7 +16,10 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    disable_progress_bars,
+    filter_repo_objects,
+)
 
 from hotstage.engine.checkpoint import (
     ADAPTER,
@@ -30,16 +33,17 @@ from hotstage.errors import SetupError
 from hotstage.policy.types import EmbeddingModel, Model
 from hotstage.progress import announce
 
-DESCRIPTION_FILES = (
+DESCRIPTION_FILES = [
     "config.json",
     "generation_config.json",
     TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
     ADAPTER,
     SHARD_INDEX,
-)
+]
 EMBEDDING_FILES = ("*.json", "model*.safetensors")
 LISTING_S = 30
 
@@ -109,10 +113,11 @@ def _describe(model: Model) -> Checkpoint:
     """File by file: a snapshot needs a listing of the whole commit, which a mirror may lack."""
     with _explaining_errors(model.id, model.revision), disable_progress_bars():
         files = model_info(model.id, revision=model.revision, timeout=LISTING_S).siblings or []
-        names = [file.rfilename for file in files if file.rfilename in DESCRIPTION_FILES]
+        names = [file.rfilename for file in files]
         folder, revision = None, model.revision
-        for name in names:
-            folder = Path(hf_hub_download(model.id, name, revision=revision)).parent
+        for name in filter_repo_objects(names, allow_patterns=DESCRIPTION_FILES):
+            path = Path(hf_hub_download(model.id, name, revision=revision))
+            folder = path.parents[name.count("/")]
             revision = folder.name  # The rest come from the same commit.
     if folder is None:
         raise SetupError(f"{model.id} has no config.json. Give a model in the Hugging Face format.")

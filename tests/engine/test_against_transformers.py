@@ -3,9 +3,11 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from hotstage.engine.architecture import FAMILIES, read_architecture
 from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.errors import SetupError
 from tests.support.models import Scorer, logits_of, mean_kl, save_tiny_model
 
 TEXT = random.Random(0).choices(range(259), k=150)
@@ -66,3 +68,33 @@ def test_rope_settings_saved_by_transformers_4_read_the_same(tmp_path):
     config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert open_checkpoint(tmp_path, "old").architecture == new
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_a_config_leaves_out_has_transformers_defaults(family):
+    sizes = {"hidden_size": 512, "intermediate_size": 64, "num_attention_heads": 64}
+    sizes |= {"num_hidden_layers": 2, "vocab_size": 100}
+    bare = read_architecture({"model_type": family} | sizes, family)
+    assert bare == read_architecture(AutoConfig.for_model(family, **sizes).to_dict(), family)
+
+
+@pytest.mark.parametrize(("kind", "window"), [("full_attention", 512), ("sliding_attention", 37)])
+def test_a_mistrals_layer_types_say_whether_its_window_applies(kind, window):
+    config = AutoConfig.for_model("mistral", max_position_embeddings=512, sliding_window=37)
+    assert read_architecture(config.to_dict() | {"layer_types": [kind]}, kind).window == window
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_head_that_is_said_to_be_tied_must_equal_the_embeddings(tmp_path, backend):
+    def scorer_of(model, name):
+        model.save_pretrained(tmp_path / name)
+        config = json.loads((tmp_path / name / "config.json").read_text())
+        (tmp_path / name / "config.json").write_text(json.dumps(config | SHAPES["tied head"]))
+        return Scorer(open_checkpoint(tmp_path / name, name), backend=backend, dtype="float32")
+
+    model = save_tiny_model(tmp_path / "untied")
+    with pytest.raises(SetupError, match="Set tie_word_embeddings to false"):
+        scorer_of(model, "trained")
+    model.lm_head.weight.data = model.model.embed_tokens.weight.data.clone()
+    logits = scorer_of(model, "copied")(TEXT)
+    torch.testing.assert_close(logits, logits_of(model, TEXT), atol=3e-4, rtol=0)

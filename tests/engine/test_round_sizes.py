@@ -11,7 +11,10 @@ from tests.support.models import Scorer, logits_of, mean_kl, save_tiny_model
 
 ROUND = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32, "initializer_range": 0.1}
 SHAPES = {
-    "biases": {"model_type": "qwen2"},
+    "biases, and more terms than are staged at once": {
+        "model_type": "qwen2",
+        "intermediate_size": 800,
+    },
     "a window, and heads wider than a panel": {
         "model_type": "mistral",
         "sliding_window": 37,

@@ -18,6 +18,10 @@ from hotstage.launch.prepare import prepare
 settings = prepare(Options(model="some/model", port=0, grpc_port=0))
 print(*sorted(file.name for file in settings.checkpoint.folder.iterdir()))
 """
+A_WINDOW_IN_ONE_LAYER = {
+    "sliding_window": 64,
+    "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+}
 
 
 @pytest.fixture
@@ -94,6 +98,10 @@ def test_an_unknown_revision(refusal, tmp_path):
         ({"model_type": "qwen3_moe", "num_experts": 8}, "a mixture of experts, which"),
         ({"quantization_config": {"bits": 4}}, "uses quantized weights"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "uses the rope scaling 'yarn'"),
+        (
+            {"model_type": "mistral", "architectures": None} | A_WINDOW_IN_ONE_LAYER,
+            "a sliding window in some of its layers",
+        ),
         ({"hidden_size": 60_000, "intermediate_size": 10**7}, "choose a smaller model"),
     ],
 )
@@ -133,6 +141,8 @@ def test_a_broken_chat_template(refusal, tmp_path):
 
 def test_shards_are_downloaded_once_and_the_hub_is_then_left_alone(run, hub, model):
     (model / "pytorch_model.bin").write_text("not wanted")
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
     first = run(sys.executable, "-c", PREPARE)
     assert set(first.stdout.split()) == {f.name for f in model.iterdir()} - {"pytorch_model.bin"}
     assert first.stdout.count(".safetensors ") > 1

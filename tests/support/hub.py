@@ -26,13 +26,14 @@ def local_hub(main, host="127.0.0.1", other_commits=None):
             elif "/gated/resolve/" in path:  # As on the real hub, only its listing is public.
                 self.answer(401, b"{}", {"X-Error-Code": "GatedRepo"})
             elif "/resolve/" in path:
-                content = (folder / path.rpartition("/")[2]).read_bytes()
+                content = (folder / path.partition("/resolve/")[2].partition("/")[2]).read_bytes()
                 etag = hashlib.sha1(content).hexdigest()
                 self.answer(200, content, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
             elif "/tree/" in path:  # As on a mirror that has only the files.
                 self.answer(404, b"{}", {})
             else:
-                siblings = [{"rfilename": file.name} for file in folder.iterdir()]
+                files = [file for file in folder.rglob("*") if file.is_file()]
+                siblings = [{"rfilename": str(file.relative_to(folder))} for file in files]
                 info = {"id": "some/model", "sha": commit, "siblings": siblings}
                 self.answer(200, json.dumps(info).encode(), {})
 
