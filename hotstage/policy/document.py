@@ -28,6 +28,11 @@ class PolicyError(ValueError):
 class _AsTyped(RoundTripConstructor):
     """Leaves scalars as text, so that a header's `1.10` or an API key's `007` stays as typed."""
 
+    def construct_scalar(self, node: Any) -> str:
+        """JSON spells an emoji as two escapes, which YAML alone would leave as two halves."""
+        text: str = super().construct_scalar(node)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16")
+
 
 for _kind in ("bool", "int", "float", "timestamp"):
     _AsTyped.add_constructor(f"tag:yaml.org,2002:{_kind}", _AsTyped.construct_scalar)
@@ -45,6 +50,8 @@ def parse_document(content: bytes, path: Path) -> Any:
         raise SetupError(printable(message)) from None
     except YAMLError:
         raise SetupError(f"{path} is not plain text in UTF-8. Save it as UTF-8.") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{path} has a \\u escape of half a character. Mend it.") from None
     except (AssertionError, OverflowError, RecursionError, TypeError, ValueError):
         # The parser lets these out for a few faults, such as a mapping in a key's place.
         raise SetupError(f"{path} is not valid YAML. Check its brackets and quotes.") from None

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
+from hotstage.errors import SetupError
 from hotstage.policy.load import load_policy
 from hotstage.policy.types import Batching, Match, Model, Policy, Route, Slo, Tenant, Workers
 
@@ -194,3 +195,10 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
 @pytest.mark.parametrize("indent", [None, 2, "\t"])
 def test_json_reads_the_same(load, indent):
     assert load(json.dumps(YAML(typ="safe").load(EXAMPLE), indent=indent)) == load_policy(EXAMPLE)
+
+
+def test_an_emoji_that_json_has_escaped_is_one_character(load):
+    template = "\N{ROBOT FACE} {{ messages }}"
+    assert load(json.dumps({"model": {"chat_template": template}})).model.chat_template == template
+    with pytest.raises(SetupError, match="half a character"):
+        load(json.dumps({"model": {"chat_template": "\ud83e {{ messages }}"}}))
