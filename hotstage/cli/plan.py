@@ -108,7 +108,7 @@ def plan(
 
 def _seconds(flag: str, typed: str) -> float:
     """As in a policy file, but a bare number is in seconds."""
-    from hotstage.policy.values import duration_s
+    from hotstage.policy.readers import duration_s
 
     try:
         seconds = duration_s(f"{typed}s" if typed[-1].isdecimal() else typed)

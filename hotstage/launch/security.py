@@ -7,7 +7,7 @@ import ssl
 from hotstage.errors import SetupError
 from hotstage.launch.options import Options
 from hotstage.policy.access import ADMIN_KEY_VARIABLE, KEY_VARIABLE, Access, is_loopback
-from hotstage.policy.values import api_key_digest
+from hotstage.policy.readers import api_key_digest
 from hotstage.settings import Tls
 
 SECRET_VARIABLE = "HOTSTAGE_CLUSTER_SECRET"
