@@ -89,7 +89,7 @@ def test_chat_answers_and_shows_its_speed(server):
 
 def test_only_serves_own_port_on_each_replica_is_open_beyond_loopback(server):
     exposed = [
-        process.cmdline()[0]
+        process.cmdline()[0].partition(".")[0]  # During a call, Ray adds the method's name.
         for process in (server.process, *server.process.children(recursive=True))
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN and "127.0.0.1" not in connection.laddr.ip
