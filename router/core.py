@@ -74,7 +74,7 @@ class RouterCore:
                 self._tick(now)
         for entry, path in self.dispatcher.releases(now):
             self._attempts.start(entry, path, now)
-        return self._outbox.empty()
+        return self._outbox.take()
 
     @property
     def entries(self) -> dict[str, Entry]:

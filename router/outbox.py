@@ -22,6 +22,6 @@ class Outbox:
     def warn(self, message: str) -> None:
         self._actions.append(Warn(message))
 
-    def empty(self) -> list[Action]:
+    def take(self) -> list[Action]:
         actions, self._actions = self._actions, []
         return actions

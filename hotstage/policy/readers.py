@@ -24,7 +24,7 @@ NAME = rf"[a-z][a-z0-9_-]{{0,{MAX_NAME_CHARACTERS - 1}}}"
 HEADER_NAME = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"
 
 
-def read_text(value: object) -> str:
+def read_as_typed(value: object) -> str:
     if value is None or (isinstance(value, str) and not value.strip()):
         raise ValueError("needs a value")
     if not isinstance(value, str):
@@ -33,7 +33,7 @@ def read_text(value: object) -> str:
 
 
 def read_word(value: object) -> str:
-    return read_text(value).strip()
+    return read_as_typed(value).strip()
 
 
 def read_lower_word(value: object) -> str:
@@ -98,7 +98,7 @@ def read_or_keyword(value: object, *, keyword: str, read: Callable[[object], obj
 
 
 def read_name(value: object) -> str:
-    name = read_text(value)
+    name = read_as_typed(value)
     if re.fullmatch(NAME, name):  # It goes into URLs, headers and metric labels.
         return name
     rule = f"a name is a lower-case word of up to {MAX_NAME_CHARACTERS} letters, digits, - and _"
@@ -114,7 +114,7 @@ def read_tenant_name(value: object) -> str:
 
 
 def read_header_name(value: object) -> str:
-    name = read_text(value)
+    name = read_as_typed(value)
     if not re.fullmatch(HEADER_NAME, name):
         raise ValueError("not a header's name; write as in `x-app: voice`")
     return name

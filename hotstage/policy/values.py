@@ -17,6 +17,7 @@ from hotstage.policy.readers import (
     SECONDS_PER_UNIT,
     api_key_digest,
     duration_s,
+    read_as_typed,
     read_choice,
     read_count,
     read_header_name,
@@ -29,7 +30,6 @@ from hotstage.policy.readers import (
     read_share,
     read_target,
     read_tenant_name,
-    read_text,
     read_word,
 )
 from hotstage.policy.types import (
@@ -99,7 +99,7 @@ _SCALAR: JsonSchema = {"type": ["string", "number", "boolean"], "minLength": 1}
 _ENDPOINTS = {name: name for name in get_args(Endpoint)} | ENDPOINT_PATHS
 _FLAGS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
 
-Text = Annotated[str, _kind(read_text, _SCALAR)]
+Text = Annotated[str, _kind(read_as_typed, _SCALAR)]
 Word = Annotated[str, _kind(read_word, _SCALAR)]
 LowerWord = Annotated[str, _kind(read_lower_word, _SCALAR)]
 Name = Annotated[str, _kind(read_name, _matching(NAME))]
