@@ -12,6 +12,7 @@ import shutil
 import signal
 import site
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,7 @@ LOGS_FOLDER = "ray-logs"  # In the state directory. Each run replaces it.
 NODE_GROUP_LABEL = "hotstage-group"
 LINK_TIMEOUT_S = 60.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+SIGNAL_CHECK_INTERVAL_S = 0.2
 
 
 @contextlib.contextmanager
@@ -139,6 +141,13 @@ def local_ray(state_dir: Path, cpus: int) -> Iterator[None]:
             ray.shutdown()
             _end(descendants)
             _keep_logs(ray_folder / "session_latest/logs", state_dir / LOGS_FOLDER)
+
+
+def wait_for_stop_signal() -> None:
+    # Not signal.pause(): it sleeps on when the kernel hands the signal to one of Ray's threads.
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(SIGNAL_CHECK_INTERVAL_S)
 
 
 def _check_store(redis_url: str | None, folder: Path) -> None:

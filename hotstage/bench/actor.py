@@ -1,10 +1,9 @@
 """The empty Serve application that `hotstage bench start` compares with. Run as a module."""
 
-import signal
 import sys
 from pathlib import Path
 
-from hotstage.cluster import local_ray
+from hotstage.cluster import local_ray, wait_for_stop_signal
 
 
 class Empty:
@@ -17,7 +16,7 @@ def serve_nothing(state_dir: Path) -> None:
 
         serve.run(serve.deployment(Empty).bind(), route_prefix=None)
         print("Serving nothing", flush=True)
-        signal.pause()
+        wait_for_stop_signal()
 
 
 if __name__ == "__main__":

@@ -3,13 +3,12 @@
 import contextlib
 import json
 import shlex
-import signal
 import sys
 import time
 from dataclasses import replace
 from pathlib import Path
 
-from hotstage.cluster import joined_cluster, running_cluster
+from hotstage.cluster import joined_cluster, running_cluster, wait_for_stop_signal
 from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.errors import SetupError
 from hotstage.launch.hosts import prepare_for_hosts
@@ -32,10 +31,8 @@ def serve_until_interrupted(options: Options, address: str | None) -> None:
             settings = prepare(options)
             cluster = running_cluster(settings)
         with cluster as finish_requests:
-            with contextlib.suppress(KeyboardInterrupt):
-                print(_welcome(settings, time.monotonic() - started_at), flush=True)
-                while True:
-                    signal.pause()
+            print(_welcome(settings, time.monotonic() - started_at), flush=True)
+            wait_for_stop_signal()
             announce("Stopping once the open requests have ended (Ctrl-C again cuts them off)")
             finish_requests()
 

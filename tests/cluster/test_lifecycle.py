@@ -26,6 +26,17 @@ def is_alive(process):
         return False
 
 
+def terminate_through_a_side_thread(process):
+    """Any thread may be handed a process's signal. Linux tries the one that is named first."""
+    for thread in process.threads():
+        status = Path(f"/proc/{process.pid}/task/{thread.id}/status").read_text()
+        blocks_no_signal = re.search(r"SigBlk:\s+0+\n", status)
+        if thread.id != process.pid and blocks_no_signal:
+            os.kill(thread.id, signal.SIGTERM)
+            return
+    raise AssertionError("It has no such thread.")
+
+
 def test_several_workers_serve_a_policy_outlive_a_kill_and_leave_nothing_behind(tiny, tmp_path):
     policy = tmp_path / "policy.yaml"
     policy.write_text(
@@ -74,7 +85,7 @@ def test_with_the_model_cached_nothing_beyond_loopback_is_contacted(smollm, tmp_
     strace = [program("strace"), "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", trace]
     with serving(tmp_path, "--device", "cpu", under=strace) as server:
         assert server.client.completions.create(model=server.model, prompt="Hi", max_tokens=2).usage
-        server.process.children()[0].terminate()
+        terminate_through_a_side_thread(server.process.children()[0])
         assert server.process.wait(60) == 0
 
     calls = trace.read_text()
