@@ -45,6 +45,6 @@ def unreachable(entry: Entry, target: str, alone_s: float) -> str:
     """For the operator's log."""
     return (
         f"Route {entry.route.name}: this hardware cannot meet the {target} target for a "
-        f"prompt of {entry.length} tokens; alone it would take {alone_s:.3g} s. Such "
+        f"{entry.length}-token prompt; alone it would take {alone_s:.3g} s. Such "
         "requests are served as fast as they can be. Loosen the target in the policy file."
     )

@@ -36,6 +36,12 @@ async def test_files_are_kept_listed_and_deleted_as_openai_does(cluster):
             await call(first.id)
 
 
+async def test_a_file_keeps_any_purpose_that_an_upload_may_have(cluster):
+    for purpose in ("batch", "assistants", "fine-tune", "vision", "user_data", "evals"):
+        file = await sdk(cluster).files.create(file=("x", b""), purpose=purpose)
+        assert file.purpose == purpose
+
+
 def form(**fields):
     data = aiohttp.FormData(default_to_multipart=True)
     for name, value in fields.items():
