@@ -3,6 +3,7 @@
 A table is a hash of its rows and a sorted set of their keys. A content is a hash of its chunks.
 """
 
+import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
@@ -103,7 +104,8 @@ class RedisBackend:
         """What every router tells, this one too. Silence is therefore a failure."""
         with self._explaining_errors():
             async with self._redis.pubsub() as subscription:
-                await subscription.subscribe(self._channel)
+                with _keeping_cancellation():
+                    await subscription.subscribe(self._channel)
                 while message := await subscription.get_message(timeout=TIMEOUT_S):
                     if message["type"] == "message":
                         yield message["data"]
@@ -113,7 +115,7 @@ class RedisBackend:
         await self._redis.aclose()
 
     async def _call(self, *command: str | bytes | int) -> Any:
-        with self._explaining_errors():
+        with _keeping_cancellation(), self._explaining_errors():
             if not self._is_prepared:
                 await self._prepare()
             return await self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
@@ -133,6 +135,19 @@ class RedisBackend:
             cause = str(error).rstrip(".")
             cure = "Check that Redis runs there, its password, and its free memory."
             raise StoreError(f"The store at {self._place} failed ({cause}). {cure}") from error
+
+
+@contextlib.contextmanager
+def _keeping_cancellation() -> Iterator[None]:
+    """redis-py sends through `asyncio.wait_for`, which on Python 3.11 can swallow a cancel."""
+    task = asyncio.current_task()
+    assert task is not None
+    earlier_cancels = task.cancelling()
+    try:
+        yield
+    finally:
+        if task.cancelling() > earlier_cancels:
+            raise asyncio.CancelledError
 
 
 class _RedisContents:

@@ -14,6 +14,7 @@ from hotstage.store.batches import CLAIM_S, Result
 from hotstage.store.files import LONGEST_WRITE_S
 from hotstage.store.open import open_store
 from hotstage.store.records import Batch, new_id
+from tests.support.local import PATIENCE_S
 from tests.support.server import wait_for
 from tests.support.stores import Clock, free_port, redis_server
 
@@ -253,6 +254,29 @@ async def test_a_router_that_starts_on_a_full_redis_can_make_room(tmp_path):
             await store.sweep()
             wait_for(lambda: client.info()["used_memory"] < 4 * CHUNK_BYTES)
             assert await add(store, b"more")
+
+
+async def keep_reading(backend):
+    while True:
+        await backend.get("files", ["none"])
+
+
+async def keep_hearing(backend):
+    async for _ in backend.hear_routers():
+        pass
+
+
+@pytest.mark.parametrize("chore", [keep_reading, keep_hearing])
+async def test_a_chore_on_redis_ends_at_whatever_moment_it_is_cancelled(chore, tmp_path):
+    with redis_server(tmp_path) as url:
+        async with open_store(url, tmp_path) as store:
+            for turns_of_the_loop in range(60):
+                task = asyncio.create_task(chore(store.backend))
+                for _ in range(turns_of_the_loop):
+                    await asyncio.sleep(0)
+                task.cancel()
+                await asyncio.wait([task], timeout=PATIENCE_S)
+                assert task.cancelled()
 
 
 async def test_a_store_that_is_out_of_reach_says_so_without_its_password(place):
