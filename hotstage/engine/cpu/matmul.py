@@ -11,8 +11,8 @@ from hotstage.engine.cpu.staging import (
     stage,
     tile_rows,
 )
-from hotstage.engine.cpu.target import HAS_AMX, PANEL, TILE_ROWS, inline, kernel
-from hotstage.engine.cpu.tile import Tile, add_two_terms, for_any_height
+from hotstage.engine.cpu.target import HAS_AMX, PANEL, STRIPS, TILE_ROWS, inline, kernel
+from hotstage.engine.cpu.tile import Tile, add_two_terms, for_any_height, row_of_zeros
 from hotstage.engine.cpu.workspace import NONE, Instruction, Kind, Scratch, Workspace
 
 PASS_ROWS = amx.HEIGHT if HAS_AMX else TILE_ROWS  # That one pass over a panel serves.
@@ -62,20 +62,24 @@ def finish_rows(
 
 
 @inline
+def _add_terms(sums: Tile, work: Workspace, operand_at: int, at: int, ahead: int) -> Tile:
+    """The two terms whose weights are `at`. Meanwhile, prefetch as many from `ahead`."""
+    stride = work.sizes.operand_stride
+    sums = add_two_terms(sums, work.operand, operand_at, stride, work.matrices, STRIPS_IN_PANEL, at)
+    for line in range(0, 2 * PANEL, LINE_BYTES // item_bytes(work.matrices)):
+        prefetch(work.matrices, ahead + line)
+    return sums
+
+
+@inline
 def _multiply(
     sums: Tile, work: Workspace, op: Instruction, row: int, column: int, ahead: int, pace: int
 ) -> None:
     """One tile of the product. Meanwhile, prefetch weights from `ahead`, `pace` more each turn."""
-    stride = work.sizes.operand_stride
-    operand_at = row * stride + op.operand_at
+    operand_at = row * work.sizes.operand_stride + op.operand_at
     panel_at = op.at + column * op.inner
     for k in range(0, op.inner, 2):
-        at = panel_at + k * PANEL
-        sums = add_two_terms(
-            sums, work.operand, operand_at + k, stride, work.matrices, STRIPS_IN_PANEL, at
-        )
-        for line in range(0, 2 * PANEL, LINE_BYTES // item_bytes(work.matrices)):
-            prefetch(work.matrices, ahead + line)
+        sums = _add_terms(sums, work, operand_at + k, panel_at + k * PANEL, ahead)
         ahead += pace
 
     for offset in range(len(sums)):
@@ -85,8 +89,29 @@ def _multiply(
 _multiply_tile = for_any_height(_multiply)
 
 
+@inline
+def _multiply_abreast(work: Workspace, op: Instruction, row: int, panel: int, other: int) -> None:
+    """One row by two narrow panels. One alone has so few sums that each waits for its last term."""
+    operand_at = row * work.sizes.operand_stride + op.operand_at
+    at, other_at = op.at + panel * op.inner * PANEL, op.at + other * op.inner * PANEL
+    sums, other_sums = row_of_zeros(), row_of_zeros()
+    for k in range(0, op.inner, 2):
+        sums = _add_terms(sums, work, operand_at + k, at, at + LEAD)
+        other_sums = _add_terms(other_sums, work, operand_at + k, other_at, other_at + LEAD)
+        at += 2 * PANEL
+        other_at += 2 * PANEL
+    finish(sums[0], work, op, row, panel * PANEL)
+    finish(other_sums[0], work, op, row, other * PANEL)
+
+
 @kernel
 def project(work: Workspace, op: Instruction, rows: range, panels: range, scratch: Scratch) -> None:
+    if STRIPS == 1 and len(rows) == 1:
+        pairs = len(panels) // 2
+        for panel in range(panels.start, panels.start + pairs):
+            _multiply_abreast(work, op, rows.start, panel, panel + pairs)
+        panels = range(panels.start + 2 * pairs, panels.stop)
+
     must_widen = item_bytes(work.matrices) < item_bytes(work.operand)
     for first_row in range(rows.start, rows.stop, ROW_BLOCK):
         block = range(first_row, min(first_row + ROW_BLOCK, rows.stop))

@@ -55,6 +55,9 @@ def _zeros(rows: int) -> Callable[[], Tile]:
     return intrinsic(lambda: (types.UniTuple(VectorType(PANEL), rows), lambda builder: tile))
 
 
+row_of_zeros = _zeros(1)
+
+
 @intrinsic
 def load_tile(like: NumbaType, array: NumbaType, at: NumbaType, stride: NumbaType) -> Any:
     def emit(builder: Builder, _: Value, data: Value, at: Value, stride: Value) -> Value:
