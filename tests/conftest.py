@@ -10,8 +10,9 @@ from hotstage.errors import SetupError
 from hotstage.launch.embedding import find_embedding
 from hotstage.launch.prepare import fetch_model
 from hotstage.policy.types import EmbeddingModel
+from tests.support.cuda import Host, installed
 from tests.support.models import save_tiny_model
-from tests.support.needs import data_file, lacking
+from tests.support.needs import data_file, lacking, module
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -59,3 +60,11 @@ def mt_bench():
     """Twenty first turns, from all eight categories."""
     lines = data_file("prompts/mt_bench_question.jsonl").read_text().splitlines()
     return [json.loads(line)["turns"][0] for line in lines[::4]]
+
+
+@pytest.fixture(params=range(3), ids="seed {}".format)
+def cuda(request, tmp_path_factory):
+    """The stand-in's device, with a seed for each degree of eagerness that its streams have."""
+    module("triton")
+    with installed(Host(tmp_path_factory.mktemp("host"), seed=request.param)) as current_device:
+        yield current_device()

@@ -1,0 +1,34 @@
+"""Triton's interpreter, made to treat every row alike, as a GPU does, and to waste less time."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+from triton.runtime import interpreter
+
+
+@contextlib.contextmanager
+def like_a_gpu():
+    def dot(self, left, right, sums, *options):
+        # numpy's matmul rounds a row differently according to its place in the tile.
+        product = np.einsum("ik,kj->ij", left.data, right.data, dtype=np.float64)
+        return interpreter.TensorHandle((product + sums.data).astype(np.float32), sums.dtype.scalar)
+
+    def launch(self, *arguments, **options):
+        patched.clear()
+        return plain_launch(self, *arguments, **options)
+
+    def patch_once(function):
+        # It would patch the whole language again for every call of one function from another.
+        if function.__module__ not in patched:
+            patched[function.__module__] = plain_patch(function)
+        return patched[function.__module__]
+
+    patched = {}
+    plain_launch, plain_patch = interpreter.GridExecutor.__call__, interpreter._patch_lang
+    with (
+        mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot),
+        mock.patch.object(interpreter.GridExecutor, "__call__", launch),
+        mock.patch.object(interpreter, "_patch_lang", patch_once),
+    ):
+        yield
