@@ -1,0 +1,64 @@
+"""A tensor-parallel worker on stand-in cards: NCCL's branch, in graphs and outside them."""
+
+import contextlib
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from hotstage.bench.gpu.processes import child
+from hotstage.core.step import Span, Step
+from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.engine.load import load_engine, run_follower
+from hotstage.protos.worker_pb2 import Sampling
+from tests.support.cuda import Card, Host, installed, run_installed
+from tests.support.models import FOUR_KV_HEADS, engine_settings, save_tiny_model
+
+pytest.importorskip("triton")
+
+SIZES = {"dtype": "float32", "kv_blocks": 8, "max_context": 64}
+PROMPT = random.Random(0).choices(range(256), k=13)  # Too long for a graph.
+BLOCKS = [5, 2]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("four-kv-heads")
+    save_tiny_model(folder, **FOUR_KV_HEADS, num_hidden_layers=1)
+    return open_checkpoint(folder, "tiny")
+
+
+def answer_of(engine):
+    """Only the first rank has the token that a decode takes from the step before it."""
+    common = {"blocks": BLOCKS, "sampling": Sampling(temperature=1, top_p=1, seed=1, logprobs=1)}
+    spans = [Span(start=0, token_ids=PROMPT, **common)]
+    spans += [Span(start=13 + n, token_ids=[], pending_sample=0, **common) for n in range(2)]
+    submitted = [engine.submit(Step(spans=[span]), lambda layers: None) for span in spans]
+    return [(sample.token_id, sample.logprob) for step in submitted for sample in step.result()]
+
+
+def kv_of(engine):
+    """The first block, in which the last place has not been written."""
+    numbers = engine.kv.read(slice(None), BLOCKS[:1]).view(np.float32)
+    return numbers.reshape(-1, 16, FOUR_KV_HEADS["head_dim"])[:, :15]
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_two_ranks_give_the_reference_tokens_and_kv(model, tmp_path, seed):
+    host = Host(tmp_path, cards=(Card(), Card()), seed=seed)
+    settings = engine_settings(backend="cuda", device="cuda", ranks=2, **SIZES)
+    settings = replace(settings, meeting_place=str(tmp_path))
+    reference = load_engine(model, engine_settings(backend="reference", **SIZES))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(child(1, run_installed, host, run_follower, model, settings, 1))
+        device = stack.enter_context(installed(host))()
+        engine = load_engine(model, settings)
+        replays = device.replays
+        device.scheduler.waits.clear()
+
+        np.testing.assert_allclose(answer_of(engine), answer_of(reference), atol=1e-4)
+        assert device.replays - replays == 2
+        assert device.collectives > 0
+        assert device.scheduler.waits.keys() == {"collector_0"}
+        np.testing.assert_allclose(kv_of(engine), kv_of(reference), atol=1e-4)
