@@ -9,7 +9,6 @@ from hotstage.bench.gpu.findings import Check, Figures
 from hotstage.bench.gpu.processes import in_child
 from hotstage.bench.gpu.scale import Scale
 from hotstage.bench.gpu.shapes import random_model
-from hotstage.bench.gpu.twins import TOLERANCES, Twins, worst_error
 from hotstage.bench.steps import Shape, random_prompt
 from hotstage.core.step import Span
 from hotstage.engine.batch import flatten
@@ -18,6 +17,7 @@ from hotstage.engine.cuda.products import STANDARD, TILES
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.load import load_backends
 from hotstage.engine.model import describe
+from hotstage.engine.proof.twins import TOLERANCES, Twins, worst_error
 from hotstage.protos.worker_pb2 import Sampling
 
 ROWS = 33

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from hotstage.bench.gpu.shapes import random_model
-from hotstage.bench.gpu.twins import TOLERANCES, Twins
 from hotstage.engine.cuda import products, tasks
 from hotstage.engine.cuda.kernels import sampler
 from hotstage.engine.cuda.products import STANDARD, TILES, ExactProducts
+from hotstage.engine.proof.twins import TOLERANCES, Twins
 from hotstage.engine.weights import Matrix
 
 CPU = torch.device("cpu")

@@ -1,0 +1,1 @@
+"""The checks that an engine must pass at start-up, before its worker serves."""
