@@ -12,6 +12,7 @@ kernels. What the stand-in adds is the ways in which a real card punishes a mist
     graphs.py    A graph replays the addresses that it recorded, and nothing may wait in a capture.
     kernels.py   A kernel may touch only the memory of its arguments.
     nccl.py      Collectives run on a stream of their own, between real processes.
+    nvml.py      The launcher sees the cards, and the memory that is free on each.
 
 It says nothing about speed, about the code that Triton compiles, or about the driver.
 

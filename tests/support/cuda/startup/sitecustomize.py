@@ -8,7 +8,7 @@ from functools import partial
 
 from wrapt import register_post_import_hook
 
-from tests.support.cuda import Host
+from tests.support.cuda import Host, nvml
 from tests.support.cuda.sizes import SMALL_SIZES
 
 for_ever = contextlib.ExitStack()
@@ -20,10 +20,16 @@ def install(torch):
     for_ever.enter_context(patched_torch(Host.from_environment()))
 
 
-def shrink(sizes, module):
-    vars(module).update(sizes)
+def override(attributes, module):
+    vars(module).update(attributes)
 
+
+OVERRIDES = SMALL_SIZES | {
+    "pynvml": nvml.functions(Host.from_environment()),
+    # The launcher reads this from torch's files, which here are those of a CPU build.
+    "hotstage.launch.nvml": {"_torch_cuda": lambda: nvml.CUDA_MAJOR},
+}
 
 register_post_import_hook(install, "torch")
-for name, sizes in SMALL_SIZES.items():
-    register_post_import_hook(partial(shrink, sizes), name)
+for name, attributes in OVERRIDES.items():
+    register_post_import_hook(partial(override, attributes), name)
