@@ -22,6 +22,7 @@ import psutil
 from hotstage.engine.cpu.cache import cache_home, has_kernels
 from hotstage.errors import SetupError, last_line
 from hotstage.policy.types import DECODE, PREFILL
+from hotstage.private import close_to_others
 from hotstage.progress import announce
 from hotstage.settings import APPLICATION, ROUTER, STOP_LIMIT_S, STORE_FOLDER, ClusterSettings
 from hotstage.store.backend import StoreError
@@ -250,4 +251,5 @@ def _end(processes: list[psutil.Process]) -> None:
 def _keep_logs(logs: Path, kept: Path) -> None:
     shutil.rmtree(kept, ignore_errors=True)
     with contextlib.suppress(OSError):  # Ray may not have got as far as writing any.
+        close_to_others([logs, *logs.rglob("*")])  # The copies get the same modes.
         shutil.copytree(logs, kept)

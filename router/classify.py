@@ -9,6 +9,7 @@ from hotstage.policy.types import BATCH, CLASS_HEADER, INTERACTIVE, Endpoint, Ma
 from hotstage.router.request import ApiError
 
 TENANT_HEADER = "x-tenant"
+FLEX = "flex"
 # In capitals, because every other tenant's name is in lower case: no header can claim this one.
 UNLISTED_KEY_PREFIX = "KEY-"
 UNLISTED_KEY_DIGITS = 12
@@ -76,18 +77,19 @@ class Classifier:
             return replace(route, slo=replace(route.slo, completion_s=envelope.timeout_s))
         return route
 
-    def known_route(self, name: str) -> Route:
+    def routes_open_to(self, tenant: str | None, headers: Mapping[str, str]) -> list[str]:
+        """The names of the routes that this caller may use, and so may be told of."""
+        digest = bearer_digest(headers)
+        return [route.name for route in self._routes.values() if _is_open(route, tenant, digest)]
+
+    def named_route(self, name: str, tenant: str, headers: Mapping[str, str]) -> Route:
         route = self._routes.get(fold(name))
         if route is None:
             name = name[:MAX_NAME_CHARACTERS]
-            known = [route.name for route in self._routes.values()]
-            message = f"There is no route {name!r}; {suggest(name, known, plural='routes')}"
+            cure = suggest(name, self.routes_open_to(tenant, headers), plural="routes")
+            message = f"There is no route {name!r}; {cure}"
             raise ApiError(message, status=404, code="route_not_found")
-        return route
-
-    def named_route(self, name: str, tenant: str, headers: Mapping[str, str]) -> Route:
-        route = self.known_route(name)
-        if route.match and not _fits_caller(route.match, tenant, bearer_digest(headers)):
+        if not _is_open(route, tenant, bearer_digest(headers)):
             message = (
                 f"The route {route.name!r} is kept for certain API keys or tenants. "
                 "Call as one of them, or use /v1."
@@ -96,17 +98,40 @@ class Classifier:
         return route
 
     def _asked_route(self, envelope: Envelope, tenant: str, prompt_tokens: int) -> Route:
+        """A route makes a request more urgent than it asks only if it names how that was asked."""
         if envelope.route_name is not None:
             return self.named_route(envelope.route_name, tenant, envelope.headers)
         digest = bearer_digest(envelope.headers) if self._route_keys else None
+        asked = self._class_asked_for(envelope)
+        passed_over = None
         for match, route in self._matched:
             if _fits_caller(match, tenant, digest) and _fits_call(match, envelope, prompt_tokens):
-                return route
-        if _service_tier(envelope) == "flex":
+                is_more_urgent = self._ranks[route.traffic_class] < self._ranks[asked.traffic_class]
+                if not is_more_urgent or self._names_the_mark(match, envelope):
+                    return route
+                passed_over = passed_over or route
+        if passed_over:
+            return replace(asked, max_output_tokens=passed_over.max_output_tokens)
+        return asked
+
+    def _class_asked_for(self, envelope: Envelope) -> Route:
+        if _service_tier(envelope) == FLEX:
             return self._class_routes[BATCH]
-        named = fold(_header(envelope.headers, CLASS_HEADER))
         default = BATCH if envelope.endpoint == "embeddings" else INTERACTIVE
-        return self._class_routes.get(named, self._class_routes[default])
+        return self._class_in_header(envelope) or self._class_routes[default]
+
+    def _class_in_header(self, envelope: Envelope) -> Route | None:
+        return self._class_routes.get(fold(_header(envelope.headers, CLASS_HEADER)))
+
+    def _names_the_mark(self, match: Match, envelope: Envelope) -> bool:
+        """Whether a match that fits has a condition on what marks the request as less urgent."""
+        is_flex = _service_tier(envelope) == FLEX
+        has_header = self._class_in_header(envelope) is not None
+        if is_flex and match.service_tiers:
+            return True
+        if has_header and CLASS_HEADER in match.headers:
+            return True
+        return not (is_flex or has_header) and "embeddings" in match.endpoints
 
     def _within_cap(self, route: Route, tenant: str) -> Route:
         limits = self._policy.tenants.get(tenant)
@@ -120,7 +145,11 @@ def _tenant_of_its_own(digest: str) -> str:
     return UNLISTED_KEY_PREFIX + digest[:UNLISTED_KEY_DIGITS]
 
 
-def _fits_caller(match: Match, tenant: str, digest: str | None) -> bool:
+def _is_open(route: Route, tenant: str | None, digest: str | None) -> bool:
+    return route.match is None or _fits_caller(route.match, tenant, digest)
+
+
+def _fits_caller(match: Match, tenant: str | None, digest: str | None) -> bool:
     if match.key_digests and digest not in match.key_digests:
         return False
     return not match.tenants or tenant in match.tenants

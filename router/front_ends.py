@@ -103,6 +103,7 @@ async def _http_server(
     config = uvicorn.Config(
         app,
         http=Connection,
+        ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,

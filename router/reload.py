@@ -8,13 +8,13 @@ import asyncio
 import codecs
 import contextlib
 import logging
-import tempfile
 from collections.abc import AsyncIterator, Callable
 from dataclasses import fields
 from operator import attrgetter
 from pathlib import Path
 
 from hotstage.errors import SetupError
+from hotstage.policy.last_good import keep_last_good, read_last_good
 from hotstage.policy.load import parse_policy, read_policy
 from hotstage.policy.types import Model, Policy
 
@@ -65,28 +65,17 @@ async def follow_policy(
         try:
             await take(look, is_first_look)
             if last_good and isinstance(look, bytes):
-                await asyncio.to_thread(_keep, look, last_good)
+                await asyncio.to_thread(keep_last_good, look, path, last_good)
         except SetupError as error:
-            if is_first_look and last_good:
+            if is_first_look and last_good and (copy := read_last_good(path, last_good)):
                 with contextlib.suppress(SetupError):
-                    await take(_look(last_good), is_first_look)
+                    await take(copy, is_first_look)
             refuse(str(error))
         except Exception as error:  # One edit must not put an end to all later ones.
             logger.exception("Could not apply %s", path)
             refuse(f"{path} could not be applied ({type(error).__name__}). See the router's log.")
         is_first_look = False
         on_look()
-
-
-def _keep(content: bytes, path: Path) -> None:
-    """Whole or not at all, and for this user only: it may hold keys."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as copy:
-            copy.write(content)
-        Path(copy.name).replace(path)
-    except OSError as error:
-        logger.warning("Cannot keep a copy of the policy at %s: %s.", path, error.strerror)
 
 
 async def _settled_looks(path: Path) -> AsyncIterator[Look]:

@@ -14,6 +14,7 @@ from hotstage.errors import SetupError
 from hotstage.launch.hosts import prepare_for_hosts
 from hotstage.launch.options import Options, default_state_dir
 from hotstage.launch.prepare import prepare
+from hotstage.launch.security import owning_state_dir
 from hotstage.net import host_and_port
 from hotstage.policy.access import KEY_VARIABLE
 from hotstage.progress import announce
@@ -22,8 +23,9 @@ from hotstage.settings import ClusterSettings, Pool
 
 def serve_until_interrupted(options: Options, address: str | None) -> None:
     started_at = time.monotonic()
-    options = replace(options, state_dir=options.state_dir or default_state_dir())
-    with contextlib.suppress(KeyboardInterrupt):
+    state_dir = options.state_dir or default_state_dir()
+    options = replace(options, state_dir=state_dir)
+    with contextlib.suppress(KeyboardInterrupt), owning_state_dir(state_dir):
         if address:
             settings = prepare_for_hosts(options)
             cluster = joined_cluster(settings, address)

@@ -16,6 +16,7 @@ from hotstage.launch.machine import Machine, survey
 from hotstage.launch.options import Options
 from hotstage.launch.prepare import describe_cluster, fetch_weights
 from hotstage.launch.sizing import CLUSTER_BYTES, checked_degrees, size_pools
+from hotstage.policy.last_good import read_last_good
 from hotstage.policy.load import load_policy, parse_policy
 from hotstage.policy.types import DECODE, PREFILL, Model, Policy
 from hotstage.settings import EMBEDDER, LAST_GOOD_POLICY, ROUTER, ClusterSettings, Pool
@@ -57,11 +58,13 @@ def _policy_or_last_good(options: Options) -> Policy:
     try:
         return load_policy(options.config)
     except SetupError as error:
-        last_good = options.state_dir and options.state_dir / LAST_GOOD_POLICY
-        if not (last_good and last_good.is_file()):
+        if options.state_dir is None:
+            raise
+        last_good = read_last_good(options.config, options.state_dir / LAST_GOOD_POLICY)
+        if last_good is None:
             raise
         log.warning("Starting with the last good policy. %s", error)
-        return parse_policy(last_good.read_bytes(), options.config)
+        return parse_policy(last_good, options.config)
 
 
 def _check(options: Options, policy: Policy) -> None:

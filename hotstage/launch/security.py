@@ -1,25 +1,33 @@
-"""Checks the flags that say who may call, and over what."""
+"""Checks the flags that say who may call, and over what, and guards the state directory."""
 
+import contextlib
 import os
 import secrets
 import ssl
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
 
 from hotstage.errors import SetupError
 from hotstage.launch.options import Options
 from hotstage.policy.access import ADMIN_KEY_VARIABLE, KEY_VARIABLE, Access, is_loopback
 from hotstage.policy.readers import api_key_digest
+from hotstage.private import FILE_MODE, FOLDER_MODE, close_to_others
 from hotstage.settings import Tls
 
 SECRET_VARIABLE = "HOTSTAGE_CLUSTER_SECRET"
+LOCK_FILE = "cluster.lock"
+# What a cluster writes in the state directory, which may hold other things too.
+OWN_ENTRIES = ("store", "ray-logs", "ray-home", "requests*.jsonl*", "policy.last-good*")
 
 
 def find_access(options: Options) -> Access:
-    is_exposed = not is_loopback(options.host)
     return Access(
         key_digest=_digest_of(KEY_VARIABLE),
         admin_key_digest=_digest_of(ADMIN_KEY_VARIABLE),
-        needs_keys=is_exposed and not options.allow_anonymous,
-        is_exposed=is_exposed,
+        allows_anonymous=options.allow_anonymous,
+        is_exposed=not is_loopback(options.host),
     )
 
 
@@ -49,3 +57,25 @@ def check_tls(options: Options) -> Tls | None:
             "certificate, and its own key in PEM with no password."
         ) from None
     return Tls(certificate=certificate.absolute(), key=key.absolute())
+
+
+@contextlib.contextmanager
+def owning_state_dir(state_dir: Path) -> Iterator[None]:
+    """Refuses a second cluster, which would serve the first one's files under its own keys."""
+    lock = filelock.FileLock(state_dir / LOCK_FILE, mode=FILE_MODE)
+    try:
+        state_dir.mkdir(mode=FOLDER_MODE, parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise SetupError(
+            f"Another cluster is using {state_dir}. Stop it, or give this one its own --state-dir."
+        ) from None
+    except OSError as error:
+        message = f"Cannot write in {state_dir}: {error.strerror}. Give another --state-dir."
+        raise SetupError(message) from None
+    try:
+        for pattern in OWN_ENTRIES:
+            close_to_others(state_dir.glob(pattern))
+        yield
+    finally:
+        lock.release()

@@ -18,12 +18,12 @@ class Access:
 
     key_digest: str | None = None
     admin_key_digest: str | None = None
-    needs_keys: bool = False
+    allows_anonymous: bool = False
     is_exposed: bool = False
 
     def applied_to(self, policy: Policy) -> Policy:
         policy = self._with_key(policy)
-        if self.needs_keys and policy.admits_anonymous:
+        if self.is_exposed and policy.admits_anonymous and not self.allows_anonymous:
             cure = f"Set {KEY_VARIABLE}, or give a tenant api_keys in the policy file"
             if policy.has_keys:
                 cure = f"Remove the tenant {ANONYMOUS} from the policy file"
@@ -32,6 +32,10 @@ class Access:
                 f"{cure}; or start with --allow-anonymous."
             )
         return policy
+
+    def trusts_loopback(self, policy: Policy) -> bool:
+        """Whether listening on loopback is all that keeps strangers out."""
+        return policy.admits_anonymous and not (self.is_exposed or self.allows_anonymous)
 
     def lets_operate(self, key_digest: str | None, policy: Policy) -> bool:
         """With no admin key, only a cluster that is open to this host alone can be drained."""

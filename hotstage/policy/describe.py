@@ -40,6 +40,8 @@ def describe(policy: Policy) -> str:
     if policy.tenants:
         tenants = {name: _tenant(tenant) for name, tenant in policy.tenants.items()}
         lines += ["", f"Tenants ({_admission(policy)})", *_rows(tenants, indent=2)]
+    if policy.cors_origins:
+        lines += ["", "Web pages that may call", *(f"  {one}" for one in policy.cors_origins)]
     return "\n".join(map(printable, lines))
 
 
@@ -80,8 +82,7 @@ def _embeddings(model: EmbeddingModel | None) -> str | None:
 
 
 def _route(route: Route, policy: Policy) -> dict[str, str]:
-    has_catch_all = any(other.match == Match() for other in policy.routes)
-    if route.name in policy.classes and not has_catch_all:
+    if route.name in policy.classes and not _is_hidden_by_catch_all(route.name, policy):
         conditions = _class_conditions(route.name)
     else:
         conditions = _conditions(route.match)
@@ -94,6 +95,15 @@ def _route(route: Route, policy: Policy) -> dict[str, str]:
         "speculation": route.speculation,
         "on_overload": ON_OVERLOAD[route.on_overload],
     }
+
+
+def _is_hidden_by_catch_all(class_name: str, policy: Policy) -> bool:
+    """A route that matches all still leaves a less urgent class the requests that ask for it."""
+    ranks = list(policy.classes)
+    return any(
+        route.match == Match() and ranks.index(route.traffic_class) >= ranks.index(class_name)
+        for route in policy.routes
+    )
 
 
 def _class_conditions(name: str) -> str:

@@ -11,6 +11,7 @@ from decimal import Decimal
 from urllib.parse import urlsplit
 
 from hotstage.policy.names import MAX_NAME_CHARACTERS, fold, key_digest, suggest
+from hotstage.policy.types import ANY_ORIGIN
 
 SECONDS_PER_UNIT = {
     **dict.fromkeys(["ms", "msec", "millisecond", "milliseconds"], Decimal("0.001")),
@@ -22,6 +23,8 @@ SECONDS_PER_UNIT = {
 DECIMAL = r"(?:[0-9]{1,15}(?:\.[0-9]+)?|\.[0-9]+)"
 NAME = rf"[a-z][a-z0-9_-]{{0,{MAX_NAME_CHARACTERS - 1}}}"
 HEADER_NAME = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"
+ORIGIN = r"([A-Za-z][A-Za-z0-9+.-]*)://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?/?"
+DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 def read_as_typed(value: object) -> str:
@@ -118,6 +121,21 @@ def read_header_name(value: object) -> str:
     if not re.fullmatch(HEADER_NAME, name):
         raise ValueError("not a header's name; write as in `x-app: voice`")
     return name
+
+
+def read_origin(value: object) -> str:
+    """As a browser spells it: in lower case, with no path and no default port."""
+    typed = read_lower_word(value)
+    if typed == ANY_ORIGIN:
+        return typed
+    parts = re.fullmatch(ORIGIN, typed)
+    if parts is None:
+        raise ValueError(
+            "is not an origin; write a scheme and a host in ASCII, with no path and no wildcard, "
+            "as in https://app.example.com or http://localhost:3000"
+        )
+    scheme, host, port = parts.groups("")
+    return f"{scheme}://{host}" + ("" if port == DEFAULT_PORTS.get(scheme) else port)
 
 
 def _secret(value: object) -> str:

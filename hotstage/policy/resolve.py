@@ -55,6 +55,7 @@ def resolve(file: PolicyFile, folder: Path) -> Policy:
         workers=_workers(file.workers or WorkersSection()),
         embeddings=EmbeddingModel(**_stated(file.embeddings)) if file.embeddings else None,
         store=file.store,
+        cors_origins=tuple(file.cors.origins) if file.cors else (),
     )
 
 

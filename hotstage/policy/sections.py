@@ -14,8 +14,24 @@ from hotstage.policy.names import fold, suggest
 TARGETS = ("ttft", "ttft_per_1k_tokens", "tpot", "max_gap", "completion")
 
 
+# These only group other keys, so they may stay when all of those are commented out. Any other key
+# that is left blank is an error: its default could be the opposite of what was meant.
+GROUPS = ("classes", "routes", "tenants", "workers", "slo", "batching", "cors")
+
+
+def _without_blanks(schema: dict[str, Any]) -> None:
+    for key, described in schema["properties"].items():
+        if key not in GROUPS and "anyOf" in described:
+            described["anyOf"] = [form for form in described["anyOf"] if form != {"type": "null"}]
+
+
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        json_schema_extra=_without_blanks,
+    )
 
     holds_api_keys: ClassVar[bool] = False
 
@@ -27,6 +43,8 @@ class Section(BaseModel):
             raise ValueError(f"expected keys with values, such as `{known[0]}: ...`")
         for key, value in section.items():
             if key in known:
+                if value is None and key not in GROUPS:
+                    raise PolicyError((key,), "needs a value; give one, or remove the key")
                 continue
             if value is None and cls.holds_api_keys:  # As in `{api_key: one, two}`.
                 raise ValueError(
@@ -156,7 +174,6 @@ class ClassSection(Section):
 
 
 class MatchSection(Section):
-    # A condition with no value is an error: to drop it would widen the route.
     holds_api_keys = True
 
     endpoint: values.OneOrMore[values.EndpointChoice] = ()
@@ -222,6 +239,18 @@ class TenantSection(Section):
     """Prompt and output tokens. Beyond this rate its requests get 429."""
 
 
+def _expand_one(origins: object) -> object:
+    return [origins] if isinstance(origins, str) else origins
+
+
+class CorsSection(Section):
+    origins: Annotated[
+        list[values.Origin],
+        BeforeValidator(_expand_one, json_schema_input_type=list[values.Origin] | values.Origin),
+    ]
+    """The sites whose pages may call, such as https://app.example.com; "*" is every site."""
+
+
 def _expand_id(model: object) -> object:
     return {"id": model} if isinstance(model, str) else model
 
@@ -254,3 +283,5 @@ class PolicyFile(Section):
     """The model behind /v1/embeddings: a hub id or a folder, or its settings."""
     store: values.RedisUrl | None = None
     """Keeps files and batches in Redis, not SQLite: redis://HOST:PORT/DATABASE or env:NAME."""
+    cors: CorsSection | None = None
+    """Which web pages may call. Any other site's get 403."""

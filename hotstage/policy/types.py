@@ -14,6 +14,7 @@ BATCH = "batch"
 PREFILL = "prefill"
 DECODE = "decode"
 CLASS_HEADER = "x-traffic-class"
+ANY_ORIGIN = "*"
 
 Placement = Literal["adaptive", "split", "colocated"]
 Scheduling = Literal["chunked", "prefill-first", "decode-first"]
@@ -160,6 +161,7 @@ class Policy:
     workers: Workers = Workers()
     embeddings: EmbeddingModel | None = None
     store: str | None = field(default=None, repr=False)  # A Redis URL, which may hold a password.
+    cors_origins: tuple[str, ...] = ()  # As browsers spell them, in lower case.
 
     @property
     def has_keys(self) -> bool:

@@ -14,6 +14,7 @@ from hotstage.policy.readers import (
     DECIMAL,
     HEADER_NAME,
     NAME,
+    ORIGIN,
     SECONDS_PER_UNIT,
     api_key_digest,
     duration_s,
@@ -26,6 +27,7 @@ from hotstage.policy.readers import (
     read_name,
     read_number,
     read_or_keyword,
+    read_origin,
     read_redis_url,
     read_share,
     read_target,
@@ -33,6 +35,7 @@ from hotstage.policy.readers import (
     read_word,
 )
 from hotstage.policy.types import (
+    ANY_ORIGIN,
     ENDPOINT_PATHS,
     Endpoint,
     OnOverload,
@@ -106,6 +109,7 @@ Name = Annotated[str, _kind(read_name, _matching(NAME))]
 TenantName = Annotated[str, _kind(read_tenant_name, _SCALAR | {"maxLength": MAX_NAME_CHARACTERS})]
 HeaderName = Annotated[str, _kind(read_header_name, _matching(HEADER_NAME))]
 KeyDigest = Annotated[str, _kind(api_key_digest, _SCALAR)]
+Origin = Annotated[str, _kind(read_origin, _matching(ORIGIN), {"const": ANY_ORIGIN})]
 RedisUrl = Annotated[
     str, _kind(read_redis_url, _matching(_any_spelling("redis://", "rediss://", "env:") + ".+"))
 ]

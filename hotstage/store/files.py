@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 
 from hotstage.store.backend import CHUNK_BYTES, Backend, Rows, StoreError, rows_of
-from hotstage.store.records import File, decode, encode, new_id
+from hotstage.store.records import FILE_PREFIX, File, decode, encode, new_id
 
 SWEEP = "sweep"
 PAGE = 256
@@ -41,7 +41,7 @@ class Files:
         lifetime_s: int | None,
     ) -> File:
         """Stores the content of a file that nobody can see yet."""
-        file_id, size_bytes = new_id("file-"), 0
+        file_id, size_bytes = new_id(FILE_PREFIX), 0
 
         async def chunks() -> AsyncIterator[bytes]:
             nonlocal size_bytes

@@ -1,12 +1,16 @@
 """The contents of files, in a folder that several processes or hosts may share."""
 
 import asyncio
+import contextlib
 import os
+import stat
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from hotstage.private import FOLDER_MODE, OTHERS, close_to_others, open_private
 from hotstage.store.backend import CHUNK_BYTES, LostContentError, StoreError
+from hotstage.store.records import FILE_PREFIX
 
 T = TypeVar("T")
 
@@ -14,6 +18,18 @@ T = TypeVar("T")
 def disk_error(folder: Path, error: Exception) -> StoreError:
     cure = "Check its disk's free space and permissions, or give another folder."
     return StoreError(f"The store at {folder} failed ({error}). {cure}")
+
+
+def close_folder(folder: Path) -> None:
+    """Closes the contents to other users, and the folder too unless it serves other purposes."""
+    with contextlib.suppress(OSError):  # A missing folder is created closed.
+        mode = folder.stat().st_mode
+        if not mode & OTHERS:
+            return
+        entries = list(folder.iterdir())
+        ours = [path for path in entries if path.name.startswith(FILE_PREFIX)]
+        is_all_ours = len(ours) == len(entries) and not mode & stat.S_ISVTX
+        close_to_others([*ours, folder] if is_all_ours else ours)
 
 
 class FolderContents:
@@ -44,8 +60,8 @@ class FolderContents:
             raise disk_error(self._folder, error) from error
 
     def _create(self, file_id: str) -> IO[bytes]:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds users' prompts.
-        return (self._folder / file_id).open("wb")
+        self._folder.mkdir(mode=FOLDER_MODE, parents=True, exist_ok=True)
+        return open(self._folder / file_id, "wb", opener=open_private)
 
     def _open(self, file_id: str) -> IO[bytes]:
         try:

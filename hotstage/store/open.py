@@ -1,5 +1,6 @@
 """Opens the store that a policy asks for."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
@@ -8,7 +9,7 @@ from pathlib import Path
 from hotstage.store.backend import Backend
 from hotstage.store.batches import Batches
 from hotstage.store.files import Files
-from hotstage.store.folder import FolderContents
+from hotstage.store.folder import FolderContents, close_folder
 from hotstage.store.redis import RedisBackend
 from hotstage.store.sqlite import SqliteBackend
 
@@ -34,6 +35,7 @@ async def open_store(
     """In Redis if there is a URL, or else in the folder. Files' contents may have their own."""
     backend: Backend = RedisBackend(redis_url) if redis_url else SqliteBackend(folder)
     if files_folder:
+        await asyncio.to_thread(close_folder, files_folder)
         backend.contents = FolderContents(files_folder)
     async with contextlib.aclosing(backend):
         yield Store(backend, clock)

@@ -19,6 +19,8 @@ from typing import Any, Literal, Self, TypeVar
 
 import orjson
 
+FILE_PREFIX = "file-"
+
 Status = Literal[
     "validating",
     "in_progress",

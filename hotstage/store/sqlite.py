@@ -1,4 +1,8 @@
-"""Rows in SQLite, and contents in a folder beside it. Several processes may share them."""
+"""Rows in SQLite, and contents in a folder beside it. Several processes may share them.
+
+The database has a rollback journal. A write-ahead log needs memory that its users share, so it is
+unsafe in a folder that several hosts mount, and it keeps committed rows out of the main file.
+"""
 
 import asyncio
 import sqlite3
@@ -7,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from hotstage.private import FOLDER_MODE, close_to_others
 from hotstage.store.backend import FORMAT_VERSION, TIMEOUT_S, Contents, Rows, check_version
 from hotstage.store.folder import FolderContents, disk_error
 
@@ -67,14 +72,15 @@ class SqliteBackend:
             raise disk_error(self._folder, error) from error
 
     def _connect(self) -> None:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds users' prompts.
+        self._folder.mkdir(mode=FOLDER_MODE, parents=True, exist_ok=True)
         path = self._folder / "store.sqlite"
         self._database = sqlite3.connect(path, timeout=TIMEOUT_S, isolation_level=None)
         (version,) = self._database.execute("PRAGMA user_version").fetchone()
         check_version(version, str(self._folder))
+        close_to_others([self._folder, path])
         if version == 0:
             self._database.executescript(SCHEMA)
-        self._database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+        self._database.executescript("PRAGMA journal_mode = DELETE; PRAGMA synchronous = EXTRA")
         self._is_prepared = True
 
     def _row(self, table: str, key: str) -> bytes | None:

@@ -1,9 +1,12 @@
 """What /metrics says of requests. No label is ever a caller's text."""
 
 import math
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 
 from hotstage.policy.types import Policy
 from hotstage.router.core import RouterCore
@@ -20,6 +23,17 @@ LATENCIES = {
     "completion_s": ("completion", "Time to the last token."),
 }
 REFUSALS = ("overload", "quota", "paused", "stopping", "unavailable")
+
+
+class _SomeRoutes(Collector):
+    def __init__(self, registry: CollectorRegistry, routes: Collection[str]) -> None:
+        self._registry = registry
+        self._shown = {None, *routes}  # None is for a series that has no route.
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            family.samples = [s for s in family.samples if s.labels.get("route") in self._shown]
+            yield family
 
 
 class Metrics:
@@ -94,8 +108,10 @@ class Metrics:
         self._embedded.labels(route).inc(inputs)
         self._prompt_tokens.labels(route).inc(tokens)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def render(self, routes: Collection[str] | None = None) -> bytes:
+        """With `routes`, the series of every other route are left out."""
+        shown = self._registry if routes is None else _SomeRoutes(self._registry, routes)
+        return generate_latest(shown)
 
     def _histogram(
         self, name: str, meaning: str, edges: tuple[float, ...], *labels: str

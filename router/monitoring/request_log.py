@@ -7,9 +7,11 @@ import sys
 import time
 from dataclasses import asdict
 from datetime import UTC, datetime
+from io import TextIOWrapper
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
+from hotstage.private import FOLDER_MODE, open_private
 from hotstage.router.outcome import Outcome
 
 FORMAT_VERSION = 1
@@ -28,8 +30,11 @@ class _File(RotatingFileHandler):
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError):  # Then the write fails too.
             if self.stream is None:
-                Path(self.baseFilename).parent.mkdir(parents=True, exist_ok=True)
+                Path(self.baseFilename).parent.mkdir(FOLDER_MODE, parents=True, exist_ok=True)
         super().emit(record)
+
+    def _open(self) -> TextIOWrapper:
+        return open(self.baseFilename, "a", encoding="utf-8", opener=open_private)
 
     def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
         if not self._has_warned:

@@ -8,6 +8,7 @@ from hotstage.router.core import RouterCore
 from hotstage.router.loop import Router
 from hotstage.router.monitoring.frontier import frontier, knee, operating_point
 
+REASON_WITHHELD = "The server's log says why, as does /status when asked with the admin key."
 WORKER_FACTS = ("id", "role", "host", "pid", "tensor_parallel", "kv_bytes_per_token")
 WORKER_LOAD = (
     *("running", "waiting", "kv_blocks_used", "kv_blocks_total", "draining"),
@@ -35,6 +36,15 @@ def cluster_status(router: Router) -> dict[str, Any]:
         "latest_losses": list(map(asdict, core.setbacks.latest_losses)),
         "restarts": dict(core.setbacks.restarts),
         "exact": len(fingerprints) == 1 and all(identity.exact for identity in identities),
+    }
+
+
+def callers_status(router: Router, its_routes: list[str]) -> dict[str, Any]:
+    """Without what only the operator may see: other callers' routes, and the policy's text."""
+    status = cluster_status(router)
+    return status | {
+        "routes": [route for route in status["routes"] if route["name"] in its_routes],
+        "refused_edit": router.refused_edit and REASON_WITHHELD,
     }
 
 

@@ -16,8 +16,9 @@ from hotstage.router.loop import Router
 from hotstage.router.prompts import Body
 from hotstage.router.request import ApiError
 from hotstage.router.schemas.tokens import DetokenizeBody, TokenizeBody
+from hotstage.router.web.browsers import BrowserGuard
 from hotstage.router.web.connection import TRANSPORT
-from hotstage.router.web.exchange import WhileConnected, json_response, read_body
+from hotstage.router.web.exchange import WhileConnected, json_response, read_body, tenant_of
 from hotstage.router.web.openapi import takes
 from hotstage.router.web.operator import operator_routes
 from hotstage.router.web.sse import stream_reply
@@ -56,6 +57,9 @@ def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
         )
     app.include_router(operator_routes(router))
     app.add_middleware(_OwningUp)
+    app.add_middleware(
+        BrowserGuard, router.settings.access, lambda: router.core.dispatcher.rules.policy
+    )
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
@@ -123,7 +127,7 @@ def _model_routes(router: Router) -> APIRouter:
     @routes.get("/v1/models")
     async def list_models(request: Request) -> Response:
         if route := request.path_params.get("route"):  # Clients try their base URL here first.
-            router.intake.classifier.known_route(route)
+            router.intake.classifier.named_route(route, tenant_of(request), request.headers)
         return json_response({"object": "list", "data": list(models.values())})
 
     @routes.get("/v1/models/{model_id:path}")

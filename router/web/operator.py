@@ -10,7 +10,7 @@ from hotstage.policy.names import MAX_NAME_CHARACTERS, fold, suggest
 from hotstage.router.classify import bearer_digest
 from hotstage.router.events import Drained
 from hotstage.router.loop import Router
-from hotstage.router.monitoring.status import cluster_status
+from hotstage.router.monitoring.status import callers_status, cluster_status
 from hotstage.router.request import ApiError
 from hotstage.router.web.exchange import json_response
 
@@ -36,13 +36,16 @@ def operator_routes(router: Router) -> APIRouter:
 
     @routes.get("/status")
     async def status(request: Request) -> Response:
-        if not _is_operator(router, request):  # It names hosts and quotes the policy.
-            router.intake.classifier.caller(request.headers)
-        return json_response(cluster_status(router))
+        if _is_operator(router, request):
+            return json_response(cluster_status(router))
+        classifier = router.intake.classifier
+        its_routes = classifier.routes_open_to(classifier.caller(request.headers), request.headers)
+        return json_response(callers_status(router, its_routes))
 
     @routes.get("/metrics")
-    async def metrics() -> Response:
-        return Response(router.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+    async def metrics(request: Request) -> Response:
+        shown = None if _is_operator(router, request) else _routes_open_to(router, request)
+        return Response(router.metrics.render(shown), media_type=CONTENT_TYPE_LATEST)
 
     async def dashboard(request: Request) -> Response:
         """It holds no data. Its script asks for /status, with a key if one is needed."""
@@ -57,8 +60,6 @@ def operator_routes(router: Router) -> APIRouter:
 
 
 def _drain_routes(router: Router) -> APIRouter:
-    """PUT and DELETE, which no browser sends for another site's page."""
-
     async def check_key(request: Request) -> None:
         if not _is_operator(router, request):
             message = f"This needs the key that the cluster was given as {ADMIN_KEY_VARIABLE}."
@@ -90,6 +91,16 @@ def _drain_routes(router: Router) -> APIRouter:
 def _is_operator(router: Router, request: Request) -> bool:
     policy = router.core.dispatcher.rules.policy
     return router.settings.access.lets_operate(bearer_digest(request.headers), policy)
+
+
+def _routes_open_to(router: Router, request: Request) -> list[str]:
+    """A scraper needs no key, and is then shown the routes that are kept for nobody."""
+    classifier = router.intake.classifier
+    try:
+        tenant = classifier.caller(request.headers)
+    except ApiError:
+        tenant = None
+    return classifier.routes_open_to(tenant, request.headers)
 
 
 def _known(typed: str, names: list[str], plural: str) -> str:

@@ -43,9 +43,10 @@ def test_it_prints_each_route_and_class_as_resolved(check):
     assert "secret" not in result.stdout.lower()
 
 
-def test_after_a_route_that_matches_all_a_class_is_reached_only_by_its_url(check):
+def test_after_a_route_that_matches_all_batch_still_takes_background_work(check):
     result = check("routes: [{name: rest, match: all}]")
-    assert "url /routes/batch/v1 match only by its URL" in words(result.stdout)
+    assert "url /routes/interactive/v1 match only by its URL" in words(result.stdout)
+    assert "url /routes/batch/v1 match endpoint is embeddings, or" in words(result.stdout)
 
 
 @pytest.mark.parametrize(

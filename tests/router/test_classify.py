@@ -116,7 +116,8 @@ def test_a_callers_deadline_only_tightens_the_completion_target(classifier, time
         ({"headers": ACME, "stream": True}, "for-acme"),
         ({"headers": ACME}, "interactive"),
         ({"stream": True}, "interactive"),
-        ({"headers": VOICE, "service_tier": "flex"}, "voice"),
+        ({"headers": VOICE}, "voice"),
+        ({"headers": VOICE, "service_tier": "flex"}, "batch"),
         ({"headers": {"x-app": "voice"}}, "interactive"),
         ({"endpoint": "completions", "prompt_tokens": 4}, "interactive"),
         ({"endpoint": "completions", "prompt_tokens": 5}, "inline"),
@@ -151,3 +152,32 @@ def test_a_url_does_not_open_another_callers_route(classifier, name, headers):
     with pytest.raises(ApiError, match="kept for certain") as error:
         route_name(classifier, route_name=name, headers=headers)
     assert error.value.status == 403
+
+
+FLEX, EMBEDDINGS = {"service_tier": "flex"}, {"endpoint": "embeddings"}
+AS_BATCH = {"headers": {"x-traffic-class": "batch"}}
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "expected"),
+    [
+        ("match: all", {}, "mine"),
+        ("match: all", FLEX, "batch"),
+        ("match: all", AS_BATCH, "batch"),
+        ("match: all", EMBEDDINGS, "batch"),
+        ("match: all", {"headers": {"x-traffic-class": "bulk"}}, "bulk"),
+        ("match: all", EMBEDDINGS | {"headers": {"x-traffic-class": "interactive"}}, "mine"),
+        ("match: all", FLEX | {"route_name": "mine"}, "mine"),
+        ("match: all, class: batch", FLEX, "mine"),
+        ("match: {tenant: anonymous, endpoint: chat}", FLEX, "batch"),
+        ("match: {service_tier: flex}", FLEX, "mine"),
+        ("match: {service_tier: auto}", AS_BATCH | {"service_tier": "auto"}, "batch"),
+        ("match: {header: {x-traffic-class: batch}}", AS_BATCH, "mine"),
+        ("match: {endpoint: embeddings}", EMBEDDINGS, "mine"),
+        ("match: {endpoint: embeddings}", EMBEDDINGS | AS_BATCH, "batch"),
+    ],
+)
+def test_background_work_stays_so_unless_a_route_names_its_mark(route, fields, expected):
+    text = f"classes: {{bulk: }}\nroutes: [{{name: mine, max_output_tokens: 7, {route}}}]"
+    chosen = classifier_of(text).route(envelope(**fields), "anonymous", 1)
+    assert (chosen.name, chosen.max_output_tokens) == (expected, 7)

@@ -1,9 +1,8 @@
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
+from tests.support.browser import chromium
 from tests.support.local import local_cluster
-from tests.support.needs import program
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 MARKUP = "<img src=x><b>bold</b>"
 POLICY = """
 tenants: {app: {api_keys: sk-app}}
@@ -11,14 +10,14 @@ routes: [{name: voice, slo: {ttft: 30s, tpot: 1s, max_gap: 30s}}]
 """
 
 
-async def test_the_page_asks_for_a_key_draws_the_cluster_and_keeps_text_as_text(tiny, tmp_path):
+async def test_the_page_asks_for_a_key_draws_the_cluster_and_keeps_text_as_text(
+    tiny, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOTSTAGE_ADMIN_KEY", "sk-admin")
     (tmp_path / "policy.yaml").write_text(POLICY)
     async with (
         local_cluster(tiny, config=tmp_path / "policy.yaml") as cluster,
-        async_playwright() as playwright,
-        await playwright.chromium.launch(
-            executable_path=program("chromium"), args=QUIET
-        ) as browser,
+        chromium() as browser,
     ):
         expect.set_options(timeout=60_000)
         page, urls, errors = await browser.new_page(), [], []
@@ -43,6 +42,10 @@ async def test_the_page_asks_for_a_key_draws_the_cluster_and_keeps_text_as_text(
         await expect(page.locator("#pools svg")).to_have_count(2)
 
         cluster.router.refuse_edit(MARKUP)
+        await expect(page.get_by_role("status")).to_contain_text("asked with the admin key")
+        await page.reload()
+        await page.get_by_label("API key").fill("sk-admin")
+        await page.get_by_role("button", name="Show the cluster").click()
         await expect(page.get_by_role("status")).to_contain_text(MARKUP)
         await expect(page.locator("img, b")).to_have_count(0)
     assert not errors

@@ -12,6 +12,7 @@ from hotstage.router.rates import TokenRates
 from hotstage.router.request import ApiError
 from tests.support import openai_spec
 from tests.support.batches import COMPLETE, finish, ids, jsonl, once, request, sdk, submit
+from tests.support.local import local_cluster
 from tests.support.timed import policy
 
 BODY = {"prompt": "Hi", "max_tokens": 4, "ignore_eos": True}
@@ -122,3 +123,31 @@ async def test_tenants_see_nothing_of_each_other_and_logs_see_no_text(keyed, cap
     told = caplog.text + keyed.router.metrics.render().decode()
     assert "CONFIDENTIAL" not in told
     assert "sk-" not in told
+
+
+async def test_only_the_admin_key_is_told_of_other_tenants_and_their_routes(tiny, monkeypatch):
+    monkeypatch.setenv("HOTSTAGE_ADMIN_KEY", "sk-admin")
+    routes = "    routes: [{name: acme-voice, match: {tenant: acme}}, {name: for-all}]"
+
+    async def told(cluster, path, key):
+        async with cluster.http.get(path, headers=bearer(key)) as response:
+            return await response.text()
+
+    async with local_cluster(tiny) as cluster:
+        cluster.router.apply_policy(policy(TENANTS + routes))
+        cluster.router.refuse_edit("this key is also acme's")
+        assert (await cluster.post(COMPLETE, BODY, headers=bearer("sk-acme")))[0] == 200
+        for path in ("/status", "/metrics", "/routes/zzz/v1/models"):
+            to_lab = await told(cluster, path, "sk-lab")
+            assert ("acme" in to_lab, "for-all" in to_lab) == (False, True)
+            assert "acme" not in await told(cluster, path, "none")
+            assert "acme-voice" in await told(cluster, path, "sk-acme")
+        assert "acme-voice" not in await told(cluster, "/routes/acme-voic/v1/models", "sk-lab")
+        assert "vllm:num_requests_running" in await told(cluster, "/metrics", "none")
+        assert 'good_requests_total{route="acme-voice"}' in await told(
+            cluster, "/metrics", "sk-admin"
+        )
+        assert "also acme's" in await told(cluster, "/status", "sk-admin")
+
+        cluster.router.apply_policy(policy(TENANTS))
+        assert "acme" not in await told(cluster, "/metrics", "none")

@@ -14,6 +14,8 @@ spec:
   podMetricsEndpoints:
     - port: http
       interval: 15s
+      authorization:  # Only the admin key is shown the routes that are kept for certain callers.
+        credentials: {name: {{ include "hotstage.secret" . }}, key: admin_key}
       {{- if .Values.tlsSecret }}
       scheme: https
       tlsConfig: {insecureSkipVerify: true}  # The certificate names the Service, not the pod.
