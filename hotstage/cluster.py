@@ -13,7 +13,7 @@ import signal
 import site
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ KEEP_RAY_LOCAL = NO_REPORTS | {
 FOR_REPLICAS = {
     # Our gRPC server must share the event loop of Serve's own.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # So that an index means the same GPU to CUDA and NVML.
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -81,7 +82,7 @@ def running_cluster(settings: ClusterSettings) -> Iterator[Callable[[], None]]:
     _check_store(settings.policy.store, state_dir / STORE_FOLDER)
     announce("Starting Ray")
     _keep_log_lines_whole(settings)
-    with local_ray(state_dir, cpus=sum(pool.cores for pool in pools)):
+    with local_ray(state_dir, cpus=sum(pool.cores for pool in pools), gpu_uuids=settings.gpu_uuids):
         compiling = " and compiling kernels (the first time only; about a minute)"
         announce("Loading the model" + (compiling if must_compile else ""))
         yield _deploy(settings, logs=str(state_dir / LOGS_FOLDER))
@@ -113,12 +114,14 @@ def joined_cluster(settings: ClusterSettings, address: str) -> Iterator[Callable
 
 
 @contextlib.contextmanager
-def local_ray(state_dir: Path, cpus: int) -> Iterator[None]:
+def local_ray(state_dir: Path, cpus: int, gpu_uuids: Sequence[str] = ()) -> Iterator[None]:
     """Ray and Serve on loopback. However the block ends, none of their processes is left."""
     _on_stop_signals(signal.default_int_handler)
     # Not under the state directory: Ray's socket paths would exceed the 104 bytes allowed.
     with tempfile.TemporaryDirectory(prefix="hotstage-", dir="/tmp") as scratch:
         os.environ.update(_environment(state_dir, scratch))
+        if gpu_uuids:  # Ray hands out only these.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_uuids)
         ray_folder = Path(scratch, "ray")  # Ray opens its folder to every user, but not ours.
         import ray
         from ray import serve
@@ -128,6 +131,7 @@ def local_ray(state_dir: Path, cpus: int) -> Iterator[None]:
             ray.init(
                 address="local",
                 num_cpus=cpus,
+                num_gpus=len(gpu_uuids),
                 include_dashboard=False,
                 object_store_memory=OBJECT_STORE_BYTES,
                 logging_level=logging.ERROR,

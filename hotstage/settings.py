@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -80,6 +80,7 @@ class ClusterSettings:
     max_context: int
     placement: Placement
     pools: dict[str, Pool]  # By role. A role with no workers is left out.
+    gpu_uuids: tuple[str, ...] = ()  # The GPUs that a Ray on this machine is given.
     host: str
     port: int
     grpc_port: int
@@ -91,15 +92,15 @@ class ClusterSettings:
     scale_down_after_s: float
     log_format: LogFormat = "text"
     load_engine: Callable[[Checkpoint, EngineSettings], Engine]
-    # On several hosts: fetches what a replica of that deployment needs, and sizes it for its own.
+    has_joined_a_cluster: bool = False
+    # Sizes a replica of that deployment for its own GPU or host, and fetches what it needs there.
     fit_to_host: Callable[["ClusterSettings", str], "ClusterSettings"] | None = None
-
-    @property
-    def has_joined_a_cluster(self) -> bool:
-        return self.fit_to_host is not None
 
     def for_replica(self, deployment: str) -> "ClusterSettings":
         return self.fit_to_host(self, deployment) if self.fit_to_host else self
+
+    def with_engine(self, role: str, engine: EngineSettings) -> "ClusterSettings":
+        return replace(self, pools=self.pools | {role: replace(self.pools[role], engine=engine)})
 
     def network(self) -> Network:
         """The model is part of the secret, so no two revisions can so much as connect."""

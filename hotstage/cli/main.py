@@ -27,6 +27,10 @@ HOSTS = "Several hosts"
 Url = Annotated[str, typer.Option(help="The server.")]
 
 
+def _workers(meaning: str) -> Any:
+    return typer.Option(min=0, help=meaning, show_default="1, or enough to fill the free GPUs")
+
+
 def _scaling(meaning: str) -> Any:
     return typer.Option(min=1, help=meaning, rich_help_panel="Autoscaling")
 
@@ -45,8 +49,8 @@ def serve(
     allow_anonymous: Annotated[
         bool, switch("--allow-anonymous", "Beyond loopback, serve callers with no API key.")
     ] = False,
-    prefill: Annotated[int, typer.Option(min=0, help="Prefill workers.")] = 1,
-    decode: Annotated[int, typer.Option(min=0, help="Decode workers.")] = 1,
+    prefill: Annotated[int | None, _workers("Prefill workers.")] = None,
+    decode: Annotated[int | None, _workers("Decode workers.")] = None,
     max_prefill: Annotated[int | None, _scaling("Autoscale prefill workers up to this.")] = None,
     max_decode: Annotated[int | None, _scaling("Autoscale decode workers up to this.")] = None,
     scale_down_after: Annotated[
@@ -57,7 +61,7 @@ def serve(
         typer.Option(help="Hand a request's KV to a decode worker: when it pays, always or never."),
     ] = "adaptive",
     device: Annotated[
-        Literal["auto", "cpu", "cuda"], typer.Option(help="auto takes the GPUs if there are any.")
+        Literal["auto", "cpu", "cuda"], typer.Option(help="auto takes the free GPUs, if any.")
     ] = "auto",
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16"],

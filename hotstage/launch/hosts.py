@@ -12,10 +12,10 @@ from hotstage.engine.interface import EngineSettings
 from hotstage.errors import SetupError
 from hotstage.launch import hub
 from hotstage.launch.embedding import find_embedding
-from hotstage.launch.machine import Machine, survey
 from hotstage.launch.options import Options
 from hotstage.launch.prepare import describe_cluster, fetch_weights
-from hotstage.launch.sizing import CLUSTER_BYTES, checked_degrees, size_pools
+from hotstage.launch.replica import fit_to_given_cores, fit_to_given_gpu
+from hotstage.launch.sizing import checked_degrees
 from hotstage.policy.last_good import read_last_good
 from hotstage.policy.load import load_policy, parse_policy
 from hotstage.policy.types import DECODE, PREFILL, Model, Policy
@@ -28,7 +28,7 @@ def prepare_for_hosts(options: Options) -> ClusterSettings:
     policy = _policy_or_last_good(options)
     _check(options, policy)
     settings = describe_cluster(options, policy, _unsized_pools, options.worker_cpus or 1)
-    return replace(settings, fit_to_host=fit_to_host)
+    return replace(settings, has_joined_a_cluster=True, fit_to_host=fit_to_host)
 
 
 def fit_to_host(settings: ClusterSettings, deployment: str) -> ClusterSettings:
@@ -36,19 +36,13 @@ def fit_to_host(settings: ClusterSettings, deployment: str) -> ClusterSettings:
         return _with_tokenizers(settings)
     checkpoint, *drafts = models = [_find_here(model) for model in settings.checkpoints]
     pool = settings.pools[deployment]
-    options = Options(
-        prefill=int(deployment == PREFILL),
-        decode=int(deployment == DECODE),
-        device="cuda" if pool.gpus_each else "cpu",
-        dtype=pool.engine.dtype,
-    )
-    model = replace(settings.policy.model, max_context=settings.max_context)
-    policy = replace(settings.policy, model=model)
-    sized = size_pools(checkpoint, policy, options, _share_of_host(pool), *drafts)[deployment]
+    engine = replace(pool.engine, draft=drafts[0] if drafts else None)
+    settings = replace(settings, checkpoint=checkpoint).with_engine(deployment, engine)
+    fit = fit_to_given_gpu if pool.gpus_each else fit_to_given_cores
+    settings = fit(settings, deployment)
     for needed in models:
         fetch_weights(needed)
-    pools = settings.pools | {deployment: replace(pool, engine=sized.engine)}
-    return replace(settings, checkpoint=checkpoint, pools=pools)
+    return settings
 
 
 def _policy_or_last_good(options: Options) -> Policy:
@@ -70,6 +64,7 @@ def _policy_or_last_good(options: Options) -> Policy:
 def _check(options: Options, policy: Policy) -> None:
     if options.device == "auto":
         raise SetupError("The hosts may be unlike this one. Give --device cpu or --device cuda.")
+    options.check_backend(policy.workers.backend)
     if not (options.port and options.grpc_port) or options.port == options.grpc_port:
         raise SetupError("Every router takes the same two ports. Give two that differ, and not 0.")
     if options.routers > 1 and not policy.store:
@@ -119,12 +114,3 @@ def _find_here(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.folder.is_dir():
         return checkpoint
     return hub.find_model(Model(id=checkpoint.name, revision=checkpoint.folder.name))
-
-
-def _share_of_host(pool: Pool) -> Machine:
-    """A worker has as large a part of the memory as of the cores. It sees only its first GPU."""
-    host, ranks = survey(look_for_gpus=bool(pool.gpus_each)), pool.engine.ranks
-    cores = pool.engine.threads * ranks
-    share = min(cores / host.cores, 1.0)
-    memory_bytes = int(share * (host.memory_bytes - CLUSTER_BYTES)) + CLUSTER_BYTES
-    return Machine(cores=cores, memory_bytes=memory_bytes, gpus=host.gpus[:1] * ranks)

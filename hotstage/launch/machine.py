@@ -1,34 +1,25 @@
 """What this machine, or the container that we are in, has to offer."""
 
 import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from hotstage.launch.nvml import Gpu
+
 CGROUP = Path("/sys/fs/cgroup")
-
-
-@dataclass(frozen=True, slots=True)
-class Gpu:
-    memory_bytes: int  # Free now.
-    generation: int  # The major number of its compute capability.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Machine:
     cores: int
     memory_bytes: int  # Free now, or the container's limit if that is less.
-    gpus: tuple[Gpu, ...] = ()
+    gpus: tuple[Gpu, ...] = ()  # Those chosen for the workers. With none, they run on the CPU.
 
 
-def survey(look_for_gpus: bool) -> Machine:
-    return Machine(
-        cores=usable_cores(),
-        memory_bytes=usable_memory(),
-        gpus=_gpus() if look_for_gpus else (),
-    )
+def survey() -> Machine:
+    return Machine(cores=usable_cores(), memory_bytes=usable_memory())
 
 
 def usable_cores(cgroup: Path = CGROUP) -> int:
@@ -54,16 +45,3 @@ def _numbers(path: Path) -> list[int]:
     """The numbers in a cgroup file. "max" and -1, which mean no limit, are left out."""
     words = path.read_text().split() if path.is_file() else []
     return [int(word) for word in words if word.isdigit()]
-
-
-def _gpus() -> tuple[Gpu, ...]:
-    if shutil.which("nvidia-smi") is None:
-        return ()  # Spares a machine with no GPU the seconds that torch takes to import.
-    import torch
-
-    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    # Read through NVML, since asking CUDA would leave a context of the launcher's on each card.
-    return tuple(
-        Gpu(card.total_memory - torch.cuda.device_memory_used(index), generation=card.major)
-        for index, card in enumerate(cards)
-    )

@@ -25,8 +25,9 @@ class Options:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     allow_anonymous: bool = False
-    prefill: int = 1
-    decode: int = 1
+    # Left out, each is 1; but on this machine's GPUs, as many as there is room for.
+    prefill: int | None = None
+    decode: int | None = None
     max_prefill: int | None = None
     max_decode: int | None = None
     scale_down_after: float = SCALE_DOWN_AFTER_S
@@ -41,12 +42,18 @@ class Options:
     worker_cpus: int | None = None
     node_groups: dict[str, str] = field(default_factory=dict)
 
+    def check_backend(self, backend: str | None) -> None:
+        if {self.device, backend} == {"cpu", "cuda"}:
+            raise SetupError(
+                f"The {backend} back end cannot use --device {self.device}. Remove workers.backend."
+            )
+
     def worker_counts(self) -> dict[str, tuple[int, int]]:
         """The least and the most of each role that has any."""
         counts = {}
         for role, least, most in (
-            (PREFILL, self.prefill, self.max_prefill),
-            (DECODE, self.decode, self.max_decode),
+            (PREFILL, 1 if self.prefill is None else self.prefill, self.max_prefill),
+            (DECODE, 1 if self.decode is None else self.decode, self.max_decode),
         ):
             if least < 0 or (most is not None and (most < least or (most and not least))):
                 raise SetupError(f"--{role} must be from 1 to --max-{role}, or 0 for no such pool.")

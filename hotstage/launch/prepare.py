@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,8 +12,10 @@ from hotstage.engine.load import load_engine
 from hotstage.errors import SetupError
 from hotstage.launch import hub
 from hotstage.launch.embedding import find_embedding
+from hotstage.launch.gpus import choose_gpus
 from hotstage.launch.machine import survey
 from hotstage.launch.options import Options
+from hotstage.launch.replica import fit_to_chosen_gpu
 from hotstage.launch.security import check_tls, cluster_secret, find_access
 from hotstage.launch.sizing import size_pools
 from hotstage.net import listen
@@ -29,13 +32,19 @@ def prepare(options: Options) -> ClusterSettings:
     policy = load_policy(options.config) if options.config else Policy()
     port, grpc_port = _check_ports(options)
     options = replace(options, port=port, grpc_port=grpc_port)
-    machine = survey(look_for_gpus=options.device != "cpu")
+    choice = choose_gpus(options, policy)
+    for line in choice.report():
+        print(line, file=sys.stderr)
+    machine = replace(survey(), gpus=choice.taken)
     settings = describe_cluster(
         options, policy, partial(size_pools, machine=machine), machine.cores
     )
     for checkpoint in settings.checkpoints:
         fetch_weights(checkpoint)
-    return settings
+    if not machine.gpus:
+        return settings
+    uuids = tuple(gpu.uuid for gpu in machine.gpus)
+    return replace(settings, gpu_uuids=uuids, fit_to_host=partial(fit_to_chosen_gpu, machine.gpus))
 
 
 def describe_cluster(

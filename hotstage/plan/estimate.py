@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from hotstage.engine.architecture import Architecture
 from hotstage.engine.interface import DTYPE_BYTES
-from hotstage.engine.model import layer_and_head_parameters, parameter_count
+from hotstage.engine.model import layer_and_head_parameters
 from hotstage.errors import SetupError
-from hotstage.launch.sizing import GB, MIN_CONTEXT, room_on_gpu
+from hotstage.launch.footprint import GB, Footprint
+from hotstage.launch.sizing import MIN_CONTEXT
 from hotstage.plan.profile import Positive, Profile, StepTime, Version, WorkerKind, only_known_keys
 
 DEGREES = (1, 2, 4, 8)
@@ -69,14 +70,12 @@ def estimate(model: Architecture, model_name: str, gpu: DataSheet) -> Profile:
 
 
 def kv_bytes_per_token(model: Architecture) -> int:
-    return model.layers * model.kv_numbers * NUMBER_BYTES
+    return Footprint(model).token_bytes(ranks=1)
 
 
 def kv_tokens(model: Architecture, gpu: DataSheet, degree: int) -> int:
     """What `hotstage serve` would give the pool."""
-    share = model.share(degree)
-    room_bytes = room_on_gpu(gpu.memory_gb * GB, model, "bfloat16")
-    return (room_bytes - parameter_count(share) * NUMBER_BYTES) // kv_bytes_per_token(share)
+    return Footprint(model).kv_tokens_on_gpu(gpu.memory_gb * GB, degree)
 
 
 def _step_time(model: Architecture, gpu: DataSheet, degree: int) -> StepTime:

@@ -18,7 +18,7 @@ from scipy.optimize import nnls
 from hotstage.core.step import MAX_STEP_TOKENS
 from hotstage.core.step_time import StepCosts, Work, attended_pairs
 from hotstage.engine.architecture import read_architecture
-from hotstage.launch.sizing import GB
+from hotstage.launch.footprint import GB
 from hotstage.plan.estimate import GPUS, NETWORK_BYTES_PER_S, kv_bytes_per_token, kv_tokens
 from hotstage.plan.profile import Profile, StepTime, WorkerKind
 from hotstage.plan.sources import SHIPPED

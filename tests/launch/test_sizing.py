@@ -3,13 +3,15 @@ from dataclasses import replace
 import pytest
 
 from hotstage.errors import SetupError
-from hotstage.launch.machine import Gpu, Machine, usable_cores, usable_memory
+from hotstage.launch.footprint import GB
+from hotstage.launch.machine import Machine, usable_cores, usable_memory
+from hotstage.launch.nvml import Gpu
 from hotstage.launch.options import Options
-from hotstage.launch.sizing import GB, size_pools
+from hotstage.launch.sizing import size_pools
 from hotstage.policy.types import Model, Policy, TensorParallel, Workers
 
 LAPTOP = Machine(cores=8, memory_bytes=16 * GB)
-H100, T4 = Gpu(80 * GB, generation=9), Gpu(16 * GB, generation=7)
+H100 = Gpu(index=0, total_bytes=80 * GB, free_bytes=80 * GB)
 LLAMA_8B = {
     "layers": 32,
     "hidden": 4096,
@@ -67,33 +69,18 @@ def test_a_containers_memory_limit_is_respected(tmp_path):
 @pytest.mark.parametrize(("gpus", "workers", "share"), [(2, 2, 1.0), (1, 2, 0.5), (2, 5, 0.33)])
 def test_workers_ask_for_gpus_where_there_are_any(large, gpus, workers, share):
     machine = replace(LAPTOP, gpus=(H100,) * gpus)
-    for pool in size_pools(large, Policy(), Options(decode=workers - 1), machine).values():
+    for pool in size_pools(
+        large, Policy(), Options(prefill=1, decode=workers - 1), machine
+    ).values():
         assert (pool.gpus_each, pool.engine.device, pool.engine.backend) == (share, "cuda", "cuda")
         kv_bytes = pool.engine.kv_blocks * 16 * 131_072
         assert 3 * GB < 80 * GB * share - 16 * GB - kv_bytes < 8 * GB
 
 
-def test_device_cpu_leaves_the_gpus_alone(tiny):
-    machine = replace(LAPTOP, gpus=(H100,))
-    pool = size_pools(tiny, Policy(), Options(device="cpu"), machine)["decode"]
-    assert (pool.gpus_each, pool.engine.backend) == (0, "cpu")
-
-
-def test_an_old_gpu_is_left_alone_unless_it_is_asked_for(tiny):
-    machine = replace(LAPTOP, gpus=(T4,))
-    assert size_pools(tiny, Policy(), Options(), machine)["decode"].engine.device == "cpu"
-    with pytest.raises(SetupError, match=r"capability 8\.0 or more.* reference"):
-        size_pools(tiny, Policy(), Options(device="cuda"), machine)
-    plain = Policy(workers=Workers(backend="reference"))
-    assert size_pools(tiny, plain, Options(), machine)["decode"].engine.device == "cuda"
-
-
 def test_each_rank_gets_a_whole_gpu_and_its_share_of_a_larger_pool(large):
     pools = size_pools(large, parallel(4, 2), Options(), replace(LAPTOP, gpus=(H100,) * 6))
     assert [(pool.engine.ranks, pool.gpus_each) for pool in pools.values()] == [(4, 1), (2, 1)]
-    assert 2 < pools["prefill"].engine.kv_blocks / pools["decode"].engine.kv_blocks < 2.2
-    with pytest.raises(SetupError, match="a GPU of its own: that is 6, and there are 4"):
-        size_pools(large, parallel(4, 2), Options(), replace(LAPTOP, gpus=(H100,) * 4))
+    assert 2 < pools["prefill"].engine.kv_blocks / pools["decode"].engine.kv_blocks < 2.3
 
 
 def test_asking_for_nixl_without_it_names_the_extra(tiny, monkeypatch):
@@ -118,9 +105,6 @@ def test_the_context_shrinks_to_the_kv_that_fits(large):
             Options(),
             "not fit in",
         ),
-        (Policy(), Options(device="cuda"), "No CUDA GPU .* --device cpu"),
-        (Policy(workers=Workers(backend="cuda")), Options(), "No CUDA GPU"),
-        (Policy(workers=Workers(backend="cuda")), Options(device="cpu"), "Remove workers.backend"),
         (parallel(3, 1), Options(), "3 for prefill, but the 8 KV heads .* Give 1 or 2 or 4 or 8"),
         (Policy(), Options(prefill=0, placement="split"), "leave --placement out"),
     ],

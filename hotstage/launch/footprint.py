@@ -1,0 +1,74 @@
+"""The memory that each rank of a worker needs for a model, at any tensor-parallel degree."""
+
+from dataclasses import dataclass
+
+from hotstage.core.blocks import BLOCK_TOKENS
+from hotstage.core.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS
+from hotstage.engine.architecture import Architecture
+from hotstage.engine.interface import DTYPE_BYTES, DtypeName, Quantization
+from hotstage.engine.model import parameter_count
+
+GB = 10**9
+# These three are allowances, which have not been measured on a device.
+GPU_SHARE = 0.96  # Of a GPU's free memory; the rest is for fragmentation.
+CUDA_BYTES = 3 * GB // 2  # CUDA's context, graphs, and the buffers of copies.
+NCCL_BYTES = GB  # Its kernels, and the buffers of its channels.
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """Each figure is the first rank's, which also holds the draft model and all the logits."""
+
+    model: Architecture
+    dtype: DtypeName = "bfloat16"
+    quantization: Quantization = "none"
+    draft: Architecture | None = None
+
+    def weight_bytes(self, ranks: int) -> int:
+        number_bytes = 1 if self.quantization == "int8" else DTYPE_BYTES[self.dtype]
+        return sum(map(parameter_count, self._shares(ranks))) * number_bytes
+
+    def token_bytes(self, ranks: int) -> int:
+        """Of one token's KV."""
+        numbers = sum(share.layers * share.kv_numbers for share in self._shares(ranks))
+        return numbers * DTYPE_BYTES[self.dtype]
+
+    def reserve_bytes(self, ranks: int) -> int:
+        """All that a rank needs on its GPU besides its weights and its KV."""
+        libraries = CUDA_BYTES + (NCCL_BYTES if ranks > 1 else 0)
+        draft_step = self._step_bytes(self.draft, ranks=1) if self.draft else 0
+        return libraries + self._step_bytes(self.model, ranks) + draft_step
+
+    def room_on_gpu(self, free_bytes: float, ranks: int) -> int:
+        """The bytes for weights and KV that a rank has, with this much of a GPU."""
+        return int(free_bytes * GPU_SHARE) - self.reserve_bytes(ranks)
+
+    def kv_tokens(self, room_bytes: int, ranks: int) -> int:
+        """Those that fit beside the weights, in whole blocks. It is negative if they do not fit."""
+        tokens = (room_bytes - self.weight_bytes(ranks)) // self.token_bytes(ranks)
+        return tokens // BLOCK_TOKENS * BLOCK_TOKENS
+
+    def kv_tokens_on_gpu(self, free_bytes: float, ranks: int) -> int:
+        return self.kv_tokens(self.room_on_gpu(free_bytes, ranks), ranks)
+
+    def fewest_ranks(self, free_bytes: float, kv_tokens: int) -> int | None:
+        """The smallest degree at which GPUs with this much each hold so many tokens, if any."""
+        for ranks in filter(self.model.divides_by, range(1, self.model.kv_heads + 1)):
+            if self.kv_tokens_on_gpu(free_bytes, ranks) >= kv_tokens:
+                return ranks
+        return None
+
+    def _shares(self, ranks: int) -> list[Architecture]:
+        return [self.model.share(ranks), *([self.draft] if self.draft else [])]
+
+    def _step_bytes(self, model: Architecture, ranks: int) -> int:
+        """The largest step's activations at their widest point, and its logits."""
+        share = model.share(ranks)
+        activations = MAX_STEP_TOKENS * (3 * share.intermediate + 4 * share.hidden)
+        # The rank's own slice, the whole, and a copy of the whole for penalties and grammars.
+        logits = MAX_STEP_SAMPLES * (share.vocabulary + 2 * model.vocabulary)
+        return activations * DTYPE_BYTES[self.dtype] + logits * DTYPE_BYTES["float32"]
+
+
+def in_gb(size_bytes: float) -> str:
+    return f"{max(0, size_bytes) / GB:.1f} GB"

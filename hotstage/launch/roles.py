@@ -1,0 +1,58 @@
+"""How many workers of each role a machine's GPUs get, where the flags leave that open."""
+
+import math
+from dataclasses import asdict, replace
+
+from hotstage.launch.options import Options
+from hotstage.policy.types import TensorParallel
+
+# Of the GPUs. It is a starting point for any traffic, since adaptive placement lets either pool
+# do the other's work; `hotstage plan` finds the best split for a given trace.
+PREFILL_SHARE = 1 / 3
+
+
+def with_counts(options: Options, degrees: TensorParallel, gpus: int) -> Options:
+    """Fills in --prefill and --decode. A role that was left out takes the GPUs that are left."""
+    # A pool that autoscales starts with one worker, and its GPUs are those of its largest size.
+    prefill = 1 if options.prefill is None and options.max_prefill else options.prefill
+    decode = 1 if options.decode is None and options.max_decode else options.decode
+    at_least = 1 if options.placement == "split" else 0  # Even if the two must share a GPU.
+
+    if prefill is None and decode is None:
+        prefill = max(_best_prefill_count(degrees, gpus), at_least)
+    if decode is None:
+        assert prefill is not None
+        left = gpus - (options.max_prefill or prefill) * degrees.prefill
+        decode = max(left // degrees.decode, at_least if prefill else 1)
+    if prefill is None:
+        left = gpus - (options.max_decode or decode) * degrees.decode
+        prefill = max(left // degrees.prefill, at_least if decode else 1)
+    return replace(options, prefill=prefill, decode=decode)
+
+
+def fewest_gpus(options: Options, degrees: TensorParallel) -> int:
+    """Workers of one rank can all share a GPU. NCCL wants a GPU for each rank."""
+    smallest = with_counts(options, degrees, gpus=0)
+    is_parallel = any(asdict(degrees)[role] > 1 for role in smallest.worker_counts())
+    return _ranks(smallest, degrees) if is_parallel else 1
+
+
+def gpus_used(options: Options, degrees: TensorParallel, gpus: int) -> int:
+    """Workers that share GPUs get equal fractions, and Ray fills one GPU before the next."""
+    ranks = _ranks(options, degrees)
+    return math.ceil(ranks / math.ceil(ranks / gpus))
+
+
+def _ranks(options: Options, degrees: TensorParallel) -> int:
+    return sum(most * asdict(degrees)[role] for role, (_, most) in options.worker_counts().items())
+
+
+def _best_prefill_count(degrees: TensorParallel, gpus: int) -> int:
+    """The count that leaves the fewest GPUs idle, and of those the nearest to PREFILL_SHARE."""
+
+    def cost(count: int) -> tuple[int, float]:
+        taken = count * degrees.prefill
+        return (gpus - taken) % degrees.decode, abs(taken - PREFILL_SHARE * gpus)
+
+    most = (gpus - degrees.decode) // degrees.prefill
+    return min(range(1, most + 1), key=cost, default=0)
