@@ -62,13 +62,18 @@ class Architecture:
         return self.kv_heads % ranks == 0 and self.intermediate % ranks == 0
 
     def share(self, ranks: int) -> Self:
-        """What each of so many ranks computes: a narrower model, whose outputs are summed."""
+        """What each of so many ranks computes: a narrower model, whose outputs are summed.
+
+        Each rank also has an equal run of the vocabulary, in both the embeddings and the head.
+        Where the vocabulary does not divide, the last run is padded with zeros.
+        """
         assert self.divides_by(ranks)
         return replace(
             self,
             heads=self.heads // ranks,
             kv_heads=self.kv_heads // ranks,
             intermediate=self.intermediate // ranks,
+            vocabulary=math.ceil(self.vocabulary / ranks),
         )
 
 

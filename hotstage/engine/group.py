@@ -22,6 +22,9 @@ distributed: Any = torch._C._distributed_c10d
 PATIENCE = timedelta(minutes=10)  # Another rank may still be reading weights, or compiling.
 # Below this a sum is bound by latency, and takes one exchange. Above it, two smaller ones.
 SCATTER_FROM_BYTES = 1 << 20
+# NCCL's all-gather over NVLink SHARP (NVLS) orders its chunks by GPU and not by rank, and Ray
+# gives out GPUs in any order (NVIDIA/nccl#1906). So these override whatever the user has set.
+NCCL_SETTINGS = {"NCCL_NVLS_ENABLE": "0", "NCCL_ALGO": "Ring"}
 
 
 class Group:
@@ -46,6 +49,7 @@ class Group:
             options._devices, options._timeout = [gloo.create_device("127.0.0.1")], PATIENCE
             return cls(rank, size, gloo(store, rank, size, options))
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.update(NCCL_SETTINGS)
         nccl = distributed.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = PATIENCE
@@ -62,8 +66,23 @@ class Group:
         if self.rank > 0:
             hidden.zero_()  # What it held must count only once.
         yield
+        self.sum(hidden)
+
+    def sum(self, tensor: Tensor) -> None:
+        """Replaces each rank's tensor with the sum of them all."""
         if self.size > 1:
-            self._all_reduce(hidden.view(-1))
+            self._all_reduce(tensor.view(-1))
+
+    def gather_columns(self, own: Tensor, columns: int) -> Tensor:
+        """Every rank's [rows, its columns] side by side, cut off after so many columns."""
+        if self.size == 1:
+            return own
+        shares = own.new_empty(self.size, *own.shape)
+        if len(own):
+            self._exchange._allgather_base(shares.view(-1), own.contiguous().view(-1)).wait()
+        width = own.shape[1]
+        unpadded = [share[:, : max(columns - rank * width, 0)] for rank, share in enumerate(shares)]
+        return torch.cat(unpadded, dim=1)
 
     def _all_reduce(self, numbers: Tensor) -> None:
         if numbers.nbytes < SCATTER_FROM_BYTES or len(numbers) % self.size:

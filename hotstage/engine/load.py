@@ -11,7 +11,7 @@ from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.drafting import DraftingEngine
 from hotstage.engine.engine import ModelEngine
 from hotstage.engine.interface import Backend, Engine, EngineSettings
-from hotstage.engine.model import describe, layer_ops, parameter_count
+from hotstage.engine.model import parameter_count
 
 if TYPE_CHECKING:
     from hotstage.engine.group import Group
@@ -48,7 +48,7 @@ def load_backends(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Bac
     own = _load_share(checkpoint, settings, group)
     if not followers:
         return own, own
-    return own, Leader(own, followers, layer_ops(describe(checkpoint.architecture)))
+    return own, Leader(own, followers)
 
 
 def run_follower(checkpoint: Checkpoint, settings: EngineSettings, rank: int) -> None:

@@ -6,7 +6,8 @@ Operations work on three buffers with a row for each token of the step:
     operand  the input of the next matrix product
     product  the output of the last one; after the final operation, the logits
 
-A back end runs any range of the list in one call.
+A back end runs any range of the list in one call. With tensor parallelism each rank computes the
+logits of its own run of the vocabulary, and the back end gathers them after the final operation.
 """
 
 import math
@@ -30,7 +31,7 @@ class Weight:
 
 @dataclass(frozen=True, slots=True)
 class Embed:
-    """hidden = table[token ids]"""
+    """hidden = table[token ids], summed over ranks: one has a token's row, and the rest give 0"""
 
     table: Weight
 

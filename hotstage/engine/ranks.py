@@ -24,7 +24,7 @@ BATCH_FIELDS = [field.name for field in fields(Batch)]
 
 
 class Leader:
-    def __init__(self, own: Backend, followers: list[socket.socket], layer_ops: range) -> None:
+    def __init__(self, own: Backend, followers: list[socket.socket]) -> None:
         handles = list(map(receive_handle, followers))
         try:
             self.kv = own.kv.joined(handles)
@@ -37,7 +37,6 @@ class Leader:
         self.fingerprint = f"{own.fingerprint}, {own.ranks} ranks"
         self._own = own
         self._followers = list(map(_framed, followers))
-        self._layer_ops = layer_ops
 
     def begin(self, batch: Batch) -> None:
         arrays = [getattr(batch, name) for name in BATCH_FIELDS]
@@ -45,8 +44,7 @@ class Leader:
         self._own.begin(batch)
 
     def run(self, ops: range) -> None:
-        if ops.start in self._layer_ops:  # The output head is the leader's alone.
-            self._order(np.array([RUN, ops.start, min(ops.stop, self._layer_ops.stop)]))
+        self._order(np.array([RUN, ops.start, ops.stop]))
         self._own.run(ops)
 
     def logits(self) -> NDArray[np.float32]:

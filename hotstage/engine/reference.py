@@ -31,6 +31,7 @@ class ReferenceBackend:
         torch.set_num_threads(settings.threads)
         self._shape = shape = checkpoint.architecture.share(settings.ranks)
         self._group = group
+        self._vocabulary = checkpoint.architecture.vocabulary
         self._device = torch.device(settings.device)
         self._ops = model.describe(shape)
         self._weights = {weight: _read(weights, weight) for weight in model.all_weights(shape)}
@@ -47,6 +48,8 @@ class ReferenceBackend:
     def run(self, ops: range) -> None:
         for index in ops:
             self._apply(self._ops[index])
+        if len(self._ops) - 1 in ops:
+            self._product = self._group.gather_columns(self._product, self._vocabulary)
 
     def logits(self) -> NDArray[np.float32]:
         return self._product.float().cpu().numpy()
@@ -54,7 +57,10 @@ class ReferenceBackend:
     def _apply(self, op: model.Op) -> None:
         match op:
             case model.Embed(table):
-                self._hidden = self._weights[table][self._batch.token_ids]
+                first_id = self._group.rank * self._shape.vocabulary
+                token_ids = torch.from_numpy(self._batch.token_ids).to(self._device)
+                self._hidden = embed(self._weights[table], token_ids, first_id)
+                self._group.sum(self._hidden)
             case model.Norm(scale):
                 self._operand = norm(self._hidden, self._weights[scale], self._shape.norm_epsilon)
             case model.Project(matrices, biases):
@@ -84,6 +90,13 @@ def _read(weights: Weights, weight: model.Weight) -> Tensor:
     if len(weight.shape) == 1:
         return weights.read(weight)
     return weights.read_matrix((weight,)).widened(weights.dtype)
+
+
+def embed(table: Tensor, token_ids: Tensor, first_id: int) -> Tensor:
+    """The table has the tokens from `first_id` on. A token that it lacks gets zeros."""
+    rows = token_ids - first_id
+    is_own = (rows >= 0) & (rows < len(table))
+    return table[rows * is_own].masked_fill_(~is_own[:, None], 0)
 
 
 def norm(hidden: Tensor, scale: Tensor, epsilon: float) -> Tensor:

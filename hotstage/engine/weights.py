@@ -52,14 +52,20 @@ class Weights:
             )
 
     def read(self, weight: Weight) -> Tensor:
-        """Where `weight` is narrower than the model's, this rank's slice of it."""
+        """Where `weight` is narrower than the model's, this rank's slice of it.
+
+        A slice that runs past the end of the vocabulary is filled up with zeros.
+        """
         whole = self._whole[weight.name]
         share = tuple(
             slice(size) if size == full else slice(self._rank * size, (self._rank + 1) * size)
             for size, full in zip(weight.shape, whole.shape, strict=True)
         )
         tensor = self._widened(weight.name) if self._paths else self._random(whole)
-        return tensor[share].to(self._device, self.dtype, copy=True).contiguous()
+        tensor = tensor[: whole.shape[0]][share]  # A file may have rows that no token has.
+        padded = torch.zeros(weight.shape, dtype=self.dtype, device=self._device)
+        padded[: len(tensor)].copy_(tensor)
+        return padded
 
     def read_matrix(self, side_by_side: tuple[Weight, ...]) -> Matrix:
         numbers = torch.cat([self.read(weight) for weight in side_by_side])

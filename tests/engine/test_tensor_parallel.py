@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from hotstage.policy.types import Batching
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.sim.cluster import SimCluster
 from tests.support.crowds import random_requests, serve
-from tests.support.models import FOUR_KV_HEADS, engine_settings, save_tiny_model
+from tests.support.models import FOUR_KV_HEADS, Scorer, engine_settings, save_tiny_model
 from tests.support.needs import module
 from tests.support.scenarios import lanes
 
@@ -90,6 +91,30 @@ def test_a_large_step_takes_the_two_stage_sum_and_gets_the_same_bits(model, back
     backend.run(range(len(describe(model.architecture))))
     crowded = backend.logits().copy()
     assert (crowded == logits_after(model, backend, 0, len(PROMPT), blocks)).all()
+
+
+@pytest.mark.parametrize(
+    ("backend", "quantization", "is_tied"),
+    [("cpu", "int8", True), ("reference", "none", True), ("cuda", "int8", False)],
+)
+def test_ranks_share_a_vocabulary_that_does_not_divide(tmp_path, backend, quantization, is_tied):
+    """The file's embeddings are padded, and the tokens lie on both sides of the ranks' border."""
+    changes = {"tie_word_embeddings": is_tied, "vocab_size": 320, "num_hidden_layers": 1}
+    source = save_tiny_model(tmp_path, **FOUR_KV_HEADS | changes)
+    # The ranks round their halves of these to int8 with scales of their own, unlike one process.
+    for name, weight in source.named_parameters():
+        if "o_proj" in name or "down_proj" in name:
+            weight.data = weight.data.sign() / 8
+    source.save_pretrained(tmp_path, max_shard_size="200KB")
+    model, text = open_checkpoint(tmp_path, "tiny"), [0, 129, 130, 258]
+    assert model.architecture.share(2).vocabulary == 130
+
+    options = {"backend": backend, "quantization": quantization}
+    expected = Scorer(model, dtype="float32", **options)(text)
+    with followers(model, engine_settings(dtype="float32", ranks=2, **options)) as settings:
+        actual = Scorer(model, **asdict(settings))(text)
+    assert actual.shape == (len(text), 259)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cuda"])

@@ -44,6 +44,7 @@ class CpuBackend:
         torch.set_num_threads(settings.threads)  # For packing.
         self._shape = shape = checkpoint.architecture.share(settings.ranks)
         self._group = group
+        self._vocabulary = checkpoint.architecture.vocabulary
         self.ranks = settings.ranks
         self._sizes = sizes = _sizes(shape, settings)
         self._tile_rows = amx.HEIGHT if sizes.attends_on_amx else STAGED_QUERIES
@@ -83,6 +84,8 @@ class CpuBackend:
     def begin(self, batch: Batch) -> None:
         sizes, rows = self._sizes, len(batch.positions)
         products = max(rows * self._layer_stride, len(batch.sampled_rows) * self._head_stride)
+        table_rows = batch.token_ids - self._group.rank * self._shape.vocabulary
+        self._is_own_token = (table_rows >= 0) & (table_rows < self._shape.vocabulary)
         self._work = Workspace(
             sizes=sizes,
             matrices=self._matrices,
@@ -93,7 +96,7 @@ class CpuBackend:
             operand=self._buffer("operand", (rows + amx.HEIGHT) * sizes.operand_stride),
             product=self._buffer("product", products + LANES),  # A last load may overhang.
             queries=self._buffer("queries", rows * self._shape.heads * sizes.head_dim),
-            token_ids=batch.token_ids,
+            token_ids=table_rows * self._is_own_token,
             positions=batch.positions,
             table_starts=batch.table_starts,
             tables=batch.tables,
@@ -105,9 +108,22 @@ class CpuBackend:
         program = self.program[ops.start : ops.stop]
         if self.ranks == 1:
             self.execute(program)
-            return
+        else:
+            self._execute_with_sums(program)
+        if len(self.program) - 1 in ops:
+            size = len(self._work.sampled_rows) * self._head_stride
+            rows = self._work.product[:size].reshape(-1, self._head_stride)
+            own = torch.from_numpy(rows[:, : self._shape.vocabulary])
+            self._logits = self._group.gather_columns(own, self._vocabulary).numpy()
+
+    def _execute_with_sums(self, program: NDArray[np.void]) -> None:
         hidden = self._work.hidden[: len(self._work.positions) * self._sizes.hidden_stride]
         done = 0
+        if Kind.EMBED in program["kind"][:1]:
+            self.execute(program[:1])
+            hidden.reshape(-1, self._sizes.hidden_stride)[~self._is_own_token] = 0
+            self._group.sum(torch.from_numpy(hidden))
+            done = 1
         for index in np.flatnonzero(program["kind"] == Kind.PROJECT_BACK).tolist():
             self.execute(program[done:index])
             with self._group.summing(torch.from_numpy(hidden)):
@@ -124,9 +140,7 @@ class CpuBackend:
         interpreter.run(*shared, self._scratch[0])
 
     def logits(self) -> NDArray[np.float32]:
-        size = len(self._work.sampled_rows) * self._head_stride
-        rows = self._work.product[:size].reshape(-1, self._head_stride)
-        return rows[:, : self._shape.vocabulary]
+        return self._logits
 
     def _query_tiles(self, span_starts: Indices) -> Indices:
         """Cut each span's queries into tiles. No tile crosses into the next sequence."""

@@ -43,6 +43,7 @@ class CudaBackend:
     ) -> None:
         self._shape = shape = checkpoint.architecture.share(settings.ranks)
         self._group = group
+        self._vocabulary = checkpoint.architecture.vocabulary
         self._ops = model.describe(shape)
         self._layer_ops = model.layer_ops(self._ops)
         device = torch.device(settings.device)
@@ -107,6 +108,8 @@ class CudaBackend:
             self._hidden = self._graphs.replay(len(self._inputs.token_ids))
             ops = range(self._layer_ops.stop, ops.stop)
         self._launch(ops)
+        if len(self._ops) - 1 in ops:
+            self._product = self._group.gather_columns(self._product, self._vocabulary)
 
     def device_logits(self) -> Tensor:
         return self._product
@@ -123,9 +126,12 @@ class CudaBackend:
         inputs, epsilon = self._inputs, self._shape.norm_epsilon
         match op:
             case model.Embed():
-                table = self._matrix_of(op)
-                self._hidden = rowwise.embed(table, inputs.token_ids, self.sampled_ids, self._dtype)
-                self._group.broadcast(self._hidden)  # Only the first rank has the samples.
+                self._group.broadcast(self.sampled_ids)  # Only the first rank samples.
+                table, first_id = self._matrix_of(op), self._group.rank * self._shape.vocabulary
+                self._hidden = rowwise.embed(
+                    table, first_id, inputs.token_ids, self.sampled_ids, self._dtype
+                )
+                self._group.sum(self._hidden)
             case model.Norm(scale):
                 self._operand = rowwise.norm(self._hidden, self._vectors[scale,], epsilon)
             case model.Project():

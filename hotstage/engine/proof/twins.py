@@ -37,14 +37,19 @@ class Twins:
     are_int8: bool = False  # The matrices.
 
     def embed(self, rows: int) -> float:
-        table = self._matrix(self.shape.vocabulary, self.shape.hidden)
-        expected_ids = torch.randint(
-            self.shape.vocabulary, (rows,), device=self.device, dtype=torch.int32
-        )
+        """The table is that of the second rank of three, so some tokens are not in it."""
+        tokens = self.shape.vocabulary
+        table = self._matrix(tokens, self.shape.hidden)
+        edges = [2 * tokens - 1, tokens, tokens - 1, 2 * tokens]
+        chosen = edges + random.Random(rows).choices(range(3 * tokens), k=rows)
+        expected_ids = torch.tensor(chosen[:rows], device=self.device, dtype=torch.int32)
         token_ids, sampled_ids = expected_ids.clone(), expected_ids[::2].contiguous()
         token_ids[::2] = ~torch.arange(len(sampled_ids), device=self.device)
-        hidden = rowwise.embed(table, token_ids, sampled_ids, self.dtype)
-        return worst_error(hidden, table.widened(torch.float32)[expected_ids])
+        hidden = rowwise.embed(table, tokens, token_ids, sampled_ids, self.dtype)
+        expected = reference.embed(table.numbers, expected_ids, first_id=tokens).double()
+        if table.scales is not None:
+            expected *= reference.embed(table.scales[:, None], expected_ids, first_id=tokens)
+        return worst_error(hidden, expected)
 
     def norm(self, rows: int) -> float:
         hidden, scale = self._noise(rows, self.shape.hidden), self._noise(self.shape.hidden)
@@ -134,7 +139,8 @@ class Twins:
 
 
 def worst_error(actual: Tensor, expected: Tensor) -> float:
-    errors = (actual.double() - expected).norm(dim=-1) / expected.double().norm(dim=-1)
+    sizes = expected.double().norm(dim=-1).clamp(min=1e-30)  # A row of zeros must be just that.
+    errors = (actual.double() - expected).norm(dim=-1) / sizes
     return float(errors.nan_to_num(torch.inf).max())
 
 

@@ -10,21 +10,29 @@ from hotstage.engine.weights import Matrix
 GATE_COLUMNS = 1024
 
 
-def embed(table: Matrix, token_ids: Tensor, sampled_ids: Tensor, dtype: torch.dtype) -> Tensor:
-    """A negative id, ~i, stands for the last step's sample i, which the host has not yet seen."""
-    rows, width = len(token_ids), table.numbers.shape[1]
+def embed(
+    table: Matrix, first_id: int, token_ids: Tensor, sampled_ids: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """The table has the tokens from `first_id` on. A token that it lacks gets zeros.
+
+    A negative id, ~i, stands for the last step's sample i, which the host has not yet seen.
+    """
+    rows, (tokens, width) = len(token_ids), table.numbers.shape
     hidden = table.numbers.new_empty(rows, width, dtype=dtype)
-    _embed[(rows,)](hidden, *table, token_ids, sampled_ids, width, triton.next_power_of_2(width))
+    padded = triton.next_power_of_2(width)
+    _embed[(rows,)](hidden, *table, token_ids, sampled_ids, first_id, tokens, width, padded)
     return hidden
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_id", "tokens"])
 def _embed(
     hidden: tl.tensor,
     table: tl.tensor,
     scales: tl.tensor | None,
     token_ids: tl.tensor,
     sampled_ids: tl.tensor,
+    first_id: tl.tensor,
+    tokens: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
@@ -33,9 +41,11 @@ def _embed(
     if token_id < 0:
         token_id = tl.load(sampled_ids + (-1 - token_id))
     columns = tl.arange(0, PADDED)
-    vector = tl.load(table + token_id.to(tl.int64) * WIDTH + columns, columns < WIDTH)
+    entry = (token_id - first_id).to(tl.int64)
+    is_own = (entry >= 0) & (entry < tokens)
+    vector = tl.load(table + entry * WIDTH + columns, is_own & (columns < WIDTH), other=0.0)
     if scales is not None:
-        vector = vector.to(tl.float32) * tl.load(scales + token_id)
+        vector = vector.to(tl.float32) * tl.load(scales + entry, is_own, other=0.0)
     tl.store(hidden + row * WIDTH + columns, vector, columns < WIDTH)
 
 
