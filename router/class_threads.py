@@ -1,14 +1,25 @@
 """Slow work on a request, kept off the event loop."""
 
 import asyncio
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import TypeVar
 
 from hotstage.router.request import ApiError
 
 Result = TypeVar("Result")
+
+_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+
+
+def stop_if_abandoned() -> None:
+    """Long work calls this between its steps, and so ends soon after its caller has left."""
+    abandoned = _abandoned.get()
+    if abandoned and abandoned.is_set():
+        raise CancelledError
 
 
 class ClassThreads:
@@ -26,9 +37,16 @@ class ClassThreads:
         if waiting >= places:
             message = f"{waiting} {traffic_class} {self._name} wait to be read. Try again in 1 s."
             raise ApiError(message, status=429, code="rate_limit_exceeded")
+        abandoned = threading.Event()
+
+        def work_while_wanted() -> Result:
+            _abandoned.set(abandoned)
+            return work()
+
         self.waiting[traffic_class] += 1
         try:
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._threads[traffic_class], work)
+            return await loop.run_in_executor(self._threads[traffic_class], work_while_wanted)
         finally:
+            abandoned.set()
             self.waiting[traffic_class] -= 1

@@ -52,3 +52,18 @@ class Detokenizer:
 
     def _may_stop(self, tail: str) -> bool:
         return not tail or any(stop.startswith(tail) for stop in self._stops)
+
+
+class Offsets:
+    """Counts the characters of a text that comes as the bytes of its tokens."""
+
+    def __init__(self, start: int = 0) -> None:
+        self._decoded = start
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def advance(self, piece: bytes) -> int:
+        """The offset of this token. A character belongs to the token in which it begins."""
+        unfinished, _ = self._decoder.getstate()
+        offset = self._decoded + bool(unfinished)
+        self._decoded += len(self._decoder.decode(piece))
+        return offset

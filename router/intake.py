@@ -44,6 +44,7 @@ class Intake:
 
     async def prepare(self, body: Body, envelope: Envelope, arrived_at: float) -> Call:
         self.check_model(body.model)
+        self._reader.check_length(body)
         body = self._with_the_models_defaults(body)
         tenant = self.classifier.tenant(envelope)
         prompts = await self._in_turn(body, envelope, lambda: self._reader.read(body))
@@ -75,6 +76,8 @@ class Intake:
                 ),
                 steering=steering,
                 prompt_logprobs=prompt_logprobs,
+                echo=prompts.echoes[prompt] if prompts.echoes else None,
+                cache_salt=body.cache_salt,
                 traceparent=envelope.headers.get("traceparent", ""),
                 index=index,
                 first_id=first_id if index else "",
@@ -86,6 +89,7 @@ class Intake:
 
     async def tokenize(self, body: TokenizeBody, headers: Mapping[str, str]) -> list[int]:
         self.check_model(body.model)
+        self._reader.check_length(body)
         return await self._in_turn(body, _bare(headers), lambda: self._reader.tokenize(body))
 
     async def detokenize(self, body: DetokenizeBody, headers: Mapping[str, str]) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hotstage.router.chat.dialect import Dialect
 from hotstage.router.chat.layout import Layout
-from hotstage.router.request import ApiError
+from hotstage.router.request import ApiError, Echo
 from hotstage.router.schemas.base import invalid
 from hotstage.router.schemas.chat import ChatBody
 from hotstage.router.schemas.completions import CompletionBody
@@ -16,12 +16,17 @@ Body = ChatBody | CompletionBody | ResponsesBody
 
 MAX_CALL_TOKENS = 1 << 20  # Of all its prompts, each counted for every choice.
 MAX_TOKENIZED = 1 << 18  # By /tokenize, unless the context is longer.
+# Prose has about 4 characters a token. Megabytes of spaces take the tokenizer many seconds.
+MAX_CHARACTERS_PER_TOKEN = 16
+ALWAYS_READ_CHARACTERS = 1 << 18
+ALWAYS_TOKENIZED_CHARACTERS = 1 << 21  # By /tokenize.
 
 
 @dataclass(frozen=True, slots=True)
 class Prompts:
     token_ids: list[list[int]]
     layout: Layout
+    echoes: list[Echo]  # One for each prompt, if the reply is to repeat them.
 
     @property
     def longest(self) -> int:
@@ -35,6 +40,21 @@ class PromptReader:
         self._vocabulary = vocabulary
         self._context = context
         self._far_too_long = 2 * context  # Counting a prompt's tokens stops here.
+        self._max_characters = max(MAX_CHARACTERS_PER_TOKEN * context, ALWAYS_READ_CHARACTERS)
+
+    def check_length(self, body: Body | TokenizeBody) -> None:
+        """Refuses a text that is far too long, without the cost of tokenizing it."""
+        limit = self._max_characters
+        if isinstance(body, TokenizeBody):
+            limit = max(limit, ALWAYS_TOKENIZED_CHARACTERS)
+        if body.prompt_characters > limit:
+            code = "context_length_exceeded"
+            raise ApiError(
+                f"{body.prompt_field}: this model's maximum context length is {self._context} "
+                f"tokens, and the prompt has over {limit:,} characters ({code}). Shorten it.",
+                param=body.prompt_field,
+                code=code,
+            )
 
     def read(self, body: Body) -> Prompts:
         if isinstance(body, CompletionBody):
@@ -51,18 +71,17 @@ class PromptReader:
             if total > max(MAX_CALL_TOKENS, self._context):
                 cause = f"prompt tokens times n is over {MAX_CALL_TOKENS:,}. Split the request"
                 raise invalid(body.prompt_field, cause)
-        return Prompts(prompts, layout)
+        return Prompts(prompts, layout, self._echoes(body))
 
     def tokenize(self, body: TokenizeBody) -> list[int]:
-        if body.prompt is None:
-            field, add_special_tokens = "messages", False
-            text, _ = self._dialect.write(body.conversation(), schema=None)
-        else:
-            field, text, add_special_tokens = "prompt", body.prompt, body.add_special_tokens
         limit = max(MAX_TOKENIZED, self._context)
-        token_ids = self._text.encode_prompt(text, add_special_tokens, too_many=limit + 1)
+        if body.prompt is None:
+            text, _ = self._dialect.write(body.conversation(), schema=None)
+            token_ids = self._text.encode_rendered(text, too_many=limit + 1)
+        else:
+            token_ids = self._text.encode_prompt(body.prompt, body.add_special_tokens, limit + 1)
         if len(token_ids) > limit:
-            raise invalid(field, f"comes to over {limit:,} tokens. Send it in parts")
+            raise invalid(body.prompt_field, f"comes to over {limit:,} tokens. Send it in parts")
         return token_ids
 
     def detokenize(self, body: DetokenizeBody) -> str:
@@ -91,9 +110,12 @@ class PromptReader:
         )
 
     def _encode_chat(self, prompt: str) -> list[int]:
-        return self._text.encode_prompt(
-            prompt, add_special_tokens=False, too_many=self._far_too_long
-        )
+        return self._text.encode_rendered(prompt, too_many=self._far_too_long)
+
+    def _echoes(self, body: Body) -> list[Echo]:
+        if not (isinstance(body, CompletionBody) and body.echo):
+            return []
+        return [self._text.echo(prompt, body.logprobs is not None) for prompt in body.prompts]
 
     def _check(self, token_ids: list[int], field: str) -> None:
         if not token_ids:

@@ -46,6 +46,14 @@ class TextStream(Protocol):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Echo:
+    """A prompt as a reply repeats it."""
+
+    text: str
+    offsets: list[int]  # The character at which each token begins. Empty without logprobs.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     id: str
     arrived_at: float
@@ -58,6 +66,8 @@ class Request:
     text: TextStream
     steering: SteeringRules | None = None
     prompt_logprobs: int | None = None  # How many alternatives to report for the prompt's tokens.
+    echo: Echo | None = None
+    cache_salt: str = ""  # It reuses only the KV of its tenant's requests with the same salt.
     traceparent: str = ""  # The caller's W3C trace context.
     # A call with several prompts or choices is a request for each.
     index: int = 0

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerFast  # AutoTokenizer would import torch.
+from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from hotstage.router.detokenizer import Detokenizer
-from hotstage.router.request import ApiError, Json
+from hotstage.router.chat.control_tokens import ESCAPED_MARK, MARK, ControlTokens
+from hotstage.router.class_threads import stop_if_abandoned
+from hotstage.router.detokenizer import Detokenizer, Offsets
+from hotstage.router.request import ApiError, Echo, Json
+from hotstage.router.tokenizer import load_tokenizer
 
 BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 FIRST_PREFIX_CHARACTERS = 1 << 16
@@ -27,13 +30,16 @@ RESERVED_VARIABLES = {
 
 class Text:
     def __init__(self, folder: Path, chat_template: str | None) -> None:
-        self._templates = PreTrainedTokenizerFast.from_pretrained(folder)
+        self._templates = load_tokenizer(folder)
         self._templates.chat_template = chat_template or self._templates.chat_template
         self._tokenizer: Tokenizer = self._templates.backend_tokenizer
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._added_ids = {token.content: token_id for token_id, token in self._added.items()}
+        self._controls = ControlTokens(self._tokenizer)
+        self.mark = self._controls.mark
+        self.control_ids = self._controls.ids
         self._bytes_showing = functools.cache(self._find_bytes_showing)
         self.is_byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
         self.eos_id: int | None = self._templates.eos_token_id
@@ -46,20 +52,37 @@ class Text:
         self, prompt: str, add_special_tokens: bool = True, too_many: float = math.inf
     ) -> list[int]:
         """It is encoded only in part once that part is known to have too many tokens."""
-        # Megabytes of text would take seconds and gigabytes, so try ever longer prefixes.
-        length = FIRST_PREFIX_CHARACTERS
-        while True:
-            # Unlike `encode`, the batch call releases the GIL.
-            (encoding,) = self._tokenizer.encode_batch_fast(
-                [prompt[:length]], add_special_tokens=add_special_tokens
-            )
-            if length >= len(prompt) or len(encoding) >= too_many:
-                return list(encoding.ids)
-            length *= 4
+        return _encode(self._tokenizer, prompt, add_special_tokens, too_many)
+
+    def encode_rendered(self, prompt: str, too_many: float = math.inf) -> list[int]:
+        """For a prompt from the template, which has written any BOS. What is marked stays text."""
+        tokenizer = self._controls.tokenizer_for(prompt)
+        return _encode(tokenizer, prompt, add_special_tokens=False, too_many=too_many)
 
     def encode_chat(self, messages: list[Json]) -> list[int]:
-        prompt = self.render_chat(messages, tools=None, variables={})
-        return self.encode_prompt(prompt, add_special_tokens=False)  # The template wrote any BOS.
+        return self.encode_rendered(self.render_chat(self.mark(messages), None, variables={}))
+
+    def echo(self, prompt: str | list[int], with_offsets: bool) -> Echo:
+        stop_if_abandoned()
+        if isinstance(prompt, str):
+            return Echo(text=prompt, offsets=self._offsets_in(prompt) if with_offsets else [])
+        pieces = list(map(self.token_bytes, prompt))
+        if not self.is_byte_level:
+            pieces[0] = pieces[0].removeprefix(b" ")
+        offsets = list(map(Offsets().advance, pieces)) if with_offsets else []
+        return Echo(text=b"".join(pieces).decode(errors="replace"), offsets=offsets)
+
+    def _offsets_in(self, prompt: str) -> list[int]:
+        """Only the tokenizer knows them, since it may drop or replace characters."""
+        (encoding,) = self._tokenizer.encode_batch([prompt])
+        starts, previous_end = [], 0
+        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if self.token_bytes(token_id).startswith(b" "):
+                # Some tokenizers leave a token's leading spaces out of its span.
+                start = previous_end + len(prompt[previous_end:start].rstrip(" "))
+            starts.append(max(start, previous_end))
+            previous_end = max(end, previous_end)
+        return starts
 
     def render_chat(self, messages: list[Json], tools: list[Any] | None, variables: Json) -> str:
         if not self._templates.chat_template:
@@ -78,7 +101,7 @@ class Text:
         except Exception as error:  # A template is a program, and may fail in any way.
             message = f"messages: the chat template refused them: {error!s:.500}"
             raise ApiError(message, param="messages") from None
-        return str(rendered)
+        return str(rendered).replace(ESCAPED_MARK, MARK)
 
     def decode(self, token_ids: list[int]) -> str:
         (text,) = self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)
@@ -116,3 +139,19 @@ class Text:
     def _find_bytes_showing(self, tags: tuple[str, ...]) -> Callable[[int], bytes]:
         hidden = {i for i, t in self._added.items() if t.special and t.content not in tags}
         return functools.cache(lambda i: b"" if i in hidden else self.token_bytes(i))
+
+
+def _encode(
+    tokenizer: Tokenizer, prompt: str, add_special_tokens: bool, too_many: float
+) -> list[int]:
+    # Megabytes of text would take seconds and gigabytes, so try ever longer prefixes.
+    length = FIRST_PREFIX_CHARACTERS
+    while True:
+        stop_if_abandoned()
+        # Unlike `encode`, the batch call releases the GIL.
+        (encoding,) = tokenizer.encode_batch_fast(
+            [prompt[:length]], add_special_tokens=add_special_tokens
+        )
+        if length >= len(prompt) or len(encoding) >= too_many:
+            return list(encoding.ids)
+        length *= 4

@@ -34,3 +34,11 @@ class Conversation:
     tools: ToolUse = NO_TOOLS
     reasoning_effort: str | None = None
     variables: Json = field(default_factory=dict)  # For the template.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Transcript:
+    """The part of a conversation that a template must write out."""
+
+    messages: list[Json]
+    tools: tuple[Tool, ...] = ()

@@ -1,13 +1,23 @@
 """What a model's chat template knows of tools and thinking, and the prompts that it writes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import xxhash
 
-from hotstage.router.chat import plain
-from hotstage.router.chat.conversation import Conversation, Tool
-from hotstage.router.chat.formats import END_THINK, FORMATS, MISTRAL_FORMATS, THINK, CallFormat
+from hotstage.router.chat.conversation import Conversation, Tool, Transcript
+from hotstage.router.chat.formats import (
+    END_THINK,
+    FORMATS,
+    MISTRAL_FORMATS,
+    QWEN,
+    THINK,
+    THINKING_TAGS,
+    CallFormat,
+)
 from hotstage.router.chat.layout import Layout, Thinking
+from hotstage.router.chat.rewrites import Rewrite, plans
+from hotstage.router.chat.tracers import Tracers
 from hotstage.router.request import ApiError, Json
 from hotstage.router.text import Text
 
@@ -34,18 +44,22 @@ class Dialect:
     def __init__(self, text: Text) -> None:
         self._text = text
         self._thinks = THINK in text.template_source or END_THINK in text.template_source
-        self._own_format = _format_of(text)
+        own_format = _format_of(text)
+        self._call_format = own_format or QWEN
+        self._plans = plans(self._call_format, knows_tools=own_format is not None)
 
     def write(self, conversation: Conversation, schema: Json | None) -> tuple[str, Layout]:
-        """The prompt, and what may follow it."""
-        messages, tools = conversation.messages, conversation.tools.shown
-        if self._own_format is None:
-            messages, tools = plain.spell_out(messages, tools), ()
-        elif self._own_format in MISTRAL_FORMATS:
-            messages = list(map(_with_mistral_ids, messages))
+        """The prompt, for `Text.encode_rendered`, and what may follow it.
+
+        This is the only way by which a caller's text enters a template.
+        """
         effort = conversation.reasoning_effort
-        variables = self._effort_variables(effort) | conversation.variables
-        prompt = self._text.render_chat(messages, _for_template(tools), variables)
+        variables = self._effort_variables(effort) | self._text.mark(conversation.variables)
+        transcript = Transcript(
+            messages=list(map(self._safe_message, conversation.messages)),
+            tools=tuple(map(self._safe_tool, conversation.tools.shown)),
+        )
+        prompt = self._render_whole(transcript, variables)
 
         thinking = self._thinking_after(prompt)
         if effort == "none" and thinking is not Thinking.NEVER:
@@ -54,9 +68,39 @@ class Dialect:
             thinking=thinking,
             schema=schema,
             tools=conversation.tools,
-            call_format=self._own_format or plain.FORMAT,
+            call_format=self._call_format,
         )
         return prompt, layout
+
+    def _safe_message(self, message: Json) -> Json:
+        # Templates look for these tags, to tell an earlier answer from the thinking before it.
+        spared = THINKING_TAGS if message["role"] == "assistant" else ()
+        content = self._text.mark(message["content"], spared)
+        safe: Json = self._text.mark(message | {"content": ""}) | {"content": content}
+        return _with_mistral_ids(safe) if self._call_format in MISTRAL_FORMATS else safe
+
+    def _safe_tool(self, tool: Tool) -> Tool:
+        name, description = self._text.mark([tool.name, tool.description])
+        parameters = self._text.mark(tool.parameters)
+        return replace(tool, name=name, description=description, parameters=parameters)
+
+    def _render_whole(self, transcript: Transcript, variables: Json) -> str:
+        """Follows the first plan under which the template takes everything."""
+        tracers, refusals = Tracers(transcript), []
+        for plan in self._plans:
+            try:
+                if lost := tracers.lost_in(self._render(tracers.transcript, plan, variables)):
+                    raise _loss_error(lost)
+                return self._render(transcript, plan, variables)
+            except ApiError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+    def _render(self, transcript: Transcript, plan: list[Rewrite], variables: Json) -> str:
+        for rewrite in plan:
+            transcript = rewrite(transcript)
+        tools = _for_template(transcript.tools)
+        return self._text.render_chat(transcript.messages, tools, variables)
 
     def _effort_variables(self, effort: str | None) -> Json:
         if effort is None:
@@ -101,6 +145,14 @@ def _with_mistral_ids(message: Json) -> Json:
         calls = [call | {"id": shorten(call["id"])} for call in message["tool_calls"]]
         return message | {"tool_calls": calls}
     return message
+
+
+def _loss_error(lost: str) -> ApiError:
+    message = (
+        f"messages: this model's chat template would leave out {lost}. Put that text in a user "
+        "message, or set model.chat_template in the policy file."
+    )
+    return ApiError(message, param="messages", code="invalid_value")
 
 
 def _effort_error(cause: str) -> ApiError:

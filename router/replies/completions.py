@@ -19,7 +19,6 @@ class CompletionReply(ChoicesReply):
     ) -> None:
         super().__init__(generation, body, model)
         self._body = body
-        self._text = text
         indices = range(len(generation.call.requests))
         self._columns = [LogprobColumns(text) for _ in indices]
         self._wholes = list(map(self._blank_choice, indices))
@@ -42,13 +41,12 @@ class CompletionReply(ChoicesReply):
         return choice
 
     def _echo(self, first: Output) -> str:
-        prompt = self._body.prompts[first.index // self._body.n]
-        if not isinstance(prompt, str):
-            prompt = self._text.decode(prompt)
+        request = self._generation.call.requests[first.index]
+        assert request.echo
         if self._has_logprobs:
-            opening = Token(id=self._generation.call.requests[first.index].prompt_ids[0])
-            self._columns[first.index].add_prompt(prompt, [opening, *first.token.prompt])
-        return prompt
+            tokens = [Token(id=request.prompt_ids[0]), *first.token.prompt]
+            self._columns[first.index].add_prompt(request.echo, tokens)
+        return request.echo.text
 
     def _blank_choice(self, index: int) -> Json:
         logprobs = no_columns() if self._has_logprobs else None

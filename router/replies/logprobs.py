@@ -1,10 +1,9 @@
 """The two forms that logprobs take."""
 
 from hotstage.protos.worker_pb2 import Token
-from hotstage.router.request import Json
+from hotstage.router.detokenizer import Offsets
+from hotstage.router.request import Echo, Json
 from hotstage.router.text import Text
-
-CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # In UTF-8, these begin no character.
 
 
 def chat_logprob(token: Token, text: Text) -> Json:
@@ -28,37 +27,28 @@ class LogprobColumns:
 
     def __init__(self, text: Text) -> None:
         self._text = text
-        self._offset = 0  # In characters of the choice's text.
+        self._offsets = Offsets()
         self._columns = no_columns()
 
-    def add_prompt(self, prompt: str, tokens: list[Token]) -> None:
-        encoded, position = prompt.encode(), 0
-        for token in tokens:
-            piece = self._text.token_bytes(token.id)
-            # The tokenizer may have put a BOS or a space in front, which are not in the text.
-            if not encoded.startswith(piece, position):
-                piece = piece.removeprefix(b" ")
-            if not encoded.startswith(piece, position):
-                piece = b""
-            self._add(token, piece)
-            position += len(piece)
-        self._offset = len(prompt)
+    def add_prompt(self, echo: Echo, tokens: list[Token]) -> None:
+        for token, offset in zip(tokens, echo.offsets, strict=True):
+            self._add(token, offset)
+        self._offsets = Offsets(start=len(echo.text))
 
     def add_output(self, token: Token) -> None:
-        self._add(token, self._text.visible_bytes(token.id))
+        self._add(token, self._offsets.advance(self._text.visible_bytes(token.id)))
 
     def take(self) -> dict[str, list[object]]:
         """What has been added since the last time."""
         columns, self._columns = self._columns, no_columns()
         return columns
 
-    def _add(self, token: Token, piece: bytes) -> None:
+    def _add(self, token: Token, offset: int) -> None:
         is_scored = token.HasField("logprob")  # Nothing predicts a prompt's first token.
         self._columns["tokens"].append(self._text.token_text(token.id))
         self._columns["token_logprobs"].append(token.logprob if is_scored else None)
         self._columns["top_logprobs"].append(self._top(token) if is_scored else None)
-        self._columns["text_offset"].append(self._offset)
-        self._offset += len(piece.translate(None, CONTINUATION_BYTES))
+        self._columns["text_offset"].append(offset)
 
     def _top(self, token: Token) -> dict[str, float]:
         top: dict[str, float] = {}

@@ -27,7 +27,8 @@ def generation_body(request: GenerateRequest, *, stream: bool) -> ChatBody | Com
         raise invalid("messages", "give exactly one of messages, prompt and prompt_ids")
     if request.HasField("json_schema"):
         schema = _decode("json_schema", request.json_schema)
-        fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+        named = {"schema": schema, "strict": request.strict}
+        fields["response_format"] = {"type": "json_schema", "json_schema": named}
     return _chat_body(request, fields) if request.messages else _completion_body(request, fields)
 
 

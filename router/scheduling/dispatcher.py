@@ -175,13 +175,12 @@ class Dispatcher:
         return self.rules.policy.tenants.get(tenant, Tenant()).weight
 
     def _cache_scope(self, request: Request) -> str:
-        match self.rules.policy.workers.prefix_cache:
-            case "shared":
-                return "shared"
-            case "tenant":
-                return f"tenant {request.tenant}"
-            case "none":
-                return f"request {request.family or request.id}"
+        sharing = self.rules.policy.workers.prefix_cache
+        if sharing == "none":
+            return f"request {request.family or request.id}"
+        if request.cache_salt:
+            return f"salt {request.cache_salt!r} of {request.tenant}"
+        return "shared" if sharing == "shared" else f"tenant {request.tenant}"
 
     def _judge(self, entry: Entry, now: float) -> Verdict:
         state, name, tenant = self._class_of(entry), entry.route.traffic_class, entry.request.tenant

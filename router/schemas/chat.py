@@ -46,6 +46,13 @@ class Message(Schema):
             raise ValueError(f"a {self.role} message needs content")
         return self
 
+    @property
+    def characters(self) -> int:
+        functions = [call.function for call in self.tool_calls]
+        texts = [self.content, self.name, self.reasoning, self.reasoning_content, self.tool_call_id]
+        texts += [call.id for call in self.tool_calls]
+        return sum(map(len, texts)) + sum(len(f.name) + len(f.arguments) for f in functions)
+
     def for_template(self) -> Json:
         message: Json = {"role": template_role(self.role), "content": self.content}
         if self.name:
@@ -81,6 +88,10 @@ class ChatPrompt(Schema):
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     chat_template_kwargs: SmallObject = {}
+
+    @property
+    def prompt_characters(self) -> int:
+        return sum(message.characters for message in self.messages)
 
     def conversation(self) -> Conversation:
         functions = [tool.function for tool in self.tools]

@@ -48,6 +48,11 @@ class CompletionBody(GenerationBody):
         return self
 
     @property
+    def prompt_characters(self) -> int:
+        """Of the longest prompt."""
+        return max((len(prompt) for prompt in self.prompts if isinstance(prompt, str)), default=0)
+
+    @property
     def alternatives(self) -> int | None:
         return self.logprobs
 

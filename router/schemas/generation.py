@@ -85,6 +85,7 @@ class GenerationBody(Schema):
     stop_token_ids: Annotated[list[TokenId], Field(max_length=32, fail_fast=True)] = []
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
     service_tier: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions.model_validate({})

@@ -135,6 +135,11 @@ class ResponsesBody(GenerationBody):
         schemas = {"json_object": {"type": "object"}, "json_schema": self.text.format.schema_}
         return schemas.get(self.text.format.type)
 
+    @property
+    def prompt_characters(self) -> int:
+        fields = ((i.content, i.call_id, i.name, i.arguments, i.output) for i in self.input)
+        return len(self.instructions or "") + sum(len(text) for texts in fields for text in texts)
+
     def conversation(self) -> Conversation:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in self.input:

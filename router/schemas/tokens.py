@@ -27,6 +27,14 @@ class TokenizeBody(ChatPrompt):
             raise invalid("prompt", "give either this or messages")
         return self
 
+    @property
+    def prompt_field(self) -> str:
+        return "messages" if self.prompt is None else "prompt"
+
+    @property
+    def prompt_characters(self) -> int:
+        return super().prompt_characters if self.prompt is None else len(self.prompt)
+
 
 class DetokenizeBody(Schema):
     model: str | None = None

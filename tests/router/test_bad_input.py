@@ -67,7 +67,7 @@ async def test_a_request_past_the_context_gets_both_counts(cluster):
     _, reply = await cluster.post(COMPLETE, {"prompt": [5] * 500, "max_tokens": 13})
     assert reply["error"]["code"] == "context_length_exceeded"
     assert "is 512 tokens, and the prompt has 500" in reply["error"]["message"]
-    _, reply = await cluster.post(COMPLETE, {"prompt": "x" * 500_000})
+    _, reply = await cluster.post(COMPLETE, {"prompt": "x" * 200_000})
     assert "the prompt has at least 65537" in reply["error"]["message"]
 
 

@@ -53,7 +53,8 @@ class Chat:
     def __init__(self, checkpoint, dialect, **fields):
         self.text, writer, self._grammars = parts_of(checkpoint, dialect)
         body = ChatBody.parse({"messages": HELLO, "tools": TOOLS} | fields)
-        self.prompt, self.layout = writer.write(body.conversation(), body.answer_schema)
+        prompt, self.layout = writer.write(body.conversation(), body.answer_schema)
+        self.prompt = self.text.decode(self.text.encode_rendered(prompt))
 
     def allows(self, answer):
         grammar = GrammarWriter(self.layout, self.text).write("response_format", [EOS])

@@ -5,6 +5,7 @@ import shutil
 
 from hotstage.decode_workers import speculation
 from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.protos.inference_pb2 import GenerateRequest
 from tests.support import openai_spec
 from tests.support.api import CHAT, COMPLETE, HELLO, RESPOND, events_of, reply_of
 from tests.support.local import local_cluster
@@ -26,6 +27,23 @@ async def test_usage_counts_the_cached_tokens_of_each_prompt_once(cluster):
     openai_spec.check("CreateChatCompletionStreamResponse", last)
     response = await reply_of(cluster, RESPOND, {"input": "x" * 40, "max_output_tokens": 2})
     assert response["usage"]["input_tokens_details"]["cached_tokens"] == 48
+
+
+async def test_a_salt_scopes_the_cache(cluster):
+    async def cached(**fields):
+        body = {"messages": [{"role": "user", "content": "x" * 40}], "max_tokens": 1} | fields
+        return cached_tokens(await reply_of(cluster, CHAT, body))
+
+    assert await cached(cache_salt="a") == await cached(cache_salt="b") == await cached() == 0
+    assert await cached(cache_salt="a") == 48
+    for salt, expected in (("a", 48), ("c", 0)):
+        body = {"input": "x" * 40, "max_output_tokens": 1, "cache_salt": salt}
+        usage = (await reply_of(cluster, RESPOND, body))["usage"]
+        assert usage["input_tokens_details"]["cached_tokens"] == expected
+    messages = [{"role": "user", "content": "x" * 40}]
+    request = GenerateRequest(messages=messages, max_tokens=1, cache_salt="d")
+    replies = [await cluster.grpc.Generate(request) for _ in range(2)]
+    assert [reply.usage.cached_tokens for reply in replies] == [0, 48]
 
 
 async def test_a_models_sampling_defaults_apply_to_what_the_caller_leaves_out(tiny, tmp_path):

@@ -1,0 +1,46 @@
+"""Loads the tokenizer that transformers' AutoTokenizer would, without importing torch.
+
+The class matters, because most classes rebuild parts of what `tokenizer.json` describes.
+AutoTokenizer itself would cost each router seconds and hundreds of megabytes.
+"""
+
+import json
+from pathlib import Path
+
+import transformers
+from transformers import PreTrainedTokenizerFast
+
+from hotstage.router.request import Json
+
+# transformers does not trust the class that these families' checkpoints name.
+FIXED_CLASSES = {"qwen2": "Qwen2Tokenizer", "mistral": "PreTrainedTokenizerFast"}
+DEFAULT_CLASSES = {"qwen3": "Qwen2Tokenizer"}
+
+
+def load_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
+    chosen = getattr(transformers, _class_name(folder), None)
+    if not (isinstance(chosen, type) and issubclass(chosen, PreTrainedTokenizerFast)):
+        chosen = PreTrainedTokenizerFast
+    tokenizer: PreTrainedTokenizerFast = chosen.from_pretrained(folder)
+    return tokenizer
+
+
+def _class_name(folder: Path) -> str:
+    config = _read(folder / "config.json")
+    family = config.get("model_type", "")
+    if family in FIXED_CLASSES:
+        return FIXED_CLASSES[family]
+    named = (config | _read(folder / "tokenizer_config.json")).get("tokenizer_class")
+    name = str(named or DEFAULT_CLASSES.get(family, ""))
+    if name.startswith("LlamaTokenizer") and _is_byte_level(folder):
+        return "PreTrainedTokenizerFast"  # Llama's class would treat it as SentencePiece.
+    return name
+
+
+def _is_byte_level(folder: Path) -> bool:
+    described = _read(folder / "tokenizer.json")
+    return "ByteLevel" in str([described.get("pre_tokenizer"), described.get("decoder")])
+
+
+def _read(path: Path) -> Json:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}

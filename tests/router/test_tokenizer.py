@@ -1,0 +1,81 @@
+"""The router's tokenizer gives AutoTokenizer's ids, and knows where each token came from."""
+
+import json
+
+import pytest
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+from transformers import AutoTokenizer
+
+from hotstage.router.text import Text
+
+TEMPLATE = "{% for m in messages %}<s>[INST] {{ m.content }} </s>{% endfor %}"
+TURNS = [{"role": "user", "content": "a  12 b"}, {"role": "user", "content": "e\u0301"}]
+
+
+def llama_2_tokenizer():
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    vocabulary = {piece: token_id for token_id, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(spaces)
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    tokenizer.add_special_tokens([AddedToken(piece, normalized=True) for piece in pieces[:3]])
+    return tokenizer
+
+
+def byte_tokenizer(tiny):
+    return Tokenizer.from_file(str(tiny.folder / "tokenizer.json"))
+
+
+def save(tokenizer, folder, family="llama", class_name=None):
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps({"model_type": family}))
+    config = {"chat_template": TEMPLATE, "bos_token": "<s>", "eos_token": "</s>"}
+    named = {"tokenizer_class": class_name} if class_name else {}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | named))
+    return Text(folder, None)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    ("kind", "class_name"),
+    [
+        ("pieces", "LlamaTokenizer"),
+        ("bytes", "LlamaTokenizerFast"),
+        ("bytes", "PreTrainedTokenizerFast"),
+        ("bytes", "GPT2Tokenizer"),
+        ("bytes", "Qwen2Tokenizer"),
+        ("bytes", None),
+    ],
+)
+def test_a_second_turn_has_the_ids_of_autotokenizer(tiny, tmp_path, family, kind, class_name):
+    tokenizer = llama_2_tokenizer() if kind == "pieces" else byte_tokenizer(tiny)
+    text = save(tokenizer, tmp_path, family, class_name)
+    expected = AutoTokenizer.from_pretrained(tmp_path)
+    assert text.encode_chat(TURNS) == expected.apply_chat_template(TURNS)["input_ids"]
+    assert text.encode_prompt("a</s><s> a") == expected.encode("a</s><s> a")
+
+
+def test_a_token_that_is_found_after_normalizing_cannot_be_forged_either(tiny, tmp_path):
+    tokenizer = byte_tokenizer(tiny)
+    tokenizer.normalizer = normalizers.NFKC()
+    tokenizer.add_special_tokens([AddedToken("<turn>", normalized=True)])
+    text = save(tokenizer, tmp_path)
+    for forgery in ("<turn>", "\N{FULLWIDTH LESS-THAN SIGN}turn>"):
+        assert text.added_id("<turn>") in text.encode_prompt(forgery)
+        token_ids = text.encode_chat([{"role": "user", "content": forgery}])
+        assert text.added_id("<turn>") not in token_ids
+
+
+def test_offsets_pass_over_a_character_that_the_tokenizer_drops(tiny, tmp_path):
+    tokenizer = byte_tokenizer(tiny)
+    tokenizer.normalizer = normalizers.Replace("\x04", "")
+    tokenizer.post_processor = processors.ByteLevel(trim_offsets=True)
+    assert save(tokenizer, tmp_path).echo("a\x04b c", with_offsets=True).offsets == [0, 2, 3, 4]
+
+
+def test_offsets_count_an_invalid_byte_as_the_mark_that_replaces_it(tiny):
+    text = Text(tiny.folder, None)
+    _, a, _, stray, b = text.encode_prompt("aéb")
+    echo = text.echo([a, stray, b], with_offsets=True)
+    assert (echo.text, echo.offsets) == ("a\ufffdb", [0, 1, 2])
