@@ -14,7 +14,7 @@ from hotstage.router.events import Event as RouterEvent
 from hotstage.sim.clock import Clock, Link, Wire
 from hotstage.sim.connection import SimConnection
 from hotstage.sim.transfer import End, SimTransfer
-from hotstage.worker.calibration import MAX_CONTEXT, calibrate
+from hotstage.worker.calibration import SHORT_CONTEXT, calibrate
 from hotstage.worker.core import WorkerCore
 from hotstage.worker.events import (
     Action,
@@ -65,7 +65,7 @@ class SimWorker:
         self.core = WorkerCore(
             identity=identity,
             address=Address(worker_id=identity.id),
-            model=calibrate(self._duration_s, engine.kv.blocks, MAX_CONTEXT),
+            model=calibrate(self._duration_s, engine.kv.blocks, SHORT_CONTEXT),
             layout=engine.kv.layout,
             kv_blocks=engine.kv.blocks,
             draft_cost=self._draft_cost,

@@ -1,22 +1,56 @@
-"""A few steps of different shapes, so that a worker can predict its very first real one."""
+"""A few steps of different shapes, so that a worker can predict its very first real one.
 
-from collections.abc import Callable
+Short steps come first, and every machine runs those. Long prompts and long contexts follow for as
+long as they are predicted to fit a time budget. A GPU gets through them. On most CPUs not even
+the first would fit, so they cost nothing there.
+"""
 
-from hotstage.core.blocks import blocks_for
-from hotstage.core.step import Span, Step
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from hotstage.core.blocks import BLOCK_TOKENS, blocks_for
+from hotstage.core.step import MAX_STEP_TOKENS, Span, Step
 from hotstage.core.step_time import EFFICIENT_STEPS, StepTimeModel, Work
 from hotstage.protos.worker_pb2 import Sampling
 
-MAX_CONTEXT = 1024
+BUDGET_S = 2.0  # For all the steps. The short ones are run even if they exceed it.
+SHORT_CONTEXT = 1024
+GROWTH = 4  # From one long context to the next. So no prediction reaches far beyond what was seen.
+FIRST_LONG_PROMPT = 2048
+LONG_CHUNK_TOKENS = 512
+LONG_DECODES = 16
+
+Timings = list[tuple[Work, float]]
+
+
+class Shape(NamedTuple):
+    sequences: int
+    start: int
+    tokens: int  # Of each sequence.
 
 
 def calibrate(
     time_step: Callable[[Step], float], kv_blocks: int, max_context: int
 ) -> StepTimeModel:
     """It writes to the pool, so it must come before any request."""
-    context = min(max_context, MAX_CONTEXT)
+    timed = _time_short_steps(time_step, kv_blocks, min(max_context, SHORT_CONTEXT))
+    left_s = BUDGET_S - sum(seconds for _, seconds in timed)
+    for shape in _long_shapes(kv_blocks, max_context):
+        spans = _spans_apart(shape)
+        work = Work.of(spans)
+        # The first decode of a longer context touches fresh memory, so only the second counts.
+        runs = 2 if shape.tokens == 1 else 1
+        if runs * StepTimeModel(timed).costs.total_s(work) > left_s:
+            break
+        seconds = [time_step(Step(spans=spans)) for _ in range(runs)]
+        timed.append((work, seconds[-1]))
+        left_s -= sum(seconds)
+    return StepTimeModel(timed)
+
+
+def _time_short_steps(time_step: Callable[[Step], float], kv_blocks: int, context: int) -> Timings:
     table = [index % kv_blocks for index in range(blocks_for(context))]
-    timed: list[tuple[Work, float]] = []
+    timed: Timings = []
 
     def run(sequences: int, start: int, tokens: int) -> float:
         spans = [Span(start=start, token_ids=[0] * tokens, blocks=table, sampling=Sampling())]
@@ -25,7 +59,7 @@ def calibrate(
         timed.append((Work.of(spans), seconds))
         return seconds
 
-    run(1, start=context - 1, tokens=1)  # It compiles and touches fresh memory, so does not count.
+    run(1, start=context - 1, tokens=1)  # It touches fresh memory, so does not count.
     timed.clear()
     shortest_s = min(run(1, start=0, tokens=1), run(1, start=0, tokens=1))
     # In a small step the arithmetic hides behind the reading of the weights, and looks cheap.
@@ -36,4 +70,34 @@ def calibrate(
     sequences = max(2, min(tokens // 2, 64))
     run(sequences, start=0, tokens=1)
     run(sequences, start=context - 1, tokens=1)
-    return StepTimeModel(timed)
+    return timed
+
+
+def _long_shapes(kv_blocks: int, max_context: int) -> Iterator[Shape]:
+    """The most useful come first, since the budget may end at any of them."""
+    longest = min(max_context, kv_blocks * BLOCK_TOKENS)
+    if longest <= SHORT_CONTEXT:
+        return
+    yield Shape(sequences=1, start=0, tokens=min(FIRST_LONG_PROMPT, longest))
+    context = SHORT_CONTEXT
+    while context < longest:
+        context = min(context * GROWTH, longest)
+        decodes = min(LONG_DECODES, kv_blocks // blocks_for(context))
+        yield Shape(sequences=decodes, start=context - 1, tokens=1)
+        yield Shape(sequences=1, start=context - LONG_CHUNK_TOKENS, tokens=LONG_CHUNK_TOKENS)
+    if longest > FIRST_LONG_PROMPT:
+        yield Shape(sequences=1, start=0, tokens=min(MAX_STEP_TOKENS, longest))
+
+
+def _spans_apart(shape: Shape) -> list[Span]:
+    """Sequences that shared their blocks would find them in the processor's cache."""
+    blocks = blocks_for(shape.start + shape.tokens)
+    return [
+        Span(
+            start=shape.start,
+            token_ids=[0] * shape.tokens,
+            blocks=list(range(index * blocks, (index + 1) * blocks)),
+            sampling=Sampling(),
+        )
+        for index in range(shape.sequences)
+    ]

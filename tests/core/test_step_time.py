@@ -1,11 +1,13 @@
 import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hotstage.core.step import MAX_STEP_TOKENS
 from hotstage.core.step_time import StepCosts, Work, attended_pairs
-from hotstage.worker.calibration import calibrate
+from hotstage.worker.calibration import BUDGET_S, SHORT_CONTEXT, calibrate
 from tests.support.timed import CPU, slowed
 
 GPU = StepCosts(step_s=0.006, token_s=2.5e-5, sample_s=1e-5, context_s=4e-8, pair_s=5e-10)
@@ -19,8 +21,16 @@ def chunk(start, tokens):
     return Work(1, tokens, 0, start, attended_pairs(start, tokens))
 
 
+def timer(seconds_for, steps):
+    def time_step(step):
+        steps.append(step)
+        return seconds_for(Work.of(step.spans))
+
+    return time_step
+
+
 def calibrated(seconds_for):
-    return calibrate(lambda step: seconds_for(Work.of(step.spans)), 4096, 8192)
+    return calibrate(timer(seconds_for, steps=[]), 4096, 8192)
 
 
 def run(model, seconds_for, works, seconds):
@@ -41,6 +51,37 @@ def assert_predicts(model, seconds_for, works, within=0.1):
 def test_calibration_alone_predicts_steps_far_larger_than_its_own(hardware):
     works = [decodes(200, 3000), chunk(6000, 2000)]
     assert_predicts(calibrated(hardware.total_s), hardware.total_s, works, within=0.02)
+
+
+def test_a_gpu_is_calibrated_on_long_contexts_where_attention_costs_more():
+    def seconds_for(work):
+        # Short contexts fit in the cache, and attention over them hides behind the products.
+        is_long = work.context + work.pairs / work.tokens > 1024
+        hardware = GPU if is_long else replace(GPU, context_s=1e-8, pair_s=1e-10)
+        return hardware.total_s(work)
+
+    steps = []
+    model = calibrate(timer(seconds_for, steps), kv_blocks=30_000, max_context=131_072)
+    assert_predicts(model, seconds_for, [decodes(8, 50_000), chunk(100_000, 2000)], within=0.15)
+    assert max(span.end for step in steps for span in step.spans) == 131_072
+    assert max(len(span.token_ids) for step in steps for span in step.spans) == MAX_STEP_TOKENS
+    blocks = [block for span in steps[-3].spans for block in span.blocks]
+    assert len(set(blocks)) == len(blocks) > 8192
+    assert max(blocks) < 30_000
+
+
+@pytest.mark.parametrize("slowness", [1, 3, 10])
+def test_calibration_keeps_to_its_budget(slowness):
+    hardware, steps = slowed(GPU, slowness), []
+    calibrate(timer(hardware.total_s, steps), kv_blocks=30_000, max_context=131_072)
+    assert sum(hardware.total_s(Work.of(step.spans)) for step in steps[1:]) <= BUDGET_S
+    assert max(span.end for step in steps for span in step.spans) > SHORT_CONTEXT
+
+
+def test_a_cpu_runs_no_long_step():
+    steps = []
+    calibrate(timer(CPU.total_s, steps), kv_blocks=4096, max_context=8192)
+    assert max(span.end for step in steps for span in step.spans) == SHORT_CONTEXT
 
 
 @pytest.mark.parametrize("factor", [3, 1 / 3])
