@@ -1,24 +1,32 @@
-"""Puts an engine together.
+"""Puts an engine together, and has it prove itself.
 
 Most imports are inside the functions, so that only a process that runs a model pays for torch,
 and only for the compiler that its back end uses.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from hotstage.engine.allocator import keep_memory_shareable
 from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.drafting import DraftingEngine
 from hotstage.engine.engine import ModelEngine
+from hotstage.engine.failures import explained
 from hotstage.engine.interface import Backend, Engine, EngineSettings
 from hotstage.engine.model import parameter_count
+from hotstage.engine.proof.batching import prove_batching
 
 if TYPE_CHECKING:
     from hotstage.engine.group import Group
 
 
 def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
-    """With several ranks, each of the others must be running `run_follower`."""
+    """An engine that has passed the start-up proof, and has no kernel left to compile.
+
+    With several ranks, each of the others must be running `run_follower`.
+    """
     engine = _load_model(checkpoint, settings)
     if settings.draft is None:
         return engine
@@ -28,16 +36,13 @@ def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
     return DraftingEngine(engine, draft_model, cost)
 
 
-def _load_model(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
-    own, whole = load_backends(checkpoint, settings)
-    if settings.backend != "cuda":
-        return ModelEngine(checkpoint.architecture, whole)
+def run_follower(checkpoint: Checkpoint, settings: EngineSettings, rank: int) -> None:
+    with _starting(checkpoint, settings):
+        from hotstage.engine.ranks import follow, meet_leader
 
-    from hotstage.engine.cuda.backend import CudaBackend
-    from hotstage.engine.cuda.engine import CudaEngine
-
-    assert isinstance(own, CudaBackend)
-    return CudaEngine(checkpoint.architecture, whole, own)
+        group, leader = meet_leader(settings, rank)
+        own = _load_share(checkpoint, settings, group)
+    follow(leader, own)
 
 
 def load_backends(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Backend, Backend]:
@@ -51,16 +56,45 @@ def load_backends(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Bac
     return own, Leader(own, followers)
 
 
-def run_follower(checkpoint: Checkpoint, settings: EngineSettings, rank: int) -> None:
-    from hotstage.engine.ranks import follow, meet_leader
+@contextlib.contextmanager
+def _starting(checkpoint: Checkpoint, settings: EngineSettings) -> Iterator[None]:
+    """Prepares a rank's GPU, if it has one, and explains what goes wrong on it within the block."""
+    if settings.device == "cpu":
+        yield
+        return
+    with explained(settings):
+        keep_memory_shareable()
+        if settings.backend == "cuda":
+            from hotstage.engine.proof.kernels import prove_kernels
 
-    group, leader = meet_leader(settings, rank)
-    follow(leader, _load_share(checkpoint, settings, group))
+            prove_kernels(checkpoint.architecture, settings)
+        yield
+
+
+def _load_model(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
+    with _starting(checkpoint, settings):
+        own, whole = load_backends(checkpoint, settings)
+        if settings.backend != "cuda":
+            prove_batching(checkpoint, whole, settings, graph_rows=())
+            return ModelEngine(checkpoint.architecture, whole)
+
+        from hotstage.engine.cuda.backend import CudaBackend
+        from hotstage.engine.cuda.engine import CudaEngine
+        from hotstage.engine.cuda.graphs import GRAPH_ROWS
+
+        assert isinstance(own, CudaBackend)
+        engine = CudaEngine(checkpoint.architecture, whole, own)
+        if engine.kv.on_gpu:  # Otherwise this is a test, under Triton's slow interpreter.
+            prove_batching(checkpoint, whole, settings, GRAPH_ROWS)
+            engine.warm_up(settings.max_context)
+        return engine
 
 
 def _load_share(checkpoint: Checkpoint, settings: EngineSettings, group: "Group") -> Backend:
+    from hotstage.engine.proof.sums import prove_sums
     from hotstage.engine.weights import Weights
 
+    prove_sums(group, checkpoint.architecture.hidden, settings)
     weights = Weights(checkpoint, settings, group.rank)
     match settings.backend:
         case "cpu":

@@ -158,6 +158,26 @@ def vectors_of(op: Op) -> tuple[Weight, ...]:
             return ()
 
 
+@dataclass(frozen=True, slots=True)
+class Product:
+    """A kind of matrix product. Most are repeated in every layer."""
+
+    shape: tuple[int, int]  # [columns, inner], of an operation's matrices side by side.
+    adds: bool  # To what its output already holds: the residual stream, or biases.
+    is_head: bool
+
+
+def distinct_products(model: Architecture) -> list[Product]:
+    ops, products = describe(model), []
+    for op in ops:
+        if isinstance(op, Project | ProjectBack):
+            matrices = matrices_of(op)
+            shape = sum(matrix.shape[0] for matrix in matrices), matrices[0].shape[1]
+            adds = isinstance(op, ProjectBack) or bool(op.biases)
+            products.append(Product(shape, adds, is_head=op is ops[-1]))
+    return list(dict.fromkeys(products))
+
+
 def all_weights(model: Architecture) -> list[Weight]:
     """Each weight once, in the order of first use."""
     ops = describe(model)

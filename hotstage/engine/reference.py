@@ -24,6 +24,7 @@ from hotstage.engine.weights import Weights
 
 class ReferenceBackend:
     exact = False
+    _product: Tensor
 
     def __init__(
         self, checkpoint: Checkpoint, weights: Weights, settings: EngineSettings, group: Group

@@ -30,6 +30,18 @@ def to_int8(numbers: Tensor) -> Matrix:
     return Matrix((numbers / scales[:, None]).round_().to(torch.int8), scales)
 
 
+def random_matrix(
+    shape: tuple[int, int], dtype: torch.dtype, device: torch.device, *, is_int8: bool
+) -> Matrix:
+    """Its product is about as large as its operand. No wider copy of it is ever in memory."""
+    spread = shape[1] ** -0.5
+    if not is_int8:
+        return Matrix(torch.empty(shape, dtype=dtype, device=device).normal_(std=spread), None)
+    numbers = torch.empty(shape, dtype=torch.int8, device=device)
+    scales = torch.empty(shape[0], device=device).uniform_(1, 3) * (spread / INT8_LARGEST)
+    return Matrix(numbers.random_(-INT8_LARGEST, INT8_LARGEST + 1), scales)
+
+
 class Weights:
     """A checkpoint with no files has random weights, which are the same in every process."""
 

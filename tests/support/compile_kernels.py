@@ -96,8 +96,15 @@ def step(sequences, start, tokens, **sampling):
     engine.submit(Step(spans=[span] * sequences, layers_per_report=1), lambda layers: None).result()
 
 
-step(1, 0, 1)
+engine.warm_up(settings.max_context)
 phase = "serving"
-for sequences, start, tokens in [(1, 999, 1), (16, 0, 1), (33, 300, 1), (1, 0, 2049), (3, 7, 201)]:
+for sequences, start, tokens in [
+    (1, 0, 1),
+    (1, 999, 1),
+    (16, 0, 1),
+    (33, 300, 1),
+    (1, 0, 2049),
+    (3, 7, 201),
+]:
     step(sequences, start, tokens, temperature=1, logprobs=sequences - 1)
 json.dump([describe(*entry) for entry in compiled.values()], sys.stdout)

@@ -30,7 +30,7 @@ from hotstage.engine.cuda.products import (
 from hotstage.engine.group import Group
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.pool import create_pool
-from hotstage.engine.weights import Matrix, Weights
+from hotstage.engine.weights import Matrix, Weights, random_matrix
 
 VERSION = xxhash.xxh3_64_hexdigest(
     b"".join(source.read_bytes() for source in sorted(Path(__file__).parent.rglob("*.py")))
@@ -38,6 +38,8 @@ VERSION = xxhash.xxh3_64_hexdigest(
 
 
 class CudaBackend:
+    _product: Tensor
+
     def __init__(
         self, checkpoint: Checkpoint, weights: Weights, settings: EngineSettings, group: Group
     ) -> None:
@@ -46,8 +48,15 @@ class CudaBackend:
         self._vocabulary = checkpoint.architecture.vocabulary
         self._ops = model.describe(shape)
         self._layer_ops = model.layer_ops(self._ops)
-        device = torch.device(settings.device)
-        self._dtype = weights.dtype
+        self._device = device = torch.device(settings.device)
+        self._dtype, self._are_int8 = weights.dtype, weights.are_int8
+        self.ranks = settings.ranks
+        self.exact = settings.products == "exact"
+        self._products: Products = ExactProducts(self._dtype) if self.exact else CublasProducts()
+        if device.type == "cuda":
+            self.tune(device_seconds)  # While the memory for the weights is still free.
+            torch.cuda.empty_cache()  # Or weights would be scattered over what it has left behind.
+
         # An operation's matrices lie side by side, as one. So do its vectors.
         self._matrices = {
             named: weights.read_matrix(named)
@@ -69,9 +78,6 @@ class CudaBackend:
         self.sampled_ids = torch.zeros(MAX_STEP_SAMPLES, dtype=torch.int32, device=device)
         self.kv, self._pool = create_pool(shape, settings, checkpoint.identity())
 
-        self.ranks = settings.ranks
-        self.exact = settings.products == "exact"
-        self._products: Products = ExactProducts(self._dtype) if self.exact else CublasProducts()
         self._graphs = Graphs()
         hardware = torch.cuda.get_device_name(device) if self.kv.on_gpu else "interpreted"
         self.fingerprint = (
@@ -79,14 +85,16 @@ class CudaBackend:
             f"{settings.products} products, Triton {triton.__version__}, kernels {VERSION}"
         )
         if self.kv.on_gpu:
-            self.tune(device_seconds)
             self.capture()
 
     def tune(self, timer: Timer) -> None:
-        *inner, head = (op for op in self._ops if isinstance(op, model.Project | model.ProjectBack))
-        for matrix in map(self._matrix_of, inner):
-            self._products.tune(matrix, self._dtype, MAX_STEP_TOKENS, timer)
-        self._products.tune(self._matrix_of(head), torch.float32, MAX_STEP_SAMPLES, timer)
+        """On random matrices. A real one may be all zeros, and then any tile would look exact."""
+        for product in model.distinct_products(self._shape):
+            matrix = random_matrix(product.shape, self._dtype, self._device, is_int8=self._are_int8)
+            if product.is_head:
+                self._products.tune(matrix, torch.float32, MAX_STEP_SAMPLES, timer)
+            else:
+                self._products.tune(matrix, self._dtype, MAX_STEP_TOKENS, timer)
 
     def capture(self) -> None:
         """It writes to the pool. The largest comes first, so that the others fit its memory."""

@@ -9,9 +9,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
 import torch
 
-from hotstage.core.step import MAX_STEP_SAMPLES, Sample, Step
+from hotstage.core.blocks import BLOCK_TOKENS
+from hotstage.core.steering import Adjustment
+from hotstage.core.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS, Sample, Span, Step
 from hotstage.engine.architecture import Architecture
 from hotstage.engine.batch import flatten
 from hotstage.engine.cuda.backend import CudaBackend
@@ -21,6 +24,8 @@ from hotstage.engine.model import describe, kv_stored_at
 from hotstage.protos.worker_pb2 import Sampling
 
 ON_DEVICE = [Sample(~index) for index in range(MAX_STEP_SAMPLES)]  # As `embed` reads them.
+WARM_UP_SEQUENCES = MAX_STEP_SAMPLES
+WARM_UP_TOKENS = MAX_STEP_TOKENS
 
 # A number of layers, and the event that follows their KV; one a layer at most. None ends them.
 Marks = SimpleQueue[tuple[int, Any] | None]
@@ -34,14 +39,40 @@ class CudaEngine:
         self.fingerprint = whole.fingerprint
         self._whole, self._own = whole, own
         ops = describe(model)
+        self._vocabulary = model.vocabulary
         self._op_count = len(ops)
         self._kv_stored_at = kv_stored_at(ops, whole.ranks)
         self._runtime = torch.get_device_module(own.sampled_ids.device)
         self._launcher = ThreadPoolExecutor(max_workers=1, thread_name_prefix="launcher")
         self._collector = ThreadPoolExecutor(max_workers=1, thread_name_prefix="collector")
-        # This compiles the sampler's kernels, which no request should wait for.
-        logits = own.sampled_ids.new_zeros(1, model.vocabulary, dtype=torch.float32)
-        self._draws = Draws(logits, [Row(Sampling(logprobs=1))], own.sampled_ids)
+        self._draws: Draws | None = None  # Of the last step.
+
+    def warm_up(self, max_context: int) -> None:
+        """Runs the largest step that a worker may plan, with all that a request can ask for.
+
+        CUDA loads a kernel, and NCCL connects, only at its first use, which could stall a worker
+        until the router drops it. And if the step does not fit in memory, it fails here. It writes
+        to the pool, so it must come before any request.
+        """
+        tokens = min(WARM_UP_TOKENS // WARM_UP_SEQUENCES, max_context, BLOCK_TOKENS)
+        span = Span(start=0, token_ids=[0] * tokens, blocks=[0], sampling=Sampling())
+        adjustment = Adjustment(
+            repeated_ids=np.arange(2),
+            repetition_penalty=2.0,
+            added_ids=np.arange(2),
+            added=np.ones(2, np.float32),
+            allowed=np.full(-(-self._vocabulary // 32), -1, np.int32),
+        )
+        row = Row(Sampling(temperature=1, top_p=1, logprobs=1), adjustment=adjustment)
+
+        def run(sequences: int) -> None:
+            self._whole.begin(flatten([span] * sequences, previous_samples=[]))
+            self._whole.run(range(self._op_count))
+            Draws(self._own.device_logits(), [row] * sequences, self._own.sampled_ids).wait()
+
+        # cuBLAS has a handle for each thread. The small step frees the large one's activations.
+        for sequences in (WARM_UP_SEQUENCES, 1):
+            self._launcher.submit(run, sequences).result()
 
     def submit(self, step: Step, on_layers: Callable[[int], None]) -> Future[list[Sample]]:
         marks: Marks = SimpleQueue()
@@ -64,7 +95,8 @@ class CudaEngine:
         self._whole.run(range(next_op, self._op_count))
 
         # A grammar or a penalty needs the last token here. The device has this step to go on with.
-        previous = self._draws.wait() if any(span.awaits_token for span in step.spans) else []
+        awaits_token = any(span.awaits_token for span in step.spans)
+        previous = self._draws.wait() if self._draws and awaits_token else []
         rows = rows_of(step.spans, previous)
         self._draws = Draws(self._own.device_logits(), rows, self._own.sampled_ids)
         return self._draws

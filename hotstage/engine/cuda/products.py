@@ -83,15 +83,22 @@ def _size_class(rows: int) -> int:
 
 
 def _fastest_tile(operand: Tensor, matrix: Matrix, out_dtype: torch.dtype, timer: Timer) -> Tile:
+    """Tiles are compared in float32 too, since rounding to bf16 hides most changes of order."""
+
+    def results(tile: Tile) -> list[Tensor]:
+        outs = [addend.to(dtype, copy=True) for dtype in dict.fromkeys([torch.float32, out_dtype])]
+        for out in outs:
+            multiply(operand, matrix, out, tile, adds=True)
+        return outs
+
     rows, columns = len(operand), len(matrix.numbers)
-    expected, out = (operand.new_empty(rows, columns, dtype=out_dtype) for _ in range(2))
-    multiply(operand, matrix, expected, STANDARD, adds=False)
+    addend = operand.new_empty(rows, columns, dtype=out_dtype).normal_()
+    expected, scratch = results(STANDARD), torch.empty_like(addend)
     seconds = {}
     for tile in TILES:
         if tile is STANDARD or min(rows // 4, 64) <= tile.rows <= max(rows, 64):
-            work = partial(multiply, operand, matrix, out, tile, adds=False)
             with contextlib.suppress(triton.OutOfResources):
-                work()
-                if tile is STANDARD or torch.equal(out, expected):
+                if tile is STANDARD or all(map(torch.equal, results(tile), expected)):
+                    work = partial(multiply, operand, matrix, scratch, tile, adds=False)
                     seconds[tile] = timer(work)
     return min(seconds, key=seconds.__getitem__)

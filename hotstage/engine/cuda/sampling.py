@@ -14,6 +14,7 @@ from hotstage.engine.cuda.kernels.sampler import choose, measure
 from hotstage.protos.worker_pb2 import Sampling
 
 NONE = -1
+MASKED_AT_ONCE = 128  # Rows. Unpacking their masks takes more memory than their logits do.
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,10 +101,11 @@ def _adjusted(logits: Tensor, rows: list[Row]) -> Tensor:
     places = joined([start + change.added_ids for start, change in starts], np.int64)
     flat[places] += joined([change.added for _, change in starts], np.float32)
 
-    masks = {i: change.allowed for i, change in steered.items() if change.allowed is not None}
-    if masks:
-        masked = _upload(list(masks), np.int64, device)
-        octets = _upload(np.stack(list(masks.values())).view(np.uint8), np.uint8, device)
+    masks = [(i, change.allowed) for i, change in steered.items() if change.allowed is not None]
+    for first in range(0, len(masks), MASKED_AT_ONCE):
+        indices, words = zip(*masks[first : first + MASKED_AT_ONCE], strict=True)
+        masked = _upload(indices, np.int64, device)
+        octets = _upload(np.stack(words).view(np.uint8), np.uint8, device)
         bits = octets[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=device) & 1
         is_banned = bits.flatten(1)[:, :vocabulary] == 0
         scores[masked] = scores[masked].masked_fill_(is_banned, -torch.inf)

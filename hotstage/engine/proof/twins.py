@@ -22,10 +22,11 @@ from hotstage.engine.cuda.inputs import InputBuffer, Inputs
 from hotstage.engine.cuda.kernels import attention, matmul, rotary, rowwise
 from hotstage.engine.cuda.sampling import NONE, Draws, Row
 from hotstage.engine.model import rope_table
-from hotstage.engine.weights import Matrix, to_int8
+from hotstage.engine.weights import Matrix, random_matrix
 from hotstage.protos.worker_pb2 import Sampling
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1.5e-2}
+WIDENED_NUMBERS = 1 << 23  # Of a matrix, at a time: a whole head in float64 would take gigabytes.
 Spans = Sequence[tuple[int, int]]  # Each one's start, and its length.
 
 
@@ -61,10 +62,28 @@ class Twins:
         return worst_error(rowwise.gate(product), reference.gate(product.double()))
 
     def multiply(self, rows: int, tile: matmul.Tile, *, adds: bool) -> float:
-        inner, columns = self.shape.intermediate, self.shape.hidden
+        """By the matrix that ends a layer."""
+        shape = self.shape.hidden, self.shape.intermediate
+        return self.product(rows, shape, self.dtype, tile, adds=adds)
+
+    def product(
+        self,
+        rows: int,
+        shape: tuple[int, int],
+        out_dtype: torch.dtype,
+        tile: matmul.Tile,
+        *,
+        adds: bool,
+    ) -> float:
+        columns, inner = shape
         operand, matrix = self._noise(rows, inner), self._matrix(columns, inner)
-        out = self._noise(rows, columns)
-        expected = operand.double() @ matrix.widened(torch.float64).T + out * adds
+        out = self._noise(rows, columns).to(out_dtype)
+        bands = matrix.numbers.split(max(WIDENED_NUMBERS // inner, 1))
+        expected = torch.cat([operand.double() @ band.double().T for band in bands], dim=1)
+        if matrix.scales is not None:
+            expected *= matrix.scales
+        if adds:
+            expected += out
         matmul.multiply(operand, matrix, out, tile, adds=adds)
         return worst_error(out, expected)
 
@@ -114,8 +133,7 @@ class Twins:
         return torch.randn(size, device=self.device).to(self.dtype)
 
     def _matrix(self, columns: int, inner: int) -> Matrix:
-        numbers = self._noise(columns, inner) / inner**0.5
-        return to_int8(numbers) if self.are_int8 else Matrix(numbers, scales=None)
+        return random_matrix((columns, inner), self.dtype, self.device, is_int8=self.are_int8)
 
     def _pool(self, batch: Batch) -> Tensor:
         shape = self.shape
@@ -154,7 +172,8 @@ def _random_row(rng: random.Random, vocabulary: int) -> Row:
         logprobs=rng.choice([None, 0, 1, 5]),
     )
     row = Row(settings, position=rng.randrange(100_000))
-    repeated, added = (np.array(rng.sample(range(vocabulary), 20)) for _ in range(2))
+    steered = min(20, vocabulary // 2)
+    repeated, added = (np.array(rng.sample(range(vocabulary), steered)) for _ in range(2))
     mask = np.frombuffer(rng.randbytes(4 * -(-vocabulary // 32)), np.int32)
     adjustment = Adjustment(
         repeated_ids=repeated,

@@ -1,32 +1,12 @@
-"""Triton's interpreter, made to treat every row alike, as a GPU does, and to waste less time."""
-
-import numpy as np
 import pytest
 import torch
 
-interpreter = pytest.importorskip("triton.runtime.interpreter")
+pytest.importorskip("triton")
+from tests.support.interpreter import like_a_gpu
 
 
 @pytest.fixture(autouse=True)
-def interpreted(monkeypatch):
-    def dot(self, left, right, sums, *options):
-        # numpy's matmul rounds a row differently according to its place in the tile.
-        product = np.einsum("ik,kj->ij", left.data, right.data, dtype=np.float64)
-        return interpreter.TensorHandle((product + sums.data).astype(np.float32), sums.dtype.scalar)
-
-    def launch(self, *arguments, **options):
-        patched.clear()
-        return plain_launch(self, *arguments, **options)
-
-    def patch_once(function):
-        # It would patch the whole language again for every call of one function from another.
-        if function.__module__ not in patched:
-            patched[function.__module__] = plain_patch(function)
-        return patched[function.__module__]
-
-    patched = {}
-    plain_launch, plain_patch = interpreter.GridExecutor.__call__, interpreter._patch_lang
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+def interpreted():
     torch.manual_seed(0)
+    with like_a_gpu():
+        yield

@@ -116,7 +116,7 @@ def test_tuning_takes_the_fastest_tile_that_changes_no_bit(monkeypatch):
 
     def multiply(operand, matrix, out, tile, adds):
         used.append(tile)
-        out.copy_(operand @ matrix.numbers.T + (tile == inexact) * 1e-3)
+        out.copy_(out * adds + operand @ matrix.numbers.T + (tile == inexact) * 1e-3)
 
     def timer(work):
         work()
@@ -128,3 +128,29 @@ def test_tuning_takes_the_fastest_tile_that_changes_no_bit(monkeypatch):
     for rows, expected in [(1, fastest_exact), (16, fastest_exact), (300, STANDARD)]:
         tuned.multiply(torch.randn(rows, 8), matrix, torch.empty(rows, 8), adds=False)
         assert used[-1] == expected
+
+
+def test_tuning_refuses_a_tile_that_sums_in_another_order(monkeypatch):
+    """The planted tile adds its halves separately, which bf16 hides in a product this small."""
+    planted, timed = TILES[1], []
+
+    def multiply(operand, matrix, out, tile, adds):
+        terms = operand.float()[:, None] * matrix.numbers.float()
+        parts = terms.chunk(2 if tile == planted else 1, dim=2)
+        out.copy_(sum(sum(part.unbind(2)) for part in parts) + out * adds)
+        return out
+
+    def rounded_product(tile):
+        return multiply(operand, matrix, torch.zeros(4, 8, dtype=torch.bfloat16), tile, adds=False)
+
+    def timer(work):
+        timed.append(work.args[-1])
+        return 1
+
+    operand = torch.randn(4, 64).bfloat16()
+    matrix = Matrix(torch.randn(8, 64).bfloat16(), scales=None)
+    assert torch.equal(rounded_product(planted), rounded_product(STANDARD))
+
+    monkeypatch.setattr(products, "multiply", multiply)
+    products._fastest_tile(operand, matrix, torch.bfloat16, timer)
+    assert {tile for tile in TILES if tile.rows <= 64} - set(timed) == {planted}

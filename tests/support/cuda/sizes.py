@@ -8,13 +8,18 @@ from unittest import mock
 SMALL_SIZES = {
     "hotstage.engine.cuda.graphs": {"GRAPH_ROWS": (1, 4, 8)},
     "hotstage.engine.cuda.products": {"TUNED_ROWS": (16, 32)},
+    "hotstage.engine.cuda.engine": {"WARM_UP_SEQUENCES": 3, "WARM_UP_TOKENS": 9},
+    "hotstage.engine.proof.batching": {"GPU_PROMPT_TOKENS": 9},
+    "hotstage.engine.proof.kernels": {"KERNEL_ROWS": 3, "KERNEL_CONTEXT": 256, "SAMPLER_ROWS": 3},
+    "hotstage.engine.proof.sums": {"LARGEST_SUM_ROWS": 16},
 }
 
 
 @contextlib.contextmanager
 def scaled_down():
     """For a process that has imported the engine, whose modules import each other's constants."""
-    importlib.import_module("hotstage.engine.cuda.engine")
+    for name in SMALL_SIZES:
+        importlib.import_module(name)
     sizes = {name: size for module in SMALL_SIZES.values() for name, size in module.items()}
     engine = [module for name, module in sys.modules.items() if name.startswith("hotstage.engine")]
     with contextlib.ExitStack() as stack:

@@ -1,0 +1,127 @@
+"""Checks that the loaded model gives a token the same logits alone and in a batch, bit for bit.
+
+A few prompts are first computed alone, each as a chunk and then a decode. Then their last tokens
+are cut into decodes and short chunks, and computed again together: in a batch of each size that
+has a CUDA graph, and in one that is too large for any. No tolerance is involved.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle
+
+import numpy as np
+import xxhash
+
+from hotstage.core.blocks import BLOCK_TOKENS, blocks_for
+from hotstage.core.step import Span
+from hotstage.engine.batch import flatten
+from hotstage.engine.checkpoint import Checkpoint
+from hotstage.engine.interface import Backend, EngineSettings
+from hotstage.engine.model import describe
+from hotstage.errors import SetupError
+
+GPU_PROMPT_TOKENS = 300  # More than one segment of attention.
+CPU_PROMPT_TOKENS = 8  # More than one tile of rows, and little time.
+SPAN_TOKENS = (1, 1, 5, 1, 19)  # The lengths that a batch's spans take in turn.
+
+# A hash of each row of logits, by the first block of its sequence and by its position.
+Hashes = dict[tuple[int, int], int]
+
+
+def prove_batching(
+    checkpoint: Checkpoint, backend: Backend, settings: EngineSettings, graph_rows: Sequence[int]
+) -> None:
+    """It writes to the pool, so it must come before any request."""
+    if not (backend.exact or graph_rows):
+        return
+    prompts = _prompts(checkpoint, settings, more_tokens_than=max(graph_rows, default=0))
+    all_rows = sum(len(prompt.token_ids) for prompt in prompts)
+    runner = _Runner(checkpoint, backend)
+    alone: Hashes = {}
+    for prompt in prompts:
+        alone |= runner.run([_part(prompt, 0, prompt.end - 1)])
+        alone |= runner.run([_part(prompt, prompt.end - 1, prompt.end)])
+
+    for rows in [*(rows for rows in graph_rows if rows < all_rows), all_rows]:
+        spans = _last_tokens(prompts, rows)
+        together = runner.run(spans)
+        if backend.exact and not together.items() <= alone.items():
+            raise SetupError(
+                f"A token's logits in a batch of {rows} differ from those that it gets alone, so "
+                f"answers would depend on the load ({backend.fingerprint}). {_cure(settings)}"
+            )
+        # cuBLAS depends on the batch, but must still repeat itself when the batch is the same.
+        if not backend.exact and together != runner.run(spans, avoids_graph=True):
+            raise SetupError(
+                f"A batch of {rows} gets other logits from a CUDA graph than from the same "
+                f"kernels launched one by one ({backend.fingerprint}). {_cure(settings)}"
+            )
+
+
+class _Runner:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+        self._name = checkpoint.name
+        self._backend = backend
+        self._op_count = len(describe(checkpoint.architecture))
+
+    def run(self, spans: list[Span], *, avoids_graph: bool = False) -> Hashes:
+        batch = flatten(spans, previous_samples=[])
+        self._backend.begin(replace(batch, sampled_rows=np.arange(len(batch.positions))))
+        if avoids_graph:  # A graph is replayed only if all the layers are asked for at once.
+            self._backend.run(range(1))
+        self._backend.run(range(int(avoids_graph), self._op_count))
+        logits = self._backend.logits()
+        if not np.isfinite(logits).all():
+            raise SetupError(
+                f"{self._name} gives logits that are not finite numbers. Its weights may be "
+                "damaged: download them again, and check that transformers can run them."
+            )
+        places = zip(
+            batch.tables[batch.table_starts].tolist(), batch.positions.tolist(), strict=True
+        )
+        return dict(
+            zip(places, (xxhash.xxh3_64_intdigest(row.data) for row in logits), strict=True)
+        )
+
+
+def _prompts(checkpoint: Checkpoint, settings: EngineSettings, more_tokens_than: int) -> list[Span]:
+    """Random ones, each with blocks of its own, as far as the pool has room."""
+    wanted = CPU_PROMPT_TOKENS if settings.device == "cpu" else GPU_PROMPT_TOKENS
+    tokens = max(2, min(wanted, settings.max_context, settings.kv_blocks * BLOCK_TOKENS))
+    blocks = blocks_for(tokens)
+    count = min(more_tokens_than // tokens + 1, settings.kv_blocks // blocks)
+    rng, vocabulary = random.Random(0), range(checkpoint.architecture.vocabulary)
+    return [
+        Span(
+            start=0,
+            token_ids=rng.choices(vocabulary, k=tokens),
+            blocks=list(range(index * blocks, (index + 1) * blocks)),
+            sampling=None,
+        )
+        for index in range(count)
+    ]
+
+
+def _last_tokens(prompts: list[Span], rows: int) -> list[Span]:
+    """Spans of so many rows in all, cut from the ends of the prompts backwards."""
+    spans, lengths = [], cycle(SPAN_TOKENS)
+    for prompt in prompts:
+        end = prompt.end
+        while end and rows:
+            length = min(next(lengths), end, rows)
+            spans.append(_part(prompt, end - length, end))
+            end, rows = end - length, rows - length
+    return spans
+
+
+def _part(prompt: Span, start: int, end: int) -> Span:
+    return replace(prompt, start=start, token_ids=prompt.token_ids[start:end])
+
+
+def _cure(settings: EngineSettings) -> str:
+    if settings.backend == "cuda" and settings.products == "exact":
+        fallback = "workers.products: cublas"
+    else:
+        fallback = "workers.backend: reference"
+    return f"Report this as a bug. Meanwhile, {fallback} serves without exact results."

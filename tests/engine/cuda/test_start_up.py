@@ -1,0 +1,164 @@
+"""A worker's start on the stand-in card: the proof, the warm-up, and what can go wrong."""
+
+import importlib
+import os
+import pkgutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from triton.runtime import build
+from triton.runtime.interpreter import InterpretedFunction
+
+from hotstage.bench.gpu.shapes import with_layers
+from hotstage.engine import allocator
+from hotstage.engine.cuda import engine, kernels
+from hotstage.engine.cuda.graphs import Graphs
+from hotstage.engine.cuda.kernels import rowwise
+from hotstage.engine.load import load_backends, load_engine
+from hotstage.engine.proof.batching import prove_batching
+from hotstage.engine.proof.kernels import prove_kernels
+from hotstage.errors import SetupError
+from tests.support.cuda import Card, Host, installed
+from tests.support.cuda.host import MIB
+from tests.support.models import engine_settings
+
+SETTINGS = engine_settings(backend="cuda", device="cuda", kv_blocks=8, max_context=64)
+UNTUNED = replace(SETTINGS, products="cublas")  # Tuning is slow under the interpreter.
+
+
+def launched_kernels():
+    """Every Triton function of the engine that no other one calls."""
+    found = pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}.")
+    values = [value for one in found for value in vars(importlib.import_module(one.name)).values()]
+    functions = {value for value in values if isinstance(value, InterpretedFunction)}
+    called = {name for function in functions for name in function.fn.__code__.co_names}
+    return sorted((one for one in functions if one.__name__ not in called), key=name_of)
+
+
+def name_of(kernel):
+    return kernel.__name__
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return with_layers(tiny, 1)
+
+
+@pytest.fixture
+def card(tmp_path):
+    with installed(Host(tmp_path, cards=(Card(memory_bytes=64 * MIB),))) as current_device:
+        yield current_device()
+
+
+@pytest.fixture
+def without_kernel_proof(monkeypatch):
+    monkeypatch.setattr("hotstage.engine.proof.kernels.prove_kernels", lambda *arguments: None)
+
+
+@pytest.mark.parametrize("changes", [{"quantization": "int8"}, {"products": "cublas"}], ids=str)
+def test_a_sound_engine_passes_in_bfloat16(card, model, changes):
+    assert load_engine(model, replace(SETTINGS, **changes)).kv.on_gpu
+    assert card.replays > 0
+
+
+@pytest.mark.parametrize("kernel", launched_kernels(), ids=name_of)
+def test_the_proof_covers_every_kernel(card, model, monkeypatch, kernel):
+    monkeypatch.setattr(kernel, "run", lambda *arguments, **options: None)
+    with pytest.raises(SetupError, match="kernel gives wrong results on this Stand-in GPU"):
+        prove_kernels(model.architecture, SETTINGS)
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("bfloat16", 1.03), ("float32", 1.0004)])
+def test_a_slightly_wrong_kernel_stops_the_load(card, model, monkeypatch, dtype, factor):
+    plain = rowwise.norm
+    monkeypatch.setattr(rowwise, "norm", lambda *given, **named: plain(*given, **named) * factor)
+    with pytest.raises(SetupError, match=r"The norm kernel .* workers.backend: reference"):
+        load_engine(model, replace(SETTINGS, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    ("products", "message"),
+    [("exact", "in a batch of 4 differ"), ("cublas", "A batch of 4 gets other logits from a CUDA")],
+)
+def test_a_graph_that_gives_other_bits_is_caught(card, model, monkeypatch, products, message):
+    def replay(self, rows):
+        return plain(self, rows) + (rows == 4) * 1e-5
+
+    settings, plain = replace(SETTINGS, dtype="float32", products=products), Graphs.replay
+    _, backend = load_backends(model, settings)
+    monkeypatch.setattr(Graphs, "replay", replay)
+    with pytest.raises(SetupError, match=message):
+        prove_batching(model, backend, settings, graph_rows=(1, 4))
+
+
+@pytest.mark.usefixtures("card", "without_kernel_proof")
+def test_a_pool_that_does_not_fit_is_explained(model):
+    with pytest.raises(SetupError, match=r"ran out of memory .*kv_tokens to less than 1600000\.$"):
+        load_engine(model, replace(UNTUNED, kv_blocks=100_000))
+
+
+@pytest.mark.usefixtures("card", "without_kernel_proof")
+def test_a_largest_step_that_does_not_fit_is_found_at_start_up(model, monkeypatch):
+    def gate(product):
+        if len(product) == 18:
+            torch.empty(72 * MIB, dtype=torch.uint8, device="cuda")
+        return plain(product)
+
+    plain = rowwise.gate
+    monkeypatch.setattr(rowwise, "gate", gate)
+    monkeypatch.setattr(engine, "WARM_UP_TOKENS", 18)  # No step before it has more than 9 rows.
+    with pytest.raises(SetupError, match=r"ran out of memory .* allocate 72\.00 MiB"):
+        load_engine(model, UNTUNED)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"PATH": ""}, "C compiler .* gcc and python3-dev"),
+        ({"CC": "false"}, "C compiler .* gcc and python3-dev"),
+        ({"TRITON_CACHE_DIR": "/dev/null/cache"}, "Set TRITON_CACHE_DIR"),
+    ],
+)
+def test_tritons_own_failure_to_build_is_explained(
+    card, model, monkeypatch, tmp_path, variables, message
+):
+    def build_launcher(*arguments, **options):
+        build.compile_module_from_src("", "launcher")
+
+    monkeypatch.delenv("CC", raising=False)
+    for name, value in ({"TRITON_CACHE_DIR": str(tmp_path)} | variables).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(rowwise._embed, "run", build_launcher)
+    with pytest.raises(SetupError, match=message):
+        load_engine(model, SETTINGS)
+
+
+def test_an_unknown_error_is_not_passed_off_as_the_users(card, model, monkeypatch):
+    monkeypatch.setattr(rowwise, "embed", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        load_engine(model, SETTINGS)
+
+
+@pytest.mark.parametrize("variable", allocator.VARIABLES)
+def test_unshareable_allocator_settings_are_dropped_and_others_kept(monkeypatch, variable):
+    kept, told = "roundup_power2_divisions:[256:1,512:2]", []
+    monkeypatch.setenv(variable, f"expandable_segments: True,{kept}, backend:cudaMallocAsync")
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", told.append)
+    allocator.keep_memory_shareable()
+    assert told == [os.environ[variable]] == [f"{kept},expandable_segments:False"]
+
+
+def test_a_torch_that_has_chosen_the_other_allocator_already_is_refused(card, model, monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+    with pytest.raises(SetupError, match="Remove backend:cudaMallocAsync"):
+        load_engine(model, SETTINGS)
+
+
+def test_a_worker_imports_no_torch_before_the_allocator_is_settled():
+    program = "import sys, hotstage.worker.actor; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -1,0 +1,112 @@
+"""The parts of the start-up proof that need no GPU, each with a planted fault."""
+
+import os
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from hotstage.engine import group
+from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.engine.cpu.backend import CpuBackend
+from hotstage.engine.group import Group
+from hotstage.engine.load import load_engine
+from hotstage.engine.proof.sums import prove_sums
+from hotstage.errors import SetupError
+from tests.support.models import engine_settings, save_tiny_model
+
+RANKS = 3
+
+
+def on_every_rank(work):
+    with ThreadPoolExecutor(RANKS) as threads:
+        return list(threads.map(work, range(RANKS)))
+
+
+class Misplacing:
+    """An exchange that swaps the first and last chunk of what one of its methods receives."""
+
+    def __init__(self, exchange, method):
+        self._exchange, self._method = exchange, method
+
+    def __getattr__(self, name):
+        def call(received, *arguments):
+            work = getattr(self._exchange, name)(received, *arguments)
+            work.wait()
+            if name == self._method:
+                chunks = (received[0] if name == "broadcast" else received).view(RANKS, -1)
+                chunks[[0, -1]] = chunks[[-1, 0]]
+            return work
+
+        return call
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("method", "named"),
+    [
+        (None, None),
+        ("broadcast", "broadcast of 1 x"),
+        ("_allgather_base", "sum of 1 x"),  # Only the order of its terms has changed.
+        ("alltoall_base", "sum of"),
+    ],
+)
+def test_a_misplaced_chunk_on_one_rank_is_caught(tmp_path, backend, method, named):
+    def outcome(rank):
+        own = Group.join(settings, rank)
+        if rank == 1:
+            own._exchange = Misplacing(own._exchange, method)
+        try:
+            prove_sums(own, hidden=72, settings=settings)
+        except SetupError as error:
+            return str(error)
+
+    settings = engine_settings(backend=backend, ranks=RANKS, meeting_place=str(tmp_path))
+    outcomes = on_every_rank(outcome)
+    if method is None:
+        assert outcomes == [None] * RANKS
+    else:
+        assert f"Rank 1 of 3 received wrong numbers in a {named}" in outcomes[1]
+        assert "remove workers.tensor_parallel" in outcomes[1]
+
+
+def test_nccl_is_kept_off_nvls_whatever_the_user_has_set(tmp_path, monkeypatch):
+    class Nccl:
+        Options = types.SimpleNamespace
+
+        def __init__(self, *arguments):
+            seen.add((os.environ["NCCL_NVLS_ENABLE"], os.environ["NCCL_ALGO"]))
+
+    seen, settings = set(), engine_settings(device="cuda", ranks=RANKS, meeting_place=str(tmp_path))
+    monkeypatch.setenv("NCCL_NVLS_ENABLE", "1")
+    monkeypatch.setenv("NCCL_ALGO", "NVLS")
+    monkeypatch.setattr(group.distributed, "ProcessGroupNCCL", Nccl, raising=False)
+    on_every_rank(lambda rank: Group.join(settings, rank))
+    assert seen == {("0", "Ring")}
+
+
+def test_one_bit_that_depends_on_the_batch_is_caught(tiny, monkeypatch):
+    def logits(self):
+        rows = plain(self).copy()
+        if len(rows) > 1:
+            rows[:, 7] = np.nextafter(rows[:, 7], np.inf)
+        return rows
+
+    plain = CpuBackend.logits
+    monkeypatch.setattr(CpuBackend, "logits", logits)
+    with pytest.raises(SetupError, match=r"in a batch of 8 differ .* workers.backend: reference"):
+        load_engine(tiny, engine_settings())
+
+
+def test_damaged_weights_are_refused(tmp_path):
+    model = save_tiny_model(tmp_path)
+    model.model.layers[1].mlp.up_proj.weight.data[3, 5] = torch.nan
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    with pytest.raises(SetupError, match=r"damaged gives logits that are not finite"):
+        load_engine(open_checkpoint(tmp_path, "damaged"), engine_settings())
+
+
+def test_the_smallest_pool_and_context_pass(tiny):
+    assert load_engine(tiny, engine_settings(kv_blocks=1, max_context=2)).exact
