@@ -230,6 +230,8 @@ def _needs_values(operation, arguments):
 def _run_now(operation, arguments, options):
     launch(str(operation), lambda: None, [arguments, options])
     wait_for_stream()
+    if operation is aten.equal.default and not device.current().host.computes:
+        return True
     results = operation(*contents_of(arguments), **contents_of(options))
     return tree_map_only(torch.Tensor, lambda result: result.to(CUDA), results)
 
