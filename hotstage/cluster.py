@@ -68,7 +68,7 @@ SUPERVISION = {
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum. Neither tokens nor KV go through it.
 LOGS_FOLDER = "ray-logs"  # In the state directory. Each run replaces it.
 NODE_GROUP_LABEL = "hotstage-group"
-LINK_TIMEOUT_S = 60.0
+LINK_TIMEOUT_S = 180.0  # Workers may take 120 s to meet each other.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SIGNAL_CHECK_INTERVAL_S = 0.2
 

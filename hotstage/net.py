@@ -23,6 +23,8 @@ MAX_MESSAGE_BYTES = 64 << 20
 MAX_UNSENT_BYTES = 256 << 20
 SILENCE_LIMIT_S = 10.0
 BEAT_S = 0.25
+FLUSH_LIMIT_S = 1.0
+FLUSH_POLL_S = 0.001
 CHALLENGE_BYTES = PROOF_BYTES = 32
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ class PeerError(Exception):
 
 class Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.announced_silence_s = 0.0  # The peer has said that it may be silent this long.
         self._reader = reader
         self._writer = writer
         self._heartbeat: Message | None = None
@@ -57,7 +60,7 @@ class Connection:
         # Silence is counted in our own beats, so a stall of ours is not blamed on the peer.
         def beat(silent_s: float) -> None:
             silent_s = 0.0 if self._has_heard else silent_s + BEAT_S
-            if silent_s >= patience_s:
+            if silent_s >= max(patience_s, self.announced_silence_s):
                 self._writer.transport.abort()
             self.show_life()
             self._has_heard = False
@@ -91,6 +94,13 @@ class Connection:
                 await self._writer.drain()
         except OSError as error:
             raise PeerError(f"the peer stopped reading ({error!r})") from None
+
+    async def flush(self) -> None:
+        """Waits, but not for long, until the kernel has all that was sent."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(FLUSH_LIMIT_S):
+                while self._writer.transport.get_write_buffer_size():
+                    await asyncio.sleep(FLUSH_POLL_S)
 
     async def receive(self, kind: type[MessageType]) -> MessageType:
         size = int.from_bytes(await self.read(LENGTH_BYTES))
@@ -174,9 +184,10 @@ def port_of(server: asyncio.Server) -> int:
 
 
 @contextlib.asynccontextmanager
-async def deadline() -> AsyncIterator[None]:
+async def deadline(patience_s: float | None = None) -> AsyncIterator[None]:
+    patience_s = patience_s or SILENCE_LIMIT_S
     try:
-        async with asyncio.timeout(SILENCE_LIMIT_S):
+        async with asyncio.timeout(patience_s):
             yield
     except TimeoutError:
-        raise PeerError(f"the peer was silent for {SILENCE_LIMIT_S:g} s") from None
+        raise PeerError(f"the peer was silent for {patience_s:g} s") from None

@@ -8,10 +8,14 @@ class RefusalError(PeerError):
     """The holder said no, and why."""
 
 
-async def expect(connection: Connection, *kinds: str) -> Frame:
+class MismatchError(PeerError):
+    """These two workers can exchange no KV, by any transport."""
+
+
+async def expect(connection: Connection, *kinds: str, patience_s: float | None = None) -> Frame:
     """The next frame other than a heartbeat, which must be of one of these kinds."""
     while True:
-        async with deadline():
+        async with deadline(patience_s):
             frame = await connection.receive(Frame)
         received = frame.WhichOneof("kind")
         if received in kinds:
@@ -19,6 +23,6 @@ async def expect(connection: Connection, *kinds: str) -> Frame:
         if received == "refusal":
             raise RefusalError(frame.refusal)
         if received == "mismatch":
-            raise PeerError(frame.mismatch)
+            raise MismatchError(frame.mismatch)
         if received is not None:
             raise PeerError(f"expected a {' or '.join(kinds)} frame and got a {received} frame")

@@ -17,7 +17,7 @@ from hotstage.core.blocks import BlockPool, blocks_for
 from hotstage.core.sequence import Key
 from hotstage.kv_transfer.layout import KVLayout
 from hotstage.protos.transfer_pb2 import PullRequest
-from hotstage.protos.worker_pb2 import Address, Offer
+from hotstage.protos.worker_pb2 import Address, Meeting, Offer
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +45,18 @@ class PullSucceeded:
 class PullFailed:
     key: Key
     reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class PeerMet:
+    """A trial hand-off from a holder has passed or failed, or that holder has gone."""
+
+    meeting: Meeting
+
+
+@dataclass(frozen=True, slots=True)
+class MeetPeer:
+    holder: Address
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,8 +89,8 @@ class StopPull:
     key: Key
 
 
-HandoffEvent = ReadRequested | ReadEnded | PullSucceeded | PullFailed
-HandoffAction = SendLayers | StopRead | StartPull | StopPull
+HandoffEvent = ReadRequested | ReadEnded | PullSucceeded | PullFailed | PeerMet
+HandoffAction = SendLayers | StopRead | StartPull | StopPull | MeetPeer
 
 
 class State(Enum):
@@ -180,7 +192,14 @@ class Receiver:
 
     def __init__(self, pool: BlockPool) -> None:
         self.pulls: dict[Key, list[int]] = {}
+        self.proven_holders: set[str] = set()
         self._pool = pool
+
+    def note(self, meeting: Meeting) -> None:
+        if meeting.failure:
+            self.proven_holders.discard(meeting.holder_id)
+        else:
+            self.proven_holders.add(meeting.holder_id)
 
     def start(self, offer: Offer, blocks: list[int]) -> list[HandoffAction]:
         self._pool.retain(blocks)

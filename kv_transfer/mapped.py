@@ -8,20 +8,29 @@ import tempfile
 from pathlib import Path
 
 from hotstage.kv_transfer.handles import receive_handle, send_handle
-from hotstage.kv_transfer.layout import KVMemory
+from hotstage.kv_transfer.layout import Handle, KVMemory
 from hotstage.kv_transfer.pieces import layers_of, piece_bytes, seal, verify
+from hotstage.kv_transfer.stalls import STALL_LIMIT_S, Stalls
 from hotstage.kv_transfer.transport import OtherHostError, TransportError
-from hotstage.net import SILENCE_LIMIT_S, Connection
+from hotstage.net import Connection, PeerError
 from hotstage.protos.transfer_pb2 import Frame, Piece
+
+GPU_CURE = (
+    "Workers of one host need peer access between their GPUs (see `nvidia-smi topo -p2p r`), "
+    "and the same /dev/shm."
+)
+HOST_CURE = "Run the workers of one host as one user, with the same temporary folder."
 
 
 class Mapped:
     """Its door is a Unix socket, in a folder that only this user can enter."""
 
-    def __init__(self, kv: KVMemory) -> None:
+    def __init__(self, kv: KVMemory, stalls: Stalls) -> None:
         self.name = "cuda-ipc" if kv.on_gpu else "shm"
+        self.cure = GPU_CURE if kv.on_gpu else HOST_CURE
         self.piece_bytes = piece_bytes(kv.layout, stays_on_gpu=kv.on_gpu)
         self._kv = kv
+        self._stalls = stalls
         self._path = b""
         self._opened = contextlib.ExitStack()
 
@@ -42,9 +51,14 @@ class Mapped:
         if not os.path.exists(door):
             raise OtherHostError
         try:
-            return MappedSource(await asyncio.to_thread(self._map, door), self._kv)
+            handle = await asyncio.to_thread(_fetch_handle, door)
+            async with self._stalls.announced():
+                theirs = await asyncio.to_thread(self._kv.peer, handle)
+        except (TimeoutError, ConnectionError) as error:  # That says nothing of this transport.
+            raise PeerError(f"the peer did not pass its pool's handle ({error})") from None
         except (OSError, RuntimeError, ValueError) as error:
             raise TransportError(f"the holder's pool cannot be mapped ({error})") from None
+        return MappedSource(theirs, self._kv, self._stalls)
 
     def close(self) -> None:
         self._opened.close()
@@ -66,22 +80,28 @@ class Mapped:
         with contextlib.suppress(OSError), listener.accept()[0] as peer:  # The peer may be gone.
             send_handle(peer, self._handle)
 
-    def _map(self, path: bytes) -> KVMemory:
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(SILENCE_LIMIT_S)
-            connection.connect(path)
-            return self._kv.peer(receive_handle(connection))
+
+def _fetch_handle(path: bytes) -> Handle:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(STALL_LIMIT_S)
+        connection.connect(path)
+        return receive_handle(connection)
 
 
 class MappedSource:
-    def __init__(self, theirs: KVMemory, ours: KVMemory) -> None:
-        self._theirs = theirs
+    def __init__(self, theirs: KVMemory, ours: KVMemory, stalls: Stalls) -> None:
+        self._theirs: KVMemory | None = theirs
         self._ours = ours
+        self._stalls = stalls
 
     async def copy(self, piece: Piece, connection: Connection, blocks: list[int]) -> None:
+        if self._theirs is None:
+            raise PeerError("the peer hung up")
         data = self._theirs.gather(layers_of(piece), list(piece.holder_blocks))
         verify(piece, self._ours.checksum(data))
         self._ours.scatter(layers_of(piece), blocks, data)
 
-    def close(self) -> None:
-        """The mapping ends with the last pull that refers to this."""
+    async def close(self) -> None:
+        """A GPU frees a dead worker's pool only when nobody maps it. Unmapping can be slow too."""
+        async with self._stalls.announced():
+            self._theirs = None

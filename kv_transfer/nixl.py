@@ -12,6 +12,7 @@ import ipaddress
 import math
 import os
 import secrets
+import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +20,9 @@ from typing import Any
 from hotstage.kv_transfer.frames import expect
 from hotstage.kv_transfer.layout import Buffer, KVMemory
 from hotstage.kv_transfer.pieces import layers_of, piece_bytes, seal, shape_of, verify
+from hotstage.kv_transfer.stalls import Stalls
 from hotstage.kv_transfer.transport import TransportError
-from hotstage.net import Connection, deadline
+from hotstage.net import SILENCE_LIMIT_S, Connection, deadline
 from hotstage.protos.transfer_pb2 import Frame, Piece
 
 PACKAGE = "nixl_cu13"  # Built for the CUDA that torch is.
@@ -81,25 +83,29 @@ class Agent:
     async def _settle(self, slot: Slot) -> bool:
         """Wait until nothing writes to the slot. Returns whether its last read succeeded."""
         state = "ERR"
-        async with deadline():
-            with contextlib.suppress(TransportError):
-                while slot.reading and (state := self._state_of(slot)) == "PROC":
-                    await asyncio.sleep(POLL_S)
+        give_up_at = time.monotonic() + SILENCE_LIMIT_S
+        while slot.reading and (state := self._state_of(slot)) == "PROC":
+            if time.monotonic() > give_up_at:
+                raise TransportError(f"a NIXL read did not end within {SILENCE_LIMIT_S:g} s")
+            await asyncio.sleep(POLL_S)
         slot.reading = None
         return state == "DONE"
 
     def _state_of(self, slot: Slot) -> str:
-        with _nixl_errors():
+        with contextlib.suppress(TransportError), _nixl_errors():
             return str(self.nixl.check_xfer_state(slot.reading))
+        return "ERR"
 
 
 class Nixl:
     name = "nixl"
+    cure = "Both workers need NIXL, and for RDMA a device and no limit on locked memory."
 
-    def __init__(self, kv: KVMemory, host: str) -> None:
+    def __init__(self, kv: KVMemory, host: str, stalls: Stalls) -> None:
         self.piece_bytes = piece_bytes(kv.layout, stays_on_gpu=kv.on_gpu)
         self._kv = kv
         self._host = host
+        self._stalls = stalls
         self._starting: asyncio.Task[Agent] | None = None
 
     async def door(self) -> bytes:
@@ -115,7 +121,9 @@ class Nixl:
             await expect(connection, "taken")
 
     async def reach(self, door: bytes) -> "NixlSource":
-        return NixlSource(await self._agent(), door)
+        agent = await self._agent()
+        async with self._stalls.announced():
+            return NixlSource(agent, door)
 
     def close(self) -> None:
         self._starting = None
@@ -123,9 +131,12 @@ class Nixl:
     async def _agent(self) -> Agent:
         """Started when first needed, so that a cluster on one host opens no port for it."""
         if self._starting is None:
-            starting = asyncio.to_thread(Agent, self._kv, self._host, self.piece_bytes)
-            self._starting = asyncio.create_task(starting)
+            self._starting = asyncio.create_task(self._start_agent())
         return await asyncio.shield(self._starting)
+
+    async def _start_agent(self) -> Agent:
+        async with self._stalls.announced():
+            return await asyncio.to_thread(Agent, self._kv, self._host, self.piece_bytes)
 
 
 class NixlSource:
@@ -143,7 +154,7 @@ class NixlSource:
             verify(piece, kv.checksum(data))
             kv.scatter(layers_of(piece), blocks, data)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         with contextlib.suppress(TransportError), _nixl_errors():  # It may have noticed itself.
             self._agent.nixl.remove_remote_agent(self._remote)
 

@@ -1,4 +1,4 @@
-"""Which transport a receiver uses for each holder: the fastest that works between the two.
+"""Which transport a receiver uses for each holder: the fastest that passes a trial hand-off.
 
 They agree on it over a connection that then stays open. When it closes the holder is gone, and
 whatever was mapped of its memory is let go, so that its successor can have that memory.
@@ -7,53 +7,76 @@ whatever was mapped of its memory is let go, so that its successor can have that
 import asyncio
 import contextlib
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hotstage.kv_transfer import nixl
-from hotstage.kv_transfer.frames import RefusalError, expect
-from hotstage.kv_transfer.layout import KVLayout, KVMemory, TransportChoice
+from hotstage.kv_transfer.frames import MismatchError, RefusalError, expect
+from hotstage.kv_transfer.handoff import PeerMet
+from hotstage.kv_transfer.layout import KVMemory, TransportChoice
 from hotstage.kv_transfer.mapped import Mapped
+from hotstage.kv_transfer.proof import Prover
+from hotstage.kv_transfer.stalls import STALL_LIMIT_S, Stalls
 from hotstage.kv_transfer.tcp import Tcp
 from hotstage.kv_transfer.transport import OtherHostError, Source, Transport, TransportError
 from hotstage.net import Connection, Network, PeerError
 from hotstage.protos.transfer_pb2 import Frame, Knock
-from hotstage.protos.worker_pb2 import Address
+from hotstage.protos.worker_pb2 import Address, Meeting
 
 log = logging.getLogger(__name__)
 
 
-def transports_for(kv: KVMemory, host: str, choice: TransportChoice) -> list[Transport]:
+def transports_for(
+    kv: KVMemory, host: str, choice: TransportChoice, stalls: Stalls
+) -> list[Transport]:
     """Fastest first. On a GPU NIXL is tried even if it is missing, so that the log says so."""
-    transports: list[Transport] = [Mapped(kv)] if choice == "auto" else []
+    transports: list[Transport] = [Mapped(kv, stalls)] if choice == "auto" else []
     if choice == "nixl" or (choice == "auto" and (kv.on_gpu or nixl.is_installed())):
-        transports.append(nixl.Nixl(kv, host))
+        transports.append(nixl.Nixl(kv, host, stalls))
     return [*transports, Tcp(kv)]
 
 
 @dataclass(frozen=True, slots=True)
 class Way:
-    transport: str
+    transport: Transport
     source: Source
     is_fallback: bool  # A faster one failed.
 
 
 @dataclass(slots=True)
 class _Peer:
-    way: asyncio.Future[Way] = field(default_factory=asyncio.Future)
+    # An error is a result too: often nobody waits for it, and asyncio would log an exception.
+    way: asyncio.Future[Way | PeerError] = field(default_factory=asyncio.Future)
     task: asyncio.Task[None] = field(init=False)
 
 
 class Peers:
-    def __init__(self, network: Network, layout: KVLayout, transports: list[Transport]) -> None:
+    def __init__(
+        self,
+        network: Network,
+        kv: KVMemory,
+        transports: list[Transport],
+        notify: Callable[[PeerMet], None],
+    ) -> None:
         self._network = network
-        self._layout = layout
+        self._layout = kv.layout
+        self._prover = Prover(kv)
         self._transports = transports
+        self._notify = notify
         self._peers: dict[str, _Peer] = {}  # By worker id.
+        self._tasks: set[asyncio.Task[None]] = set()  # With those that are still unmapping.
+
+    def meet(self, holder: Address) -> None:
+        """`notify` hears how it went, and again whenever that changes."""
+        if holder.worker_id not in self._peers:
+            self._begin(holder, self._transports)
 
     async def way_to(self, holder: Address) -> Way:
-        if holder.worker_id not in self._peers:
-            self._meet(holder, self._transports)
-        return await asyncio.shield(self._peers[holder.worker_id].way)
+        self.meet(holder)
+        way = await asyncio.shield(self._peers[holder.worker_id].way)
+        if isinstance(way, PeerError):
+            raise PeerError(str(way))
+        return way
 
     def give_up(self, holder: Address, way: Way, error: TransportError) -> None:
         """Later pulls from this holder take a slower way."""
@@ -61,50 +84,77 @@ class Peers:
         if peer and peer.way.done() and peer.way.result() is way:
             _warn(holder, way.transport, error)
             peer.task.cancel()
-            names = [transport.name for transport in self._transports]
-            self._meet(holder, self._transports[names.index(way.transport) + 1 :])
+            self._begin(holder, self._transports[self._transports.index(way.transport) + 1 :])
 
     def close(self) -> None:
-        for peer in self._peers.values():
-            peer.task.cancel()
+        for task in self._tasks:
+            task.cancel()
 
-    def _meet(self, holder: Address, transports: list[Transport]) -> None:
+    def _begin(self, holder: Address, transports: list[Transport]) -> None:
         peer = self._peers[holder.worker_id] = _Peer()
         peer.task = asyncio.create_task(self._keep(peer, holder, transports))
+        self._tasks.add(peer.task)
+        peer.task.add_done_callback(self._tasks.discard)
 
     async def _keep(self, peer: _Peer, holder: Address, transports: list[Transport]) -> None:
-        try:
-            connection = await self._network.connect(holder.host, holder.port)
-            with contextlib.closing(connection):
-                way = await self._agree(connection, holder, transports)
-                with contextlib.closing(way.source):
-                    peer.way.set_result(way)
-                    await connection.read(1)  # Nothing more comes, so this ends with the holder.
-        except Exception as error:
-            if not peer.way.done():
-                peer.way.set_exception(error)
-        finally:
-            peer.way.cancel()
-            if self._peers.get(holder.worker_id) is peer:
-                del self._peers[holder.worker_id]
+        async with contextlib.AsyncExitStack() as held:
+            try:
+                way, connection = await self._agree(holder, transports, held)
+                peer.way.set_result(way)
+                self._notify(PeerMet(Meeting(holder_id=holder.worker_id)))
+                await connection.read(1)  # Nothing more comes, so this ends with the holder.
+            except Exception as error:
+                reason = str(error) or repr(error)
+                if not peer.way.done():
+                    peer.way.set_result(PeerError(reason))
+                is_final = isinstance(error, MismatchError)
+                meeting = Meeting(holder_id=holder.worker_id, failure=reason, is_final=is_final)
+                self._notify(PeerMet(meeting))
+            finally:
+                peer.way.cancel()
+                if self._peers.get(holder.worker_id) is peer:
+                    del self._peers[holder.worker_id]
 
     async def _agree(
-        self, connection: Connection, holder: Address, transports: list[Transport]
-    ) -> Way:
-        is_fallback = transports != self._transports
+        self, holder: Address, transports: list[Transport], held: contextlib.AsyncExitStack
+    ) -> tuple[Way, Connection]:
+        """What the pair goes on using is closed with `held`."""
+        failures: list[tuple[Transport, PeerError]] = []
         for transport in transports:
-            connection.send(Frame(knock=Knock(layout=str(self._layout), transport=transport.name)))
-            try:
-                door = (await expect(connection, "door")).door
-                return Way(transport.name, await transport.reach(door), is_fallback)
-            except OtherHostError:
-                continue
-            except (RefusalError, TransportError) as error:
-                _warn(holder, transport.name, error)
-                is_fallback = True
-        raise PeerError("the holder has no transport in common with this worker")
+            async with contextlib.AsyncExitStack() as opened:
+                # A connection for each: a proof that fails may leave pieces unread.
+                connection = await self._network.connect(holder.host, holder.port)
+                opened.callback(connection.close)
+                try:
+                    source = await self._try(transport, connection, opened)
+                except OtherHostError:
+                    continue
+                except (RefusalError, TransportError) as error:
+                    failures.append((transport, error))
+                    continue
+                held.push_async_exit(opened.pop_all())
+            for failed, cause in failures:
+                _warn(holder, failed, cause)
+            is_fallback = bool(failures) or transports != self._transports
+            return Way(transport, source, is_fallback), connection
+        causes = " ".join(f"{one.name}: {cause}. {one.cure}" for one, cause in failures)
+        raise MismatchError(f"no transport works between the two. {causes}")
+
+    async def _try(
+        self, transport: Transport, connection: Connection, opened: contextlib.AsyncExitStack
+    ) -> Source:
+        connection.send(Frame(knock=Knock(layout=str(self._layout), transport=transport.name)))
+        # The holder may be mapping this worker's pool just now.
+        welcome = (await expect(connection, "welcome", patience_s=STALL_LIMIT_S)).welcome
+        try:
+            source = await transport.reach(welcome.door)
+            opened.push_async_callback(source.close)
+            await self._prover.prove(source, connection, welcome.pattern_seed)
+        except RuntimeError as error:  # As torch reports a copy that the device cannot make.
+            raise TransportError(f"a trial copy failed ({error})") from None
+        return source
 
 
-def _warn(holder: Address, transport: str, error: PeerError) -> None:
-    message = "KV from %s will take a slower way than %s: %s."
-    log.warning(message, holder.worker_id, transport, error)
+def _warn(holder: Address, transport: Transport, error: PeerError) -> None:
+    message = "KV from %s will take a slower way than %s: %s. %s"
+    log.warning(message, holder.worker_id, transport.name, error, transport.cure)

@@ -10,6 +10,10 @@ HOST_PIECE_BYTES = 2 << 20
 GPU_PIECE_BYTES = 16 << 20
 
 
+class ChecksumError(PeerError):
+    """A piece's bytes are not those that the holder sealed."""
+
+
 def piece_bytes(layout: KVLayout, *, stays_on_gpu: bool) -> int:
     return max(layout.block_bytes, GPU_PIECE_BYTES if stays_on_gpu else HOST_PIECE_BYTES)
 
@@ -41,7 +45,7 @@ def seal(piece: Piece, checksum: int) -> None:
 
 def verify(piece: Piece, checksum: int) -> None:
     if piece.checksum != checksum ^ _place(piece):
-        raise PeerError(f"layer {piece.first_layer} failed its checksum")
+        raise ChecksumError(f"layer {piece.first_layer} failed its checksum")
 
 
 def _place(piece: Piece) -> int:

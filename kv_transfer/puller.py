@@ -11,12 +11,13 @@ from hotstage.core.sequence import Key
 from hotstage.kv_transfer.frames import expect
 from hotstage.kv_transfer.handoff import (
     HandoffEvent,
+    MeetPeer,
     PullFailed,
     PullSucceeded,
     StartPull,
     StopPull,
 )
-from hotstage.kv_transfer.layout import KVLayout
+from hotstage.kv_transfer.layout import KVMemory
 from hotstage.kv_transfer.peers import Peers
 from hotstage.kv_transfer.pieces import layers_of
 from hotstage.kv_transfer.transport import Source, Transport, TransportError
@@ -28,15 +29,18 @@ class Puller:
     def __init__(
         self,
         network: Network,
-        layout: KVLayout,
+        kv: KVMemory,
         transports: list[Transport],
         notify: Callable[[HandoffEvent], None],
     ) -> None:
-        self._layout = layout
+        self._layout = kv.layout
         self._network = network
-        self._peers = Peers(network, layout, transports)
+        self._peers = Peers(network, kv, transports, notify)
         self._notify = notify
         self._tasks: dict[Key, asyncio.Task[PullSucceeded]] = {}
+
+    def meet(self, order: MeetPeer) -> None:
+        self._peers.meet(order.holder)
 
     def start(self, order: StartPull) -> None:
         key = Key.of(order.offer)
@@ -64,7 +68,7 @@ class Puller:
         way = await self._peers.way_to(offer.holder)
         connection = await self._network.connect(offer.holder.host, offer.holder.port)
         with contextlib.closing(connection):
-            connection.send(Frame(request=order.request(self._layout, way.transport)))
+            connection.send(Frame(request=order.request(self._layout, way.transport.name)))
             try:
                 moving_s = await self._copy_pieces(connection, way.source, order.blocks)
             except TransportError as error:
@@ -72,7 +76,7 @@ class Puller:
                 raise
             connection.send(Frame(copied=True))
             await expect(connection, "confirmed")
-        return PullSucceeded(Key.of(offer), way.transport, moving_s, way.is_fallback)
+        return PullSucceeded(Key.of(offer), way.transport.name, moving_s, way.is_fallback)
 
     async def _copy_pieces(self, holder: Connection, source: Source, blocks: list[int]) -> float:
         """Returns the time that went on the bytes, and not on waiting for their layers."""

@@ -14,11 +14,12 @@ from hotstage.kv_transfer.handoff import (
     SendLayers,
     StopRead,
 )
-from hotstage.kv_transfer.layout import KVLayout
+from hotstage.kv_transfer.layout import KVMemory
 from hotstage.kv_transfer.pieces import cut
+from hotstage.kv_transfer.proof import Pattern
 from hotstage.kv_transfer.transport import Transport, TransportError
 from hotstage.net import Connection, PeerError
-from hotstage.protos.transfer_pb2 import Frame, PullRequest
+from hotstage.protos.transfer_pb2 import Frame, Knock, PullRequest, Welcome
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +35,10 @@ class _Read:
 
 class Sender:
     def __init__(
-        self, layout: KVLayout, transports: list[Transport], notify: Callable[[HandoffEvent], None]
+        self, kv: KVMemory, transports: list[Transport], notify: Callable[[HandoffEvent], None]
     ) -> None:
-        self._layout = layout
+        self._layout = kv.layout
+        self._pattern = Pattern(kv)
         self._transports = {transport.name: transport for transport in transports}
         self._notify = notify
         self._reads: dict[int, _Read] = {}
@@ -65,7 +67,7 @@ class Sender:
             if frame.HasField("request"):
                 await self._serve_pull(read_id, read, frame.request)
             else:
-                await self._serve_knocks(read.connection, frame)
+                await self._serve_knock(read.connection, frame.knock)
         except PeerError as error:
             log.debug("A read ended early: %s", error)  # The receiver reports it, if it matters.
         finally:
@@ -73,17 +75,19 @@ class Sender:
             del self._reads[read_id]
             self._notify(ReadEnded(read_id))
 
-    async def _serve_knocks(self, connection: Connection, frame: Frame) -> None:
+    async def _serve_knock(self, connection: Connection, knock: Knock) -> None:
         """Ends when the receiver does."""
-        if objection := self._layout.objection(frame.knock.layout):
+        if objection := self._layout.objection(knock.layout):
             connection.send(Frame(mismatch=objection))
             return
-        while True:
-            try:
-                connection.send(Frame(door=await self._transport(frame.knock.transport).door()))
-            except TransportError as error:
-                connection.send(Frame(refusal=str(error)))
-            frame = await connection.receive(Frame)
+        try:
+            transport = self._transport(knock.transport)
+            welcome = Welcome(door=await transport.door(), pattern_seed=self._pattern.seed)
+            connection.send(Frame(welcome=welcome))
+            while (await connection.receive(Frame)).prove:
+                await self._pattern.send(transport, connection)
+        except (TransportError, RuntimeError) as error:  # The second is torch's, from a copy.
+            connection.send(Frame(refusal=str(error)))
 
     async def _serve_pull(self, read_id: int, read: _Read, request: PullRequest) -> None:
         transport = self._transport(request.transport)

@@ -1,7 +1,6 @@
 """The transport that always works: the bytes follow the frame, through pinned memory on a GPU."""
 
 import math
-from typing import Self
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from hotstage.protos.transfer_pb2 import Frame, Piece
 
 class Tcp:
     name = "tcp"
+    cure = "Check the memory of both hosts and their GPUs, and the network between them."
 
     def __init__(self, kv: KVMemory) -> None:
         self._kv = kv
@@ -27,8 +27,16 @@ class Tcp:
         seal(piece, host_checksum(data))
         connection.send(Frame(piece=piece), data.ravel().data)
 
-    async def reach(self, door: bytes) -> Self:
-        return self
+    async def reach(self, door: bytes) -> "TcpSource":
+        return TcpSource(self._kv)
+
+    def close(self) -> None:
+        pass
+
+
+class TcpSource:
+    def __init__(self, kv: KVMemory) -> None:
+        self._kv = kv
 
     async def copy(self, piece: Piece, connection: Connection, blocks: list[int]) -> None:
         shape = shape_of(piece, self._kv.layout)
@@ -38,5 +46,5 @@ class Tcp:
         verify(piece, host_checksum(data))
         self._kv.write(layers_of(piece), blocks, data)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         pass

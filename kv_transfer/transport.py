@@ -20,11 +20,13 @@ class Source(Protocol):
     async def copy(self, piece: Piece, connection: Connection, blocks: list[int]) -> None:
         """Check the piece's bytes, and put them into these blocks."""
 
-    def close(self) -> None: ...
+    async def close(self) -> None:
+        """Let go of the holder's memory, even if a pull still refers to this."""
 
 
 class Transport(Protocol):
     name: str
+    cure: str  # What an operator can do if it fails.
     piece_bytes: int
 
     async def door(self) -> bytes:

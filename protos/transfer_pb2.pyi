@@ -22,7 +22,8 @@ class Frame(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     KNOCK_FIELD_NUMBER: builtins.int
-    DOOR_FIELD_NUMBER: builtins.int
+    WELCOME_FIELD_NUMBER: builtins.int
+    PROVE_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     PIECE_FIELD_NUMBER: builtins.int
     TAKEN_FIELD_NUMBER: builtins.int
@@ -30,8 +31,8 @@ class Frame(google.protobuf.message.Message):
     CONFIRMED_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
     MISMATCH_FIELD_NUMBER: builtins.int
-    door: builtins.bytes
-    """Holder: what that transport needs in order to reach the holder's KV."""
+    prove: builtins.bool
+    """Receiver: send the pattern, as pieces of one block."""
     taken: builtins.bool
     """Receiver: a staged piece's place may be used again."""
     copied: builtins.bool
@@ -47,6 +48,10 @@ class Frame(google.protobuf.message.Message):
         """Receiver."""
 
     @property
+    def welcome(self) -> global___Welcome:
+        """Holder."""
+
+    @property
     def request(self) -> global___PullRequest:
         """Receiver."""
 
@@ -58,7 +63,8 @@ class Frame(google.protobuf.message.Message):
         self,
         *,
         knock: global___Knock | None = ...,
-        door: builtins.bytes = ...,
+        welcome: global___Welcome | None = ...,
+        prove: builtins.bool = ...,
         request: global___PullRequest | None = ...,
         piece: global___Piece | None = ...,
         taken: builtins.bool = ...,
@@ -67,9 +73,9 @@ class Frame(google.protobuf.message.Message):
         refusal: builtins.str = ...,
         mismatch: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["confirmed", b"confirmed", "copied", b"copied", "door", b"door", "kind", b"kind", "knock", b"knock", "mismatch", b"mismatch", "piece", b"piece", "refusal", b"refusal", "request", b"request", "taken", b"taken"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["confirmed", b"confirmed", "copied", b"copied", "door", b"door", "kind", b"kind", "knock", b"knock", "mismatch", b"mismatch", "piece", b"piece", "refusal", b"refusal", "request", b"request", "taken", b"taken"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["knock", "door", "request", "piece", "taken", "copied", "confirmed", "refusal", "mismatch"] | None: ...
+    def HasField(self, field_name: typing.Literal["confirmed", b"confirmed", "copied", b"copied", "kind", b"kind", "knock", b"knock", "mismatch", b"mismatch", "piece", b"piece", "prove", b"prove", "refusal", b"refusal", "request", b"request", "taken", b"taken", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["confirmed", b"confirmed", "copied", b"copied", "kind", b"kind", "knock", b"knock", "mismatch", b"mismatch", "piece", b"piece", "prove", b"prove", "refusal", b"refusal", "request", b"request", "taken", b"taken", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["knock", "welcome", "prove", "request", "piece", "taken", "copied", "confirmed", "refusal", "mismatch"] | None: ...
 
 global___Frame = Frame
 
@@ -91,6 +97,26 @@ class Knock(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["layout", b"layout", "transport", b"transport"]) -> None: ...
 
 global___Knock = Knock
+
+@typing.final
+class Welcome(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DOOR_FIELD_NUMBER: builtins.int
+    PATTERN_SEED_FIELD_NUMBER: builtins.int
+    door: builtins.bytes
+    """What that transport needs in order to reach the holder's KV."""
+    pattern_seed: builtins.bytes
+    """See kv_transfer/proof.py."""
+    def __init__(
+        self,
+        *,
+        door: builtins.bytes = ...,
+        pattern_seed: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["door", b"door", "pattern_seed", b"pattern_seed"]) -> None: ...
+
+global___Welcome = Welcome
 
 @typing.final
 class PullRequest(google.protobuf.message.Message):

@@ -28,6 +28,7 @@ class Command(google.protobuf.message.Message):
     SHARE_FIELD_NUMBER: builtins.int
     DRAIN_FIELD_NUMBER: builtins.int
     DEMAND_FIELD_NUMBER: builtins.int
+    MEET_FIELD_NUMBER: builtins.int
     drain: builtins.bool
     """False undoes it."""
     demand: builtins.float
@@ -42,6 +43,10 @@ class Command(google.protobuf.message.Message):
     def configure(self) -> global___Configure: ...
     @property
     def share(self) -> global___Share: ...
+    @property
+    def meet(self) -> global___Address:
+        """Prove a hand-off from that worker, and answer with a Meeting."""
+
     def __init__(
         self,
         *,
@@ -52,10 +57,11 @@ class Command(google.protobuf.message.Message):
         share: global___Share | None = ...,
         drain: builtins.bool = ...,
         demand: builtins.float = ...,
+        meet: global___Address | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "demand", b"demand", "drain", b"drain", "kind", b"kind", "proceed", b"proceed", "run", b"run", "share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "demand", b"demand", "drain", b"drain", "kind", b"kind", "proceed", b"proceed", "run", b"run", "share", b"share"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["run", "proceed", "cancel", "configure", "share", "drain", "demand"] | None: ...
+    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "demand", b"demand", "drain", b"drain", "kind", b"kind", "meet", b"meet", "proceed", b"proceed", "run", b"run", "share", b"share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "demand", b"demand", "drain", b"drain", "kind", b"kind", "meet", b"meet", "proceed", b"proceed", "run", b"run", "share", b"share"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["run", "proceed", "cancel", "configure", "share", "drain", "demand", "meet"] | None: ...
 
 global___Command = Command
 
@@ -427,9 +433,14 @@ class Report(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     COSTS_FIELD_NUMBER: builtins.int
     ACTIVITY_FIELD_NUMBER: builtins.int
+    STARTING_FIELD_NUMBER: builtins.int
+    SILENCE_S_FIELD_NUMBER: builtins.int
+    MEETINGS_FIELD_NUMBER: builtins.int
+    silence_s: builtins.float
+    """Alone. The worker may be silent this long, until it says 0."""
     @property
     def identity(self) -> global___Identity:
-        """In the first report only."""
+        """Once, when the model is loaded."""
 
     @property
     def load(self) -> global___Load: ...
@@ -451,6 +462,14 @@ class Report(google.protobuf.message.Message):
     def activity(self) -> global___Activity:
         """A few times a second, and when the worker falls idle."""
 
+    @property
+    def starting(self) -> global___Identity:
+        """Alone in a first report that comes before the model is loaded."""
+
+    @property
+    def meetings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Meeting]:
+        """With the identity, all that have passed; later, each change."""
+
     def __init__(
         self,
         *,
@@ -463,11 +482,40 @@ class Report(google.protobuf.message.Message):
         progress: collections.abc.Iterable[global___Progress] | None = ...,
         costs: global___Costs | None = ...,
         activity: global___Activity | None = ...,
+        starting: global___Identity | None = ...,
+        silence_s: builtins.float | None = ...,
+        meetings: collections.abc.Iterable[global___Meeting] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["activity", b"activity", "costs", b"costs", "identity", b"identity", "load", b"load"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "commits", b"commits", "costs", b"costs", "failures", b"failures", "identity", b"identity", "load", b"load", "offers", b"offers", "progress", b"progress", "tokens", b"tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_silence_s", b"_silence_s", "activity", b"activity", "costs", b"costs", "identity", b"identity", "load", b"load", "silence_s", b"silence_s", "starting", b"starting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_silence_s", b"_silence_s", "activity", b"activity", "commits", b"commits", "costs", b"costs", "failures", b"failures", "identity", b"identity", "load", b"load", "meetings", b"meetings", "offers", b"offers", "progress", b"progress", "silence_s", b"silence_s", "starting", b"starting", "tokens", b"tokens"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_silence_s", b"_silence_s"]) -> typing.Literal["silence_s"] | None: ...
 
 global___Report = Report
+
+@typing.final
+class Meeting(google.protobuf.message.Message):
+    """Whether this worker can take KV from another."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOLDER_ID_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    IS_FINAL_FIELD_NUMBER: builtins.int
+    holder_id: builtins.str
+    failure: builtins.str
+    """Empty if a known pattern came through."""
+    is_final: builtins.bool
+    """The holder answered, and no transport works. Trying again would not help."""
+    def __init__(
+        self,
+        *,
+        holder_id: builtins.str = ...,
+        failure: builtins.str = ...,
+        is_final: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "holder_id", b"holder_id", "is_final", b"is_final"]) -> None: ...
+
+global___Meeting = Meeting
 
 @typing.final
 class Activity(google.protobuf.message.Message):
@@ -570,6 +618,7 @@ class Identity(google.protobuf.message.Message):
     TENSOR_PARALLEL_FIELD_NUMBER: builtins.int
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: builtins.int
     KV_LAYOUT_FIELD_NUMBER: builtins.int
+    KV_ADDRESS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Names one incarnation: a restarted worker has a new id."""
     role: builtins.str
@@ -582,6 +631,8 @@ class Identity(google.protobuf.message.Message):
     kv_bytes_per_token: builtins.int
     kv_layout: builtins.str
     """KV moves only between workers that have the same."""
+    @property
+    def kv_address(self) -> global___Address: ...
     def __init__(
         self,
         *,
@@ -594,8 +645,10 @@ class Identity(google.protobuf.message.Message):
         tensor_parallel: builtins.int = ...,
         kv_bytes_per_token: builtins.int = ...,
         kv_layout: builtins.str = ...,
+        kv_address: global___Address | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exact", b"exact", "fingerprint", b"fingerprint", "host", b"host", "id", b"id", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_layout", b"kv_layout", "pid", b"pid", "role", b"role", "tensor_parallel", b"tensor_parallel"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["kv_address", b"kv_address"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exact", b"exact", "fingerprint", b"fingerprint", "host", b"host", "id", b"id", "kv_address", b"kv_address", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_layout", b"kv_layout", "pid", b"pid", "role", b"role", "tensor_parallel", b"tensor_parallel"]) -> None: ...
 
 global___Identity = Identity
 

@@ -52,7 +52,7 @@ class Attempts:
         self._setbacks = setbacks
         self._outbox = outbox
         self._mover = Mover(dispatcher, outbox.send)
-        self._stranded: list[Entry] = []  # Since the last worker was lost.
+        self._stranded: dict[str, Entry] = {}  # By id. They wait until there is a worker again.
 
     def open(self, entry: Entry, path: Path | None, now: float) -> None:
         self.entries[entry.request.id] = entry
@@ -94,10 +94,9 @@ class Attempts:
             self._restart(entry, "lost", now)
 
     def place_stranded(self, now: float) -> None:
-        stranded, self._stranded = self._stranded, []
-        for entry in stranded:
-            if entry.request.id in self.entries:
-                self._place(entry, now)
+        stranded, self._stranded = self._stranded, {}
+        for entry in stranded.values():
+            self._place(entry, now)
 
     def review_moves(self) -> None:
         self._mover.review(self.entries.values())
@@ -111,6 +110,7 @@ class Attempts:
         self._dispatcher.close(entry)
         self._demand.close(entry)
         del self.entries[entry.request.id]
+        self._stranded.pop(entry.request.id, None)
         self._outbox.add(Ended(entry.conclude(ending)))
 
     def _current(self, request_id: str, attempt: int) -> Entry | None:
@@ -123,7 +123,7 @@ class Attempts:
 
     def _place(self, entry: Entry, now: float, path: Path | None = None) -> None:
         if not self._workers:
-            self._stranded.append(entry)
+            self._stranded[entry.request.id] = entry
         elif entry.output_ids or not self._dispatcher.hold_if_it_can_wait(entry, now):
             self.start(entry, path or self._dispatcher.path_now(entry, now), now)
 
@@ -140,9 +140,7 @@ class Attempts:
         if entry := self._current(offer.request_id, offer.attempt):
             self._hand_off(entry, offer, holder, now)
         elif (entry := self._moving(offer.request_id, offer.attempt)) and entry.move:
-            if offer.tokens:
-                self._mover.pull(entry, entry.move, offer, now)
-            else:
+            if not (offer.tokens and self._mover.pull(entry, entry.move, offer, now)):
                 self._restart(entry, "drained", now)
         else:  # For a move that has been called off, say. Its lease must not outlive it.
             cancel = Cancel(request_id=offer.request_id, attempt=offer.attempt)

@@ -1,9 +1,9 @@
 """The router's logic: `handle(event, now)` returns actions, and does no I/O.
 
 It keeps track of the workers, and admits requests. From there on they are in `attempts.py`.
+A worker is first starting (`starts.py`), then meets its peers (`meetings.py`), and then serves.
 """
 
-import math
 from collections import Counter
 
 from hotstage.core.step_time import StepCosts
@@ -24,7 +24,9 @@ from hotstage.router.events import (
     Submitted,
     Ticked,
     WorkerLost,
+    WorkerStarting,
 )
+from hotstage.router.meetings import Meetings
 from hotstage.router.outbox import Outbox
 from hotstage.router.request import ApiError, Request
 from hotstage.router.scheduling.demand import Demand
@@ -32,24 +34,24 @@ from hotstage.router.scheduling.dispatcher import Dispatcher
 from hotstage.router.scheduling.entry import Entry
 from hotstage.router.scheduling.ledger import WorkerRecord
 from hotstage.router.scheduling.setbacks import Loss, Setbacks
-
-NO_WORKER = "No worker is running"
-NO_WORKER_PATIENCE_S = 30.0  # Open requests wait this long for Ray to bring one back.
+from hotstage.router.starts import Starts
 
 
 class RouterCore:
     def __init__(self, policy: Policy, placement: Placement) -> None:
-        self.workers: dict[str, WorkerRecord] = {}
+        self.workers: dict[str, WorkerRecord] = {}  # Those that serve.
+        self.loaded: dict[str, WorkerRecord] = {}  # Those, and the ones still meeting their peers.
+        self.starts = Starts()
         self.dispatcher = Dispatcher(policy, placement, self.workers)
         self.transfers: Counter[str] = Counter()  # By transport.
         self.transfer_bytes: Counter[str] = Counter()
         self.setbacks = Setbacks()
         self.demand = Demand()
-        self._outbox = Outbox(self.workers)
+        self._outbox = Outbox(self.loaded)
+        self._meetings = Meetings(self.loaded, self._outbox)
         self._attempts = Attempts(
             self.workers, self.dispatcher, self.demand, self.setbacks, self._outbox
         )
-        self._give_up_at = math.inf
 
     def handle(self, event: Event, now: float) -> list[Action]:
         match event:
@@ -60,8 +62,10 @@ class RouterCore:
             case Abandoned(request_id):
                 if entry := self.entries.get(request_id):
                     self._attempts.end(entry, "cancelled")
+            case WorkerStarting(identity):
+                self.starts.begin(identity, now)
             case WorkerLost(worker_id):
-                self._lose(self.workers.pop(worker_id), now)
+                self._unlink(worker_id, now)
             case PolicyEdited(policy):
                 self.dispatcher.follow(policy)
                 for worker in self.workers.values():
@@ -83,26 +87,31 @@ class RouterCore:
 
     @property
     def outage(self) -> str | None:
-        """Why no new request can be served."""
+        """Why no request can be served just now. It may still be taken, to wait for a worker."""
         if self.dispatcher.can_serve:
             return None
-        return "Every worker is draining" if self.workers else NO_WORKER
+        return "Every worker is draining" if self.workers else self.starts.outage
 
     def pool(self, role: str) -> list[WorkerRecord]:
         return [worker for worker in self.workers.values() if worker.identity.role == role]
 
     def _tick(self, now: float) -> None:
-        if now >= self._give_up_at:
+        self._meetings.retry(now)
+        self._join_the_ready(now)
+        if not (self.workers or self._awaits_a_worker(now)):
             for entry in list(self.entries.values()):
-                self._attempts.fail(entry, excuses.unavailable(NO_WORKER))
+                self._attempts.fail(entry, excuses.unavailable(self.starts.outage))
         self.demand.update(list(self.workers.values()), self.dispatcher.rules, now)
         for worker in self.workers.values():
             worker.note_time(now)
             self._outbox.send(worker, Command(demand=self.demand.workers[worker.identity.role]))
 
+    def _awaits_a_worker(self, now: float) -> bool:
+        return not self.workers and now < self.starts.give_up_at
+
     def _submit(self, request: Request, now: float) -> None:
         entry = self.dispatcher.enter(request)
-        if outage := self.outage:
+        if (outage := self.outage) and not self._awaits_a_worker(now):
             self._turn_away(entry, excuses.unavailable(outage), "failed")
         else:
             self._admit(entry, now)
@@ -122,8 +131,10 @@ class RouterCore:
 
     def _read(self, worker_id: str, report: Report, now: float) -> None:
         if report.HasField("identity"):
-            self._join(WorkerRecord(report.identity, report.load, _step_costs(report.costs)), now)
-        worker = self.workers[worker_id]
+            costs = _step_costs(report.costs)
+            self.loaded[worker_id] = WorkerRecord(report.identity, report.load, costs)
+            self.starts.begin(report.identity, now)
+        worker = self.loaded[worker_id]
         was_draining, worker.load = worker.load.draining, report.load
         if worker.load.draining != was_draining:
             self._note_workers_changed()
@@ -136,13 +147,34 @@ class RouterCore:
             self.transfer_bytes[commit.transport] += commit.size_bytes
             self.setbacks.fallbacks += commit.is_fallback
         self._attempts.read(report, worker, now)
+        if report.meetings or report.HasField("identity"):
+            self._read_meetings(worker, report, now)
 
-    def _join(self, worker: WorkerRecord, now: float) -> None:
-        self.workers[worker.identity.id] = worker
-        self._give_up_at = math.inf
-        self._configure(worker)
-        self._note_workers_changed()
-        self._attempts.place_stranded(now)
+    def _read_meetings(self, worker: WorkerRecord, report: Report, now: float) -> None:
+        for meeting in report.meetings:
+            self._meetings.note(worker, meeting)
+        if report.HasField("identity"):
+            self._meetings.introduce(worker, now)
+        self._join_the_ready(now)
+
+    def _join_the_ready(self, now: float) -> None:
+        if ready := self._meetings.take_ready(now):
+            for worker in ready:
+                self.workers[worker.identity.id] = worker
+                self.starts.succeed(worker.identity.id)
+                self._configure(worker)
+            self._note_workers_changed()
+            self._attempts.place_stranded(now)
+
+    def _unlink(self, worker_id: str, now: float) -> None:
+        self.loaded.pop(worker_id, None)
+        self._meetings.forget(worker_id)
+        if worker_id in self.workers:
+            self._lose(self.workers.pop(worker_id), now)
+        else:
+            self.starts.fail(worker_id, now)
+            self._outbox.warn(f"{worker_id} stopped before it could serve. Its log says why.")
+        self._join_the_ready(now)
 
     def _lose(self, worker: WorkerRecord, now: float) -> None:
         worker_id, rules = worker.identity.id, self.dispatcher.rules
@@ -150,7 +182,7 @@ class RouterCore:
             other.sources.pop(worker_id, None)
         self.dispatcher.note_workers_changed()
         if not self.workers:
-            self._give_up_at = now + NO_WORKER_PATIENCE_S
+            self.starts.note_last_worker_lost(now)
 
         bereft = [entry for entry in self.entries.values() if worker in entry.runs_on]
         if bereft or not worker.load.draining:

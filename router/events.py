@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hotstage.policy.types import Policy
-from hotstage.protos.worker_pb2 import Command, Report, Token
+from hotstage.protos.worker_pb2 import Command, Identity, Report, Token
 from hotstage.router.outcome import Outcome
 from hotstage.router.request import ApiError, Request
 
@@ -21,8 +21,15 @@ class Abandoned:
 
 
 @dataclass(frozen=True, slots=True)
+class WorkerStarting:
+    """A worker is loading its model. It will report its whole identity next, or be lost."""
+
+    identity: Identity
+
+
+@dataclass(frozen=True, slots=True)
 class Reported:
-    """A worker's first report, which has its identity, also makes it known."""
+    """A worker's first report has its identity."""
 
     worker_id: str
     report: Report
@@ -93,5 +100,15 @@ class Warn:
     message: str
 
 
-Event = Submitted | Abandoned | Reported | WorkerLost | PolicyEdited | Drained | Paused | Ticked
+Event = (
+    Submitted
+    | Abandoned
+    | WorkerStarting
+    | Reported
+    | WorkerLost
+    | PolicyEdited
+    | Drained
+    | Paused
+    | Ticked
+)
 Action = Send | Output | Failed | Ended | Warn

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 from hotstage.net import Connection, Network, PeerError, deadline
 from hotstage.protos.worker_pb2 import Command, Report
-from hotstage.router.events import Event, Reported, Send, WorkerLost
+from hotstage.router.events import Event, Reported, Send, WorkerLost, WorkerStarting
 
 log = logging.getLogger(__name__)
 
-PATIENCE_S = 2.0  # A worker that is silent for this long counts as lost.
+PATIENCE_S = 2.0  # A worker that is silent for this long is lost, unless it said it would be.
 
 
 class Links:
@@ -52,13 +52,17 @@ class Links:
     async def _listen(self, link: Connection) -> None:
         async with deadline():
             report = await link.receive(Report)
-        worker_id = report.identity.id
+        worker_id = report.identity.id or report.starting.id
         self._connections[worker_id] = link
         link.keep_alive(Command(), PATIENCE_S)
         try:
             while True:
                 if report.HasField("load"):
                     self._dispatch(Reported(worker_id, report))
+                elif report.HasField("silence_s"):
+                    link.announced_silence_s = report.silence_s
+                elif report.HasField("starting"):
+                    self._dispatch(WorkerStarting(report.starting))
                 report = await link.receive(Report)
         finally:
             del self._connections[worker_id]

@@ -48,7 +48,8 @@ def _view(status: Status) -> Group:
     lanes = ["class", "waiting", "prefilling", "decoding", ""]
     parts.append(_table(lanes, map(_lane, status["classes"])))
     workers = ["worker", "host", "running", "waiting", "KV", ""]
-    parts.append(_table(workers, map(_worker, status["workers"])))
+    rows = [*map(_worker, status["workers"]), *map(_starting_worker, status["starting"])]
+    parts.append(_table(workers, rows))
     if status["pairs"]:
         pairs = ["KV from", "to", "transport", "transfers", "MB/s"]
         parts.append(_table(pairs, map(_pair, status["pairs"])))
@@ -62,6 +63,8 @@ def _headlines(status: Status) -> Iterator[Text]:
     yield Text(f"Routers: {routers}")
     if status["outage"]:
         yield Text(f"{status['outage']}.", "red")
+    for pair in status["unusable_pairs"]:
+        yield Text(f"{pair['to']} takes no KV from {pair['from']}: {pair['reason']}", "yellow")
     if status["refused_edit"]:
         yield Text(f"An edit of the policy was refused. {status['refused_edit']}", "yellow")
 
@@ -108,6 +111,11 @@ def _worker(worker: Status) -> list[str | Text]:
     counts = (str(worker["running"]), str(worker["waiting"]))
     kv = f"{worker['kv_blocks_used'] / worker['kv_blocks_total']:.0%}"
     return [worker["id"], worker["host"], *counts, kv, "draining" if worker["draining"] else ""]
+
+
+def _starting_worker(worker: Status) -> list[str | Text]:
+    state = f"starting for {duration(worker['elapsed_s'])}: {worker['stage']}"
+    return [worker["id"], worker["host"], "-", "-", "-", state]
 
 
 def _pair(pair: Status) -> list[str | Text]:

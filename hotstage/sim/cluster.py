@@ -8,8 +8,8 @@ from functools import partial
 from hotstage.core.step_time import StepCosts
 from hotstage.engine.interface import Engine
 from hotstage.policy.types import DECODE, INTERACTIVE, PREFILL, Placement, Policy
-from hotstage.protos.worker_pb2 import Identity, Sampling, Token
-from hotstage.router.core import NO_WORKER_PATIENCE_S, RouterCore
+from hotstage.protos.worker_pb2 import Address, Identity, Sampling, Token
+from hotstage.router.core import RouterCore
 from hotstage.router.events import (
     Abandoned,
     Drained,
@@ -23,6 +23,7 @@ from hotstage.router.events import (
     Ticked,
     Warn,
     WorkerLost,
+    WorkerStarting,
 )
 from hotstage.router.outcome import Outcome
 from hotstage.router.request import ApiError, Request, TextStream
@@ -83,11 +84,19 @@ class SimCluster:
         engine = engine or self._make_engine(role)
         worker_id = f"{role}-{len(self.fabric.workers)}"
         identity = Identity(
-            id=worker_id, role=role, fingerprint=engine.fingerprint, exact=engine.exact
+            id=worker_id,
+            role=role,
+            fingerprint=engine.fingerprint,
+            exact=engine.exact,
+            kv_layout=str(engine.kv.layout),
+            kv_address=Address(worker_id=worker_id),
         )
         worker = SimWorker(identity, engine, hardware or self._hardware, self.fabric, self.dispatch)
         self.fabric.workers[worker_id] = worker
-        worker.connect()
+        if self.clock.now > 0:
+            worker.connect()
+        else:
+            self.clock.call_at(0, partial(self._connect_as_founder, worker))
         return worker
 
     def submit(
@@ -167,6 +176,11 @@ class SimCluster:
             }
             assert not any(held.values()), f"{worker_id} still has {held}"
 
+    def _connect_as_founder(self, worker: SimWorker) -> None:
+        """The first workers have met already. That spares a large fleet a message for each pair."""
+        worker.core.receiver.proven_holders = self.fabric.workers.keys() - {worker.id}
+        worker.connect()
+
     def _hand_over(self, caller: Caller) -> None:
         assert self._on_end
         self._on_end(self.callers.pop(caller.request.id))
@@ -193,7 +207,7 @@ class SimCluster:
                         self.clock.call_at(self.clock.now, partial(self._hand_over, caller))
                 case Warn(message):
                     self.warnings.append(message)
-        if isinstance(event, WorkerLost) and not self.router.workers:
+        if isinstance(event, WorkerLost | WorkerStarting) and not self.router.workers:
             # Time does not tick here unless it matters, so that the cluster can go idle.
-            give_up_at = self.clock.now + NO_WORKER_PATIENCE_S
+            give_up_at = max(self.router.starts.give_up_at, self.clock.now)
             self.clock.call_at(give_up_at, partial(self.dispatch, Ticked()))

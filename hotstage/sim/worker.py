@@ -8,8 +8,15 @@ from hotstage.core.step import Step
 from hotstage.core.step_time import StepCosts, Work
 from hotstage.engine.drafting import draft_cost_of
 from hotstage.engine.interface import Engine
-from hotstage.kv_transfer.handoff import SendLayers, StartPull, StopPull, StopRead
-from hotstage.protos.worker_pb2 import Address, Identity
+from hotstage.kv_transfer.handoff import (
+    MeetPeer,
+    PeerMet,
+    SendLayers,
+    StartPull,
+    StopPull,
+    StopRead,
+)
+from hotstage.protos.worker_pb2 import Identity, Meeting
 from hotstage.router.events import Event as RouterEvent
 from hotstage.sim.clock import Clock, Link, Wire
 from hotstage.sim.connection import SimConnection
@@ -39,6 +46,8 @@ class Fabric:
         self.clock = Clock(seed)
         self.keeps_history = keeps_history
         self.block_copy_s = 0.0  # For a block of KV to go from one worker to another.
+        self.meeting_s = 0.001  # For a worker to prove a hand-off from another.
+        self.failed_meetings: dict[tuple[str, str], Meeting] = {}  # By receiver and holder.
         self.workers: dict[str, SimWorker] = {}
         self.transfers: list[SimTransfer] = []  # By read id.
 
@@ -64,7 +73,6 @@ class SimWorker:
         self._draft_cost = draft_cost_of(engine)
         self.core = WorkerCore(
             identity=identity,
-            address=Address(worker_id=identity.id),
             model=calibrate(self._duration_s, engine.kv.blocks, SHORT_CONTEXT),
             layout=engine.kv.layout,
             kv_blocks=engine.kv.blocks,
@@ -128,12 +136,19 @@ class SimWorker:
                 send(action, self._wire.occupy(blocks * self._fabric.block_copy_s))
             case StopRead(read_id, reason):
                 self._fabric.transfers[read_id].stop_read(reason)
+            case MeetPeer(holder):
+                met_at = self._clock.now + self._fabric.meeting_s
+                self._clock.call_at(met_at, partial(self._end_meeting, holder.worker_id))
             case StartPull():
                 self._pull(action)
             case StopPull(key):
                 self._pulls[key].stop_pull()
             case WakeAt(time):
                 self._clock.call_at(time, partial(self.dispatch, Woken()))
+
+    def _end_meeting(self, holder_id: str) -> None:
+        failed = self._fabric.failed_meetings.get((self.id, holder_id))
+        self.dispatch(PeerMet(failed or Meeting(holder_id=holder_id)))
 
     def _pull(self, order: StartPull) -> None:
         holder = self._fabric.workers[order.offer.holder.worker_id]

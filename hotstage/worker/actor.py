@@ -9,23 +9,26 @@ import signal
 import statistics
 import tempfile
 import time
+from collections.abc import Awaitable
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import ray
 from ray import serve
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.serve.config import AutoscalingContext
 from ray.serve.exceptions import RayServeException
 from ray.util import get_node_ip_address
 
 from hotstage.core.scaling import Scaler
 from hotstage.engine.grammar import Grammars
-from hotstage.engine.interface import Engine
 from hotstage.engine.load import run_follower
-from hotstage.errors import last_line
+from hotstage.errors import SetupError
+from hotstage.kv_transfer.proof import PROOF_BLOCKS
 from hotstage.logs import log_as
 from hotstage.settings import ROUTER, STOP_LIMIT_S, ClusterSettings, Pool
+from hotstage.worker.followers import Followers
+from hotstage.worker.links import RouterLinks
 from hotstage.worker.loop import Worker
 
 ANNOUNCE_INTERVAL_S = 0.25  # While a router is missing.
@@ -82,19 +85,19 @@ class WorkerActor:
 
     async def __init__(self, settings: ClusterSettings) -> None:  # type: ignore[misc]
         log_as(settings.log_format)
-        settings = await asyncio.to_thread(settings.for_replica, self.role)
-        engine, ranks = await self._load(settings), settings.pools[self.role].engine.ranks
-        self._worker = Worker(engine, settings.network(), Grammars(settings.checkpoint), ranks)
-        host, transport = get_node_ip_address(), settings.policy.workers.kv_transport
-        await self._worker.start(self.role, host, settings.max_context, transport)
-        self._tasks = [
-            asyncio.create_task(self._announce(settings.routers)),
-            asyncio.create_task(self._leave_on_sigterm()),
-        ]
+        self._links = RouterLinks(settings.network(), self.role, get_node_ip_address())
+        await self._links.listen()
+        self._announcing = asyncio.create_task(self._announce(settings.routers))
+        try:
+            await self._start(await asyncio.to_thread(settings.for_replica, self.role))
+        except BaseException:
+            self._links.close()
+            raise
+        self._leaving = asyncio.create_task(self._leave_on_sigterm())
         gc.freeze()  # A full collection would walk all of torch, and stall every stream.
 
     async def check_health(self) -> None:
-        self._check_followers()
+        self._followers.check()
         if self._worker.failure:
             raise RuntimeError("The worker failed.") from self._worker.failure
 
@@ -104,18 +107,18 @@ class WorkerActor:
 
     async def __del__(self) -> None:
         """Serve calls it to scale down, to update, and when the node drains."""
-        if hasattr(self, "_tasks"):
+        if hasattr(self, "_leaving"):
             await self._worker.drain(STOP_LIMIT_S)
 
     async def _announce(self, expected_routers: int) -> None:
         """Tells the routers where to connect. Were they to ask, a frozen worker would block it."""
         routers = serve.get_deployment_handle(ROUTER, _check_exists=False)
         remind_at = 0.0
-        while not self._worker.failure:
-            if self._worker.routers < expected_routers or time.monotonic() >= remind_at:
+        while self._links.is_listening:
+            if self._links.routers < expected_routers or time.monotonic() >= remind_at:
                 remind_at = time.monotonic() + REMINDER_INTERVAL_S
                 with contextlib.suppress(TimeoutError, RayError, RayServeException):
-                    told = routers.broadcast("meet", self._worker.link_address)
+                    told = routers.broadcast("meet", self._links.address)
                     await told.results_async(timeout_s=REMINDER_INTERVAL_S, return_exceptions=True)
             await asyncio.sleep(ANNOUNCE_INTERVAL_S)
 
@@ -131,24 +134,31 @@ class WorkerActor:
         await self._worker.drain(STOP_LIMIT_S)
         os._exit(0)
 
-    async def _load(self, settings: ClusterSettings) -> Engine:
+    async def _start(self, settings: ClusterSettings) -> None:
         pool, checkpoint = settings.pools[self.role], settings.checkpoint
         self._meeting_place = tempfile.TemporaryDirectory(prefix="hotstage-ranks-")
-        engine = replace(pool.engine, meeting_place=self._meeting_place.name)
+        engine_settings = replace(
+            pool.engine,
+            meeting_place=self._meeting_place.name,
+            kv_blocks=pool.engine.kv_blocks + PROOF_BLOCKS,
+        )
         follower = ray.remote(max_retries=0, max_calls=1, **_rank_options(pool))(run_follower)
-        self._followers = [
-            asyncio.wrap_future(follower.remote(checkpoint, engine, rank).future())
-            for rank in range(1, engine.ranks)
-        ]
-        loading = asyncio.create_task(asyncio.to_thread(settings.load_engine, checkpoint, engine))
-        ranks: list[asyncio.Future[Any]] = [loading, *self._followers]
-        await asyncio.wait(ranks, return_when=asyncio.FIRST_COMPLETED)
-        self._check_followers()
-        return loading.result()
+        ranks = range(1, pool.engine.ranks)
+        runs = [follower.remote(checkpoint, engine_settings, rank) for rank in ranks]
+        self._followers = Followers([asyncio.create_task(_end_of(run)) for run in runs])
 
-    def _check_followers(self) -> None:
-        """The leader alone might never notice: NCCL waits for a dead rank."""
-        for rank, follower in enumerate(self._followers, start=1):
-            if follower.done():
-                cause = last_line(follower.exception())
-                raise RuntimeError(f"Rank {rank} of this worker has ended: {cause}")
+        loading = asyncio.to_thread(settings.load_engine, checkpoint, engine_settings)
+        engine = await self._followers.beside(loading)
+        self._worker = Worker(engine, settings.network(), Grammars(checkpoint), pool.engine.ranks)
+        host, transport = self._links.identity.host, settings.policy.workers.kv_transport
+        starting = self._worker.start(self.role, host, settings.max_context, transport, self._links)
+        await self._followers.beside(starting)
+
+
+async def _end_of(rank: Awaitable[None]) -> None:
+    try:
+        await rank
+    except RayTaskError as error:
+        if isinstance(error.cause, SetupError):
+            raise error.cause from None  # Ray's own message would bury it in a traceback.
+        raise

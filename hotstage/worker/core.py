@@ -12,6 +12,8 @@ from hotstage.core.step import Sample
 from hotstage.core.step_time import StepTimeModel
 from hotstage.kv_transfer.handoff import (
     Holder,
+    MeetPeer,
+    PeerMet,
     PullFailed,
     PullSucceeded,
     ReadEnded,
@@ -19,7 +21,16 @@ from hotstage.kv_transfer.handoff import (
     Receiver,
 )
 from hotstage.kv_transfer.layout import KVLayout
-from hotstage.protos.worker_pb2 import Address, Command, Commit, Identity, Proceed, Run, Share
+from hotstage.protos.worker_pb2 import (
+    Address,
+    Command,
+    Commit,
+    Identity,
+    Meeting,
+    Proceed,
+    Run,
+    Share,
+)
 from hotstage.worker.events import (
     Action,
     Commanded,
@@ -49,7 +60,6 @@ class WorkerCore:
         self,
         *,
         identity: Identity,
-        address: Address,
         model: StepTimeModel,
         layout: KVLayout,
         kv_blocks: int,
@@ -57,7 +67,7 @@ class WorkerCore:
     ) -> None:
         self.pool = BlockPool(kv_blocks)
         self.scheduler = Scheduler(self.pool, model, draft_cost)
-        self.holder = Holder(address, layout, self.pool)
+        self.holder = Holder(identity.kv_address, layout, self.pool)
         self.receiver = Receiver(self.pool)
         self._identity = identity
         self._layout = layout
@@ -110,8 +120,10 @@ class WorkerCore:
                 self.holder.end_read(read_id)
             case PullSucceeded() | PullFailed():
                 self._pull_ended(event, now)
+            case PeerMet(meeting):
+                self._note_meeting(meeting)
             case RouterJoined(router):
-                self._reports.introduce(router, self._identity)
+                self._reports.introduce(router, self._identity, self.receiver.proven_holders)
                 self._must_report = True
             case RouterLeft(router):
                 self._reports.forget(router)
@@ -138,6 +150,19 @@ class WorkerCore:
                 self._is_draining, self._must_report = command.drain, True
             case "demand":
                 self._demands[router] = command.demand
+            case "meet":
+                self._meet(command.meet)
+
+    def _meet(self, holder: Address) -> None:
+        if holder.worker_id in self.receiver.proven_holders:
+            self._note_meeting(Meeting(holder_id=holder.worker_id))
+        else:
+            self._actions.append(MeetPeer(holder))
+
+    def _note_meeting(self, meeting: Meeting) -> None:
+        self.receiver.note(meeting)
+        self._reports.add_meeting(meeting)
+        self._must_report = True
 
     def _accept(self, run: Run, router: int, now: float) -> None:
         sequence = Sequence(run, router, now)

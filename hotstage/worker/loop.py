@@ -2,10 +2,7 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
-import os
-import secrets
 import time
 from concurrent.futures import Future
 
@@ -16,32 +13,32 @@ from hotstage.core.step import Sample, Step
 from hotstage.engine.drafting import draft_cost_of
 from hotstage.engine.grammar import Grammars
 from hotstage.engine.interface import Engine
-from hotstage.kv_transfer.handoff import SendLayers, StartPull, StopPull, StopRead
+from hotstage.kv_transfer.handoff import MeetPeer, SendLayers, StartPull, StopPull, StopRead
 from hotstage.kv_transfer.layout import TransportChoice
 from hotstage.kv_transfer.peers import transports_for
+from hotstage.kv_transfer.proof import PROOF_BLOCKS
 from hotstage.kv_transfer.puller import Puller
 from hotstage.kv_transfer.sender import Sender
-from hotstage.net import SILENCE_LIMIT_S, Connection, Network, PeerError, port_of
-from hotstage.protos.worker_pb2 import Address, Command, Identity, Report
+from hotstage.kv_transfer.stalls import Stalls
+from hotstage.net import Network, port_of
+from hotstage.protos.worker_pb2 import Address, Identity
 from hotstage.worker.calibration import calibrate
 from hotstage.worker.core import WorkerCore
 from hotstage.worker.events import (
     Action,
-    Commanded,
     Compile,
     Compiled,
     CompileFailed,
     Event,
     LayersStored,
     Leaving,
-    RouterJoined,
-    RouterLeft,
     StepDone,
     Submit,
     Tell,
     WakeAt,
     Woken,
 )
+from hotstage.worker.links import RouterLinks
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +49,8 @@ WATCH_INTERVAL_S = 0.25
 
 
 class Worker:
+    """Of the engine's pool, `PROOF_BLOCKS` blocks go to trial hand-offs and not to requests."""
+
     def __init__(
         self, engine: Engine, network: Network, grammars: Grammars | None = None, ranks: int = 1
     ) -> None:
@@ -61,47 +60,45 @@ class Worker:
         self._grammars = grammars
         self._ranks = ranks
         self._loop = asyncio.get_running_loop()
-        self._links: dict[int, Connection] = {}
-        self._router_ids = itertools.count()
         self._servers = contextlib.AsyncExitStack()
 
     async def start(
-        self, role: str, host: str, max_context: int, transport: TransportChoice = "auto"
+        self,
+        role: str,
+        host: str,
+        max_context: int,
+        transport: TransportChoice = "auto",
+        links: RouterLinks | None = None,
     ) -> None:
+        """Give `links` if they were opened earlier, while the engine was loading."""
+        if links is None:
+            links = RouterLinks(self._network, role, host)
+            await links.listen()
+        self._links, self.link_address = links, links.address
+        self._servers.callback(links.close)
         engine = self._engine
+        kv_blocks = engine.kv.blocks - PROOF_BLOCKS
         # This also loads or compiles the kernels. No request should wait for that.
-        model = await asyncio.to_thread(calibrate, self._time_step, engine.kv.blocks, max_context)
+        model = await asyncio.to_thread(calibrate, self._time_step, kv_blocks, max_context)
+        kv_port = await self._open_kv(host, transport)
         identity = Identity(
-            id=f"{role}-{secrets.token_hex(4)}",
-            role=role,
-            host=host,
-            pid=os.getpid(),
             fingerprint=engine.fingerprint,
             exact=engine.exact,
             tensor_parallel=self._ranks,
             kv_bytes_per_token=engine.kv.layout.size_bytes(1) // BLOCK_TOKENS,
             kv_layout=str(engine.kv.layout),
+            kv_address=Address(worker_id=links.identity.id, host=host, port=kv_port),
         )
-        address = Address(
-            worker_id=identity.id, host=host, port=await self._open_kv(host, transport)
-        )
+        identity.MergeFrom(links.identity)
         self.core = WorkerCore(
             identity=identity,
-            address=address,
             model=model,
             layout=engine.kv.layout,
-            kv_blocks=engine.kv.blocks,
+            kv_blocks=kv_blocks,
             draft_cost=draft_cost_of(engine),
         )
-
-        link_server = await self._network.listen(host, self._serve_link)
-        self._servers.callback(link_server.close)
         self._servers.callback(asyncio.create_task(self._watch_steps()).cancel)
-        self.link_address = (host, port_of(link_server))
-
-    @property
-    def routers(self) -> int:
-        return len(self._links)
+        await links.deliver_to(self._dispatch)
 
     async def drain(self, limit_s: float) -> None:
         """Has the routers move its requests away, and waits until they are gone."""
@@ -113,16 +110,14 @@ class Worker:
                     await asyncio.sleep(WATCH_INTERVAL_S)
 
     async def stop(self) -> None:
-        for link in self._links.values():
-            link.close()
         await self._servers.aclose()
 
     async def _open_kv(self, host: str, choice: TransportChoice) -> int:
         """Get ready for hand-offs in both directions. Returns the port that pulls come to."""
         kv = self._engine.kv
-        transports = transports_for(kv, host, choice)
-        self._sender = Sender(kv.layout, transports, self._dispatch)
-        self._puller = Puller(self._network, kv.layout, transports, self._dispatch)
+        transports = transports_for(kv, host, choice, Stalls(self._links.announce_silence))
+        self._sender = Sender(kv, transports, self._dispatch)
+        self._puller = Puller(self._network, kv, transports, self._dispatch)
         server = await self._network.listen(host, self._sender.accept)
         for transport in transports:
             self._servers.callback(transport.close)
@@ -146,24 +141,10 @@ class Worker:
             if flight and waited_s > HUNG_AFTER_S + HUNG_AFTER_PREDICTIONS * flight.predicted_s:
                 self._fail(TimeoutError(f"A step has not ended after {waited_s:.0f} s."))
 
-    async def _serve_link(self, link: Connection) -> None:
-        router = next(self._router_ids)
-        self._links[router] = link
-        self._dispatch(RouterJoined(router))
-        link.keep_alive(Report(), SILENCE_LIMIT_S)
-        with contextlib.suppress(PeerError):
-            while True:
-                command = await link.receive(Command)
-                if command.WhichOneof("kind"):
-                    self._dispatch(Commanded(router, command))
-        self._links.pop(router).close()
-        self._dispatch(RouterLeft(router))
-
     def _dispatch(self, event: Event) -> None:
         if self.failure:
             return
-        for link in self._links.values():
-            link.show_life()
+        self._links.show_life()
         try:
             for action in self.core.handle(event, time.monotonic()):
                 self._perform(action)
@@ -172,8 +153,8 @@ class Worker:
 
     def _perform(self, action: Action) -> None:
         match action:
-            case Tell(router, report):
-                self._links[router].send(report)
+            case Tell():
+                self._links.send(action)
             case Submit(step):
                 self._submit(step)
             case Compile():
@@ -182,6 +163,8 @@ class Worker:
                 self._sender.send(action)
             case StopRead():
                 self._sender.stop(action)
+            case MeetPeer():
+                self._puller.meet(action)
             case StartPull():
                 self._puller.start(action)
             case StopPull():

@@ -1,12 +1,13 @@
 """A worker's news for its routers, gathered into one report for each."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict
 
 from hotstage.core.sequence import Sequence
 from hotstage.core.step import Sample
 from hotstage.core.step_time import StepCosts
-from hotstage.protos.worker_pb2 import Activity, Costs, Identity, Load, Report, Token
+from hotstage.protos.worker_pb2 import Activity, Costs, Identity, Load, Meeting, Report, Token
 from hotstage.worker.events import Tell
 
 ACTIVITY_INTERVAL_S = 0.5  # Of steps.
@@ -23,10 +24,15 @@ class Reports:
     def about(self, sequence: Sequence) -> Report:
         return self._unsent[sequence.router]
 
-    def introduce(self, router: int, identity: Identity) -> None:
+    def introduce(self, router: int, identity: Identity, proven_holders: Iterable[str]) -> None:
         self._routers.add(router)
-        self._unsent[router] = Report(identity=identity)
+        meetings = [Meeting(holder_id=holder_id) for holder_id in sorted(proven_holders)]
+        self._unsent[router] = Report(identity=identity, meetings=meetings)
         self._told_costs = None
+
+    def add_meeting(self, meeting: Meeting) -> None:
+        for router in self._routers:
+            self._unsent[router].meetings.append(meeting)
 
     def forget(self, router: int) -> None:
         self._routers.remove(router)

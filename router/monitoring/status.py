@@ -6,10 +6,12 @@ from typing import Any
 
 from hotstage.router.core import RouterCore
 from hotstage.router.loop import Router
+from hotstage.router.meetings import explain
 from hotstage.router.monitoring.frontier import frontier, knee, operating_point
 
 REASON_WITHHELD = "The server's log says why, as does /status when asked with the admin key."
-WORKER_FACTS = ("id", "role", "host", "pid", "tensor_parallel", "kv_bytes_per_token")
+START_FACTS = ("id", "role", "host", "pid")
+WORKER_FACTS = (*START_FACTS, "tensor_parallel", "kv_bytes_per_token")
 WORKER_LOAD = (
     *("running", "waiting", "kv_blocks_used", "kv_blocks_total", "draining"),
     *("preemptions", "guesses", "right_guesses"),
@@ -26,12 +28,14 @@ def cluster_status(router: Router) -> dict[str, Any]:
         "routers": [router.colleagues.own(), *router.colleagues.others.values()],
         "pools": _pool_status(router),
         "workers": _worker_status(core),
+        "starting": _start_status(core),
         "classes": _class_status(core),
         "routes": _route_status(router),
         "refused_edit": router.refused_edit,
         "kv_transfers": core.transfers.total(),
         "kv_transfer_bytes": core.transfer_bytes.total(),
         "pairs": _pair_status(core),
+        "unusable_pairs": _unusable_pairs(core),
         "workers_lost": core.setbacks.workers_lost,
         "latest_losses": list(map(asdict, core.setbacks.latest_losses)),
         "restarts": dict(core.setbacks.restarts),
@@ -72,6 +76,25 @@ def _worker_status(core: RouterCore) -> list[dict[str, Any]]:
         | {name: getattr(worker.load, name) for name in WORKER_LOAD}
         | {"step_time": asdict(worker.costs)}
         for _, worker in sorted(core.workers.items())
+    ]
+
+
+def _start_status(core: RouterCore) -> list[dict[str, Any]]:
+    return [
+        {name: getattr(start.identity, name) for name in START_FACTS}
+        | {
+            "stage": "meeting peers" if worker_id in core.loaded else "loading",
+            "elapsed_s": round(time.monotonic() - start.began_at, 1),
+        }
+        for worker_id, start in sorted(core.starts.under_way.items())
+    ]
+
+
+def _unusable_pairs(core: RouterCore) -> list[dict[str, Any]]:
+    return [
+        {"from": holder_id, "to": receiver_id, "reason": explain(meeting)}
+        for receiver_id, receiver in sorted(core.loaded.items())
+        for holder_id, meeting in sorted(receiver.failed_meetings.items())
     ]
 
 

@@ -87,7 +87,7 @@ class Dispatcher:
         """
         if first:
             entry.serve_by(first.route)
-        if entry.prompt_amount().prompts_s(self._typical_costs()) > entry.ttft_s:
+        if self._workers and entry.prompt_amount().prompts_s(self._typical_costs()) > entry.ttft_s:
             # It will be overdue from the start, and so holds up no prompt that can be on time.
             entry.group = entry.group._replace(ttft_s=math.inf)
         verdict = self._judge(entry, now)
@@ -156,14 +156,12 @@ class Dispatcher:
         decoders = [w for w in self._candidates(entry) if w.identity.role == DECODE]
         return self._best_decoder(entry, holder, [w for w in decoders if w.can_pull_from(holder)])
 
-    def heir_of(self, entry: Entry, holder: WorkerRecord) -> WorkerRecord:
-        """Where a request goes on, once its KV is there."""
-        workers = self._candidates(entry)
+    def heir_of(self, entry: Entry, holder: WorkerRecord) -> WorkerRecord | None:
+        """Where a request goes on, once its KV is there. None if no worker can take that KV."""
+        workers = [worker for worker in self._candidates(entry) if worker.can_pull_from(holder)]
         decoders = [worker for worker in workers if worker.identity.role == DECODE]
         keeps_to_roles = self._placement == "split" and decoders
-        heir = self._best_decoder(entry, holder, decoders if keeps_to_roles else workers)
-        assert heir is not None
-        return heir
+        return self._best_decoder(entry, holder, decoders if keeps_to_roles else workers)
 
     def _best_decoder(
         self, entry: Entry, holder: WorkerRecord, workers: list[WorkerRecord]
@@ -188,6 +186,8 @@ class Dispatcher:
             reason = f"{state.open.total} {name} requests are open already"
             return Verdict(Refusal(reason, retry_after_s=1))
         if entry.route.on_overload == "queue" or entry.request.first_id:
+            return Verdict()
+        if not self._workers:  # It waits for a replacement, and there is nothing to forecast on.
             return Verdict()
         waited_s = now - entry.request.arrived_at
         if self._can_wait(entry, now):

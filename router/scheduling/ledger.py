@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hotstage.core.step_time import StepCosts
-from hotstage.protos.worker_pb2 import Activity, Commit, Identity, Load
+from hotstage.protos.worker_pb2 import Activity, Commit, Identity, Load, Meeting
 from hotstage.router.scheduling.caches import CacheGuess
 
 RECENT_TICKS = 10
@@ -111,6 +111,8 @@ class WorkerRecord:
     decodes: Tally = field(default_factory=Tally)
     cache: CacheGuess = field(default_factory=CacheGuess)
     sources: dict[str, Source] = field(default_factory=dict)  # By the holder's id.
+    proven_holders: set[str] = field(default_factory=set)  # A trial hand-off from each passed.
+    failed_meetings: dict[str, Meeting] = field(default_factory=dict)  # By the holder's id.
     history: deque[tuple[float, Activity]] = field(
         default_factory=lambda: deque(maxlen=RECENT_TICKS)
     )
@@ -120,7 +122,7 @@ class WorkerRecord:
         self.history.append((now, self.activity))
 
     def can_pull_from(self, holder: "WorkerRecord") -> bool:
-        return self.identity.kv_layout == holder.identity.kv_layout
+        return holder.identity.id in self.proven_holders
 
     def note_source(self, holder_id: str, commit: Commit) -> None:
         source = self.sources.get(holder_id)

@@ -49,15 +49,19 @@ class Mover:
         self._ask(entry, Move(move.source, entry.new_attempt(), target, round=move.round + 1))
         return True
 
-    def pull(self, entry: Entry, move: Move, offer: Offer, now: float) -> None:
+    def pull(self, entry: Entry, move: Move, offer: Offer, now: float) -> bool:
+        """Returns False if no worker can take the offered KV."""
         entry.claim_decode(None)
         move.target = move.target or self._dispatcher.heir_of(entry, move.source)
+        if move.target is None:
+            return False
         move.tokens = offer.tokens
         entry.claim_decode(move.target)
         run = entry.run(now, source=offer)
         run.attempt, run.only_pull = move.attempt, True
         run.ClearField("steering")
         self._send(move.target, Command(run=run))
+        return True
 
     def end(self, entry: Entry) -> None:
         if move := entry.move:

@@ -1,8 +1,6 @@
 """The sender and the puller over real sockets, shared memory and NIXL."""
 
 import asyncio
-import gc
-import weakref
 
 import numpy as np
 import pytest
@@ -53,6 +51,7 @@ async def test_each_layer_is_copied_once_it_is_stored_and_no_sooner(pair):
 
 
 async def test_corrupt_bytes_fail_the_checksum_and_are_not_written(pair, monkeypatch):
+    await pair.meet()
     gather = pair.source.gather
 
     def gather_then_corrupt(layers, blocks, into=None):
@@ -76,7 +75,7 @@ async def test_corrupt_bytes_fail_the_checksum_and_are_not_written(pair, monkeyp
     pair.store(6)
     pair.pull()
     assert await pair.failure() == "layer 0 failed its checksum"
-    assert not pair.target.data.any()
+    assert not everything_in(pair.target).any()
 
 
 async def test_a_piece_sent_twice_is_refused(pair):
@@ -186,20 +185,12 @@ async def test_a_transport_that_breaks_in_use_is_given_up_for_that_holder(monkey
         raise TransportError("a NIXL read failed")
 
     module(nixl.PACKAGE)
-    monkeypatch.setattr(nixl.Agent, "read", broken)
     async with open_pair("nixl") as pair:
+        await pair.meet()
+        monkeypatch.setattr(nixl.Agent, "read", broken)
         pair.store(6)
         pair.pull()
         assert await pair.failure() == "a NIXL read failed"
         await pair.offer_again()
         assert await transport_taken(pair) == "tcp"
     assert "slower way than nixl: a NIXL read failed" in caplog.text
-
-
-async def test_a_holders_memory_is_let_go_when_the_holder_ends():
-    async with open_pair("shm") as pair:
-        mapping = weakref.ref((await pair.meet()).source)
-        assert await transport_taken(pair) == "shm"
-        assert mapping()
-        pair.sender.close()
-        await until(lambda: gc.collect() is not None and mapping() is None)

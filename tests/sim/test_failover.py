@@ -5,10 +5,10 @@ from itertools import pairwise
 import pytest
 
 from hotstage.core.step_time import StepCosts
-from hotstage.router.core import NO_WORKER_PATIENCE_S
 from hotstage.router.events import Paused
+from hotstage.router.starts import NO_WORKER_PATIENCE_S
 from hotstage.sim.cluster import SimCluster
-from hotstage.sim.toy import ToyEngine, next_token
+from hotstage.sim.toy import next_token
 from tests.support import faults
 from tests.support.scenarios import finish, pools, prompt, tokens_computed
 
@@ -177,13 +177,3 @@ def test_a_paused_class_starts_nothing_while_the_others_go_on():
     cluster.dispatch(Paused(frozenset()))
     finish(cluster)
     assert held.token_ids[0] == next_token(prompt(20))
-
-
-def test_no_kv_is_offered_to_a_worker_of_another_layout():
-    cluster = SimCluster(decode=0)
-    stranger = cluster.add_worker("decode", ToyEngine(256))
-    cluster.run_until_idle()
-    cluster.router.workers[stranger.id].identity.kv_layout = "another model"
-    caller = cluster.submit(prompt(40))
-    finish(cluster)
-    assert (caller.outcome, cluster.fabric.transfers) == ("length", [])

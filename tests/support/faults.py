@@ -3,6 +3,8 @@
 from functools import partial
 
 from hotstage.net import SILENCE_LIMIT_S
+from hotstage.protos.worker_pb2 import Identity
+from hotstage.router.events import WorkerLost, WorkerStarting
 from hotstage.router.links import PATIENCE_S
 from hotstage.worker.events import Leaving
 
@@ -14,6 +16,16 @@ def after(cluster, seconds, callback):
 def replace_later(cluster, worker, seconds):
     """As Ray does."""
     after(cluster, seconds, partial(cluster.add_worker, worker.id.partition("-")[0]))
+
+
+def start_slowly(cluster, role, seconds, *, fails=False):
+    """A worker links to the router at once, and has loaded its model, or died, after this long."""
+    worker_id = f"{role}-{len(cluster.fabric.workers)}"
+    cluster.dispatch(WorkerStarting(Identity(id=worker_id, role=role)))
+    if fails:
+        after(cluster, seconds, partial(cluster.dispatch, WorkerLost(worker_id)))
+    else:
+        after(cluster, seconds, partial(cluster.add_worker, role))
 
 
 def delay(worker, seconds):

@@ -11,6 +11,7 @@ import grpc
 
 from hotstage.engine.grammar import Grammars
 from hotstage.engine.load import load_engine
+from hotstage.kv_transfer.proof import PROOF_BLOCKS
 from hotstage.launch.options import Options
 from hotstage.launch.prepare import prepare
 from hotstage.protos.inference_pb2_grpc import InferenceStub
@@ -101,7 +102,9 @@ async def local_cluster(
         await front_ends.enter_async_context(open_front_ends(cluster.router, encode))
         cluster.close_front_ends = front_ends.aclose
         for role, pool in settings.pools.items():
-            engine = load_engine(checkpoint, replace(pool.engine, kv_blocks=kv_blocks, threads=1))
+            engine = load_engine(
+                checkpoint, replace(pool.engine, kv_blocks=kv_blocks + PROOF_BLOCKS, threads=1)
+            )
             engine = cluster.engines[role] = GatedEngine(wrap(engine))
             worker = cluster.workers[role] = Worker(
                 engine, settings.network(), Grammars(checkpoint)

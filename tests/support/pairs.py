@@ -9,12 +9,21 @@ import torch
 from hotstage.core.blocks import BlockPool
 from hotstage.core.sequence import Key
 from hotstage.kv_transfer.device import DeviceKV
-from hotstage.kv_transfer.handoff import Holder, PullFailed, ReadRequested, SendLayers, StartPull
+from hotstage.kv_transfer.handoff import (
+    Holder,
+    PeerMet,
+    PullFailed,
+    ReadRequested,
+    SendLayers,
+    StartPull,
+)
 from hotstage.kv_transfer.layout import KVLayout
 from hotstage.kv_transfer.peers import transports_for
+from hotstage.kv_transfer.proof import PROOF_BLOCKS
 from hotstage.kv_transfer.puller import Puller
 from hotstage.kv_transfer.sender import Sender
 from hotstage.kv_transfer.shm import SharedKV
+from hotstage.kv_transfer.stalls import Stalls
 from hotstage.net import Network
 from hotstage.protos.worker_pb2 import Address
 from tests.support.local import PATIENCE_S, until
@@ -26,13 +35,14 @@ BLOCKS = 12
 KEY = Key("request", 0)
 TARGET = [9, 2, 5, 11, 7]
 MEMORIES = {
-    "host": lambda: SharedKV.create(LAYOUT, BLOCKS),
-    "tensor": lambda: DeviceKV.create(LAYOUT, BLOCKS, torch.device("cpu")),  # As on a GPU.
+    "host": lambda: SharedKV.create(LAYOUT, BLOCKS + PROOF_BLOCKS),
+    # As on a GPU.
+    "tensor": lambda: DeviceKV.create(LAYOUT, BLOCKS + PROOF_BLOCKS, torch.device("cpu")),
 }
 
 
 def everything_in(kv):
-    return kv.read(slice(None), list(range(kv.blocks)))
+    return kv.read(slice(None), list(range(BLOCKS)))
 
 
 class Pair:
@@ -40,16 +50,28 @@ class Pair:
         self.transport = transport
         self.source, self.target = MEMORIES[memory](), MEMORIES[memory]()
         self.source.on_gpu = self.target.on_gpu = on_gpu
-        noise = np.random.default_rng(0).integers(1, 256, self.source.data.shape, np.uint8)
+        shape = (LAYOUT.layers, BLOCKS, LAYOUT.block_bytes)
+        noise = np.random.default_rng(0).integers(1, 256, shape, np.uint8)
         self.source.write(slice(None), list(range(BLOCKS)), noise)
         self.pool = BlockPool(BLOCKS)
         choice = "auto" if transport == "shm" else transport
-        outbound, inbound = (transports_for(kv, HOST, choice) for kv in (self.source, self.target))
-        self.transports = outbound + inbound
-        self.sender = Sender(LAYOUT, outbound, self.on_holder_event)
-        self.puller = Puller(
-            NETWORK, LAYOUT, inbound, lambda outcome: self.outcome.set_result(outcome)
+        self.meetings, self.silences = [], []
+        outbound, inbound = (
+            transports_for(kv, HOST, choice, Stalls(self.announce_silence))
+            for kv in (self.source, self.target)
         )
+        self.transports = outbound + inbound
+        self.sender = Sender(self.source, outbound, self.on_holder_event)
+        self.puller = Puller(NETWORK, self.target, inbound, self.on_receiver_event)
+
+    async def announce_silence(self, seconds):
+        self.silences.append(seconds)
+
+    def on_receiver_event(self, event):
+        if isinstance(event, PeerMet):
+            self.meetings.append(event.meeting)
+        else:
+            self.outcome.set_result(event)
 
     async def offer_again(self):
         await until(lambda: self.pool.used == 0)
@@ -92,7 +114,7 @@ class Pair:
 async def open_pair(transport, memory="host", on_gpu=False):
     """Ends by checking that the lease has."""
     pair = Pair(transport, memory, on_gpu)
-    server = await NETWORK.listen(HOST, pair.sender.accept)
+    server = pair.server = await NETWORK.listen(HOST, pair.sender.accept)
     address = Address(worker_id="holder", host=HOST, port=server.sockets[0].getsockname()[1])
     pair.holder = Holder(address, LAYOUT, pair.pool)
     await pair.offer_again()

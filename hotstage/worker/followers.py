@@ -1,0 +1,49 @@
+"""Watches the other ranks of a tensor-parallel worker, and says why a worker could not start."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+from hotstage.errors import SetupError, last_line
+
+Result = TypeVar("Result")
+
+# One rank's failure breaks the others' connections to it, and they may be the first to end.
+CAUSE_PATIENCE_S = 5.0
+
+
+class Followers:
+    def __init__(self, ranks: list[asyncio.Future[None]]) -> None:
+        """Each future ends when its rank does. The first is rank 1."""
+        self._ranks = ranks
+
+    def check(self) -> None:
+        """The leader alone might never notice: NCCL waits for a dead rank."""
+        for rank, follower in enumerate(self._ranks, start=1):
+            if follower.done():
+                cause = last_line(follower.exception())
+                raise RuntimeError(f"Rank {rank} of this worker has ended: {cause}")
+
+    async def beside(self, work: Awaitable[Result]) -> Result:
+        """Awaits a part of the leader's start. A SetupError of any rank is raised as it is."""
+        leader = asyncio.ensure_future(work)
+        ranks: list[asyncio.Future[Any]] = [leader, *self._ranks]
+        ended, _ = await asyncio.wait(ranks, return_when=asyncio.FIRST_COMPLETED)
+        if ended == {leader} and not leader.exception():
+            return leader.result()
+        if cause := await _setup_error_of(ranks):
+            raise cause
+        if ended != {leader}:
+            self.check()
+        return leader.result()
+
+
+async def _setup_error_of(ranks: list[asyncio.Future[Any]]) -> SetupError | None:
+    for ending in asyncio.as_completed(ranks, timeout=CAUSE_PATIENCE_S):
+        try:
+            await ending
+        except SetupError as error:
+            return error
+        except Exception:  # The time is up, or this rank only suffered from another's failure.
+            continue
+    return None

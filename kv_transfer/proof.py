@@ -1,0 +1,80 @@
+"""A trial hand-off, which a transport must pass before a pair of workers uses it.
+
+The last two blocks of a pool never hold KV, so a proof disturbs no request. One holds a pattern
+that every peer copies. The other takes the copies of the peers' patterns. Each worker has a
+pattern of its own, so that reading the wrong pool fails too.
+"""
+
+import asyncio
+import hashlib
+import secrets
+
+import numpy as np
+
+from hotstage.kv_transfer.frames import expect
+from hotstage.kv_transfer.layout import Bytes, KVLayout, KVMemory
+from hotstage.kv_transfer.pieces import ChecksumError, cut, layers_of
+from hotstage.kv_transfer.stalls import STALL_LIMIT_S
+from hotstage.kv_transfer.transport import Source, Transport, TransportError
+from hotstage.net import Connection, PeerError
+from hotstage.protos.transfer_pb2 import Frame, Piece
+
+PROOF_BLOCKS = 2
+SEED_BYTES = 16
+
+
+class Pattern:
+    """The holder's side."""
+
+    def __init__(self, kv: KVMemory) -> None:
+        self.seed = secrets.token_bytes(SEED_BYTES)
+        self._layout = kv.layout
+        self._blocks = [kv.blocks - 1]
+        kv.write(slice(0, kv.layout.layers), self._blocks, _pattern(self.seed, kv.layout))
+
+    async def send(self, transport: Transport, connection: Connection) -> None:
+        most_blocks = transport.piece_bytes // self._layout.block_bytes
+        for piece in cut(range(self._layout.layers), self._blocks, most_blocks):
+            await transport.send(piece, connection)
+
+
+class Prover:
+    """The receiver's side."""
+
+    def __init__(self, kv: KVMemory) -> None:
+        self._kv = kv
+        self._blocks = [kv.blocks - PROOF_BLOCKS]
+        self._block_is_in_use = asyncio.Lock()
+
+    async def prove(self, source: Source, holder: Connection, seed: bytes) -> None:
+        """Raises TransportError unless the holder's pattern arrives in this pool, bit for bit."""
+        layout, arrived = self._kv.layout, 0
+        expected = _pattern(seed, layout)
+        holder.send(Frame(prove=True))
+        while arrived < layout.layers:
+            piece = (await expect(holder, "piece", patience_s=STALL_LIMIT_S)).piece
+            is_next = piece.first_layer == arrived and len(piece.holder_blocks) == 1
+            if not (is_next and 0 < piece.layers <= layout.layers - arrived):
+                raise PeerError("a piece is repeated or out of range")
+            try:
+                copied = await self._copy(piece, source, holder)
+            except ChecksumError as error:
+                raise TransportError(f"a known pattern arrived changed ({error})") from None
+            if not np.array_equal(copied, expected[layers_of(piece)]):
+                raise TransportError("a known pattern arrived changed")
+            arrived += piece.layers
+
+    async def _copy(self, piece: Piece, source: Source, holder: Connection) -> Bytes:
+        layers = layers_of(piece)
+        async with self._block_is_in_use:
+            await source.copy(piece, holder, self._blocks)
+            copied = self._kv.read(layers, self._blocks)
+            # Otherwise a later copy that writes nothing could pass on these bytes.
+            self._kv.write(layers, self._blocks, np.zeros_like(copied))
+        return copied
+
+
+def _pattern(seed: bytes, layout: KVLayout) -> Bytes:
+    """One block: [layers, 1, block_bytes]."""
+    noise = hashlib.shake_128(seed).digest(layout.size_bytes(1))
+    return np.frombuffer(noise, np.uint8).reshape(layout.layers, 1, layout.block_bytes)
