@@ -18,14 +18,14 @@ UNSHAREABLE = ("expandable_segments:True", "backend:cudaMallocAsync")
 
 def keep_memory_shareable() -> None:
     """Call this before torch is imported, since that is when torch chooses its back end."""
-    kept = None
+    shareable = None
     for variable in VARIABLES:
         settings = os.environ.get(variable, "").replace(" ", "").split(",")
         if dropped := [setting for setting in settings if setting in UNSHAREABLE]:
             kept = [setting for setting in settings if setting and setting not in dropped]
-            os.environ[variable] = ",".join([*kept, "expandable_segments:False"])
+            shareable = os.environ[variable] = ",".join([*kept, "expandable_segments:False"])
             log.info("Ignoring %s in %s, so that peers can map the KV pool.", dropped, variable)
-    if kept is None:
+    if shareable is None:
         return
 
     import torch
@@ -36,4 +36,4 @@ def keep_memory_shareable() -> None:
             f"cannot map. Remove backend:cudaMallocAsync from {' and '.join(VARIABLES)}."
         )
     # If torch was imported earlier, it may have read the variables already.
-    torch._C._accelerator_setAllocatorSettings(",".join([*kept, "expandable_segments:False"]))
+    torch._C._accelerator_setAllocatorSettings(shareable)

@@ -33,7 +33,7 @@ def _explain(error: Exception, settings: EngineSettings) -> tuple[str, str] | No
     modules = {frame.f_globals.get("__name__") for frame in frames}
     if "out of memory" in message or "cublas_status_alloc_failed" in message:
         return (
-            "The GPU ran out of memory while the worker was starting",
+            "The worker's GPU ran out of memory",
             "Stop other programs that use this card (nvidia-smi lists them), or set "
             f"workers.kv_tokens to less than {settings.kv_blocks * BLOCK_TOKENS}.",
         )

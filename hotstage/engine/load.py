@@ -41,8 +41,8 @@ def run_follower(checkpoint: Checkpoint, settings: EngineSettings, rank: int) ->
         from hotstage.engine.ranks import follow, meet_leader
 
         group, leader = meet_leader(settings, rank)
-        own = _load_share(checkpoint, settings, group)
-    follow(leader, own)
+        # The leader's first orders are the rest of the proof, and the warm-up.
+        follow(leader, _load_share(checkpoint, settings, group))
 
 
 def load_backends(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Backend, Backend]:

@@ -72,6 +72,19 @@ def test_a_misplaced_chunk_on_one_rank_is_caught(tmp_path, backend, method, name
         assert "remove workers.tensor_parallel" in outcomes[1]
 
 
+def test_logits_that_are_gathered_in_the_wrong_order_are_caught(tmp_path, monkeypatch):
+    def gather_columns(self, own, columns):
+        return plain(self, own, columns).roll(own.shape[1], dims=1)
+
+    plain, settings = (
+        Group.gather_columns,
+        engine_settings(ranks=RANKS, meeting_place=str(tmp_path)),
+    )
+    monkeypatch.setattr(Group, "gather_columns", gather_columns)
+    with pytest.raises(SetupError, match="wrong numbers in a gather"):
+        on_every_rank(lambda rank: prove_sums(Group.join(settings, rank), 72, settings))
+
+
 def test_nccl_is_kept_off_nvls_whatever_the_user_has_set(tmp_path, monkeypatch):
     class Nccl:
         Options = types.SimpleNamespace

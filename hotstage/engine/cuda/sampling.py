@@ -14,7 +14,7 @@ from hotstage.engine.cuda.kernels.sampler import choose, measure
 from hotstage.protos.worker_pb2 import Sampling
 
 NONE = -1
-MASKED_AT_ONCE = 128  # Rows. Unpacking their masks takes more memory than their logits do.
+MASKED_AT_ONCE = 128  # Rows. Masking a row takes almost twice the memory of its logits.
 
 
 @dataclass(frozen=True, slots=True)

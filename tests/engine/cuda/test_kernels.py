@@ -96,6 +96,7 @@ def test_attention_when_there_is_no_room_to_split_every_decode(monkeypatch):
 @pytest.mark.parametrize(("vocabulary", "rows"), [(259, 90), (128, 30), (33, 31)])
 def test_the_sampler_draws_the_very_tokens_of_its_twin(vocabulary, rows, monkeypatch):
     monkeypatch.setattr(sampler, "SLICE_TOKENS", 128)
+    monkeypatch.setattr("hotstage.engine.cuda.sampling.MASKED_AT_ONCE", 2)
     twins = Twins(shaped(vocabulary=vocabulary), torch.float32, CPU)
     assert twins.sample(rows) < TOLERANCES[torch.float32]
 

@@ -6,6 +6,7 @@ import pkgutil
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -144,12 +145,14 @@ def test_an_unknown_error_is_not_passed_off_as_the_users(card, model, monkeypatc
 
 @pytest.mark.parametrize("variable", allocator.VARIABLES)
 def test_unshareable_allocator_settings_are_dropped_and_others_kept(monkeypatch, variable):
-    kept, told = "roundup_power2_divisions:[256:1,512:2]", []
+    kept = "roundup_power2_divisions:[256:1,512:2]"
+    told = mock.Mock(wraps=torch._C._accelerator_setAllocatorSettings)  # Which must accept it.
     monkeypatch.setenv(variable, f"expandable_segments: True,{kept}, backend:cudaMallocAsync")
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
-    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", told.append)
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", told)
     allocator.keep_memory_shareable()
-    assert told == [os.environ[variable]] == [f"{kept},expandable_segments:False"]
+    assert os.environ[variable] == f"{kept},expandable_segments:False"
+    told.assert_called_once_with(os.environ[variable])
 
 
 def test_a_torch_that_has_chosen_the_other_allocator_already_is_refused(card, model, monkeypatch):
