@@ -12,6 +12,7 @@ import shutil
 import signal
 import site
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -20,13 +21,16 @@ from typing import Any
 import psutil
 
 from hotstage.engine.cpu.cache import cache_home, has_kernels
-from hotstage.errors import SetupError, last_line
+from hotstage.errors import SetupError, last_line, setup_error_in
+from hotstage.logs import log_as
 from hotstage.policy.types import DECODE, PREFILL
 from hotstage.private import close_to_others
 from hotstage.progress import announce
 from hotstage.settings import APPLICATION, ROUTER, STOP_LIMIT_S, STORE_FOLDER, ClusterSettings
 from hotstage.store.backend import StoreError
 from hotstage.store.open import open_store
+
+log = logging.getLogger(__name__)
 
 # With its defaults, Ray contacts addresses that are not ours.
 NO_REPORTS = {
@@ -40,6 +44,7 @@ FOR_REPLICAS = {
     # Our gRPC server must share the event loop of Serve's own.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # So that an index means the same GPU to CUDA and NVML.
+    "RAY_SERVE_LOG_TO_STDERR": "1",  # They would inherit the controller's 0.
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -59,6 +64,12 @@ QUIET_RAY = {
     "PYTHONWARNINGS": "ignore:This API is deprecated",
 }
 QUIET_SERVE = {"log_level": "ERROR", "enable_access_log": False}
+SERVE_OPTIONS: dict[str, Any] = {
+    "proxy_location": "Disabled",
+    "logging_config": QUIET_SERVE,
+    # A failed replica's traceback goes only to the controller's log file. We show the cause.
+    "controller_options": {"runtime_env": {"env_vars": {"RAY_SERVE_LOG_TO_STDERR": "0"}}},
+}
 SUPERVISION = {
     "health_check_period_s": 1,
     "health_check_timeout_s": 10,  # Serve replaces a replica after three such.
@@ -68,7 +79,11 @@ SUPERVISION = {
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum. Neither tokens nor KV go through it.
 LOGS_FOLDER = "ray-logs"  # In the state directory. Each run replaces it.
 NODE_GROUP_LABEL = "hotstage-group"
-LINK_TIMEOUT_S = 180.0  # Workers may take 120 s to meet each other.
+# A 70B model's weights are 141 GB, which take 80 minutes to download or read at 30 MB/s. Then each
+# worker compiles, tunes and proves its kernels, and tries a hand-off with each of its peers.
+START_LIMIT_S = 7200.0
+PROGRESS_INTERVAL_S = 60.0
+STARTING_POLL_S, SERVING_POLL_S = 0.2, 5.0  # Between looks at Serve's status.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SIGNAL_CHECK_INTERVAL_S = 0.2
 
@@ -81,18 +96,19 @@ def running_cluster(settings: ClusterSettings) -> Iterator[Callable[[], None]]:
     must_compile = not has_kernels() and any(pool.engine.backend == "cpu" for pool in pools)
     _check_store(settings.policy.store, state_dir / STORE_FOLDER)
     announce("Starting Ray")
-    _keep_log_lines_whole(settings)
+    _set_log_format(settings)
     with local_ray(state_dir, cpus=sum(pool.cores for pool in pools), gpu_uuids=settings.gpu_uuids):
         compiling = " and compiling kernels (the first time only; about a minute)"
         announce("Loading the model" + (compiling if must_compile else ""))
-        yield _deploy(settings, logs=str(state_dir / LOGS_FOLDER))
+        with _deployed(settings, logs=str(state_dir / LOGS_FOLDER)) as finish:
+            yield finish
 
 
 @contextlib.contextmanager
 def joined_cluster(settings: ClusterSettings, address: str) -> Iterator[Callable[[], None]]:
     """The same, on a Ray cluster of which this machine is a node. That cluster lives on."""
     os.environ.update(QUIET_RAY | NO_REPORTS)
-    _keep_log_lines_whole(settings)
+    _set_log_format(settings)
     import ray
     from ray import serve
 
@@ -104,10 +120,11 @@ def joined_cluster(settings: ClusterSettings, address: str) -> Iterator[Callable
         cure = "Check the address and RAY_AUTH_TOKEN, and run this on one of the cluster's nodes."
         raise SetupError(f"Cannot join Ray at {address} ({last_line(error)}). {cure}") from None
     _on_stop_signals(signal.default_int_handler)
-    serve.start(proxy_location="Disabled", logging_config=QUIET_SERVE)
+    serve.start(**SERVE_OPTIONS)
     try:
         announce("Placing the replicas, and loading the model")
-        yield _deploy(settings, logs="Ray's logs")
+        with _deployed(settings, logs="Ray's logs") as finish:
+            yield finish
     finally:
         serve.delete(APPLICATION)
         ray.shutdown()
@@ -137,7 +154,7 @@ def local_ray(state_dir: Path, cpus: int, gpu_uuids: Sequence[str] = ()) -> Iter
                 logging_level=logging.ERROR,
                 _temp_dir=str(ray_folder),
             )
-            serve.start(proxy_location="Disabled", logging_config=QUIET_SERVE)
+            serve.start(**SERVE_OPTIONS)
             _on_stop_signals(signal.default_int_handler)  # In place of Ray's own handler.
             yield
         finally:
@@ -175,8 +192,7 @@ def application(settings: ClusterSettings) -> Any:
 
     def bound(actor: Any, group: str, options: dict[str, Any], *more: Any) -> Any:
         actor_options = options.setdefault("ray_actor_options", {"num_cpus": 0})
-        if settings.has_joined_a_cluster:  # The nodes of a local Ray have these already.
-            actor_options["runtime_env"] = {"env_vars": FOR_REPLICAS}
+        actor_options["runtime_env"] = {"env_vars": FOR_REPLICAS}
         if name := settings.node_groups.get(group):
             actor_options["label_selector"] = selector = {NODE_GROUP_LABEL: name}
             if "placement_group_bundles" in options:
@@ -193,14 +209,16 @@ def application(settings: ClusterSettings) -> Any:
     return bound(RouterActor, ROUTER, one_for_each_port, pools, embedder)
 
 
-def _deploy(settings: ClusterSettings, logs: str) -> Callable[[], None]:
+@contextlib.contextmanager
+def _deployed(settings: ClusterSettings, logs: str) -> Iterator[Callable[[], None]]:
     from ray import serve
 
+    target = serve.RunTarget(
+        application(settings), name=APPLICATION, route_prefix=None, logging_config=QUIET_SERVE
+    )
     try:
-        routers = serve.run(
-            application(settings), name=APPLICATION, route_prefix=None, logging_config=QUIET_SERVE
-        )
-        routers.broadcast("until_complete").results(timeout_s=LINK_TIMEOUT_S)
+        (routers,) = serve.run_many([target], wait_for_applications_running=False)
+        _wait_until_serving(routers)
     except (RuntimeError, TimeoutError) as error:
         raise SetupError(f"The cluster did not start ({last_line(error)}). See {logs}.") from None
 
@@ -208,11 +226,77 @@ def _deploy(settings: ClusterSettings, logs: str) -> Callable[[], None]:
         with contextlib.suppress(TimeoutError):
             routers.broadcast("finish").results(timeout_s=STOP_LIMIT_S + 5, return_exceptions=True)
 
-    return finish
+    stopped = threading.Event()
+    threading.Thread(target=_log_failed_starts, args=(stopped,), daemon=True).start()
+    try:
+        yield finish
+    finally:
+        stopped.set()
 
 
-def _keep_log_lines_whole(settings: ClusterSettings) -> None:
-    if settings.log_format == "json":
+def _wait_until_serving(routers: Any) -> None:
+    """Serve tries a failed replica three times, but a SetupError would only come again."""
+    from ray import serve
+
+    started_at = reported_at = time.monotonic()
+    linked = None
+    while linked is None or not _has_answered(linked):
+        status = serve.status().applications[APPLICATION]
+        for deployment in status.deployments.values():
+            if message := setup_error_in(deployment.message):
+                raise SetupError(message)
+        if status.status == "DEPLOY_FAILED":
+            raise RuntimeError(status.message or "Serve gave no cause")
+        if status.status == "RUNNING" and linked is None:
+            linked = routers.broadcast("until_complete")
+
+        now = time.monotonic()
+        if now - started_at > START_LIMIT_S:
+            raise TimeoutError(f"after {START_LIMIT_S / 60:.0f} minutes, {_awaited(status)}")
+        if now - reported_at > PROGRESS_INTERVAL_S:
+            reported_at = now
+            announce(f"Still starting: {_awaited(status)}")
+        time.sleep(STARTING_POLL_S)
+
+
+def _has_answered(broadcast: Any) -> bool:
+    try:
+        broadcast.results(timeout_s=STARTING_POLL_S)
+    except TimeoutError:
+        return False
+    return True
+
+
+def _awaited(status: Any) -> str:
+    names = [name for name, one in status.deployments.items() if one.status != "HEALTHY"]
+    return f"waiting for {' and '.join(names) or 'the workers to meet'}"
+
+
+def _log_failed_starts(stopped: threading.Event) -> None:
+    """Says once why a replacement cannot start. Serve goes on trying."""
+    import ray
+    from ray import serve
+
+    told: dict[str, str | None] = {}
+    while not stopped.wait(SERVING_POLL_S):
+        with contextlib.suppress(ray.exceptions.RayError, KeyError):  # Ray may be stopping.
+            for name, deployment in serve.status().applications[APPLICATION].deployments.items():
+                cause = _cause_in(deployment.message)
+                if cause and cause != told.get(name):
+                    log.warning("A new %s replica cannot start. %s", name, cause)
+                told[name] = cause
+
+
+def _cause_in(message: str) -> str | None:
+    """Serve's message about a deployment quotes the traceback of its last failed start."""
+    if "failed to start" not in message:
+        return None
+    return setup_error_in(message) or last_line(message)
+
+
+def _set_log_format(settings: ClusterSettings) -> None:
+    log_as(settings.log_format)
+    if settings.log_format == "json":  # Ray must leave each line whole.
         os.environ.update(RAY_DISABLE_WORKER_LOG_PREFIX="1", RAY_DEDUP_LOGS="0")
 
 

@@ -18,7 +18,7 @@ from hotstage.launch.gpus import label, no_gpu_error, visible_gpus, why_unfit
 from hotstage.launch.machine import Machine, survey
 from hotstage.launch.nvml import Gpu
 from hotstage.launch.options import Options
-from hotstage.launch.sizing import CLUSTER_BYTES, DoesNotFitError, size_pools
+from hotstage.launch.sizing import CLUSTER_BYTES, size_pools
 from hotstage.policy.types import DECODE, PREFILL
 from hotstage.settings import ClusterSettings
 
@@ -76,7 +76,7 @@ def _fit_to_gpu(settings: ClusterSettings, role: str, planned_bytes: int) -> Clu
     while own.free_bytes < planned_bytes * (1 - NOISE_SHARE):
         try:
             blocks = _sized(settings, role, gpu=own).kv_blocks
-        except DoesNotFitError:
+        except SetupError:  # Not even the weights and one context fit.
             blocks = 0
         if blocks >= FULL_ENOUGH * planned.kv_blocks or time.monotonic() >= deadline:
             _check_shortfall(own, blocks / planned.kv_blocks)

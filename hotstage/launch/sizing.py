@@ -23,10 +23,6 @@ CPU_KV_TOKENS = 65_536
 MIN_CONTEXT = 512
 
 
-class DoesNotFitError(SetupError):
-    """The weights and the least KV that will do need more memory than a rank has."""
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Room:
     """What each rank of a worker has for its weights and its KV."""
@@ -165,7 +161,7 @@ def _size_kv(name: str, footprint: Footprint, policy: Policy, room: Room) -> tup
         if fitting_tokens > 0 and (asked_tokens or asked_context):
             key = "workers.kv_tokens" if asked_tokens else "model.max_context"
             cures.insert(0, f"lower {key} to {fitting_tokens}")
-        raise DoesNotFitError(
+        raise SetupError(
             f"{name} does not fit in {'GPU ' if is_on_gpu else ''}memory: each "
             f"{'worker' if room.ranks == 1 else 'rank'} "
             f"needs {in_gb(footprint.weight_bytes(room.ranks))} for weights and "
