@@ -21,7 +21,7 @@ decode: {workers: 1, maxWorkers: 1, group: gpu}
 scaleDownAfterSeconds: 300
 
 # The pods that workers run in. A group may also have nodeSelector, tolerations, affinity,
-# annotations, env and capabilities.
+# annotations, env and capabilities. Of those only IPC_LOCK, which RDMA needs, reaches the workers.
 groups:
   gpu:
     pods: 1

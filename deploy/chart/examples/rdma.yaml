@@ -1,4 +1,5 @@
 # A group for each role, with KV over RDMA. The resource's name and the network's are your cluster's.
+# The degrees are for GPUs of 80 GB.
 policy: |
   model: {id: meta-llama/Llama-3.3-70B-Instruct, max_context: 32768}
   workers:

@@ -93,16 +93,38 @@ in it because KubeRay ignores an edit that changes only their numbers of pods. *
 {{- end }}
 {{- end }}
 
+{{/* Adding IPC_LOCK to a container does nothing for a user other than root (kubernetes#56374). The
+image has a copy of setpriv with that file capability, which makes it ambient, so that Ray and the
+workers inherit it. If that fails, the pod ends with setpriv's error. The loader removes
+LD_LIBRARY_PATH for a program with a file capability, so it is set again. The rest is the command
+that KubeRay would have run. */}}
+{{- define "hotstage.startWithIpcLock" -}}
+- /usr/local/bin/setpriv-ipc-lock
+- --inh-caps=+ipc_lock
+- --ambient-caps=+ipc_lock
+- env
+- LD_LIBRARY_PATH=$(LD_LIBRARY_PATH)
+- bash
+- -c
+- ulimit -n 65536; eval "exec $KUBERAY_GEN_RAY_START_CMD"
+{{- end }}
+
 {{/* A pod of Ray. It takes root, component (head, router or worker) and the group's values. */}}
 {{- define "hotstage.pod" -}}
 {{- $values := .root.Values -}}
 {{- $name := .root.Release.Name -}}
+{{- $locksMemory := has "IPC_LOCK" (.group.capabilities | default list) -}}
+{{- /* GKE mounts the driver there. */ -}}
+{{- $driver := dict "LD_LIBRARY_PATH" "/usr/local/nvidia/lib64" -}}
 metadata:
   labels:
     {{- include "hotstage.labels" .root | nindent 4 }}
     app.kubernetes.io/component: {{ .component }}
   annotations:
     hotstage/revision: {{ include "hotstage.revision" .root | quote }}
+    {{- if $locksMemory }}
+    ray.io/overwrite-container-cmd: "true"
+    {{- end }}
     {{- with .group.annotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   terminationGracePeriodSeconds: 90  # The pause before stopping, and then Ray's drain.
@@ -117,6 +139,9 @@ spec:
   containers:
     - name: ray
       image: {{ required "Set image to one that you have built with deploy/Dockerfile." $values.image }}
+      {{- if $locksMemory }}
+      command: {{- include "hotstage.startWithIpcLock" . | nindent 8 }}
+      {{- end }}
       resources:
         requests: {{ toJson .group.resources }}
         limits: {{ toJson .group.resources }}
@@ -138,7 +163,7 @@ spec:
         - {name: RAY_worker_niceness, value: "0"}
         - {name: RAY_LOG_TO_STDERR, value: "1"}
         - {name: RAY_BACKEND_LOG_LEVEL, value: warning}
-        {{- range $variable, $value := merge (dict) (.group.env | default dict) $values.env }}
+        {{- range $variable, $value := merge (dict) (.group.env | default dict) $values.env $driver }}
         - {name: {{ $variable }}, value: {{ $value | toString | quote }}}
         {{- end }}
       {{- if eq .component "router" }}
