@@ -68,7 +68,8 @@ def _welcome(settings: ClusterSettings, seconds: float) -> str:
     is_open = settings.policy.admits_anonymous
     callers = "anyone who can connect" if is_open else "by API key"
     key = "" if is_open else f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
-    kv = f"; KV for {engine.kv_blocks * BLOCK_TOKENS} on each worker" if engine.kv_blocks else ""
+    kv_tokens = min(pool.engine.kv_blocks for pool in settings.pools.values()) * BLOCK_TOKENS
+    kv = f"; KV for at least {kv_tokens} on each worker" if kv_tokens else ""
     where = " on each router's node" if settings.has_joined_a_cluster else ""
     return f"""
 Serving {" and ".join(settings.served_names)} (ready in {seconds:.0f} s)
