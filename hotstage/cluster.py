@@ -64,11 +64,12 @@ QUIET_RAY = {
     "PYTHONWARNINGS": "ignore:This API is deprecated",
 }
 QUIET_SERVE = {"log_level": "ERROR", "enable_access_log": False}
+# A failed replica's traceback goes only to the controller's log file, and we show its cause.
+FOR_CONTROLLER = QUIET_RAY | {"RAY_SERVE_LOG_TO_STDERR": "0"}
 SERVE_OPTIONS: dict[str, Any] = {
     "proxy_location": "Disabled",
     "logging_config": QUIET_SERVE,
-    # A failed replica's traceback goes only to the controller's log file. We show the cause.
-    "controller_options": {"runtime_env": {"env_vars": {"RAY_SERVE_LOG_TO_STDERR": "0"}}},
+    "controller_options": {"runtime_env": {"env_vars": FOR_CONTROLLER}},
 }
 SUPERVISION = {
     "health_check_period_s": 1,
@@ -83,7 +84,7 @@ NODE_GROUP_LABEL = "hotstage-group"
 # worker compiles, tunes and proves its kernels, and tries a hand-off with each of its peers.
 START_LIMIT_S = 7200.0
 PROGRESS_INTERVAL_S = 60.0
-STARTING_POLL_S, SERVING_POLL_S = 0.2, 5.0  # Between looks at Serve's status.
+STARTING_POLL_S, SERVING_POLL_S = 0.5, 5.0  # Between looks at Serve's status.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SIGNAL_CHECK_INTERVAL_S = 0.2
 
