@@ -8,7 +8,7 @@ PROTOC_INSTALLED := .venv/protoc/.installed
 STUBS := .
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: serve test test-slow lint protos check-protos chaos gpu-check
+.PHONY: serve test test-slow lint protos check-protos chaos gpu-bundle gpu-check
 
 serve: $(INSTALLED)
 	@exec $(BIN)/hotstage serve $(ARGS)
@@ -29,16 +29,20 @@ lint: $(DEV)
 chaos: $(INSTALLED)
 	$(BIN)/hotstage bench chaos $(ARGS)
 
+gpu-bundle: $(INSTALLED)
+	@$(BIN)/python -m hotstage.bench.gpu.bundle
+
 # It installs nothing, so that it also runs on a GPU machine with no network.
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m hotstage.bench.gpu $(ARGS)
 
 # Without a GPU, take torch's CPU build if there is one to be had: PyPI's brings 3 GB of CUDA.
+# The driver's device file (dxg under WSL) shows a GPU even where nvidia-smi is not on the PATH.
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Hotstage needs Python 3.11 or later: try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
 	@echo "Installing into .venv; the first time takes a few minutes."
 	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	@command -v nvidia-smi >/dev/null \
+	@test -e /dev/nvidiactl || test -e /dev/dxg \
 		|| $(PIP) --no-deps '$(TORCH)+cpu' 2>/dev/null \
 		|| $(PIP) --no-deps --retries 0 --index-url https://download.pytorch.org/whl/cpu '$(TORCH)' 2>/dev/null \
 		|| echo "Found no CPU-only build of torch; installing the default one."
