@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from hotstage.core.blocks import blocks_for
-from hotstage.core.step import MAX_STEP_TOKENS, Span, Step
+from hotstage.core.step import MAX_STEP_TOKENS, Sample, Span, Step
 from hotstage.core.step_time import attended_pairs
 from hotstage.engine.architecture import Architecture
 from hotstage.engine.interface import DTYPE_BYTES, Engine, EngineSettings
@@ -84,6 +84,10 @@ def cpu_settings(shapes: Sequence[Shape], threads: int) -> EngineSettings:
 
 def random_prompt(model: Architecture, tokens: int) -> list[int]:
     return random.choices(range(model.vocabulary), k=tokens)
+
+
+def run_spans(engine: Engine, spans: list[Span]) -> list[Sample]:
+    return engine.submit(Step(spans=spans), lambda layers: None).result()
 
 
 def time_step(engine: Engine, model: Architecture, shape: Shape) -> float:

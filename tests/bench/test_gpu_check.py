@@ -1,76 +1,134 @@
-"""`make gpu-check`, rehearsed on the CPU."""
+"""The GPU check's command: how it runs its phases, and what it reports."""
 
-import asyncio
 import json
+import multiprocessing
 import os
+import pkgutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from tests.support.needs import module
+import psutil
+import pytest
 
-ABSENT = ["fastapi", "llguidance", "orjson", "psutil", "pydantic", "ray", "redis", "ruamel"]
+from hotstage.bench.gpu import check
+from hotstage.bench.gpu.phases import BUDGET_S, PARTS, PHASES
+from hotstage.bench.gpu.results import Result, exit_status
+from hotstage.bench.gpu.scale import REHEARSAL
+from tests.support.needs import module
+from tests.support.phases import phase
+from tests.support.server import wait_for
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def in_the_repository(monkeypatch):
+    module("triton")
+    monkeypatch.chdir(ROOT)
+
+
+@pytest.fixture
+def scale(tmp_path):
+    return replace(REHEARSAL, scratch=tmp_path, patience=1)
 
 
 def gpu_check(*arguments, **environment):
-    return subprocess.run(
-        [sys.executable, "-m", "hotstage.bench.gpu", *arguments],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
+    command = [sys.executable, "-m", "hotstage.bench.gpu", *arguments]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def phases_in(file):
+    return {result["phase"]: result for result in json.loads(file.read_text())["phases"]}
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_each_part_fits_in_ten_minutes_and_names_real_functions():
+    assert BUDGET_S + check.GRACE_S < 600
+    assert len(PARTS) <= 3
+    for phases in PARTS.values():
+        assert sum(one.limit_s for one in phases) < BUDGET_S
+        assert all(callable(pkgutil.resolve_name(one.function)) for one in phases)
+
+
+def test_each_phase_has_its_own_state_and_keeps_its_figures(scale, tmp_path):
+    expected = {
+        "wrong": ("failed", "error: nan"),
+        "raising": ("failed", "MemoryError: The card is full."),
+        "crashing": ("failed", "ended with the status 0"),
+        "skipped": ("skipped", "It needs two GPUs."),
+        "wrong_and_then_skipped": ("failed", "error: 1"),
+        "slow": ("passed", ""),
+    }
+    check.run_phases(list(map(phase, expected)), scale, tmp_path / "out.json")
+
+    results = phases_in(tmp_path / "out.json")
+    for name, (state, reason) in expected.items():
+        assert results[name]["state"] == state
+        assert reason in results[name]["reason"]
+        assert len(results[name]["figures"]) == 1
+    assert results["wrong"]["figures"][0]["value"] is None
+    assert not results["slow"]["figures"][0]["holds"]
+    log = (tmp_path / "out.log").read_text()
+    assert "Traceback" in log
+    assert "4 failed, 1 skipped, 1 passed" in log
+
+
+def test_a_hang_costs_only_its_own_time_and_leaves_no_process(scale, tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "BUDGET_S", 70)
+    hung, later = check.run_phases(
+        [phase("hanging", 10), phase("slow")], scale, tmp_path / "o.json"
     )
+    assert (hung.state, later.state) == ("timed out", "passed")
+    assert has_ended(hung.figures[0]["value"])
 
 
-def test_every_phase_passes_without_the_server_stack(tmp_path):
-    module("triton")
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))"
-    )
-    out = tmp_path / "results" / "check.json"
-    done = gpu_check("--rehearse", "--out", out, PYTHONPATH=str(tmp_path))
-    assert done.returncode == 0, done.stdout + done.stderr
-
-    report = json.loads(out.read_text())
-    assert report["gpu"] is None
-    assert " ".join(report["phases"]) == "kernels model engine serving shortcuts tcp ranks"
-    figures = {f["name"]: f["value"] for p in report["phases"].values() for f in p["figures"]}
-    assert figures["hand-off by shm, GB/s"] > 0
-    assert figures["hand-off by tcp, GB/s"] > 0
-    assert figures["split, backlog, tokens/s"] > 0
+def test_a_killed_command_leaves_its_results_and_no_process(scale, tmp_path):
+    file, phases = tmp_path / "out.json", [phase("slow"), phase("hanging"), phase("wrong")]
+    spawning = multiprocessing.get_context("spawn")
+    command = spawning.Process(target=check.run_phases, args=(phases, scale, file))
+    command.start()
+    try:
+        [sleeper] = wait_for(lambda: file.exists() and phases_in(file)["hanging"]["figures"])
+    finally:
+        command.kill()
+        command.join()
+    states = [result["state"] for result in phases_in(file).values()]
+    assert states == ["passed", "cut short", "not reached"]
+    wait_for(lambda: has_ended(sleeper["value"]))
 
 
-def test_without_a_gpu_it_says_so():
-    done = gpu_check(CUDA_VISIBLE_DEVICES="")
+@pytest.mark.parametrize("state", ["failed", "timed out", "cut short", "not reached"])
+def test_anything_unfinished_outweighs_a_skip(state):
+    assert exit_status([Result("a", "passed"), Result("b", "skipped"), Result("c", state)]) == 1
+
+
+def test_a_skip_is_no_pass(tmp_path):
+    done = gpu_check("sanitizer", "--rehearse", "--out", tmp_path)
+    assert done.returncode == 3
+    assert "1 skipped" in done.stdout
+    assert phases_in(tmp_path / "sanitizer.json")["sanitizer"]["reason"] == "It needs a GPU."
+
+
+def test_without_a_gpu_it_says_so(tmp_path):
+    done = gpu_check("--out", tmp_path, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 1
     assert "No CUDA GPU" in done.stderr
 
 
-async def test_a_wrong_result_a_crash_or_a_hang_fails_only_its_own_phase(tmp_path, monkeypatch):
-    module("triton")
-    from hotstage.bench.gpu import check
-    from hotstage.bench.gpu.findings import Check, Figure
-    from hotstage.bench.gpu.processes import in_child
-    from hotstage.bench.gpu.scale import REHEARSAL
-
-    async def wrong(scale):
-        yield Check("error", float("nan"), at_most=0.1)
-
-    async def crashing(scale):
-        yield await in_child(os._exit, 1)
-
-    async def hanging(scale):
-        yield Figure("before", 1)
-        await asyncio.Event().wait()
-
-    async def slow(scale):
-        yield Figure("speed", 1, at_least=2)
-
-    phases = {run.__name__: check.Phase(run, 60) for run in (wrong, crashing, hanging, slow)}
-    monkeypatch.setattr(check, "PHASES", phases | {"hanging": check.Phase(hanging, 0.01)})
-    assert not await check.run_check(REHEARSAL, list(phases), tmp_path / "out.json")
-
-    results = json.loads((tmp_path / "out.json").read_text())["phases"]
-    assert [result["passed"] for result in results.values()] == [False, False, False, True]
-    assert "died" in results["crashing"]["error"]
-    assert results["hanging"]["figures"][0]["name"] == "before"
+@pytest.mark.slow
+@pytest.mark.parametrize("part", PARTS)
+def test_the_rehearsal_passes_all_but_the_sanitizer(part, tmp_path):
+    done = gpu_check(part, "--rehearse", "--out", tmp_path)
+    results = phases_in(tmp_path / f"{part}.json")
+    assert list(results) == [one.name for one in PARTS[part]]
+    assert done.returncode == (3 if PHASES["sanitizer"] in PARTS[part] else 0), done.stdout
+    for name, result in results.items():
+        assert name == "sanitizer" or (result["state"] == "passed" and result["figures"])

@@ -1,44 +1,60 @@
-"""The command line of `make gpu-check`. It imports little, so as to run on a bare GPU machine."""
+"""The command line of the GPU check. It imports little, since the bundle is not yet unpacked."""
 
 import argparse
-import asyncio
 import os
+import signal
+import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from hotstage.bench.gpu.scale import ON_GPU, REHEARSAL
-from hotstage.bench.gpu.shapes import CONFIGS
+from hotstage.bench.gpu import bundle
+from hotstage.bench.gpu.phases import PARTS, PHASES
+from hotstage.errors import SetupError
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("gpu-check", description="Check and measure the GPU path.")
-    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="for the results")
-    parser.add_argument("--only", action="append", metavar="PHASE", help="may be repeated")
-    parser.add_argument("--model", choices=CONFIGS, help="the shape to time")
+    runs = {name: [phase] for name, phase in PHASES.items()} | PARTS
+    choices = ", ".join([*PARTS, *PHASES])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{choices}; by default each part")
+    parser.add_argument("--out", type=Path, default=Path("gpu-results"), help="for the results")
+    parser.add_argument("--bundle", type=Path, help="the folder that make gpu-bundle wrote")
+    parser.add_argument("--model", choices=("8b", "1b", "toy"), help="the shape to serve and time")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, in small")
     flags = parser.parse_args()
+    if unknown := set(flags.names) - set(runs):
+        parser.error(f"{', '.join(sorted(unknown))} is no part or phase. Give one of {choices}.")
 
-    if flags.rehearse:
-        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
-        print("This is a rehearsal on the CPU. No figure says anything about a GPU.")
-    elif torch.cuda.device_count() == 0:
-        raise SystemExit(
-            "No CUDA GPU was found. Check nvidia-smi and that torch is a CUDA build. "
-            "To try the check itself on the CPU, give --rehearse."
-        )
-    from hotstage.bench.gpu.check import PHASES, run_check
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch folder goes.
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as scratch:
+        _prepare_imports(flags.bundle, Path(scratch, "packages"))
+        from hotstage.bench.gpu.check import run_phases
+        from hotstage.bench.gpu.results import exit_status
+        from hotstage.bench.gpu.scale import ON_GPU, REHEARSAL
 
-    scale = REHEARSAL if flags.rehearse else ON_GPU
-    scale, names = replace(scale, model=flags.model or scale.model), flags.only or list(PHASES)
-    if set(names) - set(PHASES):
-        parser.error(f"--only takes one of {', '.join(PHASES)}")
-    flags.out.parent.mkdir(parents=True, exist_ok=True)
-    has_passed = asyncio.run(run_check(scale, names, flags.out))
-    print(f"{'Passed' if has_passed else 'FAILED'}. The results are in {flags.out}.")
-    raise SystemExit(0 if has_passed else 1)
+        scale = REHEARSAL if flags.rehearse else ON_GPU
+        scale = replace(scale, model=flags.model or scale.model, scratch=Path(scratch))
+        results = []
+        for name in flags.names or PARTS:
+            results += run_phases(runs[name], scale, flags.out / f"{name}.json")
+    sys.exit(exit_status(results))
+
+
+def _prepare_imports(bundle_folder: Path | None, packages: Path) -> None:
+    """For this process and all that it starts. The project need not be installed."""
+    paths = [str(bundle.REPOSITORY)]
+    if bundle_folder:
+        bundle.unpack(bundle_folder, packages)
+        paths.append(str(packages))
+    sys.path[:0] = paths
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.getenv("PYTHONPATH")]))
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except SetupError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("The check was stopped. The results so far are in its files.")

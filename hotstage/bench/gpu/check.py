@@ -1,85 +1,147 @@
-"""Runs the phases. Each has processes of its own and a deadline, so one cannot sink the rest."""
+"""Runs phases one after another, and keeps their results and their log up to date on disk.
 
-import asyncio
+Each phase is a session of processes with a deadline, so a crash or a hang costs only that phase,
+and the next one finds the GPU empty. This process never uses the GPU.
+"""
+
 import contextlib
+import importlib.metadata
 import json
+import os
+import pickle
+import platform
+import signal
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Generator, Iterator
 from dataclasses import asdict
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-import triton
-
-from hotstage.bench.gpu import correctness, serving, shortcuts, speed
-from hotstage.bench.gpu.findings import Check, Figures
-from hotstage.bench.gpu.processes import in_child
+from hotstage.bench.gpu import runner
+from hotstage.bench.gpu.phases import BUDGET_S, Phase
+from hotstage.bench.gpu.results import Result, summary, write_results
 from hotstage.bench.gpu.scale import Scale
+from hotstage.errors import SetupError
 
-BUDGET_S = 460.0
-
-
-class Phase(NamedTuple):
-    run: Callable[[Scale], Figures]
-    limit_s: float
-    gpus: int = 1
+POLL_INTERVAL_S = 0.2
+GRACE_S = 20.0  # For a late phase to stop its server, and to print that server's logs.
 
 
-PHASES = {
-    "kernels": Phase(correctness.check_kernels, 90),
-    "model": Phase(correctness.check_model, 120),
-    "engine": Phase(speed.time_engine, 180),
-    "serving": Phase(serving.serve_on_the_best_transport, 150),
-    "shortcuts": Phase(shortcuts.check_shortcuts, 120),
-    "tcp": Phase(serving.serve_over_tcp, 75),
-    "ranks": Phase(speed.time_ranks, 90, gpus=speed.RANKS),
-}
+class Log:
+    """A file that the phases' processes write to directly, and which is copied to the terminal."""
+
+    def __init__(self, path: Path) -> None:
+        path.write_bytes(b"")
+        self.writer = path.open("ab", buffering=0)
+        self._reader = path.open(encoding="utf-8", errors="replace")
+
+    def say(self, line: object) -> None:
+        self.writer.write(f"{line}\n".encode())
+        self.show_news()
+
+    def show_news(self) -> None:
+        print(self._reader.read(), end="", flush=True)
+
+    def close(self) -> None:
+        self.writer.close()
+        self._reader.close()
 
 
-async def run_check(scale: Scale, names: list[str], out: Path) -> bool:
-    """Whether all that ran was right. `out` is written anew after each phase."""
-    ends_at = time.monotonic() + BUDGET_S
-    gpu = await in_child(_gpu_name) if scale.device == "cuda" else None
-    report: dict[str, Any] = {
-        "gpu": gpu,
-        "torch": torch.__version__,
-        "triton": triton.__version__,
-        "scale": asdict(scale),
-        "phases": {},
-    }
-    for name in names:
-        phase = PHASES[name]
-        print(f"== {name}", flush=True)
-        if scale.device == "cuda" and torch.cuda.device_count() < phase.gpus:
-            print(f"Skipped: it needs {phase.gpus} GPUs.")
-            continue
-        limit_s = min(phase.limit_s, ends_at - time.monotonic())
-        report["phases"][name] = await _run_phase(phase, scale, limit_s)
-        out.write_text(json.dumps(report, indent=1), encoding="utf-8")
-    return all(result["passed"] for result in report["phases"].values())
-
-
-async def _run_phase(phase: Phase, scale: Scale, limit_s: float) -> dict[str, Any]:
-    began_at, figures, error = time.monotonic(), [], None
+def run_phases(phases: list[Phase], scale: Scale, file: Path) -> list[Result]:
+    ends_at = time.monotonic() + BUDGET_S * scale.patience
+    setting, results = _setting(scale), [Result(phase.name) for phase in phases]
     try:
-        async with asyncio.timeout(limit_s), contextlib.aclosing(phase.run(scale)) as found:
-            async for figure in found:
-                print(figure, flush=True)
-                figures.append(figure)
-    except TimeoutError:
-        error = f"It did not end within {limit_s:.0f} s. Run it alone, with --only."
-    except Exception as failure:
-        error = repr(failure)
-    if error:
-        print(f"FAILED: {error}", flush=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_results(file, setting, results)
+    except OSError as error:
+        raise SetupError(f"Cannot write {file}: {error.strerror}. Give another --out.") from None
+    with contextlib.closing(Log(file.with_suffix(".log"))) as log:
+        if scale.is_rehearsal:
+            log.say("This is a rehearsal on the CPU. No figure says anything about a GPU.")
+        for index, phase in enumerate(phases):
+            log.say(f"== {phase.name}")
+            reserved_s = sum(later.limit_s for later in phases[index + 1 :]) * scale.patience
+            with contextlib.closing(_watch(phase, scale, ends_at - reserved_s, log)) as progress:
+                for results[index] in progress:
+                    write_results(file, setting, results)
+        log.say("\n".join(["== summary", *map(str, results)]))
+        log.say(f"{summary(results)}. The results are in {file}.")
+    return results
+
+
+def _setting(scale: Scale) -> dict[str, Any]:
     return {
-        "passed": not error and all(f.holds for f in figures if isinstance(f, Check)),
-        "error": error,
-        "seconds": time.monotonic() - began_at,
-        "figures": [asdict(figure) | {"holds": figure.holds} for figure in figures],
+        "began_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        "rehearsal": scale.is_rehearsal,
+        "gpus": [] if scale.is_rehearsal else _gpu_names(),
+        "python": platform.python_version(),
+        "torch": importlib.metadata.version("torch"),
+        "triton": importlib.metadata.version("triton"),
+        "scale": asdict(scale),
     }
 
 
-def _gpu_name() -> str:
-    return torch.cuda.get_device_name()
+def _gpu_names() -> list[str]:
+    import torch
+
+    if torch.cuda.device_count() == 0:
+        raise SetupError(
+            "No CUDA GPU was found. Check the driver, and that torch is a CUDA build. "
+            "To try the check itself on the CPU, give --rehearse."
+        )
+    return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+
+
+def _watch(phase: Phase, scale: Scale, deadline: float, log: Log) -> Generator[Result, None, None]:
+    """Yields the phase's result whenever it changes. Until the end its state is `cut short`."""
+    began_at, file = time.monotonic(), scale.scratch / "phase.json"
+    file.unlink(missing_ok=True)
+    result = runner.unfinished(phase)
+    yield result
+    with _started(runner.Job(phase, scale, file), log) as process:
+        has_ended = False
+        while not has_ended:
+            time.sleep(POLL_INTERVAL_S)
+            has_ended = process.poll() is not None or time.monotonic() > deadline
+            log.show_news()
+            if file.exists() and (latest := Result(**json.loads(file.read_bytes()))) != result:
+                yield (result := latest)
+        if result.state == "cut short":
+            if process.returncode is None:
+                result.state = "timed out"
+                result.reason = f"It had {deadline - began_at:.0f} s. Run it alone to give it more."
+            else:
+                result.state = "failed"
+                result.reason = f"Its process ended with the status {process.returncode}."
+        result.seconds = time.monotonic() - began_at
+        yield result
+    log.show_news()
+
+
+@contextlib.contextmanager
+def _started(job: runner.Job, log: Log) -> Iterator[subprocess.Popen[bytes]]:
+    # In this order an index means the same GPU to CUDA and to the launcher.
+    environment = os.environ | {"PYTHONUNBUFFERED": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    # `hotstage serve` gives its workers another home. This way they share the compiled kernels.
+    environment.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton/cache"))
+    if job.scale.is_rehearsal:
+        environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(
+        [sys.executable, "-m", runner.__name__, pickle.dumps(job).hex()],
+        stdin=subprocess.PIPE,  # It closes if this process is killed, which ends the phase too.
+        stdout=log.writer,
+        stderr=subprocess.STDOUT,
+        env=environment,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_S)
+            process.kill()
+            runner.kill_session(process.pid)

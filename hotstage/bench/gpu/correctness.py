@@ -27,7 +27,7 @@ MODEL_TOLERANCE = 0.05
 
 async def check_kernels(scale: Scale) -> Figures:
     for model in scale.checked_models:
-        for check in await in_child(_kernel_checks, scale, model):
+        for check in await in_child(kernel_checks, scale, model):
             yield check
 
 
@@ -35,7 +35,7 @@ async def check_model(scale: Scale) -> Figures:
     yield await in_child(_model_check, scale)
 
 
-def _kernel_checks(scale: Scale, model: str) -> list[Check]:
+def kernel_checks(scale: Scale, model: str) -> list[Check]:
     torch.manual_seed(0)
     twins = Twins(random_model(model).architecture, torch.bfloat16, torch.device(scale.device))
     int8 = replace(twins, are_int8=True)

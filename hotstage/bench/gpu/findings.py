@@ -36,4 +36,8 @@ class Check(Figure):
         return "" if self.holds else "FAILED"
 
 
+class SkippedError(Exception):
+    """The machine lacks what a phase needs, which the message names."""
+
+
 Figures = AsyncGenerator[Figure, None]

@@ -1,4 +1,4 @@
-"""Starts a worker's processes without Ray."""
+"""Starts an engine's processes without Ray, and follows other programs."""
 
 import asyncio
 import contextlib
@@ -60,6 +60,14 @@ def followers(checkpoint: Checkpoint, settings: EngineSettings) -> Iterator[Engi
             gpu = rank if settings.device == "cuda" else 0
             stack.enter_context(child(gpu, run_follower, checkpoint, settings, rank))
         yield settings
+
+
+async def echo(process: asyncio.subprocess.Process, lines: list[str]) -> None:
+    """Prints a program's output as it comes, and adds it to `lines`."""
+    assert process.stdout
+    async for line in process.stdout:
+        lines.append(line.decode(errors="replace"))
+        print(f"  | {lines[-1]}", end="")
 
 
 def _on_card(card: str, target: Callable[..., None], *arguments: Any) -> None:

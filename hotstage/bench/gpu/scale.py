@@ -1,6 +1,7 @@
 """How large the check's work is: on a GPU, or in a rehearsal without one."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from hotstage.bench.steps import Shape, cpu_settings
 from hotstage.engine.interface import BackendName, EngineSettings
@@ -11,7 +12,7 @@ class Scale:
     device: str
     backend: BackendName
     checked_models: tuple[str, ...]
-    model: str  # The one that is timed.
+    model: str  # The one that is served and timed.
     context: int  # Of the batch-size frontier.
     batch_sizes: tuple[int, ...]
     prompt_tokens: int  # Of a prefill, a hand-off, and a document of the backlog.
@@ -20,7 +21,16 @@ class Scale:
     product_size: int
     chats_per_second: float
     backlog: int  # Callers.
-    traffic_s: float  # For each placement.
+    traffic_s: float
+    served_batch_sizes: tuple[int, ...]
+    long_answer_tokens: int  # Enough that an answer is still open when its worker is killed.
+    serve_flags: tuple[str, ...] = ()  # Of the phase that serves with the defaults.
+    patience: float = 1  # Multiplies every time limit.
+    scratch: Path = Path()  # A folder that the phases of one command share.
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return self.device == "cpu"
 
     def settings(self, shapes: list[Shape]) -> EngineSettings:
         return replace(cpu_settings(shapes, threads=1), backend=self.backend, device=self.device)
@@ -40,6 +50,8 @@ ON_GPU = Scale(
     chats_per_second=16,
     backlog=48,
     traffic_s=10,
+    served_batch_sizes=(1, 64, 256),
+    long_answer_tokens=400,
 )
 # Triton's interpreter checks the kernels. It is too slow for the rest, which runs the cpu back end.
 REHEARSAL = Scale(
@@ -56,4 +68,8 @@ REHEARSAL = Scale(
     chats_per_second=8,
     backlog=2,
     traffic_s=0.5,
+    served_batch_sizes=(2,),
+    long_answer_tokens=1000,
+    serve_flags=("--prefill", "0"),  # One worker, as one card gets.
+    patience=3,  # Two cores may have to compile the cpu back end first.
 )

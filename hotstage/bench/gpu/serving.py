@@ -1,138 +1,113 @@
-"""Two worker processes: exactness, the cost of a hand-off, and chat under a backlog."""
+"""The phases that run `hotstage serve`: with its defaults, split, and split over TCP."""
 
 import asyncio
+import contextlib
+import json
 import random
-import statistics
-import time
+from collections.abc import AsyncIterator
 
+from hotstage.bench.gpu import answers, traffic
 from hotstage.bench.gpu.findings import Check, Figure, Figures
-from hotstage.bench.gpu.pair import Addresses, Answer, front_of, workers
+from hotstage.bench.gpu.processes import in_child
 from hotstage.bench.gpu.scale import Scale
-from hotstage.bench.gpu.shapes import random_model
-from hotstage.bench.steps import Shape, random_prompt
-from hotstage.engine.architecture import Architecture
-from hotstage.engine.interface import EngineSettings
-from hotstage.load.calls import Call, Reply
-from hotstage.load.mixes import CHAT
-from hotstage.policy.types import BATCH, INTERACTIVE, Placement, Policy
-from hotstage.protos.worker_pb2 import Sampling
+from hotstage.bench.gpu.server import POLL_INTERVAL_S, Server, serving
+from hotstage.core.blocks import BLOCK_TOKENS
+from hotstage.load.http import HttpServer
+from hotstage.policy.types import BATCH, DECODE, PREFILL
 
-CROWD = 12
-ANSWER_TOKENS = 16
-HAND_OFFS = 9
-HAND_OFF_COST = 0.05
-DOCUMENT_ANSWER_TOKENS = 64
-LONGEST_CHAT = 256
+SPLIT = ("--prefill", "1", "--decode", "1", "--placement", "split")
+HAND_OFF_SHARE = 0.05
+SETTLE_LIMIT_S = 5.0  # For the workers to report that the last answers have ended.
 
 
-async def serve_on_the_best_transport(scale: Scale) -> Figures:
-    checkpoint = random_model(scale.model)
-    model = checkpoint.architecture
-    async with workers(checkpoint, _settings(scale), "auto") as addresses:
-        for figure in await _exactness(addresses, model, scale):
-            yield figure
-        for figure in await _hand_off(addresses, model, scale, HAND_OFF_COST):
-            yield figure
-        for placement in ("split", "colocated", "adaptive"):
-            for figure in await _chat_under_backlog(addresses, model, scale, placement):
+async def serve_with_defaults(scale: Scale) -> Figures:
+    random.seed(0)
+    async with serving(scale, *scale.serve_flags) as server, _client(server) as client:
+        for step in (
+            _check_start(server, scale),
+            answers.check_a_crowd(server, scale),
+            traffic.chat_under_a_backlog(client, scale),
+            answers.check_kills(server, scale, [DECODE]),
+            traffic.time_decodes(client, scale),
+            _check_end(server, kills=1),
+        ):
+            async for figure in step:
+                yield figure
+        completion = await answers.complete(server, scale)
+        yield await answers.check_against_a_prefill(server, completion)
+    folder = server.model_folder
+    yield await in_child(answers.check_against_transformers, folder, completion, scale.device)
+
+
+async def serve_split(scale: Scale) -> Figures:
+    random.seed(0)
+    transport = "shm" if scale.is_rehearsal else "cuda-ipc"
+    async with serving(scale, *SPLIT) as server, _client(server) as client:
+        for step in (
+            _check_start(server, scale),
+            traffic.time_hand_offs(client, scale, target=HAND_OFF_SHARE),
+            answers.check_a_crowd(server, scale),
+            _check_hand_offs(server, scale, transport),
+            traffic.chat_under_a_backlog(client, scale),
+            # The decode worker has mapped the prefill worker's pool, and must let go of it.
+            answers.check_kills(server, scale, [DECODE, PREFILL]),
+            _check_end(server, kills=2),
+        ):
+            async for figure in step:
                 yield figure
 
 
 async def serve_over_tcp(scale: Scale) -> Figures:
-    checkpoint = random_model(scale.model)
-    model = checkpoint.architecture
-    async with workers(checkpoint, _settings(scale), "tcp") as addresses:
-        for figure in await _exactness(addresses, model, scale):
-            yield figure
-        for figure in await _hand_off(addresses, model, scale, most_cost=None):
-            yield figure
+    """Between hosts without RDMA, KV goes this way, through pinned memory."""
+    random.seed(0)
+    policy = scale.scratch / "tcp.json"
+    policy.write_text(json.dumps({"workers": {"kv_transport": "tcp"}}), encoding="utf-8")
+    async with serving(scale, *SPLIT, "--config", str(policy)) as server, _client(server) as client:
+        for step in (
+            _check_start(server, scale),
+            traffic.time_hand_offs(client, scale, target=None),
+            _check_hand_offs(server, scale, "tcp"),
+            _check_end(server, kills=0),
+        ):
+            async for figure in step:
+                yield figure
 
 
-def _settings(scale: Scale) -> EngineSettings:
-    length = max(scale.prompt_tokens + DOCUMENT_ANSWER_TOKENS, LONGEST_CHAT)
-    return scale.settings([Shape.decode(scale.backlog + CROWD, length)])
+@contextlib.asynccontextmanager
+async def _client(server: Server) -> AsyncIterator[HttpServer]:
+    async with HttpServer(server.url) as client:
+        client.model, client.routes = await client.first_model(), [BATCH]
+        yield client
 
 
-async def _exactness(addresses: Addresses, model: Architecture, scale: Scale) -> list[Figure]:
-    """A crowd that is split and chunked, against each of its requests alone on one worker."""
-    requests = [
-        (
-            random_prompt(model, random.randint(1, scale.prompt_tokens)),
-            ANSWER_TOKENS,
-            Sampling(temperature=seed % 2, top_p=0.9, seed=seed, logprobs=2),
-        )
-        for seed in range(CROWD)
-    ]
-    async with front_of(addresses, "split") as front:
-        crowded = await asyncio.gather(*(front.ask(*request) for request in requests))
-        missing = CROWD - front.core.transfers.total()
-    async with front_of(addresses, "colocated") as front:
-        alone = [await front.ask(*request) for request in requests]
-    differing = sum(_bits(one) != _bits(other) for one, other in zip(crowded, alone, strict=True))
-    return [
-        Check("hand-offs that failed", missing, at_most=0),
-        Check("answers that differ in a crowd", differing, at_most=0),
-    ]
+async def _check_start(server: Server, scale: Scale) -> Figures:
+    status = await server.status()
+    yield Figure("start, s", server.start_s)
+    # With no usable card, the default is to serve on the CPU.
+    is_on_device = f"{scale.backend} back end" in server.welcome
+    yield Check(f"it runs the {scale.backend} back end", float(is_on_device), at_least=1)
+    yield Check("it says that it is exact", float(status["exact"]), at_least=1)
+    yield Figure("workers", len(status["workers"]))
+    blocks = min(worker["kv_blocks_total"] for worker in status["workers"])
+    yield Figure("tokens in a worker's KV pool", blocks * BLOCK_TOKENS)
 
 
-def _bits(answer: Answer) -> list[tuple[float, ...]]:
-    return [(t.id, t.logprob, *t.top_ids, *t.top_logprobs) for t in answer.tokens]
+async def _check_hand_offs(server: Server, scale: Scale, transport: str) -> Figures:
+    yield await answers.check_against_a_prefill(server, await answers.complete(server, scale))
+    status = await server.status()
+    pairs = [pair for pair in status["pairs"] if pair["transport"] == transport]
+    transfers = sum(pair["transfers"] for pair in pairs)
+    yield Check(f"hand-offs by {transport}", transfers, at_least=traffic.HAND_OFFS + 1)
+    yield Check("requests that had to start again", sum(status["restarts"].values()), at_most=0)
+    for pair in pairs:
+        yield Figure(f"hand-off by {transport}, GB/s", pair["bytes_per_second"] / 1e9)
 
 
-async def _hand_off(
-    addresses: Addresses, model: Architecture, scale: Scale, most_cost: float | None
-) -> list[Figure]:
-    figures, second_token_s = [], {}
-    for placement in ("colocated", "split"):
-        async with front_of(addresses, placement) as front:
-            prompts = [random_prompt(model, scale.prompt_tokens) for _ in range(HAND_OFFS)]
-            answers = [await front.ask(prompt, max_tokens=2) for prompt in prompts]
-            second_token_s[placement] = statistics.median(a.times[1] - a.sent_at for a in answers)
-            figures.append(
-                Figure(f"second token, {placement}, ms", 1e3 * second_token_s[placement])
-            )
-            for source in front.core.pool("decode")[0].sources.values():
-                speed = source.size_bytes / source.moving_s
-                figures.append(Figure(f"hand-off by {source.transport}, GB/s", speed / 1e9))
-    cost = second_token_s["split"] / second_token_s["colocated"] - 1
-    return [*figures, Figure("share that the hand-off adds", cost, at_most=most_cost)]
-
-
-async def _chat_under_backlog(
-    addresses: Addresses, model: Architecture, scale: Scale, placement: Placement
-) -> list[Figure]:
-    documents: list[Answer] = []
-    async with front_of(addresses, placement) as front:
-        began_at = time.monotonic()
-
-        async def summarise() -> None:
-            while time.monotonic() < began_at + scale.traffic_s:
-                prompt = random_prompt(model, scale.prompt_tokens)
-                documents.append(await front.ask(prompt, DOCUMENT_ANSWER_TOKENS, None, BATCH))
-
-        async def chat(call: Call) -> Reply:
-            await asyncio.sleep(began_at + call.at_s - time.monotonic())
-            answer = await front.ask(random_prompt(model, call.prompt_tokens), call.output_tokens)
-            times = [at - began_at for at in answer.times]
-            return Reply(
-                call=call,
-                token_times=times,
-                prompt_tokens=call.prompt_tokens,
-                output_tokens=len(times),
-                ended_at_s=times[-1],
-                ending="finished",
-            )
-
-        calls = CHAT.calls(scale.chats_per_second, scale.traffic_s, seed=0)
-        backlog = asyncio.gather(*(summarise() for _ in range(scale.backlog)))
-        replies, _ = await asyncio.gather(asyncio.gather(*map(chat, calls)), backlog)
-        elapsed_s = time.monotonic() - began_at
-
-    slo = Policy().classes[INTERACTIVE].slo
-    tokens = len(documents) * (scale.prompt_tokens + DOCUMENT_ANSWER_TOKENS)
-    return [
-        Figure(
-            f"{placement}, share of chats good", statistics.mean(r.is_good(slo) for r in replies)
-        ),
-        Figure(f"{placement}, backlog, tokens/s", tokens / elapsed_s),
-    ]
+async def _check_end(server: Server, kills: int) -> Figures:
+    for _ in range(round(SETTLE_LIMIT_S / POLL_INTERVAL_S)):
+        status = await server.status()
+        if not (held := sum(worker["kv_blocks_used"] for worker in status["workers"])):
+            break
+        await asyncio.sleep(POLL_INTERVAL_S)
+    yield Check("blocks that are still held", held, at_most=0)
+    yield Check("workers that were lost but not killed", status["workers_lost"] - kills, at_most=0)

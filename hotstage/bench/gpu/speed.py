@@ -1,4 +1,4 @@
-"""The engine alone: beside the card's limits, cuBLAS and transformers, and over two ranks."""
+"""The engine alone: beside the card's limits, cuBLAS and transformers."""
 
 import time
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from hotstage.bench.gpu.findings import Figure, Figures
-from hotstage.bench.gpu.processes import followers, in_child
+from hotstage.bench.gpu.processes import in_child
 from hotstage.bench.gpu.scale import Scale
 from hotstage.bench.gpu.shapes import CONFIGS, random_model
 from hotstage.bench.steps import Shape, time_step
@@ -17,7 +17,6 @@ from hotstage.engine.load import load_engine
 
 LARGEST_TARGET_BATCH = 64
 OF_BANDWIDTH, OF_FLOPS, OVER_TRANSFORMERS, OVER_CUBLAS = 0.8, 0.7, 3.0, 1.1
-RANKS = 2
 Times = dict[Shape, float]
 
 
@@ -52,21 +51,6 @@ async def time_engine(scale: Scale) -> Figures:
     decodes = [with_targets[1], with_targets[-1]]
     for shape, seconds in (await in_child(_time_transformers, scale, decodes)).items():
         yield Figure(f"{shape}, speed over transformers'", seconds / ours[shape], OVER_TRANSFORMERS)
-
-
-async def time_ranks(scale: Scale) -> Figures:
-    """A graph cannot be timed from within, so communicating is what a step loses against one
-    rank's share of the model run alone."""
-    model = random_model(scale.model)
-    shapes = [Shape.prefill(scale.prompt_tokens), Shape.decode(1, scale.context)]
-    settings = scale.settings(shapes)
-    share = replace(model, architecture=model.architecture.share(RANKS))
-    alone = await in_child(time_steps, share, settings, shapes)
-    with followers(model, replace(settings, ranks=RANKS)) as shared:
-        together = await in_child(time_steps, model, shared, shapes)
-    for shape, seconds in together.items():
-        yield Figure(f"{shape} on {RANKS} ranks, ms", seconds * 1000)
-        yield Figure(f"{shape} on {RANKS} ranks, share communicating", 1 - alone[shape] / seconds)
 
 
 def time_steps(model: Checkpoint, settings: EngineSettings, shapes: list[Shape]) -> Times:
