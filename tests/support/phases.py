@@ -7,6 +7,7 @@ import sys
 
 from hotstage.bench.gpu.findings import Check, Figure, SkippedError
 from hotstage.bench.gpu.phases import Phase
+from hotstage.bench.gpu.processes import in_child
 
 SLEEPER = [sys.executable, "-c", "import time; time.sleep(600)"]
 
@@ -35,6 +36,10 @@ async def wrong_and_then_skipped(scale):
 
 async def raising(scale):
     yield Figure("before", 1)
+    yield await in_child(run_out_of_memory)
+
+
+def run_out_of_memory():
     raise MemoryError("The card is full.")
 
 

@@ -5,11 +5,13 @@ import contextlib
 import multiprocessing
 import os
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+from hotstage.bench.gpu.interpreter import mend_interpreter
 from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.load import run_follower
@@ -35,19 +37,12 @@ def child(gpu: int, target: Callable[..., None], *arguments: Any) -> Iterator[An
         process.join()
 
 
-@contextlib.contextmanager
-def answering(gpu: int, target: Callable[..., None], *arguments: Any) -> Iterator[Awaitable[Any]]:
-    """A child whose first argument is a connection, and the first thing that it sends there."""
-    ours, theirs = CONTEXT.Pipe()
-    with child(gpu, target, theirs, *arguments):
-        theirs.close()  # So that the child's death ends the wait.
-        yield asyncio.to_thread(_receive, ours)
-
-
 async def in_child(work: Callable[..., Result], *arguments: Any) -> Result:
     """It starts with all of the first GPU's memory, and a crash ends nothing else."""
-    with answering(0, _send_result, work, *arguments) as answer:
-        result: Result = await answer
+    ours, theirs = CONTEXT.Pipe()
+    with child(0, _send_result, theirs, work, *arguments):
+        theirs.close()  # So that the child's death ends the wait.
+        result: Result = await asyncio.to_thread(_receive, ours)
         return result
 
 
@@ -72,15 +67,23 @@ async def echo(process: asyncio.subprocess.Process, lines: list[str]) -> None:
 
 def _on_card(card: str, target: Callable[..., None], *arguments: Any) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = card
+    mend_interpreter()
     target(*arguments)
 
 
 def _send_result(parent: Connection, work: Callable[..., Any], *arguments: Any) -> None:
-    parent.send(work(*arguments))
+    try:
+        parent.send(work(*arguments))
+    except Exception as error:
+        traceback.print_exc()
+        parent.send(ChildProcessError(f"{type(error).__name__}: {error}"))
 
 
 def _receive(connection: Connection) -> Any:
     try:
-        return connection.recv()
+        result = connection.recv()
     except EOFError:
         raise ChildProcessError("A process died. Its error is printed above.") from None
+    if isinstance(result, ChildProcessError):
+        raise result
+    return result
