@@ -81,8 +81,9 @@ OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum. Neither tokens nor KV go through
 LOGS_FOLDER = "ray-logs"  # In the state directory. Each run replaces it.
 NODE_GROUP_LABEL = "hotstage-group"
 # A 70B model's weights are 141 GB, which take 80 minutes to download or read at 30 MB/s. Then each
-# worker compiles, tunes and proves its kernels, and tries a hand-off with each of its peers.
+# worker compiles, tunes and proves its kernels.
 START_LIMIT_S = 7200.0
+LINK_LIMIT_S = 300.0  # Once all have loaded, for them to try a hand-off with each of their peers.
 PROGRESS_INTERVAL_S = 60.0
 STARTING_POLL_S, SERVING_POLL_S = 0.5, 5.0  # Between looks at Serve's status.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -240,7 +241,7 @@ def _wait_until_serving(routers: Any) -> None:
     from ray import serve
 
     started_at = reported_at = time.monotonic()
-    linked = None
+    deadline, linked = started_at + START_LIMIT_S, None
     while linked is None or not _has_answered(linked):
         status = serve.status().applications[APPLICATION]
         for deployment in status.deployments.values():
@@ -250,10 +251,11 @@ def _wait_until_serving(routers: Any) -> None:
             raise RuntimeError(status.message or "Serve gave no cause")
         if status.status == "RUNNING" and linked is None:
             linked = routers.broadcast("until_complete")
+            deadline = time.monotonic() + LINK_LIMIT_S
 
         now = time.monotonic()
-        if now - started_at > START_LIMIT_S:
-            raise TimeoutError(f"after {START_LIMIT_S / 60:.0f} minutes, {_awaited(status)}")
+        if now > deadline:
+            raise TimeoutError(f"after {(now - started_at) / 60:.0f} minutes, {_awaited(status)}")
         if now - reported_at > PROGRESS_INTERVAL_S:
             reported_at = now
             announce(f"Still starting: {_awaited(status)}")
