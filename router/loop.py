@@ -26,6 +26,7 @@ from hotstage.router.events import (
 from hotstage.router.excuses import unavailable
 from hotstage.router.generation import Generation
 from hotstage.router.intake import Intake
+from hotstage.router.limits import MemoryBudget
 from hotstage.router.links import Links
 from hotstage.router.monitoring.metrics import Metrics
 from hotstage.router.monitoring.recent import RecentOutcomes
@@ -33,7 +34,7 @@ from hotstage.router.monitoring.request_log import RequestLog
 from hotstage.router.monitoring.tracing import tracer_from_environment
 from hotstage.router.outcome import Outcome
 from hotstage.router.prompts import Body
-from hotstage.router.rates import TokenRates
+from hotstage.router.rates import TokenRates, tokens_to_reserve
 from hotstage.router.request import ApiError
 from hotstage.settings import ClusterSettings
 
@@ -52,6 +53,7 @@ class Router:
         self.metrics = Metrics(self.core, settings)
         self.recent = RecentOutcomes()
         self.rates = TokenRates(settings.policy)
+        self.memory = MemoryBudget()
         self.colleagues = Colleagues(self.core, self.rates, self.dispatch)
         self.refused_edit: str | None = None  # Why the policy file is not the policy in force.
         self.request_log = _open_request_log(settings)
@@ -71,10 +73,13 @@ class Router:
         call = await self.intake.prepare(body, envelope, arrived_at=time.monotonic())
         first, generation = call.requests[0], Generation(call)
         with self.taking(envelope, first.route, first.tenant), contextlib.ExitStack() as submitted:
+            answer_tokens = tokens_to_reserve(body, envelope)
+            with self._counting_refusal(first.route):
+                self.rates.check_choices(call.requests, answer_tokens)
             for request in call.requests:
                 self._generations[request.id] = generation
                 submitted.callback(self._forget, request.id)
-                self.rates.charge(request)
+                self.rates.charge(request, answer_tokens)
                 self.dispatch(Submitted(request))
                 if generation.error:
                     raise generation.error
@@ -91,10 +96,8 @@ class Router:
         if route.traffic_class in self.core.dispatcher.paused and not envelope.job:
             message = f"The operator has paused the class {route.traffic_class}. Try again later."
             raise self._refusal(route, "paused", ApiError(message, status=503, code="unavailable"))
-        try:
+        with self._counting_refusal(route):
             self.rates.admit(tenant, tokens)
-        except ApiError as error:
-            raise self._refusal(route, "quota", error) from None
         self._open_calls += not envelope.job
         try:
             yield
@@ -133,6 +136,7 @@ class Router:
         for action in self.core.handle(event, time.monotonic()):
             match action:
                 case Output():
+                    self.rates.count_token(action.request_id)
                     self._generations[action.request_id].deliver(action)
                 case Send():
                     self.links.send(action)
@@ -152,6 +156,13 @@ class Router:
             self.request_log.write(outcome)
         if self._tracer:
             self._tracer.record(outcome)
+
+    @contextlib.contextmanager
+    def _counting_refusal(self, route: Route) -> Iterator[None]:
+        try:
+            yield
+        except ApiError as error:
+            raise self._refusal(route, "quota", error) from None
 
     def _refusal(self, route: Route, reason: str, error: ApiError) -> ApiError:
         self.metrics.record_refusal(route.name, reason)

@@ -1,20 +1,25 @@
 """Holds each tenant to its `tokens_per_minute`.
 
 A tenant's allowance refills evenly, up to a minute's worth. A request is let in while any is
-left, and may overdraw it, since nobody knows how long an answer will be.
+left, and may overdraw it. Its answer is reserved at once, so that many requests at the same moment
+cannot all be let in on the same tokens; what the answer does not use comes back when it ends.
 """
 
 import math
+import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hotstage.policy.types import Policy
+from hotstage.router.classify import Envelope
 from hotstage.router.outcome import Outcome
+from hotstage.router.prompts import Body
 from hotstage.router.request import ApiError, Request
 
 MINUTE_S = 60
+OPEN_ANSWER_TOKENS = 1024  # Reserved if the caller sets no limit, since few fill the context.
 
 
 @dataclass(slots=True)
@@ -29,10 +34,28 @@ class _Allowance:
         self.counted_at = now
 
 
+@dataclass(slots=True)
+class _Reservation:
+    tenant: str
+    tokens_left: int
+
+
+def tokens_to_reserve(body: Body, envelope: Envelope) -> int:
+    """For each answer of a call. A batch's lines reserve none, since they are paced instead."""
+    if envelope.job:
+        return 0
+    _, asked = body.output_limit
+    if asked is not None:
+        return asked
+    return sys.maxsize if body.ignore_eos else OPEN_ANSWER_TOKENS
+
+
 class TokenRates:
     def __init__(self, policy: Policy, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._allowances: dict[str, _Allowance] = {}
+        self._reservations: dict[str, _Reservation] = {}  # By request.
+        self._reserved: Counter[str] = Counter()  # Their sum, by tenant.
         self.untold: Counter[str] = Counter()  # Tokens spent that other routers do not know of.
         self.follow(policy)
 
@@ -48,18 +71,7 @@ class TokenRates:
         self._allowances = allowances
 
     def admit(self, tenant: str, prompt_tokens: int) -> None:
-        allowance = self._allowance(tenant)
-        if allowance is None:
-            return
-        if allowance.tokens < 1:
-            wait_s = math.ceil((1 - allowance.tokens) * MINUTE_S / allowance.per_minute)
-            raise ApiError(
-                f"You are over your rate of {allowance.per_minute} tokens a minute. "
-                f"Try again in {wait_s} s.",
-                status=429,
-                code="rate_limit_exceeded",
-                retry_after_s=wait_s,
-            )
+        self._check(tenant, needed=1)
         self._spend(tenant, prompt_tokens)
 
     def spare_tokens(self, tenant: str) -> float:
@@ -67,14 +79,36 @@ class TokenRates:
         allowance = self._allowance(tenant)
         return allowance.tokens - allowance.per_minute / 2 if allowance else math.inf
 
-    def charge(self, request: Request) -> None:
-        """For the prompt of one request in a call that has been let in."""
-        self._spend(request.tenant, _own_prompt_tokens(request))
+    def check_choices(self, requests: Sequence[Request], answer_tokens: int) -> None:
+        """Of a call with several choices or prompts, only the last may overdraw."""
+        costs = (
+            _own_prompt_tokens(one) + min(answer_tokens, one.max_tokens) for one in requests[:-1]
+        )
+        self._check(requests[0].tenant, needed=sum(costs) + 1)
+
+    def charge(self, request: Request, answer_tokens: int) -> None:
+        """Charges the prompt of a request that has been let in, and reserves its answer."""
+        if request.tenant in self._allowances:
+            reserved = min(answer_tokens, request.max_tokens)
+            self._reservations[request.id] = _Reservation(request.tenant, reserved)
+            self._reserved[request.tenant] += reserved
+            self._spend(request.tenant, _own_prompt_tokens(request) + reserved)
+
+    def count_token(self, request_id: str) -> None:
+        """A token beyond the reservation is charged as it is made."""
+        if reservation := self._reservations.get(request_id):
+            if reservation.tokens_left:
+                reservation.tokens_left -= 1
+                self._reserved[reservation.tenant] -= 1
+            else:
+                self._spend(reservation.tenant, 1)
 
     def settle(self, outcome: Outcome) -> None:
-        """Charges for the answer, or gives back the prompt of a request that never ran."""
-        refund = 0 if outcome.workers else _own_prompt_tokens(outcome.request)
-        self._spend(outcome.request.tenant, outcome.output_tokens - refund)
+        """Gives back what the answer did not use, and the prompt of a request that never ran."""
+        if reservation := self._reservations.pop(outcome.request.id, None):
+            unread_prompt = 0 if outcome.workers else _own_prompt_tokens(outcome.request)
+            self._reserved[reservation.tenant] -= reservation.tokens_left
+            self._spend(reservation.tenant, -reservation.tokens_left - unread_prompt)
 
     def deduct(self, tenant: str, tokens: int) -> None:
         """Without telling the other routers."""
@@ -87,6 +121,23 @@ class TokenRates:
     def lower_to(self, tenant: str, level: float) -> None:
         if allowance := self._allowance(tenant):
             allowance.tokens = min(allowance.tokens, level)
+
+    def _check(self, tenant: str, needed: int) -> None:
+        allowance = self._allowance(tenant)
+        if allowance is None or allowance.tokens >= needed:
+            return
+        rate = f"your rate of {allowance.per_minute} tokens a minute"
+        if needed > allowance.per_minute:
+            message = f"These choices may need more than {rate}. Lower n or max_tokens."
+            raise ApiError(message, param="n", code="invalid_value")
+        # What is reserved may come back at any moment, so the wait leaves it out.
+        lacking = needed - allowance.tokens - self._reserved[tenant]
+        wait_s = max(math.ceil(lacking * MINUTE_S / allowance.per_minute), 1)
+        cause = f"You are over {rate}"
+        if lacking <= 0:
+            cause = f"Your open requests have reserved the rest of {rate}, by their max_tokens"
+        message = f"{cause}. Try again in {wait_s} s."
+        raise ApiError(message, status=429, code="rate_limit_exceeded", retry_after_s=wait_s)
 
     def _spend(self, tenant: str, tokens: int) -> None:
         if tenant in self._allowances:

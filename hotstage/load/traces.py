@@ -145,7 +145,7 @@ def _as_logged(calls: list[Call], rows: list[Row], policy: Policy) -> list[Call]
             raise RowError(
                 row, f"this is not version {FORMAT_VERSION} of the log. Update Hotstage."
             )
-        if outcome in FINISHED and tokens == 0:
+        if row.cells.get("embedded_inputs") or (outcome in FINISHED and tokens == 0):
             continue  # An embedding.
         names = (str(row.cells.get(field)).lower() for field in ("route", "class"))
         logged_call = replace(

@@ -9,11 +9,13 @@ from hotstage.core.ticket import PRESSING_S
 from hotstage.policy.types import BATCH, ENDPOINT_PATHS, Slo
 from hotstage.router.batches.lines import BadLine, Line
 from hotstage.router.classify import Job
+from hotstage.router.embeddings.inputs import EmbeddingsBody
 from hotstage.router.embeddings.service import Embeddings, embeddings_envelope
 from hotstage.router.endpoints import BODIES, reply_to
 from hotstage.router.faults import our_fault
 from hotstage.router.intake import envelope_of
 from hotstage.router.json_lines import json_line
+from hotstage.router.limits import AnyBody, Hold, parse_json
 from hotstage.router.loop import Router
 from hotstage.router.request import ApiError, Json
 from hotstage.store.batches import Result
@@ -55,13 +57,16 @@ class Answerer:
                 return _success(line, reply, headers["x-request-id"])
 
     async def _call(self, batch: Batch, line: Line, job: Job) -> tuple[Json, dict[str, str]]:
-        if ENDPOINT_PATHS[batch.endpoint] == "embeddings":
-            envelope = replace(embeddings_envelope({}, None), job=job)
-            return await self._embeddings.answer(line.body, envelope)
-        body = BODIES[batch.endpoint].parse(line.body)
-        envelope = replace(envelope_of(body, {}, None), job=job)
-        async with self._router.generate(body, envelope) as generation:
-            return await reply_to(self._router, body, generation).whole(), generation.headers
+        with self._router.memory.holding(batch.tenant) as hold:
+            if ENDPOINT_PATHS[batch.endpoint] == "embeddings":
+                inputs = await _body_of(line, EmbeddingsBody, hold)
+                envelope = replace(embeddings_envelope({}, None), job=job)
+                return await self._embeddings.answer(inputs, envelope, hold)
+            body = await _body_of(line, BODIES[batch.endpoint], hold)
+            envelope = replace(envelope_of(body, {}, None), job=job)
+            async with self._router.generate(body, envelope) as generation:
+                hold.excuse(generation.prompt_tokens)
+                return await reply_to(self._router, body, generation).whole(), generation.headers
 
     def _job(self, batch: Batch, target_s: float) -> Job:
         policy = self._router.core.dispatcher.rules.policy
@@ -69,6 +74,11 @@ class Answerer:
         route = next(named, policy.class_route(BATCH))
         slo = Slo(completion_s=target_s)
         return Job(batch.tenant, replace(route, traffic_class=BATCH, slo=slo, on_overload="queue"))
+
+
+async def _body_of(line: Line, body_type: type[AnyBody], hold: Hold) -> AnyBody:
+    hold.grow(len(line.encoded))
+    return await parse_json(line.encoded, lambda fields: body_type.parse(fields["body"]), hold)
 
 
 def _success(line: Line, reply: Json, request_id: str) -> Result:

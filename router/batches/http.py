@@ -13,7 +13,7 @@ from hotstage.router.batches.schemas import BatchBody, BatchesQuery
 from hotstage.router.embeddings.service import Embeddings
 from hotstage.router.loop import Router
 from hotstage.router.request import ApiError
-from hotstage.router.web.exchange import json_response, read_json, tenant_of
+from hotstage.router.web.exchange import json_response, read_body, tenant_of
 from hotstage.router.web.openapi import takes
 from hotstage.store.batches import MAX_OPEN
 from hotstage.store.open import Store
@@ -29,7 +29,7 @@ def batch_routes(
 
     @routes.post("/v1/batches", openapi_extra=takes(BatchBody))
     async def create_batch(request: Request) -> Response:
-        body, tenant = BatchBody.parse(await read_json(request)), tenant_of(request)
+        body, tenant = await read_body(request, BatchBody), tenant_of(request)
         route_name = request.path_params.get("route", BATCH)
         route = router.intake.classifier.named_route(route_name, tenant, request.headers)
         is_embeddings = ENDPOINT_PATHS[body.endpoint] == "embeddings"

@@ -1,16 +1,21 @@
 """Reads a batch's input a line at a time. A bad line is a result, not the end of the file."""
 
 import asyncio
+import codecs
+import functools
+import hashlib
 from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-import pydantic_core
-
-from hotstage.router.schemas.base import MAX_BODY_BYTES
+from hotstage.router.limits import in_parsers_turn
+from hotstage.router.request import ApiError
+from hotstage.router.schemas.base import MAX_BODY_BYTES, decode_json
 
 MAX_ID_CHARACTERS = 512
-LINES_BETWEEN_PAUSES = 64  # Streams share this event loop.
+# Streams share this event loop.
+LINES_BETWEEN_PAUSES = 64
+LONG_LINE_BYTES = 2048  # A pause follows each line that is longer.
 SHAPE = '{"custom_id": "...", "method": "POST", "url": "...", "body": {...}}'
 
 
@@ -18,8 +23,7 @@ SHAPE = '{"custom_id": "...", "method": "POST", "url": "...", "body": {...}}'
 class Line:
     number: int  # As an editor counts, blank lines included.
     custom_id: str
-    body: dict[str, Any]
-    size_bytes: int
+    encoded: bytes  # It is parsed again when it runs, since parsed it may be several times larger.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,13 +39,14 @@ class BadLine:
 
 
 async def read_lines(content: AsyncIterable[bytes], url: str) -> AsyncIterator[Line | BadLine]:
-    first_lines: dict[str, int] = {}  # By custom_id.
+    first_lines: dict[bytes, int] = {}  # By the digest of a custom_id.
     number = 0
     async for raw in _split(content):
         number += 1
-        if line := _parse(raw, number, url, first_lines):
+        parse = functools.partial(_parse, raw, number, url, first_lines)
+        if line := await in_parsers_turn(len(raw), parse):
             yield line
-        if number % LINES_BETWEEN_PAUSES == 0:
+        if number % LINES_BETWEEN_PAUSES == 0 or len(raw) > LONG_LINE_BYTES:
             await asyncio.sleep(0)
 
 
@@ -58,19 +63,23 @@ async def _split(content: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
         yield unfinished
 
 
-def _parse(raw: bytes, number: int, url: str, first_lines: dict[str, int]) -> Line | BadLine | None:
+def _parse(
+    raw: bytes, number: int, url: str, first_lines: dict[bytes, int]
+) -> Line | BadLine | None:
     if len(raw) > MAX_BODY_BYTES:
         return BadLine(number, "line_too_long", f"is over {MAX_BODY_BYTES >> 20} MiB. Shorten it.")
     try:
-        text = raw.decode("utf-8-sig").strip()
+        encoded = raw.removeprefix(codecs.BOM_UTF8).decode().strip().encode()
     except UnicodeDecodeError:
         return BadLine(number, "invalid_encoding", "is not UTF-8. Save the file as UTF-8.")
-    if not text:
+    if not encoded:
         return None
     try:
-        fields = pydantic_core.from_json(text)
-    except ValueError as error:
-        fault = str(error).replace("line 1 ", "")
+        fields = decode_json(encoded)
+    except ApiError as error:
+        if error.status == 413:
+            return BadLine(number, "line_too_long", str(error))
+        fault = str(error.__context__).replace("line 1 ", "")
         cause = f"is not valid JSON ({fault}). Write one object on each line, in UTF-8."
         return BadLine(number, "invalid_json", cause)
     if not isinstance(fields, dict):
@@ -80,12 +89,13 @@ def _parse(raw: bytes, number: int, url: str, first_lines: dict[str, int]) -> Li
     if not isinstance(custom_id, str) or not 0 < len(custom_id) <= MAX_ID_CHARACTERS:
         cause = f"needs a custom_id: a string in quotes, of 1 to {MAX_ID_CHARACTERS} characters."
         return BadLine(number, "invalid_custom_id", cause)
-    if (first := first_lines.setdefault(custom_id, number)) != number:
+    digest = hashlib.blake2b(custom_id.encode(), digest_size=16).digest()
+    if (first := first_lines.setdefault(digest, number)) != number:
         cause = f"line {first} has the custom_id {custom_id!r} too. Give each line its own."
         return BadLine(number, "duplicate_custom_id", cause)
     if fault_in_request := _fault(fields, url):
         return BadLine(number, "invalid_request", fault_in_request, custom_id)
-    return Line(number=number, custom_id=custom_id, body=fields["body"], size_bytes=len(raw))
+    return Line(number=number, custom_id=custom_id, encoded=encoded)
 
 
 def _fault(fields: dict[str, Any], url: str) -> str | None:

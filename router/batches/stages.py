@@ -12,7 +12,7 @@ from hotstage.store.open import Store
 from hotstage.store.records import Batch, Status
 
 MAX_ERRORS_LISTED = 100
-MAX_OPEN_BYTES = 16 << 20  # Of one batch's lines.
+MAX_OPEN_BYTES = 4 << 20  # Of one batch's lines.
 RESULTS_PER_WRITE = 256
 ASSUMED_LINE_TOKENS = 1000
 ROOM_INTERVAL_S = 0.25
@@ -87,7 +87,7 @@ class Progress:
             async for line in _unanswered(self._store, self._batch):
                 while not self._has_room():
                     await self._collect()
-                size_bytes = line.size_bytes if isinstance(line, Line) else 0
+                size_bytes = len(line.encoded) if isinstance(line, Line) else 0
                 self._open[asyncio.create_task(self._answer(line))] = size_bytes
                 await asyncio.sleep(0)  # Many lines starting at once would hold up the streams.
             while self._open:

@@ -5,7 +5,7 @@ from starlette.types import Receive, Scope, Send
 
 from hotstage.router.embeddings.inputs import EmbeddingsBody
 from hotstage.router.embeddings.service import Embeddings, embeddings_envelope
-from hotstage.router.web.exchange import WhileConnected, json_response, read_json
+from hotstage.router.web.exchange import WhileConnected, hold_of, json_response, read_body
 from hotstage.router.web.openapi import takes
 
 
@@ -14,11 +14,11 @@ def embedding_routes(embeddings: Embeddings) -> APIRouter:
 
     @routes.post("/v1/embeddings", openapi_extra=takes(EmbeddingsBody))
     async def embed(request: Request) -> Response:
-        fields = await read_json(request)
+        body = await read_body(request, EmbeddingsBody)
         envelope = embeddings_envelope(request.headers, request.path_params.get("route"))
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            reply, headers = await embeddings.answer(fields, envelope)
+            reply, headers = await embeddings.answer(body, envelope, hold_of(request))
             await json_response(reply, headers=headers)(scope, receive, send)
 
         return WhileConnected(respond)

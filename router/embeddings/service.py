@@ -4,9 +4,10 @@ import asyncio
 import base64
 import contextlib
 import secrets
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import orjson
 
@@ -14,6 +15,8 @@ from hotstage.policy.types import BATCH, CLASS_HEADER
 from hotstage.router.classify import Envelope
 from hotstage.router.embeddings.batcher import Batcher, Encode, Vectors
 from hotstage.router.embeddings.inputs import EmbeddingsBody, InputReader
+from hotstage.router.embeddings.outcome import EmbeddingsCall, EmbeddingsOutcome
+from hotstage.router.limits import Hold
 from hotstage.router.loop import Router
 from hotstage.router.request import ApiError, Json
 from hotstage.router.scheduling.open_requests import OpenRequests
@@ -21,6 +24,8 @@ from hotstage.settings import Embedding
 
 MAX_OPEN_INPUTS = 16_384  # Of each class.
 CHARACTERS_PER_TOKEN = 4  # A guess, good enough to choose whose thread counts the tokens.
+NUMBER_BYTES = 4  # In a vector.
+ID_BYTES = 40  # In a list of Python's integers.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,35 +72,64 @@ class Embeddings:
             raise ApiError(message, status=404, param="model", code="model_not_found")
         return self._router.settings.embedding
 
-    async def embed(self, body: EmbeddingsBody, envelope: Envelope) -> Embedded:
+    async def embed(self, body: EmbeddingsBody, envelope: Envelope, hold: Hold) -> Embedded:
         self._check(body)
         assert self._reader is not None
         classifier = self._router.intake.classifier
         tenant = classifier.tenant(envelope)
-        guess = sum(map(len, body.input)) // CHARACTERS_PER_TOKEN
-        likely = classifier.route(envelope, tenant, guess).traffic_class
-        with self._places(likely, tenant, len(body.input)):
+        tokens = sum(map(len, body.input)) // CHARACTERS_PER_TOKEN
+        call = EmbeddingsCall(
+            id=secrets.token_hex(12),
+            arrived_at=time.monotonic(),
+            route=classifier.route(envelope, tenant, tokens),
+            tenant=tenant,
+            inputs=len(body.input),
+        )
+        hold.grow(call.inputs * self.model().dimensions * NUMBER_BYTES)
+        with self._places(call):
             inputs = await asyncio.get_running_loop().run_in_executor(
-                self._lane(likely).tokenizing, self._reader.token_ids, body.input
+                self._lane(call.route.traffic_class).tokenizing, self._reader.token_ids, body.input
             )
             tokens = sum(map(len, inputs))
+            hold.grow(tokens * ID_BYTES)
             route = classifier.route(envelope, tenant, tokens)
+            call = replace(call, route=route, prompt_tokens=tokens)
             with self._router.taking(envelope, route, tenant, tokens):
-                vectors = await self._lane(route.traffic_class).batcher.embed(tenant, inputs)
-        self._router.metrics.record_embedded(route.name, len(inputs), tokens)
+                vectors = await self._run(call, inputs)
         headers = {
-            "x-request-id": secrets.token_hex(12),
+            "x-request-id": call.id,
             "x-route": route.name,
             CLASS_HEADER: route.traffic_class,
         }
         name = self.model().served_name
         return Embedded(model=name, vectors=vectors, prompt_tokens=tokens, headers=headers)
 
-    async def answer(self, fields: object, envelope: Envelope) -> tuple[Json, dict[str, str]]:
-        """The reply to a JSON body, and its headers."""
-        body = EmbeddingsBody.parse(fields)
-        embedded = await self.embed(body, envelope)
+    async def answer(
+        self, body: EmbeddingsBody, envelope: Envelope, hold: Hold
+    ) -> tuple[Json, dict[str, str]]:
+        """The reply as JSON, and its headers."""
+        embedded = await self.embed(body, envelope, hold)
         return await asyncio.to_thread(embedded.reply, body.encoding_format), embedded.headers
+
+    async def _run(self, call: EmbeddingsCall, inputs: list[list[int]]) -> Vectors:
+        ending = "failed"
+        try:
+            vectors = await self._lane(call.route.traffic_class).batcher.embed(call.tenant, inputs)
+            ending = "stop"
+            return vectors
+        except asyncio.CancelledError:
+            ending = "cancelled"
+            raise
+        finally:
+            self._record(call, ending)
+
+    def _record(self, call: EmbeddingsCall, ending: str) -> None:
+        router, now = self._router, time.monotonic()
+        outcome = EmbeddingsOutcome(call, ending, now - call.arrived_at)
+        router.metrics.record_embeddings(outcome)
+        router.recent.add_embeddings(outcome, now)
+        if router.request_log:
+            router.request_log.write_embeddings(outcome)
 
     def _check(self, body: EmbeddingsBody) -> None:
         model = self.model()
@@ -109,16 +143,17 @@ class Embeddings:
             raise ApiError(message, param="dimensions", code="unsupported_parameter")
 
     @contextlib.contextmanager
-    def _places(self, traffic_class: str, tenant: str, count: int) -> Iterator[None]:
-        open_inputs = self._lane(traffic_class).open_inputs
-        if not open_inputs.has_place(tenant, MAX_OPEN_INPUTS):
+    def _places(self, call: EmbeddingsCall) -> Iterator[None]:
+        open_inputs = self._lane(call.route.traffic_class).open_inputs
+        if not open_inputs.has_place(call.tenant, MAX_OPEN_INPUTS):
+            self._record(call, "refused")
             message = f"{open_inputs.total} inputs wait to be embedded. Try again in 1 s."
             raise ApiError(message, status=429, code="rate_limit_exceeded")
-        open_inputs.count(tenant, count)
+        open_inputs.count(call.tenant, call.inputs)
         try:
             yield
         finally:
-            open_inputs.count(tenant, -count)
+            open_inputs.count(call.tenant, -call.inputs)
 
     def _lane(self, name: str) -> _Lane:
         if name not in self._lanes:

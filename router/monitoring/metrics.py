@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from hotstage.policy.types import Policy
 from hotstage.router.core import RouterCore
+from hotstage.router.embeddings.outcome import EmbeddingsOutcome
 from hotstage.router.monitoring.gauges import ClusterGauges
 from hotstage.router.outcome import FINISHED, Outcome
 from hotstage.settings import ClusterSettings
@@ -104,9 +105,17 @@ class Metrics:
     def record_refusal(self, route: str, reason: str) -> None:
         self._refusals.labels(route, reason).inc()
 
-    def record_embedded(self, route: str, inputs: int, tokens: int) -> None:
-        self._embedded.labels(route).inc(inputs)
-        self._prompt_tokens.labels(route).inc(tokens)
+    def record_embeddings(self, ended: EmbeddingsOutcome) -> None:
+        route = ended.call.route
+        self._requests.labels(route.name, route.traffic_class, ended.ending, "none").inc()
+        if ended.is_good:
+            self._good.labels(route.name).inc()
+            self._embedded.labels(route.name).inc(ended.call.inputs)
+            self._prompt_tokens.labels(route.name).inc(ended.call.prompt_tokens)
+        elif ended.ending != "cancelled":
+            self._bad.labels(route.name).inc()
+        if ended.ending == "refused":
+            self.record_refusal(route.name, "overload")
 
     def render(self, routes: Collection[str] | None = None) -> bytes:
         """With `routes`, the series of every other route are left out."""

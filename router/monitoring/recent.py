@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hotstage.policy.types import Route
+from hotstage.router.embeddings.outcome import EmbeddingsOutcome
 from hotstage.router.outcome import Outcome, Timings
 from hotstage.router.request import Json
 
@@ -33,6 +34,11 @@ class RecentOutcomes:
             is_refused = outcome.ending == "refused"
             ended = _Ended(now, outcome.is_good, is_refused, outcome.output_tokens, outcome.timings)
             self._by_route[outcome.request.route.name].append(ended)
+
+    def add_embeddings(self, outcome: EmbeddingsOutcome, now: float) -> None:
+        if outcome.ending != "cancelled":
+            ended = _Ended(now, outcome.is_good, outcome.ending == "refused", 0, None)
+            self._by_route[outcome.call.route.name].append(ended)
 
     def summary(self, route: Route, now: float) -> Json:
         """Latencies are at the route's percentile."""

@@ -12,7 +12,9 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from hotstage.private import FOLDER_MODE, open_private
+from hotstage.router.embeddings.outcome import EmbeddingsCall, EmbeddingsOutcome
 from hotstage.router.outcome import Outcome
+from hotstage.router.request import Json, Request
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 << 20
@@ -49,17 +51,9 @@ class RequestLog:
 
     def write(self, outcome: Outcome) -> None:
         request = outcome.request
-        arrived_at = time.time() - (time.monotonic() - request.arrived_at)
         timings = asdict(outcome.timings) if outcome.timings else {}
-        line = {
-            "version": FORMAT_VERSION,
-            "arrived_at": datetime.fromtimestamp(arrived_at, UTC).isoformat(
-                timespec="milliseconds"
-            ),
-            "id": request.id,
-            "route": request.route.name,
+        line = _opening(request) | {
             "class": outcome.traffic_class,
-            "tenant": request.tenant,
             "outcome": outcome.ending,
             "good": outcome.is_good,
             "missed": outcome.missed,
@@ -67,5 +61,35 @@ class RequestLog:
             "output_tokens": outcome.output_tokens,
             "path": outcome.path,
             "workers": outcome.workers,
-        } | {name: round(seconds, 4) for name, seconds in timings.items()}
+        }
+        self._append(line | {name: round(seconds, 4) for name, seconds in timings.items()})
+
+    def write_embeddings(self, outcome: EmbeddingsOutcome) -> None:
+        call = outcome.call
+        line = _opening(call) | {
+            "class": call.route.traffic_class,
+            "outcome": outcome.ending,
+            "good": outcome.is_good,
+            "missed": [],
+            "prompt_tokens": call.prompt_tokens,
+            "output_tokens": 0,
+            "path": "none",
+            "workers": [],
+            "embedded_inputs": call.inputs,
+            "completion_s": round(outcome.completion_s, 4),
+        }
+        self._append(line)
+
+    def _append(self, line: Json) -> None:
         self._file.handle(logging.makeLogRecord({"msg": json.dumps(line)}))
+
+
+def _opening(request: Request | EmbeddingsCall) -> Json:
+    arrived_at = time.time() - (time.monotonic() - request.arrived_at)
+    return {
+        "version": FORMAT_VERSION,
+        "arrived_at": datetime.fromtimestamp(arrived_at, UTC).isoformat(timespec="milliseconds"),
+        "id": request.id,
+        "route": request.route.name,
+        "tenant": request.tenant,
+    }

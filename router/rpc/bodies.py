@@ -5,14 +5,24 @@ from typing import Any
 
 from google.protobuf.message import Message as AnyMessage
 
-from hotstage.protos.inference_pb2 import GenerateRequest, Message, TokenizeRequest, Tool
+from hotstage.protos.inference_pb2 import (
+    DetokenizeRequest,
+    EmbedRequest,
+    GenerateRequest,
+    Message,
+    TokenizeRequest,
+    Tool,
+)
+from hotstage.router.embeddings.inputs import EmbeddingsBody
 from hotstage.router.request import ApiError, Json
 from hotstage.router.schemas.base import decode_json, invalid
 from hotstage.router.schemas.chat import ChatBody
 from hotstage.router.schemas.completions import CompletionBody
-from hotstage.router.schemas.tokens import TokenizeBody
+from hotstage.router.schemas.tokens import DetokenizeBody, TokenizeBody
 
 PROMPTS = {"messages", "prompt", "prompt_ids"}
+# Each text is held to a body's limits when it is parsed, but there may be many.
+MAX_JSON_CHARACTERS = 1 << 20
 CHAT_ONLY = ("tools", "tool_choice", "tool_name", "chat_template_kwargs")
 
 
@@ -36,6 +46,14 @@ def tokenize_body(request: TokenizeRequest) -> TokenizeBody:
     return TokenizeBody.parse(fields_of(request) | {"messages": _messages(request) or None})
 
 
+def detokenize_body(request: DetokenizeRequest) -> DetokenizeBody:
+    return DetokenizeBody.parse({"tokens": []} | fields_of(request))
+
+
+def embeddings_body(request: EmbedRequest) -> EmbeddingsBody:
+    return EmbeddingsBody.parse(fields_of(request))
+
+
 def _completion_body(request: GenerateRequest, fields: Json) -> CompletionBody:
     for name in CHAT_ONLY:
         if name in fields:
@@ -45,6 +63,8 @@ def _completion_body(request: GenerateRequest, fields: Json) -> CompletionBody:
 
 def _chat_body(request: GenerateRequest, fields: Json) -> ChatBody:
     fields["messages"] = _messages(request)
+    if sum(len(tool.parameters) for tool in request.tools) > MAX_JSON_CHARACTERS:
+        raise invalid("tools", f"their parameters are over {MAX_JSON_CHARACTERS >> 20} MiB")
     fields["tools"] = list(map(_tool, request.tools))
     if request.HasField("logprobs"):
         fields |= {"logprobs": True, "top_logprobs": request.logprobs}

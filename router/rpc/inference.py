@@ -2,28 +2,36 @@
 
 import asyncio
 import contextlib
+import functools
 import math
-from collections.abc import AsyncIterator
-from dataclasses import replace
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, replace
+from typing import Any, Generic
 
 import grpc
 
 from hotstage.protos import inference_pb2 as pb
-from hotstage.protos.inference_pb2_grpc import InferenceServicer
 from hotstage.router.classify import Envelope
-from hotstage.router.embeddings.inputs import EmbeddingsBody
 from hotstage.router.embeddings.service import Embeddings, embeddings_envelope
 from hotstage.router.endpoints import reply_to
 from hotstage.router.faults import our_fault
 from hotstage.router.intake import envelope_of
+from hotstage.router.limits import AnyBody, Hold
 from hotstage.router.loop import Router
 from hotstage.router.request import ApiError, Json
-from hotstage.router.rpc.bodies import fields_of, generation_body, tokenize_body
+from hotstage.router.rpc.bodies import (
+    detokenize_body,
+    embeddings_body,
+    generation_body,
+    tokenize_body,
+)
+from hotstage.router.rpc.receiving import AnyMessage, Receiver, parse_message
 from hotstage.router.rpc.responses import embed_response, generate_response
-from hotstage.router.schemas.tokens import DetokenizeBody
+from hotstage.router.schemas.chat import ChatBody
+from hotstage.router.schemas.completions import CompletionBody
 
-SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
+SERVICE_NAME = SERVICE.full_name
 ROUTE_KEY = "x-route"
 STALL_LIMIT_S = 60.0
 OUR_NAMES = {"response_format": "json_schema", "top_logprobs": "logprobs"}
@@ -40,64 +48,76 @@ STATUS_CODES = {
 }
 
 
-class InferenceService(InferenceServicer):
+@dataclass(frozen=True, slots=True)
+class _Received(Generic[AnyBody]):
+    body: AnyBody
+    metadata: dict[str, str]  # The entries that are text.
+    hold: Hold
+
+
+class InferenceService:
     def __init__(self, router: Router, embeddings: Embeddings) -> None:
         self._router = router
         self._embeddings = embeddings
+        self._receiver = Receiver()
 
-    async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
-        async with self._serving(context) as metadata:
-            body = generation_body(request, stream=False)
-            envelope = _timed(envelope_of(body, metadata, metadata.get(ROUTE_KEY)), context)
-            async with self._router.generate(body, envelope) as generation:
-                reply = await reply_to(self._router, body, generation).whole()
+    async def Generate(self, context: Any) -> pb.GenerateResponse:
+        check = functools.partial(generation_body, stream=False)
+        async with self._serving(context, pb.GenerateRequest, check) as call:
+            async with self._router.generate(call.body, _envelope(call, context)) as generation:
+                call.hold.excuse(generation.prompt_tokens)
+                reply = await reply_to(self._router, call.body, generation).whole()
             # Only now, because a client does not retry a call whose metadata has come.
             await context.send_initial_metadata(tuple(generation.headers.items()))
             return generate_response(reply)
 
-    async def GenerateStream(self, request: pb.GenerateRequest, context: Any) -> None:
+    async def GenerateStream(self, context: Any) -> None:
         # Writing, rather than yielding, lets a cancelled call unwind this block at once.
-        async with self._serving(context) as metadata:
-            body = generation_body(request, stream=True)
-            envelope = _timed(envelope_of(body, metadata, metadata.get(ROUTE_KEY)), context)
-            async with self._router.generate(body, envelope) as generation:
-                await context.send_initial_metadata(tuple(generation.headers.items()))
-                reply = reply_to(self._router, body, generation)
-                while outputs := await generation.read():
-                    for output in outputs:
-                        for chunk in reply.chunks(output):
-                            await _write(context, chunk)
-                await _write(context, reply.usage_chunk())
+        check = functools.partial(generation_body, stream=True)
+        async with (
+            self._serving(context, pb.GenerateRequest, check) as call,
+            self._router.generate(call.body, _envelope(call, context)) as generation,
+        ):
+            call.hold.excuse(generation.prompt_tokens)
+            await context.send_initial_metadata(tuple(generation.headers.items()))
+            reply = reply_to(self._router, call.body, generation)
+            while outputs := await generation.read():
+                for output in outputs:
+                    for chunk in reply.chunks(output):
+                        await _write(context, chunk)
+            await _write(context, reply.usage_chunk())
 
-    async def Embed(self, request: pb.EmbedRequest, context: Any) -> pb.EmbedResponse:
-        async with self._serving(context) as metadata:
-            body = EmbeddingsBody.parse(fields_of(request))
-            envelope = embeddings_envelope(metadata, metadata.get(ROUTE_KEY))
-            embedded = await self._embeddings.embed(body, envelope)
+    async def Embed(self, context: Any) -> pb.EmbedResponse:
+        async with self._serving(context, pb.EmbedRequest, embeddings_body) as call:
+            envelope = embeddings_envelope(call.metadata, call.metadata.get(ROUTE_KEY))
+            embedded = await self._embeddings.embed(call.body, envelope, call.hold)
             await context.send_initial_metadata(tuple(embedded.headers.items()))
             return await asyncio.to_thread(embed_response, embedded)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
-        async with self._serving(context) as metadata:
-            tokens = await self._router.intake.tokenize(tokenize_body(request), metadata)
+    async def Tokenize(self, context: Any) -> pb.TokenizeResponse:
+        async with self._serving(context, pb.TokenizeRequest, tokenize_body) as call:
+            tokens = await self._router.intake.tokenize(call.body, call.metadata)
             context_tokens = self._router.settings.max_context
             return pb.TokenizeResponse(tokens=tokens, max_model_len=context_tokens)
 
-    async def Detokenize(
-        self, request: pb.DetokenizeRequest, context: Any
-    ) -> pb.DetokenizeResponse:
-        async with self._serving(context) as metadata:
-            body = DetokenizeBody.parse({"tokens": []} | fields_of(request))
-            prompt = await self._router.intake.detokenize(body, metadata)
+    async def Detokenize(self, context: Any) -> pb.DetokenizeResponse:
+        async with self._serving(context, pb.DetokenizeRequest, detokenize_body) as call:
+            prompt = await self._router.intake.detokenize(call.body, call.metadata)
             return pb.DetokenizeResponse(prompt=prompt)
 
     @contextlib.asynccontextmanager
-    async def _serving(self, context: Any) -> AsyncIterator[dict[str, str]]:
-        """Checks the key, yields the metadata that is text, and turns errors into statuses."""
+    async def _serving(
+        self, context: Any, kind: type[AnyMessage], check: Callable[[AnyMessage], AnyBody]
+    ) -> AsyncIterator[_Received[AnyBody]]:
+        """Checks the key, then reads the request, and turns errors into statuses."""
         metadata = {k: v for k, v in context.invocation_metadata() if isinstance(v, str)}
         try:
-            self._router.intake.classifier.caller(metadata)
-            yield metadata
+            tenant = self._router.intake.classifier.caller(metadata)
+            with self._router.memory.holding(tenant) as hold:
+                body = await parse_message(
+                    await self._receiver.read(context, tenant), kind, check, hold
+                )
+                yield _Received(body, metadata, hold)
         except ApiError as error:
             await _refuse(context, error)
         except grpc.aio.BaseError:
@@ -106,7 +126,8 @@ class InferenceService(InferenceServicer):
             await _refuse(context, our_fault(error, "A gRPC call"))
 
 
-def _timed(envelope: Envelope, context: Any) -> Envelope:
+def _envelope(call: _Received[ChatBody | CompletionBody], context: Any) -> Envelope:
+    envelope = envelope_of(call.body, call.metadata, call.metadata.get(ROUTE_KEY))
     remaining_s = context.time_remaining()
     return replace(envelope, timeout_s=math.inf if remaining_s is None else remaining_s)
 

@@ -4,22 +4,24 @@ import contextlib
 from collections.abc import AsyncIterator
 
 import grpc
-from grpc_health.v1 import health
-from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection_pb2
 
 from hotstage.net import host_and_port
-from hotstage.protos.inference_pb2_grpc import add_InferenceServicer_to_server
 from hotstage.router.embeddings.service import Embeddings
 from hotstage.router.loop import Router
 from hotstage.router.rpc.health import HealthService
-from hotstage.router.rpc.inference import SERVICE_NAME, InferenceService
+from hotstage.router.rpc.inference import SERVICE, InferenceService
+from hotstage.router.rpc.receiving import add_service
+from hotstage.router.rpc.reflection import ReflectionService
 from hotstage.router.schemas.base import MAX_BODY_BYTES
 
 MAX_PENDING_CALLS = 50_000
 OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    # By default it widens its windows until it takes megabytes of each call that nobody reads.
+    ("grpc.http2.bdp_probe", 0),
     # By default gRPC cancels part of a burst of over 1,000, with no cause and no time to retry.
     ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
@@ -32,10 +34,12 @@ OPTIONS = [
 @contextlib.asynccontextmanager
 async def grpc_server(router: Router, embeddings: Embeddings) -> AsyncIterator[None]:
     server = grpc.aio.server(options=OPTIONS)
-    add_InferenceServicer_to_server(InferenceService(router, embeddings), server)
-    add_HealthServicer_to_server(HealthService(router), server)
-    services = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection(services, server)
+    health = health_pb2.DESCRIPTOR.services_by_name["Health"]
+    reflection = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
+    names = [service.full_name for service in (SERVICE, health, reflection)]
+    add_service(server, SERVICE, InferenceService(router, embeddings))
+    add_service(server, health, HealthService(router))
+    add_service(server, reflection, ReflectionService(names))
 
     address = host_and_port(router.settings.host, router.settings.grpc_port)
     if tls := router.settings.tls:

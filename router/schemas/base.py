@@ -13,17 +13,39 @@ from hotstage.router.request import ApiError
 MAX_BODY_BYTES = 8 << 20
 # Millions of tiny values would fit in a body, and hold the GIL for a second while they are built.
 MAX_BODY_VALUES = 500_000
+MAX_BODY_OBJECTS = 65_536  # Strings, keys, lists and objects, which cost far more than numbers.
+MAX_DIGITS = 400  # The time to read a number grows with the square of its length.
+DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+
+
+def values_in(body: bytes | bytearray) -> int:
+    """An upper bound, which is quick to find."""
+    return sum(map(body.count, b",[{"))
 
 
 def decode_json(body: bytes | bytearray) -> object:
     """The parser refuses to nest more than 200 deep."""
-    if sum(map(body.count, b",[{")) > MAX_BODY_VALUES:
+    if values_in(body) > MAX_BODY_VALUES:
         message = f"The body has over {MAX_BODY_VALUES:,} commas and brackets. Send less at once."
         raise ApiError(message, status=413)
+    if len(body) > MAX_BODY_OBJECTS:
+        _check_structure(body)
     try:
-        return pydantic_core.from_json(body)
+        return pydantic_core.from_json(body, cache_strings=False)
     except ValueError as error:
         raise ApiError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+
+
+def _check_structure(body: bytes | bytearray) -> None:
+    """Looks only at what is outside strings, so a prompt may quote any JSON."""
+    unescaped = body.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    pieces = unescaped.split(b'"', 2 * MAX_BODY_OBJECTS + 2)
+    outside = b" ".join(pieces[::2])
+    if len(pieces) // 2 + outside.count(b"]") + outside.count(b"}") > MAX_BODY_OBJECTS:
+        message = f"The body has over {MAX_BODY_OBJECTS:,} strings, keys, lists and objects."
+        raise ApiError(f"{message} Send less at once.", status=413)
+    if b"0" * (MAX_DIGITS + 1) in outside.translate(DIGITS_AS_ZEROS):
+        raise ApiError(f"A number has over {MAX_DIGITS} digits. Send it as a string.", status=413)
 
 
 def invalid(field: str, cause: str) -> ApiError:

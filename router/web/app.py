@@ -2,16 +2,17 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotstage.router.classify import Envelope
 from hotstage.router.endpoints import BODIES, reply_to
 from hotstage.router.faults import our_fault
 from hotstage.router.intake import envelope_of
+from hotstage.router.limits import FREE_BYTES
 from hotstage.router.loop import Router
 from hotstage.router.prompts import Body
 from hotstage.router.request import ApiError
@@ -41,12 +42,32 @@ class _OwningUp:
                 scope["state"][TRANSPORT].abort()
 
 
+class _CountingReplies:
+    """Keeps a large reply in its tenant's memory budget until the caller has read it."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_counted(message: Message) -> None:
+            size_bytes = len(message.get("body", b""))
+            if size_bytes > FREE_BYTES and "hold" in scope["state"]:
+                scope["state"]["hold"].add_reply(size_bytes)
+                await send({**message, "more_body": True})
+                message = {**message, "body": b""}  # Sending this waits for the socket to drain.
+            await send(message)
+
+        await self._app(scope, receive, send_counted)
+
+
 def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
     """All routes but the operator's check the key first, and are served under named routes too."""
     app = FastAPI(title="Hotstage", version="1", docs_url=None, redoc_url=None)
 
-    async def identify(request: Request) -> None:
+    async def identify(request: Request) -> AsyncIterator[None]:
         request.state.tenant = router.intake.classifier.caller(request.headers)
+        with router.memory.holding(request.state.tenant) as request.state.hold:
+            yield  # Until the reply has been sent.
 
     keyed = [Depends(identify)]
     own_routes = [_generation_routes(router), _token_routes(router), _model_routes(router)]
@@ -56,6 +77,7 @@ def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
             routes, dependencies=keyed, prefix="/routes/{route}", include_in_schema=False
         )
     app.include_router(operator_routes(router))
+    app.add_middleware(_CountingReplies)
     app.add_middleware(_OwningUp)
     app.add_middleware(
         BrowserGuard, router.settings.access, lambda: router.core.dispatcher.rules.policy
@@ -93,6 +115,7 @@ async def _answer(
     router: Router, body: Body, envelope: Envelope, scope: Scope, receive: Receive, send: Send
 ) -> None:
     async with router.generate(body, envelope) as generation:
+        scope["state"]["hold"].excuse(generation.prompt_tokens)
         reply = reply_to(router, body, generation)
         if body.stream:
             await stream_reply(generation, reply, scope, send)

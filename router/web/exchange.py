@@ -1,21 +1,17 @@
 """What every HTTP handler needs: who calls, the body, and a way to reply."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TypeVar
 
 import orjson
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from hotstage.router.limits import BODY_TIMEOUT_S, AnyBody, Hold, parse_json
 from hotstage.router.request import ApiError, Json
-from hotstage.router.schemas.base import MAX_BODY_BYTES, Schema, decode_json
-
-BODY_TIMEOUT_S = 60.0
-INLINE_BYTES = 64 << 10  # A larger body is checked on a thread, which lets streams go on.
-
-AnyBody = TypeVar("AnyBody", bound=Schema)
+from hotstage.router.schemas.base import MAX_BODY_BYTES
 
 
 def tenant_of(request: Request) -> str:
@@ -23,29 +19,38 @@ def tenant_of(request: Request) -> str:
     return str(request.state.tenant)
 
 
-async def read_json(request: Request) -> object:
-    return decode_json(await _read(request))
+def hold_of(request: Request) -> Hold:
+    """Its part of the router's memory budget."""
+    hold: Hold = request.state.hold
+    return hold
 
 
 async def read_body(request: Request, body_type: type[AnyBody]) -> AnyBody:
-    encoded = await _read(request)
-    if len(encoded) <= INLINE_BYTES:
-        return body_type.parse(decode_json(encoded))
-    return await asyncio.to_thread(lambda: body_type.parse(decode_json(encoded)))
+    hold = hold_of(request)
+    return await parse_json(await _read(request, hold), body_type.parse, hold)
 
 
-async def _read(request: Request) -> bytearray:
+async def _read(request: Request, hold: Hold) -> bytearray:
+    _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
             async for part in request.stream():
+                _check_size(len(body) + len(part))
+                hold.grow(len(part))
                 body += part
-                if len(body) > MAX_BODY_BYTES:
-                    message = f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send a shorter prompt."
-                    raise ApiError(message, status=413)
     except (TimeoutError, ClientDisconnect):
         raise ApiError("The body did not arrive whole. Send it again.", status=408) from None
+    finally:
+        if sys.exception():
+            body.clear()  # The error's traceback would keep it until the next collection.
     return body
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        message = f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send a shorter prompt."
+        raise ApiError(message, status=413)
 
 
 def json_response(

@@ -1,5 +1,6 @@
 """API keys, through the real front ends."""
 
+import asyncio
 import logging
 
 import grpc
@@ -12,7 +13,7 @@ from hotstage.router.rates import TokenRates
 from hotstage.router.request import ApiError
 from tests.support import openai_spec
 from tests.support.batches import COMPLETE, finish, ids, jsonl, once, request, sdk, submit
-from tests.support.local import local_cluster
+from tests.support.local import local_cluster, until
 from tests.support.timed import policy
 
 BODY = {"prompt": "Hi", "max_tokens": 4, "ignore_eos": True}
@@ -151,3 +152,34 @@ async def test_only_the_admin_key_is_told_of_other_tenants_and_their_routes(tiny
 
         cluster.router.apply_policy(policy(TENANTS))
         assert "acme" not in await told(cluster, "/metrics", "none")
+
+
+@pytest.mark.parametrize("limit", [{"max_tokens": 400}, {"max_tokens": None}])
+async def test_calls_at_the_same_moment_cannot_all_spend_the_same_tokens(cluster, limit):
+    cluster.router.apply_policy(policy("tenants: {anonymous: {tokens_per_minute: 500}}"))
+    cluster.engines["decode"].gate.clear()
+    calls = [asyncio.create_task(cluster.post(COMPLETE, BODY | limit)) for _ in range(40)]
+    await until(lambda: sum(call.done() for call in calls) >= 38)
+    assert {call.result()[0] for call in calls if call.done()} == {429}
+    assert cluster.router.core.entries
+
+    for call in calls:
+        call.cancel()
+    await until(lambda: not cluster.router.core.entries)
+    cluster.engines["decode"].gate.set()
+    assert cluster.router.rates.levels()["anonymous"] > 480  # What they did not use came back.
+
+
+async def test_choices_count_as_calls_and_a_long_answer_is_charged_as_it_is_made(
+    cluster, monkeypatch
+):
+    monkeypatch.setattr("hotstage.router.rates.OPEN_ANSWER_TOKENS", 10)
+    rated = policy("tenants: {anonymous: {tokens_per_minute: 1000}}")
+    cluster.router.rates = rates = TokenRates(rated, lambda: 0)
+    status, reply = await cluster.post(COMPLETE, BODY | {"n": 40, "max_tokens": 400})
+    assert (status, reply["error"]["param"], rates.levels()) == (400, "n", {"anonymous": 1000})
+
+    endless = {"prompt": "Hi", "max_tokens": None, "min_tokens": 50, "stop": list("aeiou")}
+    _, reply = await cluster.post(COMPLETE, endless)
+    assert reply["usage"]["completion_tokens"] >= 50
+    assert rates.levels() == {"anonymous": 1000 - reply["usage"]["total_tokens"]}

@@ -76,6 +76,7 @@ class LocalCluster:
         records = self.router.core.workers.values()
         return not (
             self.router.core.entries
+            or self.router.memory.total
             or any(
                 record.load.kv_blocks_used or record.prompts or record.decodes for record in records
             )

@@ -1,5 +1,7 @@
 """Batch files as people save them."""
 
+import json
+
 import pytest
 
 from hotstage.router.batches.lines import Line, read_lines
@@ -35,7 +37,7 @@ async def read(content, chunk_bytes=1 << 20):
 )
 async def test_a_file_reads_the_same_however_it_was_saved(content, numbers, chunk_bytes):
     lines = await read(content, chunk_bytes)
-    assert [(line.custom_id, line.body) for line in lines] == [
+    assert [(line.custom_id, json.loads(line.encoded)["body"]) for line in lines] == [
         (one["custom_id"], one["body"]) for one in REQUESTS
     ]
     assert [line.number for line in lines] == numbers
@@ -55,6 +57,8 @@ async def test_a_file_that_is_not_utf_8_is_told_so(encoding):
         (b"[1]\n", "invalid_json", None),
         (b"[" * 100_000 + b"\n", "invalid_json", None),
         (b"x" * (MAX_BODY_BYTES + (3 << 20)) + b"\n", "line_too_long", None),
+        (jsonl([request(2, unknown=[0] * 500_000)]), "line_too_long", None),
+        (jsonl([request(2, unknown=[[]] * 70_000)]), "line_too_long", None),
         (jsonl([request(2) | {"custom_id": 2}]), "invalid_custom_id", None),
         (jsonl([request(1)]), "duplicate_custom_id", None),
         (jsonl([request(2) | {"method": "GET"}]), "invalid_request", "2"),

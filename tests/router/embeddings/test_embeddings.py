@@ -1,6 +1,7 @@
 """The real embedding model, through the openai SDK."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -31,9 +32,14 @@ def encoder(minilm):
 
 @pytest.fixture
 def serve(tiny, minilm, encoder):
-    def serve(encode=encoder.encode, **changes):
+    def serve(encode=encoder.encode, state_dir=None, **changes):
         embedding = replace(minilm, served_name="mini", **changes)
-        return local_cluster(tiny, encode=encode, amend=lambda s: replace(s, embedding=embedding))
+        return local_cluster(
+            tiny,
+            encode=encode,
+            state_dir=state_dir,
+            amend=lambda s: replace(s, embedding=embedding),
+        )
 
     return serve
 
@@ -134,3 +140,16 @@ async def test_an_indexing_run_holds_up_neither_chat_nor_a_query_and_ends_with_i
         has_idle_time.set()
         await vectors(client, "later")
     assert list(map(len, idle_batches)) == [64, 1]
+
+
+async def test_embeddings_are_counted_and_logged_under_their_route(serve, tmp_path):
+    async with serve(state_dir=tmp_path) as cluster:
+        async with cluster.http.post(f"/routes/interactive{EMBED}", json={"input": TEXTS}) as sent:
+            tokens = (await sent.json())["usage"]["prompt_tokens"]
+        await cluster.grpc.Embed(EmbedRequest(input=["Hello"]))
+        routes = (await cluster.get("/status"))["routes"]
+        assert [route["last_minute"]["requests"] for route in routes] == [1, 1]
+        assert b'good_requests_total{route="interactive"} 1.0' in cluster.router.metrics.render()
+    first, second = map(json.loads, (tmp_path / "requests.jsonl").read_text().splitlines())
+    assert (first["id"], first["prompt_tokens"]) == (sent.headers["x-request-id"], tokens)
+    assert (first["embedded_inputs"], second["route"]) == (len(TEXTS), "batch")

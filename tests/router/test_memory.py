@@ -1,0 +1,141 @@
+"""What callers can make the router hold is bounded, whichever door they use."""
+
+import asyncio
+import contextlib
+import json
+import socket
+
+import grpc
+import pytest
+
+from hotstage.protos.inference_pb2 import DetokenizeRequest, GenerateRequest, Message
+from hotstage.router import limits
+from hotstage.router.rpc.receiving import MAX_TENANT_READS
+from hotstage.router.rpc.wire import OBJECT_VALUES, count_values
+from tests.support.api import COMPLETE
+from tests.support.batches import finish, ids, jsonl, request, sdk, submit
+from tests.support.local import until
+
+SMALL = {"prompt": "Hi", "max_tokens": 2}
+LARGE = SMALL | {"unknown": "x" * 600_000}
+GET = b"GET /health HTTP/1.1\r\n"
+CHUNKED = b"POST /v1/completions HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n"
+
+
+@pytest.fixture
+def small_budget(monkeypatch):
+    monkeypatch.setattr(limits, "TENANT_BYTES", 1 << 20)
+    monkeypatch.setattr(limits, "BUDGET_BYTES", 2 << 20)
+
+
+@contextlib.asynccontextmanager
+async def sending(cluster, data):
+    connection = socket.create_connection(("127.0.0.1", cluster.router.settings.port))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    reader, writer = await asyncio.open_connection(sock=connection)
+    writer.write(data)
+    try:
+        yield reader
+    finally:
+        writer.transport.abort()
+
+
+def unfinished_body(tenant):
+    head = f"POST {COMPLETE} HTTP/1.1\r\nx-tenant: {tenant}\r\ncontent-length: 2000000\r\n\r\n"
+    return head.encode() + b" " * 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("data", "status"),
+    [
+        (GET + b"a: " + b"x" * 30_000 + b"\r\nconnection: close\r\n\r\n", 200),
+        (GET + b"a: " + b"x" * 33_000 + b"\r\n\r\n", 431),
+        (GET + b"a: " + b"x" * 1_000_000, 431),
+        (GET + b"a: b\r\n" * 200, 431),
+        (b"GET /" + b"x" * 100_000, 431),
+    ],
+    ids=["within", "just over", "endless", "many", "url"],
+)
+async def test_headers_are_refused_before_they_end(cluster, data, status):
+    async with sending(cluster, data) as reader:
+        head, _, body = (await reader.read()).partition(b"\r\n\r\n")
+    assert int(head.split()[1]) == status
+    assert ("error" in json.loads(body)) == (status != 200)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [CHUNKED + b"0\r\na: " + b"x" * 100_000, (GET + b"\r\n") * 1000],
+    ids=["trailers", "pipelined requests"],
+)
+async def test_a_connection_that_piles_up_anything_else_is_closed(cluster, data):
+    async with sending(cluster, data) as reader, asyncio.timeout(30):
+        assert (await reader.read()).count(b" 200 ") < 20
+
+
+async def test_unfinished_bodies_fill_only_their_tenants_share(cluster, small_budget):
+    async def status_for(tenant, body):
+        return (await cluster.post(COMPLETE, body, headers={"x-tenant": tenant}))[0]
+
+    memory = cluster.router.memory
+    async with sending(cluster, unfinished_body("hog")):
+        await until(lambda: memory.total > 900_000)
+        assert (await status_for("hog", LARGE), await status_for("hog", SMALL)) == (429, 200)
+        call = cluster.grpc.Generate(
+            GenerateRequest(prompt="x" * 600_000), metadata=[("x-tenant", "hog")]
+        )
+        assert await call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert await status_for("other", LARGE) == 200
+        async with sending(cluster, unfinished_body("second")):
+            await until(lambda: memory.total > 1_800_000)
+            assert (await status_for("third", LARGE), await status_for("third", SMALL)) == (
+                429,
+                200,
+            )
+
+
+async def test_the_lines_of_a_batch_wait_for_room(cluster, small_budget):
+    client = sdk(cluster)
+    batch = await submit(client, jsonl(request(n, unknown=LARGE["unknown"]) for n in range(2)))
+    _, output, errors = await finish(client, batch)
+    assert (ids(output), errors) == ([0, 1], [])
+
+
+async def test_a_tenant_that_leaves_large_replies_unread_must_wait(cluster, small_budget):
+    memory = cluster.router.memory
+    file = await sdk(cluster).files.create(file=("f", bytes(24 << 20)), purpose="batch")
+    download = f"GET /v1/files/{file.id}/content HTTP/1.1\r\nauthorization: Bearer none\r\n\r\n"
+    async with contextlib.AsyncExitStack() as unread:
+        for count in range(1, 4):
+            await unread.enter_async_context(sending(cluster, download.encode()))
+            await until(lambda count=count: memory.total > count * 400_000)
+        its_key = {"authorization": "Bearer none"}
+        assert (await cluster.post(COMPLETE, SMALL, headers=its_key))[0] == 429
+        assert (await cluster.post(COMPLETE, SMALL))[0] == 200
+
+
+async def test_a_message_with_too_many_items_is_not_built(cluster):
+    generate = cluster.channel.unary_unary("/hotstage.v1.Inference/Generate")
+    empty_messages = GenerateRequest(messages=[Message()]).SerializeToString() * 100_000
+    many_ids = GenerateRequest(prompt_ids=[1] * 600_000).SerializeToString()
+    for encoded in (empty_messages, many_ids):
+        assert await generate(encoded).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    for broken in (b"\xff", b"\xff" * 100_000):
+        assert await generate(broken).code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_values_are_counted_at_every_depth():
+    message = Message(content="a, b", tool_calls=[{"name": "f"}])
+    sent = GenerateRequest(messages=[message], prompt_ids=[1, 300, 70_000], temperature=0.5, n=2)
+    counted = count_values(memoryview(sent.SerializeToString()), sent.DESCRIPTOR, most=1000)
+    assert counted == 7 + 3 + 4 * OBJECT_VALUES  # Fields, ids, and messages and strings.
+
+
+async def test_calls_that_send_nothing_hold_up_only_their_own_tenant(cluster):
+    silent = cluster.channel.stream_unary("/hotstage.v1.Inference/Detokenize")
+    calls = [silent(metadata=[("x-tenant", "hog")]) for _ in range(3 * MAX_TENANT_READS)]
+    for call in calls:
+        await call.wait_for_connection()
+    assert (await cluster.grpc.Detokenize(DetokenizeRequest(tokens=[40]), timeout=30)).prompt
+    for call in calls:
+        call.cancel()
