@@ -18,6 +18,7 @@ from fastapi import FastAPI
 from hotstage.net import listen
 from hotstage.router.batches.files_http import file_routes
 from hotstage.router.batches.http import batch_routes
+from hotstage.router.batches.quota import Quotas
 from hotstage.router.batches.runner import BatchRunner
 from hotstage.router.embeddings.batcher import Encode
 from hotstage.router.embeddings.http import embedding_routes
@@ -45,11 +46,12 @@ async def open_front_ends(
     embeddings = Embeddings(router, encode)
     await _wait_for_port(router.settings)
     async with _store(router.settings) as store:
-        runner = BatchRunner(router, embeddings, store)
+        quotas = Quotas(store, lambda: router.core.dispatcher.rules.policy)
+        runner = BatchRunner(router, embeddings, store, quotas)
         more_routes = [
             embedding_routes(embeddings),
-            file_routes(store),
-            batch_routes(router, embeddings, store, runner),
+            file_routes(store, quotas),
+            batch_routes(router, embeddings, store, quotas, runner),
         ]
         async with (
             _running(runner.run(), router.keep_time(), *_sharing(router, store)) as chores,

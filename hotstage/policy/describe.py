@@ -69,6 +69,7 @@ def _start_up(policy: Policy) -> dict[str, str]:
         "scheduling": workers.scheduling,
         "embeddings": _embeddings(policy.embeddings),
         "store": policy.store and without_secrets(policy.store),
+        "max_storage": f"{_size(policy.max_storage_bytes)} for each tenant",
     }
     return {key: str(value) for key, value in rows.items() if value is not None}
 
@@ -179,11 +180,17 @@ def _tenant(tenant: Tenant) -> str:
         terms.append(f"class {tenant.max_class} at most")
     if tenant.tokens_per_minute:
         terms.append(f"{tenant.tokens_per_minute} tokens a minute")
+    if tenant.max_storage_bytes:
+        terms.append(f"{_size(tenant.max_storage_bytes)} stored")
     return ", ".join(terms)
 
 
 def _key_count(digests: tuple[str, ...]) -> str:
     return "1 key" if len(digests) == 1 else f"{len(digests) or 'no'} keys"
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / 1e9:g}GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:g}MB"
 
 
 def _duration(seconds: float) -> str:

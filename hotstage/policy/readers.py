@@ -19,6 +19,10 @@ SECONDS_PER_UNIT = {
     **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], Decimal(60)),
     **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], Decimal(3600)),
 }
+BYTES_PER_UNIT = {
+    **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", start=1)},
+    **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", start=1)},
+}
 
 DECIMAL = r"(?:[0-9]{1,15}(?:\.[0-9]+)?|\.[0-9]+)"
 NAME = rf"[a-z][a-z0-9_-]{{0,{MAX_NAME_CHARACTERS - 1}}}"
@@ -56,6 +60,16 @@ def read_target(value: object) -> float:
     if seconds == 0:
         raise ValueError("a target must be above zero")
     return seconds
+
+
+def read_size_bytes(value: object) -> int:
+    typed = read_word(value)
+    parts = re.fullmatch(rf"({DECIMAL})\s*([a-z]+)", typed.lower())
+    if parts is None or parts[2] not in BYTES_PER_UNIT or not Decimal(parts[1]):
+        raise ValueError(
+            f"{typed} is no size; write a number above 0 and a unit, as in 500MB or 5GB"
+        )
+    return math.ceil(Decimal(parts[1]) * BYTES_PER_UNIT[parts[2]])
 
 
 def read_count(value: object, *, least: int) -> int:

@@ -55,6 +55,7 @@ def resolve(file: PolicyFile, folder: Path) -> Policy:
         workers=_workers(file.workers or WorkersSection()),
         embeddings=EmbeddingModel(**_stated(file.embeddings)) if file.embeddings else None,
         store=file.store,
+        max_storage_bytes=file.max_storage or Policy().max_storage_bytes,
         cors_origins=tuple(file.cors.origins) if file.cors else (),
     )
 
@@ -261,5 +262,6 @@ def _tenants(
             key_digests=digests,
             max_class=_find_class(cap, class_names, ("tenants", name, "max_class")),
             tokens_per_minute=section.tokens_per_minute,
+            max_storage_bytes=section.max_storage,
         )
     return tenants

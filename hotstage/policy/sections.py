@@ -237,6 +237,8 @@ class TenantSection(Section):
     """The most urgent class that it may use."""
     tokens_per_minute: values.Count | None = None
     """Prompt and output tokens. Beyond this rate its requests get 429."""
+    max_storage: values.Size | None = None
+    """The most that its files and results may take, in place of the policy's `max_storage`."""
 
 
 def _expand_one(origins: object) -> object:
@@ -283,5 +285,7 @@ class PolicyFile(Section):
     """The model behind /v1/embeddings: a hub id or a folder, or its settings."""
     store: values.RedisUrl | None = None
     """Keeps files and batches in Redis, not SQLite: redis://HOST:PORT/DATABASE or env:NAME."""
+    max_storage: values.Size | None = None
+    """The most that each tenant's files and results may take; 5GB if left out."""
     cors: CorsSection | None = None
     """Which web pages may call. Any other site's get 403."""

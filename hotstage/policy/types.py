@@ -102,6 +102,7 @@ class Tenant:
     key_digests: tuple[str, ...] = ()  # SHA-256 of API keys, in hex.
     max_class: str = INTERACTIVE  # The most urgent that it may use.
     tokens_per_minute: int | None = None
+    max_storage_bytes: int | None = None  # In place of the policy's.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -161,6 +162,7 @@ class Policy:
     workers: Workers = Workers()
     embeddings: EmbeddingModel | None = None
     store: str | None = field(default=None, repr=False)  # A Redis URL, which may hold a password.
+    max_storage_bytes: int = 5 * 10**9  # For each tenant.
     cors_origins: tuple[str, ...] = ()  # As browsers spell them, in lower case.
 
     @property
@@ -171,6 +173,9 @@ class Policy:
     def admits_anonymous(self) -> bool:
         """Whether a caller without a listed key is served."""
         return not self.has_keys or ANONYMOUS in self.tenants
+
+    def max_storage_of(self, tenant: str) -> int:
+        return self.tenants.get(tenant, Tenant()).max_storage_bytes or self.max_storage_bytes
 
     def class_route(self, name: str) -> Route:
         """Each class has a route of its own name, for requests that match none of the file's."""

@@ -11,6 +11,7 @@ from hotstage.engine.interface import BackendName, ProductsName, Quantization
 from hotstage.kv_transfer.layout import TransportChoice
 from hotstage.policy.names import MAX_NAME_CHARACTERS
 from hotstage.policy.readers import (
+    BYTES_PER_UNIT,
     DECIMAL,
     HEADER_NAME,
     NAME,
@@ -30,6 +31,7 @@ from hotstage.policy.readers import (
     read_origin,
     read_redis_url,
     read_share,
+    read_size_bytes,
     read_target,
     read_tenant_name,
     read_word,
@@ -123,6 +125,10 @@ CountOrAuto = Annotated[
     _keyword_or(AUTO, partial(read_count, least=1), {"type": "integer", "minimum": 1}),
 ]
 
+Size = Annotated[
+    int,
+    _kind(read_size_bytes, _matching(rf"{_NOT_ZERO}{DECIMAL}\s*{_any_spelling(*BYTES_PER_UNIT)}")),
+]
 SecondsOrAuto = Annotated[
     float | Literal["auto"], _keyword_or(AUTO, duration_s, _matching(_DURATION))
 ]

@@ -5,10 +5,10 @@ up an empty store, or refuses one of a later format; so a router can start while
 """
 
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 # Of the tables, their rows and each back end's layout. Every later release must open this one.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHUNK_BYTES = 1 << 20
 TIMEOUT_S = 10.0
 
@@ -17,6 +17,29 @@ Rows = Mapping[tuple[str, str], bytes | None]  # By table and key. None is no ro
 
 class StoreError(Exception):
     """The store cannot be used. The message is one line: the cause, then the cure."""
+
+
+class StoreFullError(StoreError):
+    """A write failed for lack of space."""
+
+
+class NoRoomError(StoreFullError):
+    """A write was not tried, because it would take space that is kept free."""
+
+    code = "store_full"
+
+
+class Room(NamedTuple):
+    free_bytes: int
+    kept_bytes: int  # How many of those are for whatever shares the disk or the server.
+
+    def check(self, size_bytes: int, *, may_take_half_of_kept: bool = False) -> None:
+        kept_bytes = self.kept_bytes // 2 if may_take_half_of_kept else self.kept_bytes
+        if size_bytes > self.free_bytes - kept_bytes:
+            raise NoRoomError(
+                "The store is full. Delete some files, or ask the operator to give it more disk "
+                "space or to raise Redis's maxmemory."
+            )
 
 
 class LostContentError(StoreError):
@@ -29,7 +52,14 @@ class Contents(Protocol):
 
     def read(self, file_id: str) -> AsyncIterator[bytes]: ...
 
+    async def write_at(self, part_id: str, start: int, content: bytes) -> None:
+        """A part is a content that grows, and that is read a piece at a time."""
+
+    async def read_at(self, part_id: str, start: int, size_bytes: int) -> bytes: ...
+
     async def delete(self, file_id: str) -> None: ...
+
+    async def room(self) -> Room: ...
 
 
 class Backend(Protocol):
@@ -45,6 +75,9 @@ class Backend(Protocol):
         """Makes every write if the expected rows are as given, and otherwise none."""
 
     async def drop(self, table: str) -> None: ...
+
+    async def room(self) -> Room:
+        """For rows. Whoever adds any checks it, since a commit is tried even in a full store."""
 
     async def aclose(self) -> None: ...
 

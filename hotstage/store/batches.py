@@ -8,9 +8,18 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from hotstage.store.backend import Backend, Rows, StoreError, rows_of
-from hotstage.store.files import Files, files_table, rows_for
-from hotstage.store.records import ENDED, Batch, Claim, File, decode, encode
+from hotstage.store.backend import (
+    Backend,
+    LostContentError,
+    NoRoomError,
+    Rows,
+    StoreError,
+    StoreFullError,
+    rows_of,
+)
+from hotstage.store.files import OUTPUT_PURPOSE, Files, files_table, rows_for
+from hotstage.store.records import Batch, Claim, File, Status, decode, encode
+from hotstage.store.results import Results
 
 OPEN = "open"
 OUTPUT = "output"
@@ -19,7 +28,7 @@ MAX_OPEN = 1024
 MAX_LINES = 50_000
 CLAIM_S = 10.0
 PAGE = 128
-RESULTS_PAGE = 32  # One result can be megabytes.
+TAKING_RESULTS = ("in_progress", "cancelling")
 MAX_TRIES = 100
 
 
@@ -35,10 +44,12 @@ class Batches:
     def __init__(self, backend: Backend, files: Files, clock: Callable[[], float]) -> None:
         self._backend = backend
         self._files = files
+        self._results = Results(backend)
         self._clock = clock
 
     async def create(self, batch: Batch) -> bool:
         """False if its input file has gone."""
+        (await self._backend.room()).check(0)
         table = files_table(batch.tenant)
         (file,) = await self._backend.get(table, [batch.input_file_id])
         claim = Claim(tenant=batch.tenant)
@@ -95,19 +106,28 @@ class Batches:
 
     async def record(self, batch: Batch, results: Sequence[Result]) -> Batch:
         """Keeps each result, unless its line has one or the batch takes no more."""
+        batch = decode(Batch, await self._row(batch))
+        if batch.status not in TAKING_RESULTS or not results:
+            return batch
+        await self._check_room(batch, sum(len(result.json) for result in results))
+        written = await self._results.write(batch.id, [result.json for result in results])
+        pointers = {result.line: row for result, row in zip(results, written, strict=True)}
         for _ in range(MAX_TRIES):
             row = await self._row(batch)
             batch = decode(Batch, row)
-            if batch.status not in ("in_progress", "cancelling"):
+            if batch.has_ended:
+                await self._results.delete(batch.id)
+            if batch.status not in TAKING_RESULTS:
                 return batch
             new = await self._unrecorded(batch, results)
             counted = replace(
                 batch,
                 completed=batch.completed + sum(not result.is_error for result in new),
                 failed=batch.failed + sum(result.is_error for result in new),
+                result_bytes=batch.result_bytes + sum(len(result.json) for result in new),
                 tokens=dict(sum((Counter(result.tokens) for result in new), Counter(batch.tokens))),
             )
-            writes = {_result_address(batch, result): result.json for result in new}
+            writes = {_result_address(batch, result): pointers[result.line] for result in new}
             if await self._swap(row, counted, writes):
                 return counted
         raise _contended(batch)
@@ -119,28 +139,47 @@ class Batches:
         return lines
 
     async def conclude(self, batch: Batch) -> None:
-        """Turns the results into files and ends the batch, unless it changes meanwhile."""
+        """Turns the results into files and ends the batch, unless it changes meanwhile.
+
+        With no room for those files it raises, so that it is tried again when some has been made.
+        But a batch that is cancelled or past its window ends even then, without its results.
+        """
         row = await self._row(batch)
         batch = decode(Batch, row)
-        if batch.status in ENDED:
+        if batch.has_ended:
             return
-        output = await self._draft(batch, OUTPUT) if batch.completed else None
-        errors = await self._draft(batch, ERRORS) if batch.failed else None
+        is_cancelled = batch.status == "cancelling"
+        try:
+            files = await self._drafts(batch)
+        except StoreFullError:
+            if not is_cancelled and self._clock() < batch.expires_at:
+                raise
+            files, batch = {}, _without_results(batch, NoRoomError.code, "the store was full")
+        except LostContentError:
+            files, batch = {}, _without_results(batch, "lost_file", "they are not in the store")
+        ids = {kind: file.id for kind, file in files.items()}
         ended = batch.moved_to(
-            "cancelled" if batch.status == "cancelling" else batch.ending,
+            "cancelled" if is_cancelled else batch.ending,
             self._clock(),
-            output_file_id=output and output.id,
-            error_file_id=errors and errors.id,
+            output_file_id=ids.get(OUTPUT),
+            error_file_id=ids.get(ERRORS),
         )
         writes: dict[tuple[str, str], bytes | None] = {}
-        for file in filter(None, (output, errors)):
+        for file in files.values():
             writes |= rows_for(file)
-        await self._swap(row, ended, writes)
+        if await self._swap(row, ended, writes):
+            await self._results.delete(batch.id)
 
     async def tidy(self, ended: Batch) -> None:
+        await self._results.delete(ended.id)
         for kind in (OUTPUT, ERRORS):
             await self._backend.drop(f"{kind}/{ended.id}")
         await self._backend.commit({(OPEN, ended.id): None}, expected={})
+
+    async def _check_room(self, batch: Batch, more_bytes: int) -> None:
+        """There must be room to copy all its results into files too, so that the batch can end."""
+        (await self._backend.room()).check(0)
+        (await self._backend.contents.room()).check(batch.result_bytes + 2 * more_bytes)
 
     async def _row(self, batch: Batch) -> bytes:
         (row,) = await self._backend.get(_table(batch.tenant), [batch.id])
@@ -160,15 +199,39 @@ class Batches:
             by_key = {key: by_key[key] for key, row in zip(by_key, rows, strict=True) if not row}
         return list(by_key.values())
 
+    async def _drafts(self, batch: Batch) -> dict[str, File]:
+        """By kind. If one cannot be written, none is left."""
+        if batch.result_bytes:
+            room = await self._backend.contents.room()
+            room.check(batch.result_bytes, may_take_half_of_kept=True)
+        files = {}
+        try:
+            for kind, count in ((OUTPUT, batch.completed), (ERRORS, batch.failed)):
+                if count:
+                    files[kind] = await self._draft(batch, kind)
+        except StoreError:
+            for file in files.values():
+                await self._backend.contents.delete(file.id)
+            raise
+        return files
+
     async def _draft(self, batch: Batch, kind: str) -> File:
-        rows = rows_of(self._backend, f"{kind}/{batch.id}", RESULTS_PAGE)
+        rows = self._results.read(f"{kind}/{batch.id}")
         return await self._files.draft(
             (row + b"\n" async for row in rows),
             tenant=batch.tenant,
             filename=f"{batch.id}_{kind}.jsonl",
-            purpose="batch_output",
+            purpose=OUTPUT_PURPOSE,
             lifetime_s=batch.output_lifetime_s,
         )
+
+
+def _without_results(batch: Batch, code: str, cause: str) -> Batch:
+    if not batch.completed + batch.failed:
+        return batch
+    error = {"code": code, "message": f"The results were lost, because {cause}. Run it again."}
+    ending: Status = "expired" if batch.ending == "expired" else "failed"
+    return replace(batch, ending=ending, errors=[*batch.errors, error])
 
 
 def _table(tenant: str) -> str:

@@ -11,6 +11,7 @@ from hotstage.store.backend import CHUNK_BYTES, Backend, Rows, StoreError, rows_
 from hotstage.store.records import FILE_PREFIX, File, decode, encode, new_id
 
 SWEEP = "sweep"
+OUTPUT_PURPOSE = "batch_output"
 PAGE = 256
 SWEEP_PAGE = 4096
 LONGEST_WRITE_S = 24 * 3600
@@ -46,9 +47,14 @@ class Files:
         async def chunks() -> AsyncIterator[bytes]:
             nonlocal size_bytes
             async for chunk in _in_chunks(content):
+                room = await self._backend.contents.room()
+                room.check(len(chunk), may_take_half_of_kept=ends_a_batch)
                 size_bytes += len(chunk)
                 yield chunk
 
+        ends_a_batch = purpose == OUTPUT_PURPOSE  # Its results are freed once this copy exists.
+        if not ends_a_batch:
+            (await self._backend.room()).check(0)
         given_up_at = self._clock() + LONGEST_WRITE_S
         await self._backend.commit(_sweep_row(file_id, tenant, given_up_at), expected={})
         try:

@@ -2,22 +2,38 @@
 
 import asyncio
 import contextlib
+import errno
 import os
+import shutil
 import stat
+import sys
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from hotstage.private import FOLDER_MODE, OTHERS, close_to_others, open_private
-from hotstage.store.backend import CHUNK_BYTES, LostContentError, StoreError
+from hotstage.store.backend import CHUNK_BYTES, LostContentError, Room, StoreError, StoreFullError
 from hotstage.store.records import FILE_PREFIX
 
 T = TypeVar("T")
 
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
+KEPT_SHARE = 0.05
+MAX_KEPT_BYTES = 1 << 30
+
 
 def disk_error(folder: Path, error: Exception) -> StoreError:
     cure = "Check its disk's free space and permissions, or give another folder."
-    return StoreError(f"The store at {folder} failed ({error}). {cure}")
+    kind = StoreFullError if getattr(error, "errno", None) in FULL_DISK else StoreError
+    return kind(f"The store at {folder} failed ({error}). {cure}")
+
+
+def room_in(folder: Path) -> Room:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    disk = shutil.disk_usage(existing)
+    if not disk.total:  # Some network volumes do not tell.
+        return Room(sys.maxsize, 0)
+    return Room(disk.free, min(int(KEPT_SHARE * disk.total), MAX_KEPT_BYTES))
 
 
 def close_folder(folder: Path) -> None:
@@ -49,6 +65,30 @@ class FolderContents:
         with await self._call(self._open, file_id) as file:
             while chunk := await self._call(file.read, CHUNK_BYTES):
                 yield chunk
+
+    async def write_at(self, part_id: str, start: int, content: bytes) -> None:
+        def write() -> None:
+            self._folder.mkdir(mode=FOLDER_MODE, parents=True, exist_ok=True)
+            with open(open_private(self._folder / part_id, os.O_WRONLY | os.O_CREAT), "wb") as file:
+                file.seek(start)
+                file.write(content)
+                self._make_durable(file)
+
+        await self._call(write)
+
+    async def read_at(self, part_id: str, start: int, size_bytes: int) -> bytes:
+        def read() -> bytes:
+            with self._open(part_id) as file:
+                file.seek(start)
+                return file.read(size_bytes)
+
+        content = await self._call(read)
+        if len(content) < size_bytes:
+            raise LostContentError(part_id)
+        return content
+
+    async def room(self) -> Room:
+        return await self._call(room_in, self._folder)
 
     async def delete(self, file_id: str) -> None:
         await self._call(lambda: (self._folder / file_id).unlink(missing_ok=True))

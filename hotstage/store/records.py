@@ -4,8 +4,9 @@
     files/TENANT      file id             File
     batches/TENANT    batch id            Batch
     open              batch id            Claim, until the batch has ended and been tidied
-    output/BATCH      line number         a line of the batch's output file
-    errors/BATCH      line number         a line of its error file
+    output/BATCH      line number         where a line of the batch's output file is
+    errors/BATCH      line number         where a line of its error file is
+    parts/BATCH       part id             the same id, of a content that holds such lines
     sweep             TIME/file id        the tenant of a file whose content may go then
 
 Any change here needs a new FORMAT_VERSION, and a way to bring every earlier store up to it.
@@ -58,6 +59,7 @@ class Batch:
     expires_at: int
     metadata: dict[str, str] | None = None
     output_lifetime_s: int | None = None
+    input_bytes: int = 0
 
     status: Status = "validating"
     reached_at: dict[str, int] = field(default_factory=dict)  # By status.
@@ -66,9 +68,14 @@ class Batch:
     total: int = 0
     completed: int = 0
     failed: int = 0
+    result_bytes: int = 0
     tokens: dict[str, int] = field(default_factory=dict)  # input, cached, output and reasoning.
     output_file_id: str | None = None
     error_file_id: str | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ENDED
 
     @property
     def lines_left(self) -> int:

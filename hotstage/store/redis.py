@@ -1,16 +1,21 @@
 """Rows and contents in Redis, under the prefix `hotstage:`.
 
-A table is a hash of its rows and a sorted set of their keys. A content is a hash of its chunks.
+A table is a hash of its rows and a sorted set of their keys. A content is a hash of its chunks,
+and a part is a string.
+
+Ray may keep its own state in the same server, and exits if a write fails. So a quarter of
+`maxmemory` is left free.
 """
 
 import asyncio
 import contextlib
 import itertools
+import sys
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from redis.asyncio import BlockingConnectionPool, Redis
-from redis.exceptions import RedisError
+from redis.exceptions import OutOfMemoryError, RedisError, ResponseError
 
 from hotstage.policy.names import without_secrets
 from hotstage.store.backend import (
@@ -18,8 +23,10 @@ from hotstage.store.backend import (
     TIMEOUT_S,
     Contents,
     LostContentError,
+    Room,
     Rows,
     StoreError,
+    StoreFullError,
     check_version,
 )
 
@@ -28,15 +35,20 @@ ROWS = "hotstage:rows:"
 KEYS = "hotstage:keys:"
 CONTENT = "hotstage:content:"
 ROUTERS = "hotstage:routers:"
+PROBE = "hotstage:probe"
 MAX_CONNECTIONS = 32
+KEPT_SHARE = 0.25
 
 # Each row takes two KEYS (its table's hash and set) and two ARGV (its key, and its value or '').
 # The last of ARGV is how many rows are conditions; the rest are writes.
+# A full Redis finishes a script whose first write frees memory. The first HDEL is for that:
+# a batch must be able to end, and a file to be deleted, however full the server is.
 COMMIT = """
 local conditions = 2 * tonumber(ARGV[#ARGV])
 for i = 1, conditions, 2 do
     if (redis.call('HGET', KEYS[i], ARGV[i]) or '') ~= ARGV[i + 1] then return 0 end
 end
+redis.call('HDEL', KEYS[1], '')
 for i = conditions + 1, #KEYS, 2 do
     if ARGV[i + 1] == '' then
         redis.call('HDEL', KEYS[i], ARGV[i])
@@ -48,6 +60,7 @@ for i = conditions + 1, #KEYS, 2 do
 end
 return 1
 """
+SET_VERSION = "redis.call('DEL', KEYS[1]); redis.call('SET', KEYS[1], ARGV[1])"
 
 
 class RedisBackend:
@@ -68,7 +81,7 @@ class RedisBackend:
             raise StoreError(f"{message} Correct `store` in the policy.") from None
         self._redis = Redis.from_pool(pool)
         self._is_prepared = False
-        self.contents: Contents = _RedisContents(self._call)
+        self.contents: Contents = _RedisContents(self._call, self.room)
         # Redis has one set of channels for all its databases.
         self._channel = f"{ROUTERS}{pool.connection_kwargs.get('db', 0)}"
 
@@ -97,8 +110,18 @@ class RedisBackend:
     async def drop(self, table: str) -> None:
         await self._call("UNLINK", ROWS + table, KEYS + table)
 
+    async def room(self) -> Room:
+        with _keeping_cancellation(), self._explaining_errors():
+            memory = await self._info("memory")
+            limit_bytes = memory.get("maxmemory") or memory.get("total_system_memory")
+            if limit_bytes:
+                return Room(limit_bytes - memory["used_memory"], int(KEPT_SHARE * limit_bytes))
+            await self._redis.set(PROBE, "")  # This server tells only by refusing a write.
+            return Room(sys.maxsize, 0)
+
     async def tell_routers(self, news: bytes) -> None:
-        await self._call("PUBLISH", self._channel, news)
+        with _keeping_cancellation(), self._explaining_errors():
+            await self._redis.publish(self._channel, news)
 
     async def hear_routers(self) -> AsyncIterator[bytes]:
         """What every router tells, this one too. Silence is therefore a failure."""
@@ -121,11 +144,19 @@ class RedisBackend:
             return await self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
 
     async def _prepare(self) -> None:
-        # A full Redis refuses even a SETNX that would change nothing, but still reads and deletes.
-        if not await self._redis.exists(VERSION):
-            await self._redis.setnx(VERSION, FORMAT_VERSION)
-        check_version(int(await self._redis.get(VERSION) or 0), self._place)
+        version = int(await self._redis.get(VERSION) or 0)
+        check_version(version, self._place)
+        _check_keeps_data(await self._info("default"), self._place)
+        if version < FORMAT_VERSION:  # An earlier format's rows are read as they are.
+            await self._redis.eval(SET_VERSION, 1, VERSION, FORMAT_VERSION)
         self._is_prepared = True
+
+    async def _info(self, section: str) -> dict[str, Any]:
+        """Empty if the server does not tell."""
+        try:
+            return dict(await self._redis.info(section))
+        except ResponseError:
+            return {}
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -134,7 +165,22 @@ class RedisBackend:
         except (RedisError, OSError) as error:
             cause = str(error).rstrip(".")
             cure = "Check that Redis runs there, its password, and its free memory."
-            raise StoreError(f"The store at {self._place} failed ({cause}). {cure}") from error
+            kind = StoreFullError if isinstance(error, OutOfMemoryError) else StoreError
+            raise kind(f"The store at {self._place} failed ({cause}). {cure}") from error
+
+
+def _check_keeps_data(info: dict[str, Any], place: str) -> None:
+    """A volatile policy evicts only keys that expire, and none of ours does."""
+    if info.get("maxmemory_policy", "").startswith("allkeys"):
+        raise StoreError(
+            f"The Redis at {place} evicts keys ({info['maxmemory_policy']}), so files and batches "
+            "could vanish. Set its maxmemory-policy to noeviction."
+        )
+    if info.get("aof_enabled") == 0 and not info.get("connected_slaves"):
+        raise StoreError(
+            f"The Redis at {place} has no append-only file and no replica, so a restart would "
+            "lose files and batches. Set its appendonly to yes."
+        )
 
 
 @contextlib.contextmanager
@@ -151,8 +197,11 @@ def _keeping_cancellation() -> Iterator[None]:
 
 
 class _RedisContents:
-    def __init__(self, call: Callable[..., Awaitable[Any]]) -> None:
+    def __init__(
+        self, call: Callable[..., Awaitable[Any]], room: Callable[[], Awaitable[Room]]
+    ) -> None:
         self._call = call
+        self._room = room
 
     async def write(self, file_id: str, chunks: AsyncIterable[bytes]) -> None:
         count = 0
@@ -162,14 +211,27 @@ class _RedisContents:
         await self._call("HSET", CONTENT + file_id, "chunks", count)
 
     async def read(self, file_id: str) -> AsyncIterator[bytes]:
-        for number in range(int(await self._part(file_id, "chunks"))):
-            yield await self._part(file_id, str(number))
+        for number in range(int(await self._field(file_id, "chunks"))):
+            yield await self._field(file_id, str(number))
+
+    async def write_at(self, part_id: str, start: int, content: bytes) -> None:
+        await self._call("SETRANGE", CONTENT + part_id, start, content)
+
+    async def read_at(self, part_id: str, start: int, size_bytes: int) -> bytes:
+        last = start + size_bytes - 1
+        content: bytes = await self._call("GETRANGE", CONTENT + part_id, start, last)
+        if len(content) < size_bytes:
+            raise LostContentError(part_id)
+        return content
+
+    async def room(self) -> Room:
+        return await self._room()
 
     async def delete(self, file_id: str) -> None:
-        await self._call("UNLINK", CONTENT + file_id)
+        await self._call("DEL", CONTENT + file_id)
 
-    async def _part(self, file_id: str, field: str) -> bytes:
-        part: bytes | None = await self._call("HGET", CONTENT + file_id, field)
-        if part is None:
+    async def _field(self, file_id: str, field: str) -> bytes:
+        value: bytes | None = await self._call("HGET", CONTENT + file_id, field)
+        if value is None:
             raise LostContentError(file_id)
-        return part
+        return value

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from hotstage.private import FOLDER_MODE, close_to_others
-from hotstage.store.backend import FORMAT_VERSION, TIMEOUT_S, Contents, Rows, check_version
-from hotstage.store.folder import FolderContents, disk_error
+from hotstage.store.backend import FORMAT_VERSION, TIMEOUT_S, Contents, Room, Rows, check_version
+from hotstage.store.folder import FolderContents, disk_error, room_in
 
 T = TypeVar("T")
 
@@ -55,6 +55,9 @@ class SqliteBackend:
     async def drop(self, table: str) -> None:
         await self._call(lambda: self._database.execute("DELETE FROM rows WHERE tbl = ?", [table]))
 
+    async def room(self) -> Room:
+        return await self._call(lambda: room_in(self._folder))
+
     async def aclose(self) -> None:
         if hasattr(self, "_database"):
             await asyncio.wrap_future(self._thread.submit(self._database.close))
@@ -78,7 +81,7 @@ class SqliteBackend:
         (version,) = self._database.execute("PRAGMA user_version").fetchone()
         check_version(version, str(self._folder))
         close_to_others([self._folder, path])
-        if version == 0:
+        if version < FORMAT_VERSION:  # An earlier format's rows are read as they are.
             self._database.executescript(SCHEMA)
         self._database.executescript("PRAGMA journal_mode = DELETE; PRAGMA synchronous = EXTRA")
         self._is_prepared = True

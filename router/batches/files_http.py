@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
+from hotstage.router.batches.quota import Quotas
 from hotstage.router.batches.refusals import explain_store_errors, no_such
 from hotstage.router.batches.replies import file_reply, list_reply
 from hotstage.router.batches.schemas import FilesQuery, UploadFields
@@ -16,9 +17,9 @@ from hotstage.store.records import File
 MAX_FILENAME_CHARACTERS = 255
 
 
-def file_routes(store: Store) -> APIRouter:
+def file_routes(store: Store, quotas: Quotas) -> APIRouter:
     routes = APIRouter(dependencies=[Depends(explain_store_errors)])
-    uploads = Uploads()
+    uploads = Uploads(quotas)
 
     @routes.post("/v1/files")
     async def upload_file(request: Request) -> Response:
@@ -31,7 +32,7 @@ def file_routes(store: Store) -> APIRouter:
                 purpose=fields.purpose,
                 lifetime_s=fields.lifetime_s,
             )
-        await store.files.publish(file)
+            await store.files.publish(file)
         return json_response(file_reply(file))
 
     @routes.get("/v1/files")

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Depends, Request, Response
 
 from hotstage.policy.types import BATCH, ENDPOINT_PATHS
 from hotstage.router.batches.files_http import find_file
+from hotstage.router.batches.quota import OverQuotaError, Quotas
 from hotstage.router.batches.refusals import explain_store_errors, no_such
 from hotstage.router.batches.replies import batch_reply, list_reply
 from hotstage.router.batches.runner import BatchRunner
@@ -17,13 +18,13 @@ from hotstage.router.web.exchange import json_response, read_body, tenant_of
 from hotstage.router.web.openapi import takes
 from hotstage.store.batches import MAX_OPEN
 from hotstage.store.open import Store
-from hotstage.store.records import Batch, new_id
+from hotstage.store.records import Batch, File, new_id
 
 MAX_OPEN_PER_TENANT = MAX_OPEN // 8
 
 
 def batch_routes(
-    router: Router, embeddings: Embeddings, store: Store, runner: BatchRunner
+    router: Router, embeddings: Embeddings, store: Store, quotas: Quotas, runner: BatchRunner
 ) -> APIRouter:
     routes = APIRouter(dependencies=[Depends(explain_store_errors)])
 
@@ -34,8 +35,10 @@ def batch_routes(
         route = router.intake.classifier.named_route(route_name, tenant, request.headers)
         is_embeddings = ENDPOINT_PATHS[body.endpoint] == "embeddings"
         model = embeddings.model() if is_embeddings else router.settings
-        await _check_input(store, request, body.input_file_id)
+        file = await _input_file(store, request, body.input_file_id)
         await _check_room(store, tenant)
+        if await quotas.room_bytes(tenant) <= 0:
+            raise OverQuotaError
         now, expiry = math.floor(store.clock()), body.output_expires_after
         batch = Batch(
             id=new_id("batch_"),
@@ -44,6 +47,7 @@ def batch_routes(
             model=model.served_name,
             endpoint=body.endpoint,
             input_file_id=body.input_file_id,
+            input_bytes=file.size_bytes,
             completion_window=body.completion_window,
             created_at=now,
             expires_at=now + body.window_s,
@@ -82,11 +86,12 @@ async def _find(store: Store, request: Request, batch_id: str) -> Batch:
     return batch
 
 
-async def _check_input(store: Store, request: Request, file_id: str) -> None:
+async def _input_file(store: Store, request: Request, file_id: str) -> File:
     file = await find_file(store, request, file_id, "input_file_id")
     if file.purpose != "batch":
         message = f"input_file_id: its purpose is {file.purpose}. Upload it with the purpose batch."
         raise ApiError(message, param="input_file_id")
+    return file
 
 
 async def _check_room(store: Store, tenant: str) -> None:
@@ -100,7 +105,7 @@ async def _check_room(store: Store, tenant: str) -> None:
 
 
 def _cancelled(batch: Batch, now: float) -> Batch:
-    if batch.status in ("validating", "in_progress"):
+    if batch.status in ("validating", "in_progress", "finalizing"):
         return batch.moved_to("cancelling", now)
     if batch.status in ("cancelling", "cancelled"):
         return batch

@@ -3,8 +3,9 @@
 import logging
 from collections.abc import AsyncIterator
 
+from hotstage.router.batches.quota import OverQuotaError
 from hotstage.router.request import ApiError
-from hotstage.store.backend import LostContentError, StoreError
+from hotstage.store.backend import LostContentError, NoRoomError, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,11 @@ async def explain_store_errors() -> AsyncIterator[None]:
         yield
     except LostContentError as error:
         raise ApiError(str(error), status=404, code="lost_file") from None
+    except OverQuotaError as error:
+        raise ApiError(str(error), status=413, code=error.code) from None
+    except NoRoomError as error:
+        log.warning("%s", error)
+        raise ApiError(str(error), status=503, code=error.code, retry_after_s=60) from None
     except StoreError as error:
         log.warning("%s", error)
         message = "The store of files and batches failed; the server's log says why. Try again."

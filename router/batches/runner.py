@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from hotstage.policy.types import BATCH
 from hotstage.router.batches import stages
 from hotstage.router.batches.answers import Answerer
+from hotstage.router.batches.quota import Quotas
 from hotstage.router.embeddings.service import Embeddings
 from hotstage.router.loop import Router
 from hotstage.store.backend import LostContentError, StoreError
@@ -40,9 +41,12 @@ class _Work:
 
 
 class BatchRunner:
-    def __init__(self, router: Router, embeddings: Embeddings, store: Store) -> None:
+    def __init__(
+        self, router: Router, embeddings: Embeddings, store: Store, quotas: Quotas
+    ) -> None:
         self._router = router
         self._store = store
+        self._quotas = quotas
         self._answerer = Answerer(router, embeddings)
         self._name = secrets.token_hex(8)
         self._models = router.settings.served_names
@@ -125,7 +129,9 @@ class BatchRunner:
 
     async def _progress(self, store: Store, batch: Batch) -> None:
         rates = self._router.rates
-        await stages.Progress(store, batch, self._answerer, rates, self._lines_at_once).run()
+        await stages.Progress(
+            store, batch, self._answerer, rates, self._quotas, self._lines_at_once
+        ).run()
 
     def _lines_at_once(self) -> int:
         """For each batch. Half of the class's places stay free for its other callers."""

@@ -1,12 +1,15 @@
 """The stages of a batch. Each can be cut off at any point, and begun again from the store."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from hotstage.router.batches.answers import Answerer, error_result, line_target_s
 from hotstage.router.batches.lines import BadLine, Line, read_lines
+from hotstage.router.batches.quota import OverQuotaError, Quotas
 from hotstage.router.rates import TokenRates
+from hotstage.store.backend import NoRoomError, StoreFullError
 from hotstage.store.batches import MAX_LINES, Result
 from hotstage.store.open import Store
 from hotstage.store.records import Batch, Status
@@ -16,6 +19,7 @@ MAX_OPEN_BYTES = 4 << 20  # Of one batch's lines.
 RESULTS_PER_WRITE = 256
 ASSUMED_LINE_TOKENS = 1000
 ROOM_INTERVAL_S = 0.25
+QUOTA_INTERVAL_S = 5.0
 
 
 async def validate(store: Store, batch: Batch) -> None:
@@ -38,6 +42,17 @@ async def validate(store: Store, batch: Batch) -> None:
 
 
 async def expire(store: Store, batch: Batch) -> None:
+    """In a full store the batch still ends, but some lines get no row."""
+    errors = []
+    try:
+        await _record_expired_lines(store, batch)
+    except StoreFullError:
+        message = "The store was full, so some lines that expired have no row."
+        errors.append({"code": NoRoomError.code, "message": message})
+    await _move(store, batch, "finalizing", ending="expired", errors=errors)
+
+
+async def _record_expired_lines(store: Store, batch: Batch) -> None:
     results = []
     async for line in _unanswered(store, batch):
         if isinstance(line, Line):
@@ -48,7 +63,6 @@ async def expire(store: Store, batch: Batch) -> None:
             await store.batches.record(batch, results)
             results = []
     await store.batches.record(batch, results)
-    await _move(store, batch, "finalizing", ending="expired")
 
 
 async def fail(store: Store, batch: Batch, errors: list[dict[str, Any]]) -> None:
@@ -73,16 +87,28 @@ class Progress:
         batch: Batch,
         answerer: Answerer,
         rates: TokenRates,
+        quotas: Quotas,
         lines_at_once: Callable[[], int],
     ) -> None:
         self._store = store
         self._batch = batch
         self._answerer = answerer
         self._rates = rates
+        self._quotas = quotas
+        self._max_result_bytes = 0  # What its tenant's quota allowed at the last look.
+        self._look_at_quota_at = 0.0
         self._lines_at_once = lines_at_once
         self._open: dict[asyncio.Task[Result], int] = {}  # With each line's size, until stored.
 
     async def run(self) -> None:
+        try:
+            await self._answer_all()
+        except NoRoomError as error:  # It ends while there is still room to keep what it has.
+            await fail(self._store, self._batch, [{"code": error.code, "message": str(error)}])
+        else:
+            await _move(self._store, self._batch, "finalizing")
+
+    async def _answer_all(self) -> None:
         try:
             async for line in _unanswered(self._store, self._batch):
                 while not self._has_room():
@@ -96,7 +122,6 @@ class Progress:
             for task in self._open:
                 task.cancel()
             await self._store_finished()
-        await _move(self._store, self._batch, "finalizing")
 
     async def _answer(self, line: Line | BadLine) -> Result:
         if isinstance(line, BadLine):
@@ -126,9 +151,19 @@ class Progress:
     async def _store_finished(self) -> None:
         if finished := [task for task in self._open if task.done()]:
             results = [task.result() for task in finished]
+            await self._check_quota(sum(len(result.json) for result in results))
             self._batch = await self._store.batches.record(self._batch, results)
             for task in finished:
                 del self._open[task]
+
+    async def _check_quota(self, more_bytes: int) -> None:
+        needed_bytes = self._batch.result_bytes + more_bytes
+        if needed_bytes > self._max_result_bytes or time.monotonic() >= self._look_at_quota_at:
+            room_bytes = await self._quotas.room_bytes(self._batch.tenant)
+            self._max_result_bytes = self._batch.result_bytes + room_bytes
+            self._look_at_quota_at = time.monotonic() + QUOTA_INTERVAL_S
+        if needed_bytes > self._max_result_bytes:
+            raise OverQuotaError
 
 
 def _lines(store: Store, batch: Batch) -> AsyncIterator[Line | BadLine]:

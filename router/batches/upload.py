@@ -2,42 +2,79 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+import functools
+import tempfile
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from dataclasses import dataclass
+from pathlib import Path
 
 from fastapi import Request
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
+from hotstage.router.batches.quota import OverQuotaError, Quotas
 from hotstage.router.request import ApiError
+from hotstage.router.web.exchange import tenant_of
 from hotstage.store.backend import CHUNK_BYTES
+from hotstage.store.folder import room_in
 
 MAX_UPLOAD_BYTES = 512 << 20
 MAX_FIELDS = 16
-MAX_UPLOADS = 16
+MAX_FIELD_BYTES = 4096
+MAX_UPLOADS = 64
+MAX_TENANT_UPLOADS = 16
 SILENCE_LIMIT_S = 60.0
 UPLOAD_TIMEOUT_S = 3600.0
 CURE = "Send a form, as in: curl URL/v1/files -F purpose=batch -F file=@requests.jsonl"
 
 
+@dataclass(slots=True, eq=False)
+class _Upload:
+    tenant: str
+    room_bytes: int = 0  # In its tenant's quota, at the last look.
+    size_bytes: int = 0  # So far.
+
+
 class Uploads:
-    def __init__(self) -> None:
-        self._places = asyncio.Semaphore(MAX_UPLOADS)
+    def __init__(self, quotas: Quotas) -> None:
+        self._quotas = quotas
+        self._open: set[_Upload] = set()
 
     @contextlib.asynccontextmanager
     async def receive(self, request: Request) -> AsyncIterator[tuple[FormData, UploadFile]]:
-        if self._places.locked():
-            message = f"{MAX_UPLOADS} uploads are under way. Try again in 1 s."
+        """The upload counts against its tenant's quota until the block has stored it."""
+        upload = _Upload(tenant_of(request))
+        self._check_place(upload.tenant)
+        async with contextlib.AsyncExitStack() as stack:
+            self._open.add(upload)
+            stack.callback(self._open.remove, upload)
+            upload.room_bytes = await self._quotas.room_bytes(upload.tenant)
+            form = await _read_form(request, functools.partial(self._check_size, upload))
+            stack.push_async_callback(form.close)
+            file = form.get("file")
+            if not isinstance(file, UploadFile):
+                raise ApiError(f"file: is missing, or has no file name. {CURE}", param="file")
+            upload.room_bytes = await self._quotas.room_bytes(upload.tenant)
+            self._check_size(upload, upload.size_bytes)
+            yield form, file
+
+    def _check_place(self, tenant: str) -> None:
+        own = sum(upload.tenant == tenant for upload in self._open)
+        if own >= MAX_TENANT_UPLOADS or len(self._open) >= MAX_UPLOADS:
+            message = f"Too many uploads are under way, {own} of them yours. Try again in 1 s."
             raise ApiError(message, status=429, code="rate_limit_exceeded")
-        async with self._places:
-            form = await _read_form(request)
-            try:
-                file = form.get("file")
-                if not isinstance(file, UploadFile):
-                    raise ApiError(f"file: is missing, or has no file name. {CURE}", param="file")
-                yield form, file
-            finally:
-                await form.close()
+
+    def _check_size(self, upload: _Upload, size_bytes: int) -> None:
+        if size_bytes > MAX_UPLOAD_BYTES:
+            message = f"The upload is over {MAX_UPLOAD_BYTES >> 20} MiB. Split it."
+            raise ApiError(message, status=413)
+        others = (one for one in self._open if one.tenant == upload.tenant and one is not upload)
+        if size_bytes + sum(one.size_bytes for one in others) > upload.room_bytes:
+            raise OverQuotaError
+        if size_bytes > upload.size_bytes:
+            room_in(Path(tempfile.gettempdir())).check(size_bytes - upload.size_bytes)
+            upload.size_bytes = size_bytes
 
 
 async def content_of(file: UploadFile) -> AsyncIterator[bytes]:
@@ -45,11 +82,17 @@ async def content_of(file: UploadFile) -> AsyncIterator[bytes]:
         yield chunk
 
 
-async def _read_form(request: Request) -> FormData:
+async def _read_form(request: Request, check_size: Callable[[int], None]) -> FormData:
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise ApiError(f"The body is not multipart/form-data. {CURE}")
-    _check_size(int(request.headers.get("content-length", 0)))
-    parser = MultiPartParser(request.headers, _body(request), max_files=1, max_fields=MAX_FIELDS)
+    check_size(int(request.headers.get("content-length", 0)))
+    parser = MultiPartParser(
+        request.headers,
+        _body(request, check_size),
+        max_files=1,
+        max_fields=MAX_FIELDS,
+        max_part_size=MAX_FIELD_BYTES,
+    )
     try:
         async with asyncio.timeout(UPLOAD_TIMEOUT_S):
             return await parser.parse()
@@ -62,7 +105,7 @@ async def _read_form(request: Request) -> FormData:
         raise ApiError(message, status=503, code="unavailable") from None
 
 
-async def _body(request: Request) -> AsyncGenerator[bytes, None]:
+async def _body(request: Request, check_size: Callable[[int], None]) -> AsyncGenerator[bytes, None]:
     size_bytes, parts = 0, request.stream()
     while True:
         async with asyncio.timeout(SILENCE_LIMIT_S):
@@ -70,10 +113,5 @@ async def _body(request: Request) -> AsyncGenerator[bytes, None]:
         if part is None:
             return
         size_bytes += len(part)
-        _check_size(size_bytes)
+        check_size(size_bytes)
         yield part
-
-
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_UPLOAD_BYTES:
-        raise ApiError(f"The upload is over {MAX_UPLOAD_BYTES >> 20} MiB. Split it.", status=413)

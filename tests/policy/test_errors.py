@@ -37,6 +37,7 @@ def refusal(load):
         ("cors: {origins: [app.example.com]}", "cors.origins[0]: is not an origin"),
         ("cors: {origins: ['https://*.example.com']}", "cors.origins[0]: is not an origin"),
         ("cors: {origins: https://example.com/app}", "cors.origins: is not an origin"),
+        ("max_storage: 5", "max_storage: 5 is no size"),
         ("zzz: 1", "the keys here are model, classes, routes, tenants, workers"),
         ('"a\\nb": 1', "a\\nb: unknown key"),
         ("- model", "line 1: the file: expected keys with values"),

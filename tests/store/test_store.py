@@ -3,13 +3,21 @@
 import asyncio
 import contextlib
 import json
+import shutil
 import sqlite3
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import redis
 
-from hotstage.store.backend import CHUNK_BYTES, LostContentError, StoreError
+from hotstage.store.backend import (
+    CHUNK_BYTES,
+    LostContentError,
+    NoRoomError,
+    StoreError,
+    StoreFullError,
+)
 from hotstage.store.batches import CLAIM_S, Result
 from hotstage.store.files import LONGEST_WRITE_S
 from hotstage.store.open import open_store
@@ -234,9 +242,9 @@ async def test_a_store_of_format_1_opens(place):
 
 
 async def test_a_store_of_a_later_format_is_refused_and_left_alone(place):
-    place.fill(2, {}, {})
+    place.fill(99, {}, {})
     for _ in range(2):
-        with pytest.raises(StoreError, match=r"has format 2.*Upgrade Hotstage"):
+        with pytest.raises(StoreError, match=r"has format 99.*Upgrade Hotstage"):
             async with place.open() as store:
                 await store.batches.open()
 
@@ -293,3 +301,83 @@ async def test_a_redis_url_with_a_bad_option_names_it(option, tmp_path):
     with pytest.raises(StoreError, match=f"bad option.*{option.partition('=')[0]}"):
         async with open_store(f"redis://127.0.0.1:{free_port()}?{option}", tmp_path):
             pass
+
+
+async def record_until_refused(store, batch, size_bytes):
+    for line in range(1, 41):
+        try:
+            batch = await store.batches.record(batch, [result(line, "x" * size_bytes)])
+        except NoRoomError:
+            break
+    return batch
+
+
+@pytest.mark.parametrize("has_folder", [True, False], ids=["--files-dir", "all in Redis"])
+async def test_results_never_fill_a_redis_that_ray_shares(tmp_path, has_folder):
+    with redis_server(tmp_path) as url, redis.Redis.from_url(url) as client:
+        client.config_set("maxmemory", 16 * CHUNK_BYTES)
+        folder = tmp_path / "files" if has_folder else None
+        async with open_store(url, tmp_path, files_folder=folder) as store:
+            batch = await record_until_refused(store, await start(store), 500_000)
+            assert batch.completed == 40 if has_folder else 4 < batch.completed < 16
+            assert client.set("ray", "its state")
+
+            await store.batches.conclude(batch)
+            ended = await store.batches.get("acme", batch.id)
+            assert len(await content(store, ended.output_file_id)) == batch.completed * 500_001
+
+
+@pytest.mark.parametrize("way_out", ["cancel", "expiry"])
+async def test_a_batch_can_end_in_a_redis_that_something_else_has_filled(tmp_path, way_out):
+    with redis_server(tmp_path) as url, redis.Redis.from_url(url) as client:
+        place = Place(url, tmp_path)
+        async with place.open() as store:
+            batch = replace(batch_of(await add(store, b"input")), expires_at=place.clock() + 60)
+            await store.batches.create(batch)
+            await store.batches.record(batch, [result(1, "x" * 4 * CHUNK_BYTES)])
+            client.config_set("maxmemory", 4 * CHUNK_BYTES)
+            assert await store.batches.claim(batch, "runner")
+            with pytest.raises(StoreFullError):
+                await store.batches.conclude(batch)
+
+            if way_out == "cancel":
+                await store.batches.update(batch, lambda batch: batch.moved_to("cancelling", 0))
+            else:
+                place.clock.ahead_s = 60
+            await store.batches.conclude(batch)
+            await store.batches.tidy(batch)
+            ended = await store.batches.get("acme", batch.id)
+            assert (ended.has_ended, ended.errors[0]["code"]) == (True, "store_full")
+            assert place.contents() == {batch.input_file_id}
+            wait_for(lambda: client.info()["used_memory"] < 4 * CHUNK_BYTES)
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"), [("maxmemory-policy", "allkeys-lru"), ("appendonly", "no")]
+)
+async def test_a_redis_that_could_lose_a_batch_is_refused_if_it_tells(tmp_path, setting, value):
+    with redis_server(tmp_path) as url, redis.Redis.from_url(url) as client:
+        client.config_set(setting, value)
+        async with open_store(url, tmp_path) as store:
+            with pytest.raises(StoreError, match=f"Set its {setting} to"):
+                await store.batches.open()
+            client.execute_command("ACL", "SETUSER", "default", "-info")
+            assert await start(store)
+
+
+async def test_the_database_is_one_whole_file_even_if_it_had_a_write_ahead_log(tmp_path):
+    place, copy = Place(None, tmp_path / "store"), Place(None, tmp_path / "copy")
+    place.fill(1, **FORMAT_1)
+    with contextlib.closing(sqlite3.connect(place.folder / "store.sqlite")) as database:
+        database.executescript("PRAGMA journal_mode = WAL; UPDATE rows SET value = value")
+        database.executescript("UPDATE rows SET tbl = 'files/lab' WHERE tbl = 'files/acme'")
+        shutil.copytree(place.folder, copy.folder)  # As a router that was killed leaves it.
+    assert (copy.folder / "store.sqlite-wal").stat().st_size
+
+    async with copy.open() as store:
+        added = await add(store, b"new", tenant="lab")
+        assert {path.name for path in copy.folder.iterdir()} == {"store.sqlite", "contents"}
+        shutil.copy(copy.folder / "store.sqlite", place.folder)
+    async with place.open() as store:
+        earlier, later = [file async for file in store.files.of("lab", None, descending=False)]
+    assert (earlier.filename, later) == ("in.jsonl", added)

@@ -76,7 +76,6 @@ class LocalCluster:
         records = self.router.core.workers.values()
         return not (
             self.router.core.entries
-            or self.router.memory.total
             or any(
                 record.load.kv_blocks_used or record.prompts or record.decodes for record in records
             )
@@ -118,4 +117,4 @@ async def local_cluster(
             cluster.router.links.open(worker.link_address)
         await until(lambda: len(cluster.router.core.workers) == len(settings.pools))
         yield cluster
-        await until(cluster.holds_nothing)
+        await until(lambda: cluster.holds_nothing() and not cluster.router.memory.total)

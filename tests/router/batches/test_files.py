@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 
 import aiohttp
 import openai
@@ -6,7 +7,8 @@ import pytest
 
 from hotstage.router.batches import upload
 from tests.support import openai_spec
-from tests.support.batches import sdk
+from tests.support.batches import finish, jsonl, request, sdk, submit
+from tests.support.timed import policy
 
 CONTENT = bytes(range(256)) * 10_000
 
@@ -87,3 +89,54 @@ async def test_an_upload_that_stalls_or_is_cut_short_is_not_kept(cluster, monkey
         assert (await reader.readline()).split()[1] == status
         writer.close()
     assert (await cluster.get("/v1/files"))["data"] == []
+
+
+async def test_one_tenants_slow_uploads_leave_places_for_others(cluster):
+    writers = []
+    for _ in range(upload.MAX_TENANT_UPLOADS):
+        reader, writer = await asyncio.open_connection("127.0.0.1", cluster.router.settings.port)
+        writer.write(
+            b"POST /v1/files HTTP/1.1\r\ncontent-type: multipart/form-data; boundary=x\r\n"
+            b"x-tenant: slow\r\nexpect: 100-continue\r\ncontent-length: 1000\r\n\r\n"
+        )
+        assert b" 100 " in await reader.readline()
+        writers.append(writer)
+    for tenant, status in [("slow", 429), ("other", 200)]:
+        options = form(file=b"x", purpose="batch") | {"headers": {"x-tenant": tenant}}
+        async with cluster.http.post("/v1/files", **options) as response:
+            assert response.status == status
+    for writer in writers:
+        writer.close()
+
+
+async def test_a_tenant_stores_no_more_than_its_quota(cluster):
+    tenants = "tenants: {a: {api_keys: sk-a}, b: {api_keys: sk-b, max_storage: 2 MiB}}"
+    cluster.router.apply_policy(policy(f"max_storage: 1MB\n{tenants}"))
+    a, b = sdk(cluster, "sk-a"), sdk(cluster, "sk-b")
+    sent = {"file": ("f", bytes(600_000)), "purpose": "batch"}
+    first = await a.files.create(**sent)
+    with pytest.raises(openai.APIStatusError, match="storage quota") as refusal:
+        await a.files.create(**sent)
+    assert refusal.value.status_code == 413
+    assert [await b.files.create(**sent) for _ in range(2)]
+
+    await a.files.delete(first.id)
+    for _ in range(4):  # Even an empty file takes some of it.
+        await a.files.create(file=("f", b""), purpose="batch")
+    with pytest.raises(openai.APIStatusError, match="storage quota"):
+        await a.files.create(file=("f", b""), purpose="batch")
+
+
+async def test_a_batch_that_outgrows_the_quota_ends_with_what_it_has(cluster):
+    cluster.router.apply_policy(policy("{max_storage: 258kB, classes: {batch: {max_requests: 2}}}"))
+    client = sdk(cluster)
+    batch, output, _ = await finish(client, await submit(client, jsonl(map(request, range(20)))))
+    assert (batch.status, batch.errors.data[0].code) == ("failed", "storage_quota_exceeded")
+    assert 0 < len(output) == batch.request_counts.completed < 20
+
+
+async def test_an_upload_never_takes_the_last_of_a_disk(cluster, monkeypatch):
+    usage = shutil.disk_usage("/")._replace(total=100 << 30, free=(1 << 30) + 1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(openai.InternalServerError, match="The store is full"):
+        await sdk(cluster).files.create(file=("f", bytes(2000)), purpose="batch")
