@@ -38,6 +38,7 @@ MEMORIES = {
     "host": lambda: SharedKV.create(LAYOUT, BLOCKS + PROOF_BLOCKS),
     # As on a GPU.
     "tensor": lambda: DeviceKV.create(LAYOUT, BLOCKS + PROOF_BLOCKS, torch.device("cpu")),
+    "cuda": lambda: DeviceKV.create(LAYOUT, BLOCKS + PROOF_BLOCKS, torch.device("cuda")),
 }
 
 
