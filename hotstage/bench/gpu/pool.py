@@ -61,7 +61,7 @@ def fill_and_step(checkpoint: Checkpoint, settings: EngineSettings) -> list[Figu
         engine, [Span(start=start, token_ids=token_ids, blocks=table, sampling=GREEDY)]
     )
     # A worker keeps two steps in flight.
-    in_flight = [engine.submit(_largest_step(model, table), lambda layers: None) for _ in range(2)]
+    in_flight = [engine.submit(largest_step(model, table), lambda layers: None) for _ in range(2)]
     samples += [sample for step in in_flight for sample in step.result()]
     broken = sum(s.logprob is None or not math.isfinite(s.logprob) for s in samples)
     figures.append(Check("samples of the largest steps that are not finite", broken, at_most=0))
@@ -109,7 +109,7 @@ def _check_every_block(engine: Engine, model: Architecture) -> list[Figure]:
     ]
 
 
-def _largest_step(model: Architecture, blocks: list[int]) -> Step:
+def largest_step(model: Architecture, blocks: list[int]) -> Step:
     """As many tokens and samples as a step may have, and each sample of the costliest kind."""
     spans, length = [], MAX_STEP_TOKENS // MAX_STEP_SAMPLES
     for sequence in range(MAX_STEP_SAMPLES):
