@@ -6,14 +6,16 @@ each new one, and fails on some invalid bytes that a model can sample.
 """
 
 import codecs
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+
+from hotstage.router.chat.stops import Stops
 
 
 class Detokenizer:
     def __init__(
         self,
         bytes_of: Callable[[int], bytes],
-        stops: Sequence[str],
+        stops: Stops | None,
         drops_leading_space: bool,
         min_tokens: int,
     ) -> None:
@@ -23,7 +25,6 @@ class Detokenizer:
         self._stops = stops
         self._drops_space = drops_leading_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
         self._unstoppable_tokens = min_tokens
 
     def push(self, token_id: int) -> str:
@@ -31,27 +32,22 @@ class Detokenizer:
         if self._drops_space and piece:
             self._drops_space = False
             piece = piece.removeprefix(" ")
-        if not self._stops:
+        if self._stops is None:
             return piece
         self._unstoppable_tokens -= 1
-        return piece if self._unstoppable_tokens >= 0 else self._release(piece)
+        text = self._stops.release(piece, may_stop=self._unstoppable_tokens < 0)
+        self.stopped = self._stops.stopped
+        return text
 
     def flush(self) -> str:
-        text = self._release(self._decoder.decode(b"", final=True))
-        return text if self.stopped else text + self._held
-
-    def _release(self, piece: str) -> str:
-        text = self._held + piece
-        found = [index for stop in self._stops if (index := text.find(stop)) >= 0]
-        if found:
-            self.stopped = True
-            return text[: min(found)]
-        certain = next(index for index in range(len(text) + 1) if self._may_stop(text[index:]))
-        self._held = text[certain:]
-        return text[:certain]
-
-    def _may_stop(self, tail: str) -> bool:
-        return not tail or any(stop.startswith(tail) for stop in self._stops)
+        text = self._decoder.decode(b"", final=True)
+        if self._stops is None:
+            return text
+        text = self._stops.release(text)
+        if not self._stops.stopped:
+            text += self._stops.flush()
+        self.stopped = self._stops.stopped
+        return text
 
 
 class Offsets:

@@ -1,11 +1,13 @@
 """Turns a valid body into a call: classified, tokenized, and checked against the model."""
 
+import math
 import secrets
 from collections.abc import Callable, Mapping
 
 from hotstage.policy.types import BATCH, Policy, Route
 from hotstage.protos.worker_pb2 import Sampling, SteeringRules
 from hotstage.router.call import Call
+from hotstage.router.chat.formats import TAGS
 from hotstage.router.chat.grammar import GrammarWriter
 from hotstage.router.chat.layout import Layout
 from hotstage.router.class_threads import ClassThreads, Result
@@ -33,7 +35,10 @@ class Intake:
             self.text, checkpoint.architecture.vocabulary, settings.max_context
         )
         eos_ids = {*checkpoint.eos_ids, self.text.eos_id}
-        self._eos_ids = {token_id for token_id in eos_ids if token_id is not None}
+        self._rows = (
+            checkpoint.architecture.vocabulary
+        )  # A tokenizer may have more tokens than that.
+        self._eos_ids = {i for i in eos_ids if i is not None and i < self._rows}
         self._prompt_threads = ClassThreads("prompts")
         self._schema_threads = ClassThreads("schemas")  # A large one takes a second or more.
         self.follow(settings.policy)
@@ -72,7 +77,7 @@ class Intake:
                 stop_ids=stop_ids,
                 sampling=_sampling(body, choice),
                 text=self.text.detokenizer(
-                    body.stop, is_completion, prompts.layout.tags, body.min_tokens
+                    body.stop, is_completion, prompts.layout, body.min_tokens
                 ),
                 steering=steering,
                 prompt_logprobs=prompt_logprobs,
@@ -152,15 +157,33 @@ class Intake:
             logit_bias=body.logit_bias,
             min_tokens=body.min_tokens,
         )
+        if layout.tools.is_forbidden:
+            call_format = layout.call_format
+            opening_id = self.text.added_id(call_format.marker or call_format.hidden_tag)
+            if opening_id is not None and opening_id < self._rows:
+                rules.logit_bias[opening_id] = -math.inf
         if layout.needs_grammar:
-            if body.ignore_eos or body.min_tokens:
-                field = "ignore_eos" if body.ignore_eos else "min_tokens"
-                raise invalid(field, "JSON and tool calls end when they are whole. Leave it out")
+            self._check_endings(body, layout)
             writer = GrammarWriter(layout, self.text)
             rules.grammar = await self._on_thread(
                 self._schema_threads, route, lambda: writer.write(body.schema_field, stop_ids)
             )
         return rules if rules.ListFields() else None
+
+    def _check_endings(self, body: Body, layout: Layout) -> None:
+        """Refuses whatever could end an answer inside its JSON or a call, or keep it going."""
+        # A grammar lets such a token come only at the end, and its text is never shown.
+        endings = {tag: i for tag, i in self.text.control_ids.items() if tag not in TAGS}
+        ending_ids = self._eos_ids.union(endings.values())
+        conflicts = {
+            "ignore_eos": body.ignore_eos,
+            "min_tokens": body.min_tokens > 0,
+            "stop_token_ids": not ending_ids.issuperset(body.stop_token_ids),
+            "stop": layout.schema is not None and not endings.keys() >= set(body.stop),
+        }
+        for field, is_conflict in conflicts.items():
+            if is_conflict:
+                raise invalid(field, "JSON and tool calls end when they are whole. Leave it out")
 
 
 def envelope_of(body: Body, headers: Mapping[str, str], route_name: str | None) -> Envelope:

@@ -13,6 +13,8 @@ from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from hotstage.router.chat.control_tokens import ESCAPED_MARK, MARK, ControlTokens
+from hotstage.router.chat.layout import ONLY_TEXT, Layout
+from hotstage.router.chat.stops import ContentStops, Stops
 from hotstage.router.class_threads import stop_if_abandoned
 from hotstage.router.detokenizer import Detokenizer, Offsets
 from hotstage.router.request import ApiError, Echo, Json
@@ -111,13 +113,18 @@ class Text:
         self,
         stops: Sequence[str],
         continues_text: bool,
-        tags: tuple[str, ...] = (),
+        layout: Layout = ONLY_TEXT,
         min_tokens: int = 0,
     ) -> Detokenizer:
-        """It hides every special token but these tags."""
+        """It hides every special token but the layout's tags."""
         # SentencePiece puts a space before the first word of a text, which is no part of it.
         drops_leading_space = not (continues_text or self.is_byte_level)
-        return Detokenizer(self._bytes_showing(tags), stops, drops_leading_space, min_tokens)
+        finder = None
+        if stops:
+            finder = Stops(stops) if layout.is_only_text else ContentStops(stops, layout)
+        return Detokenizer(
+            self._bytes_showing(layout.tags), finder, drops_leading_space, min_tokens
+        )
 
     def added_id(self, tag: str) -> int | None:
         return self._added_ids.get(tag)

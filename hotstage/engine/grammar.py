@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotstage.core.steering import Matcher
-from hotstage.engine.checkpoint import TOKENIZER, Checkpoint
+from hotstage.engine.checkpoint import TOKENIZER, Checkpoint, vocabulary_in
 
 if TYPE_CHECKING:  # Only a worker that is sent a grammar needs llguidance.
     from llguidance import LLMatcher, LLTokenizer
@@ -32,9 +32,11 @@ class Grammars:
         from llguidance import LLTokenizer
 
         checkpoint = self._checkpoint
+        # A tokenizer may have tokens, such as a pad, for which the embeddings have no row.
+        tokens = max(vocabulary_in(checkpoint.folder).values()) + 1
         return LLTokenizer(
             (checkpoint.folder / TOKENIZER).read_text(encoding="utf-8"),
-            n_vocab=checkpoint.architecture.vocabulary,
+            n_vocab=max(checkpoint.architecture.vocabulary, tokens),
             eos_token=list(checkpoint.eos_ids) or None,
         )
 

@@ -7,11 +7,13 @@ they broke is encoded as ordinary text, and the model never sees a mark.
 
 import itertools
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import regex
 from tokenizers import AddedToken, Tokenizer, normalizers
+
+from hotstage.router.chat.trie import any_of
 
 MARK = "\ufdd0\ufdd1"  # Unicode sets these characters aside for a program's internal use.
 ESCAPED_MARK = json.dumps(MARK).strip('"')  # As a template's filter may write it.
@@ -29,7 +31,7 @@ class ControlTokens:
         }
         # A mark that the caller wrote is broken in the same way, and so survives.
         spellings = [*self.ids, MARK, ESCAPED_MARK]
-        self._spelling = regex.compile(_any_of(spellings))
+        self._spelling = regex.compile(any_of(spellings, regex.escape))
         self._original = tokenizer
         self._unmarking = _unmarking(tokenizer)
         self._can_be_disguised = tokenizer.normalizer is not None and any(
@@ -63,16 +65,6 @@ class ControlTokens:
         )
         cuts = [match.start() + 1 for match in matches if match[0] and match[0] not in spared]
         return MARK.join(text[start:stop] for start, stop in itertools.pairwise([0, *cuts, None]))
-
-
-def _any_of(words: Iterable[str]) -> str:
-    """A regex in the shape of a trie. A plain list of a thousand tokens would be slow to search."""
-    branches = []
-    for first, group in itertools.groupby(sorted(words), key=lambda word: word[:1]):
-        if not first:
-            return ""  # A word ends here. Breaking it breaks every longer one too.
-        branches.append(regex.escape(first) + _any_of([word[1:] for word in group]))
-    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
 
 
 def _unmarking(original: Tokenizer) -> Tokenizer:

@@ -23,6 +23,7 @@ class ToolUse:
     allowed: tuple[Tool, ...] = ()  # In the answer.
     is_required: bool = False
     allows_several: bool = True
+    is_forbidden: bool = False  # There are tools, but the caller wants no call.
 
 
 NO_TOOLS = ToolUse()

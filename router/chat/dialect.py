@@ -1,5 +1,6 @@
 """What a model's chat template knows of tools and thinking, and the prompts that it writes."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from hotstage.router.chat.formats import (
     THINKING_TAGS,
     CallFormat,
 )
-from hotstage.router.chat.layout import Layout, Thinking
+from hotstage.router.chat.layout import AnswerSchema, Layout, Thinking
 from hotstage.router.chat.rewrites import Rewrite, plans
 from hotstage.router.chat.tracers import Tracers
 from hotstage.router.request import ApiError, Json
@@ -48,7 +49,7 @@ class Dialect:
         self._call_format = own_format or QWEN
         self._plans = plans(self._call_format, knows_tools=own_format is not None)
 
-    def write(self, conversation: Conversation, schema: Json | None) -> tuple[str, Layout]:
+    def write(self, conversation: Conversation, schema: AnswerSchema | None) -> tuple[str, Layout]:
         """The prompt, for `Text.encode_rendered`, and what may follow it.
 
         This is the only way by which a caller's text enters a template.
@@ -124,7 +125,7 @@ def _format_of(text: Text) -> CallFormat | None:
         return None
     for known in FORMATS:
         has_tag = not known.hidden_tag or text.added_id(known.hidden_tag) is not None
-        if has_tag and known.opening + PROBE.name + known.after_name in written:
+        if has_tag and re.search(known.first_head([PROBE.name]), written):
             return known
     return None
 

@@ -1,62 +1,103 @@
 """How each family of models writes its tool calls."""
 
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass
 
 THINK, END_THINK = "<think>", "</think>"
+PYTHON_TAG = "<|python_tag|>"
+# A tokenizer may have a token for each of these.
+THINKING_TAGS = (THINK, END_THINK)
+CALL_TAGS = ("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]")
+TAGS = (*THINKING_TAGS, *CALL_TAGS, PYTHON_TAG)
+
+# Enough to indent JSON, but a model cannot lose itself in it.
+SPACE = r"(?:[ \t]{1,8}|[ \t]?(?:\r?\n){1,2}[ \t]{0,40})?"
+GAP = r"[ \t\r\n]{0,8}"  # The space around a tag belongs to neither side.
+
+# Each part is a tag, or a regex in which a space stands for any spacing. The grammar and the
+# reader are both made from these, so the regexes keep to the syntax that the two have in common.
+Markup = tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CallFormat:
-    """Two calls are: opening NAME after_name ARGUMENTS between NAME after_name ARGUMENTS closing.
+    """Two calls are as follows, where the arguments are a JSON object.
 
-    The arguments are a JSON object.
+    marker before_name NAME after_name ARGUMENTS between NAME after_name ARGUMENTS closing
     """
 
-    marker: str  # The start of the opening. With none, a call cannot follow text.
-    before_name: str
-    after_name: str
-    between: str | None  # None if there can be only one call.
-    closing: str
+    usual: str  # One call, as the family's template writes it.
+    marker: str  # A tag. With none, a call cannot follow text.
+    before_name: Markup
+    after_name: Markup
+    between: Markup | None  # None if there can be only one call.
+    closing: Markup
     hidden_tag: str = ""  # A special token that may come before a call.
 
-    @property
-    def opening(self) -> str:
-        return self.marker + self.before_name
-
     def write(self, name: str, arguments: str) -> str:
-        return self.opening + name + self.after_name + arguments + self.closing
+        return self.usual % (name, arguments)
 
+    def first_head(self, names: list[str]) -> str:
+        """The regex for all that comes before the first call's arguments."""
+        return self._head((self.marker, *self.before_name), names)
+
+    def next_head(self, names: list[str]) -> str:
+        return self._head(self.between or (), names)
+
+    def _head(self, before_name: Markup, names: list[str]) -> str:
+        any_name = "|".join(map(escape, names))
+        return "".join(map(as_regex, (*before_name, f"({any_name})", *self.after_name)))
+
+
+def as_regex(part: str) -> str:
+    return escape(part) if part in TAGS else part.replace(" ", SPACE)
+
+
+def escape(text: str) -> str:
+    """For ASCII text."""
+    return re.sub(r"\W", lambda character: rf"\x{ord(character[0]):02x}", text)
+
+
+NAME_KEY = r' \{ "name" : "'
+ARGUMENTS_KEY = '" , "(?:arguments|parameters)" : '
 
 QWEN = CallFormat(
+    usual='<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>',
     marker="<tool_call>",
-    before_name='\n{"name": "',
-    after_name='", "arguments": ',
-    between='}\n</tool_call>\n<tool_call>\n{"name": "',
-    closing="}\n</tool_call>",
+    before_name=(NAME_KEY,),
+    after_name=(ARGUMENTS_KEY,),
+    between=(r" \} ", "</tool_call>", " ", "<tool_call>", NAME_KEY),
+    closing=(r" \} ", "</tool_call>"),
 )
 MISTRAL_LIST = CallFormat(
+    usual='[TOOL_CALLS][{"name": "%s", "arguments": %s}]',
     marker="[TOOL_CALLS]",
-    before_name='[{"name": "',
-    after_name='", "arguments": ',
-    between='}, {"name": "',
-    closing="}]",
+    before_name=(r" \[", NAME_KEY),
+    after_name=(ARGUMENTS_KEY,),
+    between=(r" \} ,", NAME_KEY),
+    closing=(r" \} \]",),
 )
-MISTRAL_SPACED_LIST = replace(MISTRAL_LIST, before_name=' [{"name": "')
 MISTRAL_TAGS = CallFormat(
-    marker="[TOOL_CALLS]", before_name="", after_name="[ARGS]", between="[TOOL_CALLS]", closing=""
+    usual="[TOOL_CALLS]%s[ARGS]%s",
+    marker="[TOOL_CALLS]",
+    before_name=(),
+    after_name=("[ARGS]", " "),
+    between=("[TOOL_CALLS]",),
+    closing=(),
 )
+# These models often copy the wrapping of the tools' definitions, in whole or in part.
 LLAMA = CallFormat(
+    usual='{"name": "%s", "parameters": %s}',
     marker="",
-    before_name='{"name": "',
-    after_name='", "parameters": ',
+    before_name=(
+        r' \{ (?:"type" : "function" , )?',
+        r'(?:"function" : \{ "name"|"function"|"name") : "',
+    ),
+    after_name=(ARGUMENTS_KEY,),
     between=None,
-    closing="}",
-    hidden_tag="<|python_tag|>",
+    closing=(r" \}(?: \})?",),
+    hidden_tag=PYTHON_TAG,
 )
 
-MISTRAL_FORMATS = (MISTRAL_LIST, MISTRAL_SPACED_LIST, MISTRAL_TAGS)
+MISTRAL_FORMATS = (MISTRAL_LIST, MISTRAL_TAGS)
 FORMATS = (QWEN, *MISTRAL_FORMATS, LLAMA)
-# A tokenizer may have a token for each of these.
-THINKING_TAGS = (THINK, END_THINK)
-CALL_TAGS = ("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]")
-TAGS = (*THINKING_TAGS, *CALL_TAGS, LLAMA.hidden_tag)

@@ -14,12 +14,21 @@ class Thinking(Enum):
     BEGUN = auto()  # By the prompt.
 
 
+@dataclass(frozen=True, slots=True)
+class AnswerSchema:
+    json: Json
+    strict: bool = False
+
+
+ANY_OBJECT = AnswerSchema({"type": "object"})
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Layout:
     """Thinking, then text or JSON, then calls. JSON and calls exclude each other."""
 
     thinking: Thinking = Thinking.NEVER
-    schema: Json | None = None
+    schema: AnswerSchema | None = None
     tools: ToolUse = NO_TOOLS
     call_format: CallFormat = QWEN
 
@@ -40,3 +49,6 @@ class Layout:
     @property
     def is_only_text(self) -> bool:
         return self.thinking is Thinking.NEVER and not self.tools.allowed
+
+
+ONLY_TEXT = Layout()

@@ -82,7 +82,7 @@ class ChatReply(ChoicesReply):
     def _chunk_choice(self, output: Output) -> Json | None:
         choice = self._choices[output.index]
         reader, finish_reason = choice.reader, output.finish_reason
-        delta = choice.delta(reader.read(output.text, is_last=bool(finish_reason)))
+        delta = choice.delta(reader.read(output.text, finish_reason))
         if not (delta or finish_reason or self._has_logprobs):
             return None
         if finish_reason == "stop" and reader.calls and not reader.is_in_a_call:

@@ -53,7 +53,7 @@ class ResponsesReply(Reply):
         if self._body.alternatives is not None:
             self._logprobs.append(chat_logprob(output.token, self._text))
         events = []
-        for piece in self._reader.read(output.text, is_last=bool(output.finish_reason)):
+        for piece in self._reader.read(output.text, output.finish_reason):
             events += self._add(piece)
         if output.finish_reason:
             if not self._items:

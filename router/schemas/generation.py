@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from hotstage.policy.types import Endpoint
-from hotstage.router.request import Json
+from hotstage.router.chat.layout import ANY_OBJECT, AnswerSchema
 from hotstage.router.schemas.base import Schema
 from hotstage.router.schemas.values import JsonSchema, TokenCount, TokenId
 
@@ -25,6 +25,7 @@ class StreamOptions(Schema):
 
 class NamedSchema(Schema):
     schema_: JsonSchema = Field(alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(Schema):
@@ -37,10 +38,10 @@ class ResponseFormat(Schema):
             raise ValueError('needs "json_schema": {"schema": ...}')
         return self
 
-    def as_schema(self) -> Json | None:
+    def as_schema(self) -> AnswerSchema | None:
         if self.type == "json_schema" and self.json_schema:
-            return self.json_schema.schema_
-        return {"type": "object"} if self.type == "json_object" else None
+            return AnswerSchema(self.json_schema.schema_, self.json_schema.strict)
+        return ANY_OBJECT if self.type == "json_object" else None
 
 
 class GenerationBody(Schema):
@@ -113,5 +114,5 @@ class GenerationBody(Schema):
         raise NotImplementedError
 
     @property
-    def answer_schema(self) -> Json | None:
+    def answer_schema(self) -> AnswerSchema | None:
         return self.response_format.as_schema() if self.response_format else None

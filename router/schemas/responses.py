@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from hotstage.policy.types import Endpoint
 from hotstage.router.chat.conversation import Conversation
+from hotstage.router.chat.layout import ANY_OBJECT, AnswerSchema
 from hotstage.router.request import Json
 from hotstage.router.schemas.base import Schema, invalid
 from hotstage.router.schemas.chat import MAX_MESSAGES, template_role
@@ -64,6 +65,7 @@ class TextFormat(Schema):
     type: Literal["text", "json_object", "json_schema"]
     name: str = "answer"
     schema_: JsonSchema | None = Field(default=None, alias="schema")
+    strict: bool | None = None
 
     @model_validator(mode="after")
     def _needs_schema(self) -> Self:
@@ -131,9 +133,11 @@ class ResponsesBody(GenerationBody):
         return self.top_logprobs if LOGPROBS in self.include else None
 
     @property
-    def answer_schema(self) -> Json | None:
-        schemas = {"json_object": {"type": "object"}, "json_schema": self.text.format.schema_}
-        return schemas.get(self.text.format.type)
+    def answer_schema(self) -> AnswerSchema | None:
+        wanted = self.text.format
+        if wanted.type == "json_schema" and wanted.schema_ is not None:
+            return AnswerSchema(wanted.schema_, bool(wanted.strict))
+        return ANY_OBJECT if wanted.type == "json_object" else None
 
     @property
     def prompt_characters(self) -> int:

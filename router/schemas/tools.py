@@ -7,7 +7,7 @@ import orjson
 import pydantic_core
 from pydantic import BeforeValidator, Field
 
-from hotstage.router.chat.conversation import NO_TOOLS, Tool, ToolUse
+from hotstage.router.chat.conversation import Tool, ToolUse
 from hotstage.router.request import Json
 from hotstage.router.schemas.base import Schema, invalid
 from hotstage.router.schemas.values import JsonSchema
@@ -73,7 +73,7 @@ def tool_use(functions: Sequence[Function], choice: ToolChoice | None, parallel:
     if len(orjson.dumps(list(tools.values()))) > MAX_TOOLS_BYTES:
         raise invalid("tools", f"together they are over {MAX_TOOLS_BYTES >> 10} KiB. Send fewer")
     if choice.mode == "none":
-        return NO_TOOLS
+        return ToolUse(is_forbidden=bool(tools))
     names = dict.fromkeys(tools if choice.names is None else choice.names)
     for name in names:
         if name not in tools:

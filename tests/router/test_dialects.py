@@ -60,15 +60,15 @@ class Chat:
         grammar = GrammarWriter(self.layout, self.text).write("response_format", [EOS])
         return not self._grammars.match(grammar, [*self._ids(answer), EOS]).result().error()
 
-    def read(self, answer):
+    def read(self, answer, ending="stop"):
         """Token by token, as it would be streamed."""
-        detokenizer = self.text.detokenizer([], False, self.layout.tags)
-        return self.read_parts([*map(detokenizer.push, self._ids(answer)), ""])
+        detokenizer = self.text.detokenizer([], False, self.layout)
+        return self.read_parts([*map(detokenizer.push, self._ids(answer)), ""], ending)
 
-    def read_parts(self, parts):
+    def read_parts(self, parts, ending="stop"):
         reader, joined = Reader(self.layout), []
         for number, part in enumerate(parts, start=1):
-            for kind, text in reader.read(part, is_last=number == len(parts)):
+            for kind, text in reader.read(part, ending if number == len(parts) else ""):
                 if joined and joined[-1][0] is kind:
                     text = joined.pop()[1] + text
                 joined.append((kind, text))
@@ -114,6 +114,63 @@ def test_llamas_call_needs_no_tag_and_other_json_is_text(tagged):
         assert chat.read(text) == [(Kind.CONTENT, text)]
 
 
+@pytest.mark.parametrize(
+    ("dialect", "call"),
+    [
+        ("llama", '{"type": "function", "name": "get", "parameters": %s}'),
+        ("llama", '{"type": "function", "function": {"name": "get", "arguments": %s}}'),
+        ("llama", '{"name":"get","parameters":%s}'),
+        ("llama", '\n{\n    "name": "get",\n    "parameters": %s\n}'),
+        ("qwen", '<tool_call>{"name":"get","arguments":%s}</tool_call>'),
+        ("mistral", '[TOOL_CALLS] [\n  {"name": "get", "arguments": %s}\n]'),
+    ],
+)
+def test_a_call_may_be_spaced_and_wrapped_as_real_models_do_it(tagged, dialect, call):
+    for choice in ("auto", "required"):
+        chat = Chat(tagged, dialect, tool_choice=choice)
+        assert chat.allows(call % OSLO)
+        assert chat.read(call % OSLO) == CALLED
+        assert not chat.allows(call % "{}")
+
+
+@pytest.mark.parametrize("dialect", TOOL_TEMPLATES)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_no_markup_of_a_call_that_is_cut_short_reaches_the_content(tagged, dialect, choice):
+    chat, call = Chat(tagged, dialect, tool_choice=choice), ONE_CALL[dialect]
+    call = call.removeprefix("<|python_tag|>")
+    for length in range(1 if choice == "required" else 2, len(call)):
+        assert Kind.CONTENT not in dict(chat.read(call[:length], "length"))
+    if choice == "auto":
+        assert chat.read("1 <", "length") == [(Kind.CONTENT, "1 <")]
+
+
+def test_a_tag_that_the_model_spells_out_binds_it_as_the_token_does(tagged):
+    text, _, grammars = parts_of(tagged, "must think")
+    grammar = GrammarWriter(Chat(tagged, "must think").layout, text).write("", [EOS])
+    for call, is_allowed in ((ONE_CALL["qwen"], True), ("<tool_call>no call", False)):
+        spelled, token, _ = f"Hm.</think>{call}".partition("</tool_call>")
+        token_ids = text.encode_rendered(text.mark(spelled) + token)
+        assert bool(grammars.match(grammar, [*token_ids, EOS]).result().error()) != is_allowed
+
+
+@pytest.mark.parametrize(
+    ("answer", "content", "calls"),
+    [
+        ("One.\n\nTwo.", "One", []),
+        (f"So \n{ONE_CALL['qwen']}", "So", CALLED),
+        ("No stop <", "No stop <", []),
+    ],
+)
+def test_stop_strings_apply_to_the_content_only(model, answer, content, calls):
+    chat = Chat(model, "must think")
+    detokenizer = chat.text.detokenizer([".", "\n", '"', "think"], False, chat.layout)
+    parts = []
+    for token_id in chat.text.encode_prompt(f"A.\nB.\n</think>\n\n{answer}", False):
+        parts.append("" if detokenizer.stopped else detokenizer.push(token_id))
+    parts.append("" if detokenizer.stopped else detokenizer.flush())
+    assert chat.read_parts(parts) == [(Kind.REASONING, "A.\nB."), (Kind.CONTENT, content), *calls]
+
+
 @pytest.mark.parametrize("dialect", TOOL_TEMPLATES)
 def test_with_a_format_and_tools_the_answer_is_json_or_a_call(tagged, dialect):
     chat = Chat(tagged, dialect, response_format=AS_JSON)
@@ -143,7 +200,9 @@ def test_with_the_choice_none_the_model_hears_of_no_tool(tagged):
 def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(tagged, unenforceable):
     parameters = {"properties": {"city": {"type": "string"} | unenforceable}}
     function = {"name": "get", "parameters": parameters}
-    assert Chat(tagged, "qwen", tools=[{"function": function}]).allows(ONE_CALL["qwen"])
+    chat = Chat(tagged, "qwen", tools=[{"function": function}])
+    assert chat.allows(ONE_CALL["qwen"])
+    assert not chat.allows(ONE_CALL["qwen"].replace(OSLO, '{"city": 1}'))
     with pytest.raises(ApiError, match="the parameters of get cannot be enforced"):
         Chat(tagged, "qwen", tools=[{"function": function | {"strict": True}}]).allows("")
 

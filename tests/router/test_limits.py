@@ -13,7 +13,7 @@ from tests.support.local import until
 
 
 def following(schema):
-    named = {"name": "answer", "schema": schema}
+    named = {"name": "answer", "schema": schema, "strict": True}
     return {"messages": HELLO, "response_format": {"type": "json_schema", "json_schema": named}}
 
 
@@ -56,7 +56,7 @@ async def test_json_that_is_too_deep_or_too_wide_is_not_built(cluster, value, st
     ("slow_step", "body"),
     [
         ("hotstage.router.prompts.PromptReader._check", {"messages": HELLO}),
-        ("hotstage.router.chat.grammar.answer_rule", following({"type": "null"})),
+        ("hotstage.router.chat.grammar.write_schema", following({"type": "null"})),
     ],
     ids=["tokenizing", "compiling a grammar"],
 )

@@ -2,15 +2,28 @@
 
 import asyncio
 import json
+import shutil
 from typing import Literal
 
 import jsonschema
 import openai
 import pydantic
 import pytest
+from transformers import AutoTokenizer
 
+from hotstage.engine.checkpoint import open_checkpoint
 from tests.support import openai_spec
-from tests.support.api import CHAT, COMPLETE, HELLO, events_of, favour, reply_of
+from tests.support.api import (
+    CHAT,
+    COMPLETE,
+    HELLO,
+    RESPOND,
+    events_of,
+    favour,
+    refusal_of,
+    reply_of,
+    token_of,
+)
 from tests.support.batches import sdk
 from tests.support.dialects import TOOL_TEMPLATES, speaking
 from tests.support.local import local_cluster
@@ -33,7 +46,9 @@ def format_of(schema):
 
 def hurry(cluster):
     """Nudges the model to close what it has opened."""
-    return favour(cluster, {'"': 4, "}": 5, "]": 4, " ": -4, "\n": -4, "\t": -4})
+    return favour(
+        cluster, {'"': 4, "}": 5, "]": 4, " ": -4, "\n": -4, "\t": -4, "\r": -4, "\\": -4}
+    )
 
 
 SCHEMAS = [
@@ -138,7 +153,7 @@ async def test_the_model_may_call_several_tools_or_none_or_be_cut_short(tagged):
 async def test_thinking_comes_apart_from_the_answer_and_is_counted(tagged):
     async with speaking(tagged, "must think") as cluster:
         # The penalty wears the bias for "a" down, until ending the thought is likelier.
-        biases = favour(cluster, {"a": 100, "</think>": 80, "\n": -100})
+        biases = favour(cluster, {"a": 100, "</think>": 80, "\n": -100, "\\": -100})
         body = {"messages": HELLO, "temperature": 0, "frequency_penalty": 2, "logit_bias": biases}
         body["response_format"] = format_of({"const": "b"})
         reply = await reply_of(cluster, CHAT, body)
@@ -149,3 +164,48 @@ async def test_thinking_comes_apart_from_the_answer_and_is_counted(tagged):
         assert "".join(delta.get(field, "") for delta in deltas) == message[field]
     thought_tokens = reply["usage"]["completion_tokens_details"]["reasoning_tokens"]
     assert thought_tokens == len(message["reasoning"]) + 1
+
+
+async def test_what_could_end_an_answer_inside_its_json_is_refused(cluster):
+    body = {"messages": HELLO, "response_format": format_of({"const": 1})}
+    tools = {"messages": HELLO, "tools": [{"function": {"name": "f"}}]}
+    quote = {"stop_token_ids": [token_of(cluster, '"')]}
+    for asked, ending in ((body, quote), (body, {"stop": ["}"]}), (tools, quote)):
+        assert (await refusal_of(cluster, CHAT, asked | ending))["param"] in ending
+    reply = await reply_of(cluster, CHAT, body | {"stop_token_ids": [EOS], "stop": "</s>"})
+    assert reply["choices"][0]["message"]["content"] == "1"
+
+
+async def test_only_a_strict_format_needs_a_schema_that_can_be_enforced(cluster):
+    schema = {"type": "array", "uniqueItems": True, "maxItems": 0}
+    for strict, status in ((False, 200), (True, 400)):
+        named = {"name": "answer", "schema": schema, "strict": strict}
+        chat = {"messages": HELLO, "response_format": {"type": "json_schema", "json_schema": named}}
+        response = {"input": "Hi", "text": {"format": {"type": "json_schema"} | named}}
+        assert (await cluster.post(CHAT, chat))[0] == status
+        assert (await cluster.post(RESPOND, response))[0] == status
+
+
+async def test_a_calls_markup_is_no_content_if_it_is_cut_short_or_forbidden(tagged):
+    async with speaking(tagged, "qwen") as cluster:
+        tools = [{"type": "function", "function": {"name": "f"}}]
+        ask = {"messages": HELLO, "tools": tools, "tool_choice": "required", "max_tokens": 5}
+        choice = (await reply_of(cluster, CHAT, ask))["choices"][0]
+        assert (choice["message"]["content"], choice["finish_reason"]) == ("", "length")
+        events = await events_of(cluster, CHAT, ask)
+        assert not any(event["choices"][0]["delta"].get("content") for event in events)
+
+        eager = favour(cluster, {"<tool_call>": 100, "x": 50})
+        reply = await reply_of(cluster, CHAT, ask | {"tool_choice": "none", "logit_bias": eager})
+        assert reply["choices"][0]["message"]["content"] == "xxxxx"
+
+
+async def test_a_grammar_works_with_a_token_that_has_no_row_in_the_embeddings(tiny, tmp_path):
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    tokenizer.save_pretrained(folder)
+    async with local_cluster(open_checkpoint(folder, "padded")) as cluster:
+        messages = [{"role": "user", "content": "<pad>"}]
+        body = {"messages": messages, "response_format": format_of({"const": True})}
+        assert (await reply_of(cluster, CHAT, body))["choices"][0]["message"]["content"] == "true"

@@ -17,6 +17,7 @@ from hotstage.protos.inference_pb2 import (
 from hotstage.protos.inference_pb2_grpc import InferenceStub
 from hotstage.router.rpc import inference
 from hotstage.router.schemas.base import MAX_BODY_BYTES
+from tests.support.api import token_of
 from tests.support.local import until
 from tests.support.models import EOS
 
@@ -92,7 +93,10 @@ async def test_an_answer_follows_a_schema_or_calls_a_tool(cluster):
     assert json.loads(choice.text) == {"city": "Oslo"}
 
     tools = [{"name": "go", "parameters": schema}]
-    response = await generate(cluster, messages=HELLO, tools=tools, tool_name="go", seed=1)
+    brief = {token_of(cluster, character): -100 for character in " \t\r\n\\"}
+    response = await generate(
+        cluster, messages=HELLO, tools=tools, tool_name="go", seed=1, logit_bias=brief
+    )
     (call,) = response.choices[0].tool_calls
     assert (call.name, json.loads(call.arguments)) == ("go", {"city": "Oslo"})
 

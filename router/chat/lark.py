@@ -1,0 +1,35 @@
+"""Collects the rules of a grammar in llguidance's Lark syntax."""
+
+import itertools
+
+# llguidance reads a `%json` rule with the same lexer as the rest only if they skip space alike.
+OPTIONS = '%llguidance {"ignore_once": true}'
+
+
+class Rules:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._terminals: dict[str, str] = {}
+        self._numbers = itertools.count()
+
+    def new_name(self) -> str:
+        """For a rule that is referred to before it is defined."""
+        return f"rule{next(self._numbers)}"
+
+    def define(self, head: str, expression: str) -> None:
+        self._lines.append(f"{head}: {expression}")
+
+    def named(self, expression: str, attribute: str = "") -> str:
+        name = self.new_name()
+        self.define(name + attribute, expression)
+        return name
+
+    def terminal(self, expression: str) -> str:
+        """A name for an expression of regexes, which is then matched as one lexeme."""
+        if expression not in self._terminals:
+            self._terminals[expression] = f"TERMINAL{len(self._terminals)}"
+            self.define(self._terminals[expression], expression)
+        return self._terminals[expression]
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([OPTIONS, f"start: {start}", *self._lines])
