@@ -13,6 +13,7 @@ from hotstage.router.chat.layout import Layout
 from hotstage.router.class_threads import ClassThreads, Result
 from hotstage.router.classify import Classifier, Envelope
 from hotstage.router.prompts import Body, PromptReader
+from hotstage.router.replies.size import fit_reply
 from hotstage.router.request import ApiError, Request
 from hotstage.router.schemas.base import Schema, invalid
 from hotstage.router.schemas.completions import CompletionBody
@@ -55,6 +56,7 @@ class Intake:
         prompts = await self._in_turn(body, envelope, lambda: self._reader.read(body))
         route = self.classifier.route(envelope, tenant, prompts.longest)
         limits = [self._output_limit(body, len(ids), route) for ids in prompts.token_ids]
+        limits = fit_reply(body, prompts, limits)
         stop_ids = self._stop_ids(body)
         steering = await self._steering(body, prompts.layout, stop_ids, route)
 

@@ -12,14 +12,16 @@ from hotstage.client import RefusedError, base_url, key_headers, needs_a_key, st
 from hotstage.errors import SetupError
 
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=600)
+# Small models ramble at the API's default temperature of 1, and loop at a low one.
+SAMPLING = {"temperature": 0.6, "top_p": 0.9, "frequency_penalty": 0.3}
 Messages = list[dict[str, str]]
 
 
-def converse(typed_url: str, only_message: str | None) -> None:
+def converse(typed_url: str, only_message: str | None, max_tokens: int) -> None:
     url = base_url(typed_url)
     if only_message is not None:
         try:
-            _ask(url, [{"role": "user", "content": only_message}])
+            _ask(url, [{"role": "user", "content": only_message}], max_tokens)
         except RefusedError as error:
             raise SetupError(str(error)) from None
         return
@@ -29,31 +31,33 @@ def converse(typed_url: str, only_message: str | None) -> None:
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:
             if message := input("> ").strip():
-                history = _take_turn(url, history, message)
+                history = _take_turn(url, history, message, max_tokens)
     print()
 
 
-def _take_turn(url: str, history: Messages, message: str) -> Messages:
+def _take_turn(url: str, history: Messages, message: str, max_tokens: int) -> Messages:
     """The history with this turn added, or as it was if the turn came to nothing."""
     asked = [*history, {"role": "user", "content": message}]
     try:
-        return [*asked, {"role": "assistant", "content": _ask(url, asked)}]
+        return [*asked, {"role": "assistant", "content": _ask(url, asked, max_tokens)}]
     except RefusedError as error:
         if history and error.code == "context_length_exceeded":
             print("[the context is full, so the oldest turn is forgotten]", file=sys.stderr)
-            return _take_turn(url, history[2:], message)
+            return _take_turn(url, history[2:], message, max_tokens)
         print(f"error: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         print()
     return history
 
 
-def _ask(url: str, messages: Messages) -> str:
+def _ask(url: str, messages: Messages, max_tokens: int | None) -> str:
     try:
-        return asyncio.run(_print_answer(url, messages))
+        return asyncio.run(_print_answer(url, messages, max_tokens))
     except RefusedError as error:
         if error.code == "invalid_api_key":
             raise needs_a_key(url) from None
+        if max_tokens and str(error).startswith("max_tokens:"):
+            return _ask(url, messages, max_tokens=None)  # The rest of the context is less.
         raise
     except aiohttp.ClientConnectorCertificateError:
         raise SetupError(
@@ -71,13 +75,12 @@ def _ask(url: str, messages: Messages) -> str:
         ) from None
 
 
-async def _print_answer(url: str, messages: Messages) -> str:
+async def _print_answer(url: str, messages: Messages, max_tokens: int | None) -> str:
     answer = ""
     times = []
     tokens = 0
     is_cut_off = False
-    # Small models ramble at the API's default temperature of 1.
-    body = {"messages": messages, "temperature": 0.3}
+    body = {"messages": messages, "max_tokens": max_tokens} | SAMPLING
     async with aiohttp.ClientSession(timeout=TIMEOUT, headers=key_headers()) as http:
         sent_at = time.perf_counter()
         async for event in stream_events(http, f"{url}/v1/chat/completions", body):
@@ -94,6 +97,7 @@ async def _print_answer(url: str, messages: Messages) -> str:
     if len(times) > 1:
         figures.append(f"{(tokens - 1) / (times[-1] - times[0]):.1f} tokens/s")
     if is_cut_off:
-        figures.append("cut off at the end of the context")
+        cure = "; raise --max-tokens for more" if tokens == max_tokens else " by the server's limit"
+        figures.append(f"cut off{cure}")
     print(f"[{', '.join(figures)}]", file=sys.stderr)
     return answer

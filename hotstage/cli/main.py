@@ -171,11 +171,12 @@ def chat(
         str | None, typer.Argument(help="Ask this and exit. Without it, hold a conversation.")
     ] = None,
     url: Url = LOCAL_URL,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")] = 1024,
 ) -> None:
     """Talk to a running cluster, and see how fast it answers. Sends HOTSTAGE_API_KEY, if set."""
     from hotstage.cli.chat import converse
 
-    converse(url, message)
+    converse(url, message, max_tokens)
 
 
 @app.command()

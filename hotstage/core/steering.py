@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from hotstage.protos.worker_pb2 import SteeringRules
 
+DISCOURAGEMENT = 30.0  # Off a logit. A caller's bias can outweigh it.
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Adjustment:
@@ -34,6 +36,9 @@ class Matcher(Protocol):
     def consume(self, token_ids: list[int]) -> None: ...
 
     def allowed(self) -> NDArray[np.int32]: ...
+
+    def discouraged(self, allowed: NDArray[np.int32]) -> list[int]:
+        """Those of the allowed tokens that only begin a longer way to write what others do."""
 
     def error(self) -> str:
         """Why it can go no further. Empty while it can."""
@@ -74,13 +79,16 @@ class Steering:
         """
         if self._counts_output or self._notes_repeats:
             self._count(self._tokens(self._counted, position, pending_id))
-        added = self._added(position)
+        added, allowed = self._added(position), self._allowed(position, pending_id)
+        if self.matcher and allowed is not None:
+            for token_id in self.matcher.discouraged(allowed):
+                added[token_id] = added.get(token_id, 0.0) - DISCOURAGEMENT
         return Adjustment(
             repeated_ids=np.array(self._seen_in_order, np.int64),
             repetition_penalty=self._rules.repetition_penalty or 1.0,
             added_ids=np.fromiter(added, np.int64, len(added)),
             added=np.fromiter(added.values(), np.float32, len(added)),
-            allowed=self._allowed(position, pending_id),
+            allowed=allowed,
         )
 
     def _tokens(self, start: int, stop: int, pending_id: int | None) -> list[int]:

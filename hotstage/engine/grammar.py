@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from hotstage.core.steering import Matcher
 from hotstage.engine.checkpoint import TOKENIZER, Checkpoint, vocabulary_in
+from hotstage.engine.escapes import Escapes
 
 if TYPE_CHECKING:  # Only a worker that is sent a grammar needs llguidance.
     from llguidance import LLMatcher, LLTokenizer
@@ -40,9 +41,14 @@ class Grammars:
             eos_token=list(checkpoint.eos_ids) or None,
         )
 
+    @functools.cached_property
+    def _escapes(self) -> Escapes:
+        return Escapes(self.vocabulary, self._checkpoint.architecture.vocabulary)
+
     def _match(self, grammar: str, output_ids: list[int]) -> Matcher:
         vocabulary = self._checkpoint.architecture.vocabulary
-        matcher = _Matcher(self._compiled(grammar).deep_copy(), words=-(-vocabulary // 32))
+        words = -(-vocabulary // 32)
+        matcher = _Matcher(self._compiled(grammar).deep_copy(), words, self._escapes)
         matcher.consume(output_ids)
         return matcher
 
@@ -56,7 +62,8 @@ class Grammars:
 
 
 class _Matcher:
-    def __init__(self, matcher: "LLMatcher", words: int) -> None:
+    def __init__(self, matcher: "LLMatcher", words: int, escapes: Escapes) -> None:
+        self._escapes = escapes
         self._matcher = matcher
         self._words = words
 
@@ -65,6 +72,9 @@ class _Matcher:
 
     def allowed(self) -> NDArray[np.int32]:
         return np.frombuffer(self._matcher.compute_bitmask(), np.int32, self._words)
+
+    def discouraged(self, allowed: NDArray[np.int32]) -> list[int]:
+        return self._escapes.needless(self._matcher, allowed)
 
     def error(self) -> str:
         return self._matcher.get_error().partition("\n")[0]

@@ -3,8 +3,11 @@
 import time
 from abc import ABC, abstractmethod
 
+import orjson
+
 from hotstage.router.events import Output
 from hotstage.router.generation import Generation
+from hotstage.router.replies.size import MAX_KEPT_BYTES, too_large
 from hotstage.router.request import ApiError, Json
 
 
@@ -14,11 +17,13 @@ class Reply(ABC):
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
         self._created_at = int(time.time())
+        self._kept_bytes = 0
 
     async def whole(self) -> Json:
         # Token by token, so that no long reply is built all at once while streams wait.
         while outputs := await self._generation.read():
             for output in outputs:
+                self._count_kept(len(output.text))
                 self._keep(output)
         return self._as_whole()
 
@@ -35,6 +40,19 @@ class Reply(ABC):
     @abstractmethod
     def error_events(self, error: ApiError) -> bytes:
         """In place of the last. A stream that just ended would look like success."""
+
+    def _encoded(self, content: Json) -> orjson.Fragment:
+        """For what is kept until the end. As objects it would take several times the memory,
+        and writing the reply, or collecting garbage, would stall every stream.
+        """
+        encoded = bytes(memoryview(orjson.dumps(content)))  # The copy has no spare capacity.
+        self._count_kept(len(encoded))
+        return orjson.Fragment(encoded)
+
+    def _count_kept(self, size: int) -> None:
+        self._kept_bytes += size
+        if self._kept_bytes > MAX_KEPT_BYTES:
+            self._generation.fail(too_large("max_tokens", f"exceed {MAX_KEPT_BYTES >> 20} MiB"))
 
     @abstractmethod
     def _keep(self, output: Output) -> None: ...

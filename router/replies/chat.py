@@ -1,7 +1,10 @@
 """The reply to a chat completion."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+from orjson import Fragment
 
 from hotstage.router.chat.layout import Thinking
 from hotstage.router.chat.reader import Kind, Piece, Reader
@@ -27,7 +30,7 @@ class _Choice:
     calls_begun: int = 0
     # The rest is kept only for a reply that is not streamed.
     message: Json = field(default_factory=lambda: {"role": "assistant", "refusal": None})
-    logprobs: list[Json] = field(default_factory=list)
+    logprobs: list[Fragment] = field(default_factory=list)
     finish_reason: str | None = None
 
     def delta(self, pieces: list[Piece]) -> Json:
@@ -103,7 +106,7 @@ class ChatReply(ChoicesReply):
         choice.add(chunk_choice["delta"])
         choice.finish_reason = chunk_choice["finish_reason"]
         if self._has_logprobs:
-            choice.logprobs += chunk_choice["logprobs"]["content"]
+            choice.logprobs += map(self._encoded, chunk_choice["logprobs"]["content"])
 
     def _whole_choices(self) -> list[Json]:
         for choice in self._choices:
@@ -119,7 +122,7 @@ class ChatReply(ChoicesReply):
             for index, choice in enumerate(self._choices)
         ]
 
-    def _logprobs(self, entries: list[Json]) -> Json | None:
+    def _logprobs(self, entries: Sequence[Json | Fragment]) -> Json | None:
         return {"content": entries, "refusal": None} if self._has_logprobs else None
 
     def _usage(self) -> Json:

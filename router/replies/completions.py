@@ -1,5 +1,7 @@
 """The reply to a text completion."""
 
+import itertools
+
 from hotstage.protos.worker_pb2 import Token
 from hotstage.router.events import Output
 from hotstage.router.generation import Generation
@@ -23,11 +25,14 @@ class CompletionReply(ChoicesReply):
         self._columns = [LogprobColumns(text) for _ in indices]
         self._wholes = list(map(self._blank_choice, indices))
         self._texts: list[list[str]] = [[] for _ in indices]
+        if body.echo and self._has_logprobs:
+            generation.take_scores = self._take_scores
 
     def _chunk_choice(self, output: Output) -> Json | None:
         choice, columns = self._blank_choice(output.index), self._columns[output.index]
-        if self._body.echo and output.token.position == 0:
-            choice["text"] = self._echo(output)
+        echo = self._generation.call.requests[output.index].echo
+        if echo and output.token.position == 0:
+            choice["text"] = echo.text
         if self._body.max_tokens == 0:  # A worker always samples one token.
             self._output_tokens = 0
             choice["finish_reason"] = "length"
@@ -40,13 +45,12 @@ class CompletionReply(ChoicesReply):
             choice["logprobs"] = columns.take()
         return choice
 
-    def _echo(self, first: Output) -> str:
+    def _take_scores(self, first: Output) -> None:
         request = self._generation.call.requests[first.index]
         assert request.echo
-        if self._has_logprobs:
-            tokens = [Token(id=request.prompt_ids[0]), *first.token.prompt]
-            self._columns[first.index].add_prompt(request.echo, tokens)
-        return request.echo.text
+        # Nothing predicts the first token, so the worker has no score for it.
+        tokens = itertools.chain([Token(id=request.prompt_ids[0])], first.token.prompt)
+        self._columns[first.index].add_prompt(request.echo, tokens)
 
     def _blank_choice(self, index: int) -> Json:
         logprobs = no_columns() if self._has_logprobs else None

@@ -4,6 +4,8 @@ import secrets
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from orjson import Fragment
+
 from hotstage.router.replies.chat import new_call_id
 from hotstage.router.request import Json
 
@@ -20,7 +22,7 @@ class Item(ABC):
     def open(self) -> list[Json]:
         return [self._item_event("added"), *self._opening_events()]
 
-    def add(self, text: str, logprobs: list[Json]) -> list[Json]:
+    def add(self, text: str, logprobs: list[Fragment]) -> list[Json]:
         self._text += text
         return [self._delta_event(text, logprobs)]
 
@@ -43,7 +45,7 @@ class Item(ABC):
         return []
 
     @abstractmethod
-    def _delta_event(self, text: str, logprobs: list[Json]) -> Json: ...
+    def _delta_event(self, text: str, logprobs: list[Fragment]) -> Json: ...
 
     @abstractmethod
     def _closing_events(self) -> list[Json]: ...
@@ -77,13 +79,13 @@ class MessageItem(_ItemWithAPart):
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        self._logprobs: list[Json] = []
+        self._logprobs: list[Fragment] = []
 
-    def add(self, text: str, logprobs: list[Json]) -> list[Json]:
+    def add(self, text: str, logprobs: list[Fragment]) -> list[Json]:
         self._logprobs += logprobs
         return super().add(text, logprobs)
 
-    def _delta_event(self, text: str, logprobs: list[Json]) -> Json:
+    def _delta_event(self, text: str, logprobs: list[Fragment]) -> Json:
         return self._event("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
 
     def _part(self) -> Json:
@@ -97,7 +99,7 @@ class MessageItem(_ItemWithAPart):
 class ReasoningItem(_ItemWithAPart):
     id_prefix = "rs"
 
-    def _delta_event(self, text: str, logprobs: list[Json]) -> Json:
+    def _delta_event(self, text: str, logprobs: list[Fragment]) -> Json:
         return self._event("reasoning_text.delta", content_index=0, delta=text)
 
     def _part(self) -> Json:
@@ -115,7 +117,7 @@ class CallItem(Item):
         self._name = name
         self._call_id = new_call_id()
 
-    def _delta_event(self, text: str, logprobs: list[Json]) -> Json:
+    def _delta_event(self, text: str, logprobs: list[Fragment]) -> Json:
         return self._event("function_call_arguments.delta", delta=text)
 
     def _closing_events(self) -> list[Json]:

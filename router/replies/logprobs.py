@@ -1,5 +1,7 @@
 """The two forms that logprobs take."""
 
+from collections.abc import Iterable
+
 from hotstage.protos.worker_pb2 import Token
 from hotstage.router.detokenizer import Offsets
 from hotstage.router.request import Echo, Json
@@ -30,7 +32,7 @@ class LogprobColumns:
         self._offsets = Offsets()
         self._columns = no_columns()
 
-    def add_prompt(self, echo: Echo, tokens: list[Token]) -> None:
+    def add_prompt(self, echo: Echo, tokens: Iterable[Token]) -> None:
         for token, offset in zip(tokens, echo.offsets, strict=True):
             self._add(token, offset)
         self._offsets = Offsets(start=len(echo.text))

@@ -2,6 +2,8 @@
 
 import itertools
 
+from orjson import Fragment
+
 from hotstage.router.chat.reader import Kind, Piece, Reader
 from hotstage.router.events import Output
 from hotstage.router.generation import Generation
@@ -22,7 +24,7 @@ class ResponsesReply(Reply):
         self._text = text
         self._reader = Reader(generation.call.layout)
         self._items: list[Item] = []  # Only the last is open.
-        self._logprobs: list[Json] = []  # Of tokens whose text is yet to come.
+        self._logprobs: list[Fragment] = []  # Of tokens whose text is yet to come.
         self._status = "in_progress"
         self._sequence_numbers = itertools.count()
 
@@ -51,7 +53,7 @@ class ResponsesReply(Reply):
 
     def _read(self, output: Output) -> list[Json]:
         if self._body.alternatives is not None:
-            self._logprobs.append(chat_logprob(output.token, self._text))
+            self._logprobs.append(self._encoded(chat_logprob(output.token, self._text)))
         events = []
         for piece in self._reader.read(output.text, output.finish_reason):
             events += self._add(piece)

@@ -1,5 +1,7 @@
 """Turns the HTTP API's replies, and the chunks of its streams, into gRPC's responses."""
 
+import orjson
+
 from hotstage.protos.inference_pb2 import (
     Choice,
     EmbedResponse,
@@ -52,11 +54,13 @@ def _tool_call(position: int, call: Json) -> ToolCall:
 def _logprobs(logprobs: Json) -> list[TokenLogprob]:
     """A chat has an object for each token, and a text completion a list for each field."""
     if "content" in logprobs:
+        # A whole reply keeps these encoded.
+        entries = (orjson.loads(orjson.dumps(entry)) for entry in logprobs["content"])
         return [
             _token(
                 e["token"], e["logprob"], [(t["token"], t["logprob"]) for t in e["top_logprobs"]]
             )
-            for e in logprobs["content"]
+            for e in entries
         ]
     columns = (logprobs[name] for name in ("tokens", "token_logprobs", "top_logprobs"))
     return [

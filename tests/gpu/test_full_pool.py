@@ -44,6 +44,9 @@ class AnyToken:
     def allowed(self):
         return self._mask
 
+    def discouraged(self, allowed):
+        return []
+
     def error(self):
         return ""
 

@@ -89,7 +89,7 @@ async def test_a_connection_that_never_finishes_its_headers_is_closed(cluster, m
 
 async def test_a_reader_that_stops_for_good_is_cut_off(cluster, monkeypatch):
     monkeypatch.setattr(connection, "PATIENCE_S", 0.5)
-    body = {"messages": HELLO, "n": 32, "ignore_eos": True, "stream": True}
+    body = {"messages": HELLO, "n": 24, "ignore_eos": True, "stream": True}
     async with cluster.http.post(CHAT, json=body | {"logprobs": True, "top_logprobs": 20}) as reply:
         await until(lambda: not cluster.router._generations)
         with pytest.raises(aiohttp.ClientPayloadError):

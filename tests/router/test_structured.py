@@ -46,9 +46,7 @@ def format_of(schema):
 
 def hurry(cluster):
     """Nudges the model to close what it has opened."""
-    return favour(
-        cluster, {'"': 4, "}": 5, "]": 4, " ": -4, "\n": -4, "\t": -4, "\r": -4, "\\": -4}
-    )
+    return favour(cluster, {'"': 4, "}": 5, "]": 4, " ": -4, "\n": -4, "\t": -4, "\r": -4})
 
 
 SCHEMAS = [
@@ -153,7 +151,7 @@ async def test_the_model_may_call_several_tools_or_none_or_be_cut_short(tagged):
 async def test_thinking_comes_apart_from_the_answer_and_is_counted(tagged):
     async with speaking(tagged, "must think") as cluster:
         # The penalty wears the bias for "a" down, until ending the thought is likelier.
-        biases = favour(cluster, {"a": 100, "</think>": 80, "\n": -100, "\\": -100})
+        biases = favour(cluster, {"a": 100, "</think>": 80, "\n": -100})
         body = {"messages": HELLO, "temperature": 0, "frequency_penalty": 2, "logit_bias": biases}
         body["response_format"] = format_of({"const": "b"})
         reply = await reply_of(cluster, CHAT, body)
@@ -209,3 +207,13 @@ async def test_a_grammar_works_with_a_token_that_has_no_row_in_the_embeddings(ti
         messages = [{"role": "user", "content": "<pad>"}]
         body = {"messages": messages, "response_format": format_of({"const": True})}
         assert (await reply_of(cluster, CHAT, body))["choices"][0]["message"]["content"] == "true"
+
+
+async def test_a_model_is_steered_from_an_escape_only_where_it_is_needless(cluster):
+    async def answer(value, bias):
+        body = {"messages": HELLO, "response_format": format_of({"const": value})}
+        body |= {"temperature": 0, "logit_bias": favour(cluster, {"\\": bias})}
+        return (await reply_of(cluster, CHAT, body))["choices"][0]["message"]["content"].lower()
+
+    assert await answer("aü", bias=15) == r'"a\u00fc"'
+    assert await answer("a", bias=100) == r'"\u0061"'

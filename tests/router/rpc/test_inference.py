@@ -93,7 +93,7 @@ async def test_an_answer_follows_a_schema_or_calls_a_tool(cluster):
     assert json.loads(choice.text) == {"city": "Oslo"}
 
     tools = [{"name": "go", "parameters": schema}]
-    brief = {token_of(cluster, character): -100 for character in " \t\r\n\\"}
+    brief = {token_of(cluster, character): -100 for character in " \t\r\n"}
     response = await generate(
         cluster, messages=HELLO, tools=tools, tool_name="go", seed=1, logit_bias=brief
     )

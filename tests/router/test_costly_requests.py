@@ -1,0 +1,72 @@
+"""A short request cannot ask for a huge reply, and a huge prompt is refused at once."""
+
+import asyncio
+import threading
+
+import pytest
+
+from hotstage.router import generation
+from hotstage.router.class_threads import ClassThreads, stop_if_abandoned
+from hotstage.router.replies import base, size
+from tests.support.api import CHAT, COMPLETE, HELLO, RESPOND, refusal_of, reply_of
+from tests.support.local import until
+
+WIDE = {"messages": HELLO, "logprobs": True, "top_logprobs": 20}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_reply_that_could_be_too_large_is_refused_up_front(cluster, stream):
+    scored = {"prompt": [[5] * 500] * 30, "echo": True, "logprobs": 20, "max_tokens": 0}
+    for path, body in ((CHAT, WIDE | {"n": 128, "max_tokens": 400}), (COMPLETE, scored)):
+        error = await refusal_of(cluster, path, body | {"stream": stream})
+        assert (error["param"], error["code"]) == ("max_tokens", "reply_too_large")
+    assert not cluster.engines["prefill"].submitted
+
+
+async def test_a_limit_that_was_left_open_is_lowered_to_fit(cluster, monkeypatch):
+    monkeypatch.setattr(size, "MAX_REPLY_TOKENS", 20)
+    monkeypatch.setattr(size, "LEAST_LOWERED_LIMIT", 10)
+    body = {"messages": HELLO, "ignore_eos": True}
+    assert (await reply_of(cluster, CHAT, body | {"n": 2}))["usage"]["completion_tokens"] == 20
+    assert (await refusal_of(cluster, CHAT, body | {"n": 3}))["code"] == "reply_too_large"
+
+
+async def test_a_reply_that_outgrows_its_bytes_ends_with_an_error(cluster, monkeypatch):
+    monkeypatch.setattr(base, "MAX_KEPT_BYTES", 1000)
+    error = await refusal_of(cluster, CHAT, WIDE | {"ignore_eos": True})
+    assert error["code"] == "reply_too_large"
+
+
+async def test_tokens_that_wait_for_their_reader_are_bounded(cluster, monkeypatch):
+    monkeypatch.setattr(generation, "MAX_UNREAD_TOKENS", 0)
+    assert (await cluster.post(CHAT, {"messages": HELLO}))[0] == 408
+
+
+async def test_megabytes_of_spaces_never_reach_the_tokenizer(cluster, monkeypatch):
+    monkeypatch.setattr("hotstage.router.text._encode", None)
+    spaces = " " * 8_000_000
+    for path, body in (
+        (COMPLETE, {"prompt": spaces}),
+        (CHAT, {"messages": [{"role": "user", "content": spaces}]}),
+        (RESPOND, {"input": "Hi", "instructions": spaces}),
+        ("/tokenize", {"prompt": spaces}),
+    ):
+        assert (await refusal_of(cluster, path, body))["code"] == "context_length_exceeded"
+
+
+async def test_work_on_a_thread_ends_when_its_caller_leaves():
+    threads, begun, has_left, went_on = ClassThreads("test"), *(threading.Event() for _ in "123")
+
+    def work():
+        begun.set()
+        has_left.wait(60)
+        stop_if_abandoned()
+        went_on.set()
+
+    caller = asyncio.create_task(threads.run("batch", 2, work))
+    await until(begun.is_set)
+    caller.cancel()
+    await until(caller.done)
+    has_left.set()
+    await threads.run("batch", 2, stop_if_abandoned)
+    assert not went_on.is_set()
