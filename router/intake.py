@@ -9,6 +9,7 @@ from hotstage.protos.worker_pb2 import Sampling, SteeringRules
 from hotstage.router.call import Call
 from hotstage.router.chat.formats import TAGS
 from hotstage.router.chat.grammar import GrammarWriter
+from hotstage.router.chat.grammar_cache import GrammarCache, grammar_key
 from hotstage.router.chat.layout import Layout
 from hotstage.router.class_threads import ClassThreads, Result
 from hotstage.router.classify import Classifier, Envelope
@@ -24,6 +25,7 @@ from hotstage.settings import ClusterSettings
 # A shorter body is tokenized sooner than a thread would wake up.
 INLINE_CHARACTERS = 1000
 CHARACTERS_PER_TOKEN = 4  # A guess, good enough to choose whose thread counts the tokens.
+MAX_STEERING_BYTES = 32 << 20  # Each choice takes its own copy of a grammar to a worker.
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Between choices, so that nearby seeds share none.
 
 
@@ -42,6 +44,7 @@ class Intake:
         self._eos_ids = {i for i in eos_ids if i is not None and i < self._rows}
         self._prompt_threads = ClassThreads("prompts")
         self._schema_threads = ClassThreads("schemas")  # A large one takes a second or more.
+        self._grammars = GrammarCache()
         self.follow(settings.policy)
 
     def follow(self, policy: Policy) -> None:
@@ -59,6 +62,8 @@ class Intake:
         limits = fit_reply(body, prompts, limits)
         stop_ids = self._stop_ids(body)
         steering = await self._steering(body, prompts.layout, stop_ids, route)
+        if steering and steering.ByteSize() * body.n * len(limits) > MAX_STEERING_BYTES:
+            raise invalid("n", "this schema is too large for so many choices. Ask for fewer")
 
         is_completion = isinstance(body, CompletionBody)
         is_scored = isinstance(body, CompletionBody) and body.echo
@@ -166,11 +171,21 @@ class Intake:
                 rules.logit_bias[opening_id] = -math.inf
         if layout.needs_grammar:
             self._check_endings(body, layout)
+            rules.grammar = await self._grammar(body, layout, stop_ids, route)
+        return rules if rules.ListFields() else None
+
+    async def _grammar(
+        self, body: Body, layout: Layout, stop_ids: tuple[int, ...], route: Route
+    ) -> str:
+        key = grammar_key(layout, stop_ids)
+        grammar = self._grammars.get(key)
+        if grammar is None:
             writer = GrammarWriter(layout, self.text)
-            rules.grammar = await self._on_thread(
+            grammar = await self._on_thread(
                 self._schema_threads, route, lambda: writer.write(body.schema_field, stop_ids)
             )
-        return rules if rules.ListFields() else None
+            self._grammars.keep(key, grammar)
+        return grammar
 
     def _check_endings(self, body: Body, layout: Layout) -> None:
         """Refuses whatever could end an answer inside its JSON or a call, or keep it going."""

@@ -37,6 +37,14 @@ async def test_a_reply_that_outgrows_its_bytes_ends_with_an_error(cluster, monke
     assert error["code"] == "reply_too_large"
 
 
+async def test_a_large_grammar_is_not_copied_for_very_many_choices(cluster):
+    schema = {"enum": [f"{n} and some more words" for n in range(2000)]}
+    body = {"messages": HELLO, "max_tokens": 1}
+    body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    await reply_of(cluster, CHAT, body)
+    assert (await refusal_of(cluster, CHAT, body | {"n": 128}))["param"] == "n"
+
+
 async def test_tokens_that_wait_for_their_reader_are_bounded(cluster, monkeypatch):
     monkeypatch.setattr(generation, "MAX_UNREAD_TOKENS", 0)
     assert (await cluster.post(CHAT, {"messages": HELLO}))[0] == 408

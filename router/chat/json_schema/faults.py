@@ -5,6 +5,7 @@ from enum import Enum, auto
 from hotstage.router.class_threads import stop_if_abandoned
 
 MAX_STEPS = 400_000  # A few seconds of work.
+CHARACTERS_PER_STEP = 20
 
 
 class SchemaError(Exception):
@@ -41,3 +42,8 @@ class Budget:
         self._steps_left -= steps
         if self._steps_left < 0:
             raise SchemaError("it is too complex")
+
+    def spend_on(self, regex: str) -> str:
+        """Pays for a regex by its length, and returns it."""
+        self.spend(len(regex) // CHARACTERS_PER_STEP)
+        return regex

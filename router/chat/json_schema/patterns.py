@@ -102,8 +102,7 @@ class _Parser:
             expression = self._flags + _in_pythons_syntax(source)
             self._budget.spend(STEPS_PER_SEARCH if BEYOND_ASCII.search(expression) else 1)
             self._sets[source] = strings.one_of(_spans_of(expression))
-        self._budget.spend(len(self._sets[source]) // 100)
-        return self._sets[source]
+        return self._budget.spend_on(self._sets[source])
 
 
 def _repeated(branch: list[_Part], repeat: str) -> _Part:

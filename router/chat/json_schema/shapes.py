@@ -133,8 +133,7 @@ class Shapes:
         if texts and (terminal := self._string(nodes)) != strings.of_length():
             texts = [text for text in texts if terminal and self._matches(terminal, text)]
         if texts:
-            self._budget.spend(sum(map(len, texts)) // 4)
-            yield Scalar(strings.exactly(texts))
+            yield Scalar(self._budget.spend_on(strings.exactly(texts)))
         amounts = [value for kind, value in values if kind in ("integer", "number")]
         if amounts := [amount for amount in amounts if _fits(amount, nodes)]:
             yield Scalar(numbers.exactly(amounts))
@@ -190,7 +189,7 @@ class Shapes:
         required = [name for node in nodes for name in node.required]
         names = dict.fromkeys([*(name for node in nodes for name in node.properties), *required])
         patterns = list(dict.fromkeys(key for node in nodes for key in node.pattern_properties))
-        self._budget.spend(len(names) * len(nodes) // 4)
+        self._budget.spend(len(names) * len(nodes) // 4 + sum(map(len, names)) // 8)
         members = {
             name: _member(nodes, name, [key for key in patterns if self._matches(key, name)])
             for name in names
@@ -202,7 +201,7 @@ class Shapes:
                 barred = [key for key in patterns if key not in matched]
                 barred += [strings.exactly(names)] if names else []
                 key = " & ".join([*(matched or [strings.of_length()]), *(f"~{b}" for b in barred)])
-                self._budget.spend(len(key) // 200)
+                self._budget.spend_on(key)
                 if not (patterns and self._terminal(key).is_empty):
                     others[key] = demands
         return Object(

@@ -7,7 +7,6 @@ from llguidance import LLMatcher, LLTokenizer
 from hotstage.router.chat.json_schema.faults import Budget, UnenforceableError
 
 STEPS_PER_QUESTION = 50
-CHARACTERS_PER_STEP = 20
 NO_TEXT_FITS = "NoExtension"  # The start of llguidance's error.
 
 
@@ -18,7 +17,8 @@ def _bytes_as_tokens() -> LLTokenizer:
 
 class Terminal:
     def __init__(self, expression: str, budget: Budget) -> None:
-        budget.spend(STEPS_PER_QUESTION + len(expression) // CHARACTERS_PER_STEP)
+        budget.spend(STEPS_PER_QUESTION)
+        budget.spend_on(expression)
         self._budget = budget
         self._matcher = LLMatcher(_bytes_as_tokens(), f"start: ONE\nONE: {expression}", log_level=0)
         self._matcher.compute_bitmask()
