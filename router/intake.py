@@ -114,6 +114,11 @@ class Intake:
             message = f"model: {model!r:.200} is not served here. Ask for {served!r}."
             raise ApiError(message, status=404, param="model", code="model_not_found")
 
+    def likely_route(self, envelope: Envelope, characters: int) -> Route:
+        """For a prompt whose tokens have not been counted."""
+        tenant = self.classifier.tenant(envelope)
+        return self.classifier.route(envelope, tenant, characters // CHARACTERS_PER_TOKEN)
+
     def _with_the_models_defaults(self, body: Body) -> Body:
         defaults = self._settings.checkpoint.sampling_defaults
         omitted = defaults.keys() - body.model_fields_set
@@ -122,11 +127,10 @@ class Intake:
     async def _in_turn(
         self, body: Schema, envelope: Envelope, work: Callable[[], Result]
     ) -> Result:
-        tenant = self.classifier.tenant(envelope)
         characters = len(body.model_dump_json(exclude_unset=True))
         if characters <= INLINE_CHARACTERS:
             return work()
-        likely = self.classifier.route(envelope, tenant, characters // CHARACTERS_PER_TOKEN)
+        likely = self.likely_route(envelope, characters)
         return await self._on_thread(self._prompt_threads, likely, work)
 
     async def _on_thread(

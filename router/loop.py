@@ -70,6 +70,7 @@ class Router:
     @contextlib.asynccontextmanager
     async def generate(self, body: Body, envelope: Envelope) -> AsyncIterator[Generation]:
         """Start a call. Leaving the block, for any reason, stops it and frees its KV."""
+        self._check_rate(body, envelope)
         call = await self.intake.prepare(body, envelope, arrived_at=time.monotonic())
         first, generation = call.requests[0], Generation(call)
         with self.taking(envelope, first.route, first.tenant), contextlib.ExitStack() as submitted:
@@ -162,6 +163,14 @@ class Router:
         try:
             yield
         except ApiError as error:
+            raise self._refusal(route, "quota", error) from None
+
+    def _check_rate(self, body: Body, envelope: Envelope) -> None:
+        """A tenant that is over its rate is refused before its prompt is tokenized."""
+        try:
+            self.rates.admit(self.intake.classifier.tenant(envelope), 0)
+        except ApiError as error:
+            route = self.intake.likely_route(envelope, body.prompt_characters)
             raise self._refusal(route, "quota", error) from None
 
     def _refusal(self, route: Route, reason: str, error: ApiError) -> ApiError:

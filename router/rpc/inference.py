@@ -69,7 +69,7 @@ class InferenceService:
                 reply = await reply_to(self._router, call.body, generation).whole()
             # Only now, because a client does not retry a call whose metadata has come.
             await context.send_initial_metadata(tuple(generation.headers.items()))
-            return generate_response(reply)
+            return await asyncio.to_thread(generate_response, reply)
 
     async def GenerateStream(self, context: Any) -> None:
         # Writing, rather than yielding, lets a cancelled call unwind this block at once.

@@ -130,9 +130,14 @@ def _token_routes(router: Router) -> APIRouter:
     @routes.post("/tokenize", openapi_extra=takes(TokenizeBody))
     async def tokenize(request: Request) -> Response:
         body = await read_body(request, TokenizeBody)
-        tokens = await router.intake.tokenize(body, request.headers)
-        context = router.settings.max_context
-        return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens})
+
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            tokens = await router.intake.tokenize(body, request.headers)
+            context = router.settings.max_context
+            reply = {"count": len(tokens), "max_model_len": context, "tokens": tokens}
+            await json_response(reply)(scope, receive, send)
+
+        return WhileConnected(respond)
 
     @routes.post("/detokenize", openapi_extra=takes(DetokenizeBody))
     async def detokenize(request: Request) -> Response:

@@ -10,6 +10,7 @@ from hotstage.router.class_threads import ClassThreads, stop_if_abandoned
 from hotstage.router.replies import base, size
 from tests.support.api import CHAT, COMPLETE, HELLO, RESPOND, refusal_of, reply_of
 from tests.support.local import until
+from tests.support.timed import policy
 
 WIDE = {"messages": HELLO, "logprobs": True, "top_logprobs": 20}
 
@@ -60,6 +61,13 @@ async def test_megabytes_of_spaces_never_reach_the_tokenizer(cluster, monkeypatc
         ("/tokenize", {"prompt": spaces}),
     ):
         assert (await refusal_of(cluster, path, body))["code"] == "context_length_exceeded"
+
+
+async def test_a_tenant_over_its_rate_never_reaches_the_tokenizer(cluster, monkeypatch):
+    cluster.router.apply_policy(policy("tenants: {anonymous: {tokens_per_minute: 60}}"))
+    cluster.router.rates.deduct("anonymous", 10_000)
+    monkeypatch.setattr("hotstage.router.text._encode", None)
+    assert (await cluster.post(COMPLETE, {"prompt": " " * 200_000}))[0] == 429
 
 
 async def test_work_on_a_thread_ends_when_its_caller_leaves():
