@@ -21,8 +21,7 @@ from hotstage.router.schemas.completions import CompletionBody
 from hotstage.router.schemas.tokens import DetokenizeBody, TokenizeBody
 
 PROMPTS = {"messages", "prompt", "prompt_ids"}
-# Each text is held to a body's limits when it is parsed, but there may be many.
-MAX_JSON_CHARACTERS = 1 << 20
+MAX_JSON_CHARACTERS = 1 << 20  # Of the JSON in one field, or in all the tools together.
 CHAT_ONLY = ("tools", "tool_choice", "tool_name", "chat_template_kwargs")
 
 
@@ -96,6 +95,8 @@ def _tool(tool: Tool) -> Json:
 
 
 def _decode(field: str, text: str) -> object:
+    if len(text) > MAX_JSON_CHARACTERS:
+        raise invalid(field, f"is over {MAX_JSON_CHARACTERS >> 20} MiB. Make it smaller")
     try:
         return decode_json(text.encode())
     except ApiError as error:

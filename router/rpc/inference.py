@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
@@ -14,7 +14,7 @@ from hotstage.protos import inference_pb2 as pb
 from hotstage.router.classify import Envelope
 from hotstage.router.embeddings.service import Embeddings, embeddings_envelope
 from hotstage.router.endpoints import reply_to
-from hotstage.router.faults import our_fault
+from hotstage.router.faults import forget_request, our_fault
 from hotstage.router.intake import envelope_of
 from hotstage.router.limits import AnyBody, Hold
 from hotstage.router.loop import Router
@@ -47,6 +47,8 @@ STATUS_CODES = {
     503: grpc.StatusCode.UNAVAILABLE,
 }
 
+Method = Callable[["InferenceService", Any], Awaitable[Any]]
+
 
 @dataclass(frozen=True, slots=True)
 class _Received(Generic[AnyBody]):
@@ -55,12 +57,31 @@ class _Received(Generic[AnyBody]):
     hold: Hold
 
 
+def _with_statuses(method: Method) -> Method:
+    """Turns a method's errors into gRPC's statuses."""
+
+    async def serve(service: "InferenceService", context: Any) -> Any:
+        try:
+            return await method(service, context)
+        except ApiError as error:
+            refusal = error
+        except grpc.aio.BaseError:
+            raise  # The call has ended already.
+        except Exception as error:
+            refusal = our_fault(error, "A gRPC call")
+        forget_request(refusal)
+        return await _refuse(context, refusal)
+
+    return serve
+
+
 class InferenceService:
     def __init__(self, router: Router, embeddings: Embeddings) -> None:
         self._router = router
         self._embeddings = embeddings
         self._receiver = Receiver()
 
+    @_with_statuses
     async def Generate(self, context: Any) -> pb.GenerateResponse:
         check = functools.partial(generation_body, stream=False)
         async with self._serving(context, pb.GenerateRequest, check) as call:
@@ -71,6 +92,7 @@ class InferenceService:
             await context.send_initial_metadata(tuple(generation.headers.items()))
             return await asyncio.to_thread(generate_response, reply)
 
+    @_with_statuses
     async def GenerateStream(self, context: Any) -> None:
         # Writing, rather than yielding, lets a cancelled call unwind this block at once.
         check = functools.partial(generation_body, stream=True)
@@ -87,6 +109,7 @@ class InferenceService:
                         await _write(context, chunk)
             await _write(context, reply.usage_chunk())
 
+    @_with_statuses
     async def Embed(self, context: Any) -> pb.EmbedResponse:
         async with self._serving(context, pb.EmbedRequest, embeddings_body) as call:
             envelope = embeddings_envelope(call.metadata, call.metadata.get(ROUTE_KEY))
@@ -94,12 +117,14 @@ class InferenceService:
             await context.send_initial_metadata(tuple(embedded.headers.items()))
             return await asyncio.to_thread(embed_response, embedded)
 
+    @_with_statuses
     async def Tokenize(self, context: Any) -> pb.TokenizeResponse:
         async with self._serving(context, pb.TokenizeRequest, tokenize_body) as call:
             tokens = await self._router.intake.tokenize(call.body, call.metadata)
             context_tokens = self._router.settings.max_context
             return pb.TokenizeResponse(tokens=tokens, max_model_len=context_tokens)
 
+    @_with_statuses
     async def Detokenize(self, context: Any) -> pb.DetokenizeResponse:
         async with self._serving(context, pb.DetokenizeRequest, detokenize_body) as call:
             prompt = await self._router.intake.detokenize(call.body, call.metadata)
@@ -109,21 +134,14 @@ class InferenceService:
     async def _serving(
         self, context: Any, kind: type[AnyMessage], check: Callable[[AnyMessage], AnyBody]
     ) -> AsyncIterator[_Received[AnyBody]]:
-        """Checks the key, then reads the request, and turns errors into statuses."""
+        """Checks the key, and only then reads the request."""
         metadata = {k: v for k, v in context.invocation_metadata() if isinstance(v, str)}
-        try:
-            tenant = self._router.intake.classifier.caller(metadata)
-            with self._router.memory.holding(tenant) as hold:
-                body = await parse_message(
-                    await self._receiver.read(context, tenant), kind, check, hold
-                )
-                yield _Received(body, metadata, hold)
-        except ApiError as error:
-            await _refuse(context, error)
-        except grpc.aio.BaseError:
-            raise  # The call has ended already.
-        except Exception as error:
-            await _refuse(context, our_fault(error, "A gRPC call"))
+        tenant = self._router.intake.classifier.caller(metadata)
+        with self._router.memory.holding(tenant) as hold:
+            body = await parse_message(
+                await self._receiver.read(context, tenant), kind, check, hold
+            )
+            yield _Received(body, metadata, hold)
 
 
 def _envelope(call: _Received[ChatBody | CompletionBody], context: Any) -> Envelope:
@@ -140,9 +158,9 @@ async def _write(context: Any, chunk: Json) -> None:
         raise ApiError(f"Nothing was read for {STALL_LIMIT_S:g} s.", status=408) from None
 
 
-async def _refuse(context: Any, error: ApiError) -> None:
+async def _refuse(context: Any, error: ApiError) -> Any:
     trailing = error.headers | ({"x-error-code": error.code} if error.code else {})
-    await context.abort(STATUS_CODES[error.status], _details(error), tuple(trailing.items()))
+    return await context.abort(STATUS_CODES[error.status], _details(error), tuple(trailing.items()))
 
 
 def _details(error: ApiError) -> str:

@@ -16,20 +16,18 @@ from google.protobuf.message import DecodeError, Message
 
 from hotstage.router.limits import (
     BODY_TIMEOUT_S,
-    BUDGET_BYTES,
     INLINE_BYTES,
-    TENANT_BYTES,
     VALUE_BYTES,
     Hold,
     in_parsers_turn,
 )
 from hotstage.router.request import ApiError
 from hotstage.router.rpc.wire import count_values
-from hotstage.router.schemas.base import MAX_BODY_BYTES, MAX_BODY_VALUES
+from hotstage.router.schemas.base import MAX_BODY_VALUES
 
-# A message's size is known only once it has come, so each read counts as the largest.
-MAX_READS = BUDGET_BYTES // MAX_BODY_BYTES
-MAX_TENANT_READS = TENANT_BYTES // MAX_BODY_BYTES
+# A message's size is known only once it has come, so reads are bounded by their number.
+MAX_READS = 8
+MAX_TENANT_READS = 4
 MAX_KEYLESS_READS = 4
 KEYLESS_TIMEOUT_S = 5.0
 MAX_KEYLESS_BYTES = 4096

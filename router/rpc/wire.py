@@ -7,15 +7,13 @@ size alone does not bound its cost.
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError
 
-from hotstage.router.schemas.base import MAX_BODY_OBJECTS, MAX_BODY_VALUES
+from hotstage.router.schemas.base import OBJECT_VALUES
 
 VARINT, FIXED_64, DELIMITED, FIXED_32 = 0, 1, 2, 5
 FIXED_BYTES = {FIXED_64: 8, FIXED_32: 4}
 TEXTS = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
 MAX_VARINT_BYTES = 10
 CONTINUING_BYTES = bytes(range(0x80, 0x100))  # Every byte of a varint but its last.
-# A JSON body may have far fewer strings and objects than numbers, and so may a message.
-OBJECT_VALUES = MAX_BODY_VALUES // MAX_BODY_OBJECTS
 
 
 def count_values(encoded: memoryview, kind: Descriptor, most: int) -> int:

@@ -13,7 +13,8 @@ from hotstage.router.request import ApiError
 MAX_BODY_BYTES = 8 << 20
 # Millions of tiny values would fit in a body, and hold the GIL for a second while they are built.
 MAX_BODY_VALUES = 500_000
-MAX_BODY_OBJECTS = 65_536  # Strings, keys, lists and objects, which cost far more than numbers.
+OBJECT_VALUES = 7  # A string, key, list or object costs about as much as this many numbers.
+MAX_BODY_OBJECTS = MAX_BODY_VALUES // OBJECT_VALUES
 MAX_DIGITS = 400  # The time to read a number grows with the square of its length.
 DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
@@ -41,9 +42,10 @@ def _check_structure(body: bytes | bytearray) -> None:
     unescaped = body.replace(b"\\\\", b"__").replace(b'\\"', b"__")
     pieces = unescaped.split(b'"', 2 * MAX_BODY_OBJECTS + 2)
     outside = b" ".join(pieces[::2])
-    if len(pieces) // 2 + outside.count(b"]") + outside.count(b"}") > MAX_BODY_OBJECTS:
-        message = f"The body has over {MAX_BODY_OBJECTS:,} strings, keys, lists and objects."
-        raise ApiError(f"{message} Send less at once.", status=413)
+    objects = len(pieces) // 2 + outside.count(b"]") + outside.count(b"}")
+    if outside.count(b",") + OBJECT_VALUES * objects > MAX_BODY_VALUES:
+        message = "The body has too many strings, keys, lists and objects. Send less at once."
+        raise ApiError(message, status=413)
     if b"0" * (MAX_DIGITS + 1) in outside.translate(DIGITS_AS_ZEROS):
         raise ApiError(f"A number has over {MAX_DIGITS} digits. Send it as a string.", status=413)
 

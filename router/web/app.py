@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotstage.router.classify import Envelope
 from hotstage.router.endpoints import BODIES, reply_to
-from hotstage.router.faults import our_fault
+from hotstage.router.faults import forget_request, our_fault
 from hotstage.router.intake import envelope_of
 from hotstage.router.limits import FREE_BYTES
 from hotstage.router.loop import Router
@@ -85,6 +85,7 @@ def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
+        forget_request(error)
         return json_response(error.reply(), error.status, error.headers)
 
     @app.exception_handler(HTTPException)

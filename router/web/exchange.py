@@ -1,7 +1,6 @@
 """What every HTTP handler needs: who calls, the body, and a way to reply."""
 
 import asyncio
-import sys
 from collections.abc import Awaitable, Callable, Mapping
 
 import orjson
@@ -41,9 +40,6 @@ async def _read(request: Request, hold: Hold) -> bytearray:
                 body += part
     except (TimeoutError, ClientDisconnect):
         raise ApiError("The body did not arrive whole. Send it again.", status=408) from None
-    finally:
-        if sys.exception():
-            body.clear()  # The error's traceback would keep it until the next collection.
     return body
 
 

@@ -7,6 +7,7 @@ import grpc
 import openai
 import pytest
 
+from hotstage.operate.status import show_status
 from hotstage.policy.names import key_digest
 from hotstage.protos.inference_pb2 import GenerateRequest
 from hotstage.router.rates import TokenRates
@@ -126,7 +127,9 @@ async def test_tenants_see_nothing_of_each_other_and_logs_see_no_text(keyed, cap
     assert "sk-" not in told
 
 
-async def test_only_the_admin_key_is_told_of_other_tenants_and_their_routes(tiny, monkeypatch):
+async def test_only_the_admin_key_is_told_of_other_tenants_and_their_routes(
+    tiny, monkeypatch, capsys
+):
     monkeypatch.setenv("HOTSTAGE_ADMIN_KEY", "sk-admin")
     routes = "    routes: [{name: acme-voice, match: {tenant: acme}}, {name: for-all}]"
 
@@ -148,7 +151,13 @@ async def test_only_the_admin_key_is_told_of_other_tenants_and_their_routes(tiny
         assert 'good_requests_total{route="acme-voice"}' in await told(
             cluster, "/metrics", "sk-admin"
         )
-        assert "also acme's" in await told(cluster, "/status", "sk-admin")
+        await asyncio.to_thread(show_status, cluster.url, watch=False)
+        assert "also acme's" in capsys.readouterr().out
+        monkeypatch.delenv("HOTSTAGE_ADMIN_KEY")
+        monkeypatch.setenv("HOTSTAGE_API_KEY", "sk-lab")
+        await asyncio.to_thread(show_status, cluster.url, watch=False)
+        shown = capsys.readouterr().out
+        assert ("acme" in shown, "for-all" in shown) == (False, True)
 
         cluster.router.apply_policy(policy(TENANTS))
         assert "acme" not in await told(cluster, "/metrics", "none")

@@ -11,7 +11,8 @@ import pytest
 from hotstage.protos.inference_pb2 import DetokenizeRequest, GenerateRequest, Message
 from hotstage.router import limits
 from hotstage.router.rpc.receiving import MAX_TENANT_READS
-from hotstage.router.rpc.wire import OBJECT_VALUES, count_values
+from hotstage.router.rpc.wire import count_values
+from hotstage.router.schemas.base import OBJECT_VALUES
 from tests.support.api import COMPLETE
 from tests.support.batches import finish, ids, jsonl, request, sdk, submit
 from tests.support.local import until
