@@ -141,5 +141,8 @@ class _AnyToken:
     def allowed(self) -> NDArray[np.int32]:
         return np.full(self._words, -1, np.int32)
 
+    def discouraged(self, allowed: NDArray[np.int32]) -> list[int]:
+        return []
+
     def error(self) -> str:
         return ""
