@@ -19,7 +19,7 @@ SECONDS_PER_UNIT = {
     **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], Decimal(60)),
     **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], Decimal(3600)),
 }
-BYTES_PER_UNIT = {
+BYTES_PER_UNIT: dict[str, int] = {
     **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", start=1)},
     **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", start=1)},
 }
