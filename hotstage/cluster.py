@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 NO_REPORTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",  # It reports once even when reporting is off.
+    # A thread that calls Ray just after we have left it would start another, with the defaults.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
 }
 KEEP_RAY_LOCAL = NO_REPORTS | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Use loopback, without probing for an address.
@@ -229,11 +231,13 @@ def _deployed(settings: ClusterSettings, logs: str) -> Iterator[Callable[[], Non
             routers.broadcast("finish").results(timeout_s=STOP_LIMIT_S + 5, return_exceptions=True)
 
     stopped = threading.Event()
-    threading.Thread(target=_log_failed_starts, args=(stopped,), daemon=True).start()
+    watcher = threading.Thread(target=_log_failed_starts, args=(stopped,), daemon=True)
+    watcher.start()
     try:
         yield finish
     finally:
         stopped.set()
+        watcher.join(SERVING_POLL_S)  # Asked for its status once Ray has stopped, Serve starts Ray.
 
 
 def _wait_until_serving(routers: Any) -> None:
