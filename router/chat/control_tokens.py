@@ -17,6 +17,7 @@ from hotstage.router.chat.trie import any_of
 
 MARK = "\ufdd0\ufdd1"  # Unicode sets these characters aside for a program's internal use.
 ESCAPED_MARK = json.dumps(MARK).strip('"')  # As a template's filter may write it.
+LONG_TEXT = 4096  # Releasing the GIL to search a shorter one would cost more than the search.
 # Tags such as <tool_call> steer a model, even where they are not flagged as special.
 TAG = regex.compile(r"<.+>|\[.+\]")
 
@@ -61,7 +62,7 @@ class ControlTokens:
         # caller's text right after this, and may strip the space between them.
         end = len(text.rstrip())
         matches = self._spelling.finditer(
-            text, endpos=end, overlapped=True, partial=True, concurrent=True
+            text, endpos=end, overlapped=True, partial=True, concurrent=end > LONG_TEXT
         )
         cuts = [match.start() + 1 for match in matches if match[0] and match[0] not in spared]
         return MARK.join(text[start:stop] for start, stop in itertools.pairwise([0, *cuts, None]))

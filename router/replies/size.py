@@ -19,7 +19,8 @@ def fit_reply(body: Body, prompts: Prompts, limits: list[int]) -> list[int]:
     room, bound = MAX_REPLY_TOKENS // body.n, f"{MAX_REPLY_TOKENS:,} tokens"
     if body.alternatives is not None:
         scored_tokens = sum(len(echo.offsets) for echo in prompts.echoes)
-        room = MAX_REPLY_LOGPROBS // (body.n * (1 + body.alternatives)) - scored_tokens
+        per_token = 1 + max(body.alternatives, 1)  # A token's own entry costs more than another's.
+        room = MAX_REPLY_LOGPROBS // (body.n * per_token) - scored_tokens
         bound = f"{MAX_REPLY_LOGPROBS:,} logprobs, counting each alternative"
     field, asked = body.output_limit
     if asked == 0:  # A worker samples one token even so, but it is not in the reply.

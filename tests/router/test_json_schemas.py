@@ -1,5 +1,6 @@
 """A schema's grammar admits every valid instance, however it is written, and nothing else."""
 
+import contextlib
 import json
 import random
 import re
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from hotstage.router.chat.json_schema.faults import Budget, Rigor, SchemaError
+from hotstage.router.chat.json_schema.nodes import ENFORCED
 from hotstage.router.chat.json_schema.writer import write_schema
 from hotstage.router.chat.lark import Rules
 
@@ -255,6 +257,22 @@ def test_a_malformed_keyword_is_forgiven_only_in_a_tool(mistake):
     assert not Mask(schema, Rigor.FORGIVING).passes("{}")
     with pytest.raises(SchemaError):
         Mask(schema)
+
+
+KEYWORDS = st.sampled_from([*sorted(ENFORCED), "$id", "$anchor", "$defs", "not"])
+ODD_TEXTS = st.sampled_from(["#", "#a", "#/$defs", "http://[", "string", "date"])
+ODD_VALUES = st.recursive(
+    SCALARS | st.floats() | ODD_TEXTS | st.text("^$a-.*+?|()[]{},1\\dpu", max_size=6),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYWORDS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=300)
+@given(st.dictionaries(KEYWORDS, ODD_VALUES, max_size=4), st.sampled_from(Rigor))
+def test_any_object_compiles_as_a_schema_or_is_refused_with_a_reason(schema, rigor):
+    with contextlib.suppress(SchemaError):
+        Mask(schema, rigor).wander(random.Random(0))  # This fails at an error or a dead end.
 
 
 @pytest.mark.parametrize(

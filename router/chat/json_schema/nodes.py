@@ -205,7 +205,10 @@ class _Reader:
     def _child(self, schema: object) -> Node:
         resolver = self._resolver
         if isinstance(schema, dict) and isinstance(schema.get("$id"), str):
-            resolver = resolver.in_subresource(DRAFT202012.create_resource(schema))
+            try:
+                resolver = resolver.in_subresource(DRAFT202012.create_resource(schema))
+            except ValueError:
+                self._rigor.drop(MalformedError(f"$id {schema['$id']!r:.100} is not a URI"))
         return self._node(schema, resolver)
 
     def _node(self, schema: object, resolver: Any) -> Node:
@@ -231,7 +234,8 @@ def _typed(value: str | float | None) -> Value:
         return "null", None
     if isinstance(value, bool | str):
         return "boolean" if isinstance(value, bool) else "string", value
-    return "integer" if value == int(value) else "number", _exact(value)
+    amount = _exact(value)
+    return "integer" if amount == int(amount) else "number", amount
 
 
 def _schema_for(value: Json | list[Any]) -> Json:
@@ -245,6 +249,8 @@ def _schema_for(value: Json | list[Any]) -> Json:
 
 
 def _exact(number: float) -> Decimal:
+    if not math.isfinite(number):
+        raise MalformedError(f"{number} is not a JSON number")
     return Decimal(repr(number))
 
 
