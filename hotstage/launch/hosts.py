@@ -112,5 +112,6 @@ def _with_tokenizers(settings: ClusterSettings) -> ClusterSettings:
 def _find_here(checkpoint: Checkpoint) -> Checkpoint:
     """The hub's cache names a folder after its commit."""
     if checkpoint.folder.is_dir():
+        hub.complete_description(checkpoint.name, checkpoint.folder)
         return checkpoint
     return hub.find_model(Model(id=checkpoint.name, revision=checkpoint.folder.name))

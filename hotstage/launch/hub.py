@@ -2,10 +2,15 @@
 
 The description comes first and the weights later, so that a model that cannot run is refused
 before the long download. A model that is wholly cached causes no network traffic.
+
+A cache cannot show whether a file was never fetched or does not exist. So the list of each
+commit's files is asked for once, and kept beside the snapshots.
 """
 
 import contextlib
-from collections.abc import Iterator
+import json
+import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, model_info, snapshot_download
@@ -33,6 +38,8 @@ from hotstage.errors import SetupError
 from hotstage.policy.types import EmbeddingModel, Model
 from hotstage.progress import announce
 
+log = logging.getLogger(__name__)
+
 DESCRIPTION_FILES = [
     "config.json",
     "generation_config.json",
@@ -46,6 +53,7 @@ DESCRIPTION_FILES = [
 ]
 EMBEDDING_FILES = ("*.json", "model*.safetensors")
 LISTING_S = 30
+OPTIONAL_LISTING_S = 5  # When the cache may well be whole, and the hub out of reach.
 
 
 def find_model(model: Model) -> Checkpoint:
@@ -63,8 +71,22 @@ def find_model(model: Model) -> Checkpoint:
     return checkpoint
 
 
+def complete_description(model_id: str, folder: Path) -> None:
+    """Fetches what a snapshot in the hub's cache lacks, but for the weights."""
+    is_snapshot = folder.parent.parent.name == f"models--{model_id.replace('/', '--')}"
+    if not is_snapshot or _complete(model_id, folder, DESCRIPTION_FILES):
+        return
+    if lacking := _usual_files_lacking(folder):
+        log.warning(
+            "The cached copy of %s has no %s, and the hub cannot be asked whether the model has. "
+            "If it does, start once with the hub in reach.",
+            model_id,
+            " and no ".join(lacking),
+        )
+
+
 def has_weights(checkpoint: Checkpoint) -> bool:
-    return all((checkpoint.folder / name).is_file() for name in checkpoint.weight_files)
+    return all(path.is_file() for path in checkpoint.weight_paths)
 
 
 def download_weights(checkpoint: Checkpoint) -> None:
@@ -87,10 +109,12 @@ def fetch_embedding_model(model: EmbeddingModel) -> Path:
     with contextlib.suppress(LocalEntryNotFoundError, HFValidationError):
         folder = snapshot(*EMBEDDING_FILES, cached=True)
         if (folder / "model.safetensors").is_file() and (folder / "modules.json").is_file():
+            _complete(model.id, folder, ["*.json"])
             return folder
     announce("Downloading the embedding model")
     with _explaining_errors(model.id, model.revision, "embeddings"), disable_progress_bars():
         folder = snapshot("*.json")
+        _keep_listing(folder, [str(path.relative_to(folder)) for path in folder.rglob("*.json")])
         # The weights come last, so that a cache that has them has everything.
         return snapshot(*EMBEDDING_FILES) if (folder / "modules.json").is_file() else folder
 
@@ -105,15 +129,60 @@ def _cached(model: Model) -> Checkpoint | None:
         return None
     if not all(Path(folder, name).is_file() for name in required):
         return None
-    checkpoint = open_checkpoint(Path(folder), model.id)
-    return checkpoint if has_weights(checkpoint) else None
+    if not has_weights(open_checkpoint(Path(folder), model.id)):
+        return None
+    complete_description(model.id, Path(folder))
+    return open_checkpoint(Path(folder), model.id)
+
+
+def _complete(model_id: str, folder: Path, patterns: Sequence[str]) -> bool:
+    """Fetches missing files from the snapshot's own commit. False if the hub cannot list them."""
+    commit = folder.name
+    try:
+        names = json.loads(_listing_path(folder).read_bytes())
+    except (OSError, ValueError):
+        try:
+            names = _list_files(model_id, commit, OPTIONAL_LISTING_S)
+        except Exception:  # The hub's HTTP library, and so its errors, vary by version.
+            return False
+        _keep_listing(folder, names)
+    with _explaining_errors(model_id, revision=None), disable_progress_bars():
+        for name in filter_repo_objects(names, allow_patterns=list(patterns)):
+            if not (folder / name).is_file():
+                hf_hub_download(model_id, name, revision=commit, cache_dir=folder.parents[2])
+    return True
+
+
+def _usual_files_lacking(folder: Path) -> list[str]:
+    usual = ["generation_config.json", "tokenizer_config.json"]
+    lacking = [name for name in usual if not (folder / name).is_file()]
+    settings = folder / "tokenizer_config.json"
+    has_inline_template = settings.is_file() and b'"chat_template"' in settings.read_bytes()
+    if not (has_inline_template or (folder / "chat_template.jinja").is_file()):
+        lacking.append("chat template")
+    return lacking
+
+
+def _list_files(model_id: str, revision: str | None, timeout_s: float) -> list[str]:
+    files = model_info(model_id, revision=revision, timeout=timeout_s).siblings or []
+    return [file.rfilename for file in files]
+
+
+def _listing_path(folder: Path) -> Path:
+    return folder.parent.parent / "hotstage" / f"{folder.name}.json"
+
+
+def _keep_listing(folder: Path, names: list[str]) -> None:
+    path = _listing_path(folder)
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(names))
 
 
 def _describe(model: Model) -> Checkpoint:
     """File by file: a snapshot needs a listing of the whole commit, which a mirror may lack."""
     with _explaining_errors(model.id, model.revision), disable_progress_bars():
-        files = model_info(model.id, revision=model.revision, timeout=LISTING_S).siblings or []
-        names = [file.rfilename for file in files]
+        names = _list_files(model.id, model.revision, LISTING_S)
         folder, revision = None, model.revision
         for name in filter_repo_objects(names, allow_patterns=DESCRIPTION_FILES):
             path = Path(hf_hub_download(model.id, name, revision=revision))
@@ -121,6 +190,7 @@ def _describe(model: Model) -> Checkpoint:
             revision = folder.name  # The rest come from the same commit.
     if folder is None:
         raise SetupError(f"{model.id} has no config.json. Give a model in the Hugging Face format.")
+    _keep_listing(folder, names)
     return open_checkpoint(folder, model.id)
 
 

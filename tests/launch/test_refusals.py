@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.support.hub import local_hub
+from tests.support.hub import COMMIT, local_hub
 from tests.support.server import HOTSTAGE
 
 PREPARE = """
@@ -151,3 +151,36 @@ def test_shards_are_downloaded_once_and_the_hub_is_then_left_alone(run, hub, mod
     hub.asked.clear()
     assert run(sys.executable, "-c", PREPARE).stdout == first.stdout
     assert hub.asked == []
+
+
+def forget(tmp_path, *names):
+    """Leaves the cache as another program would, which fetched only some of the files."""
+    (repository,) = (tmp_path / "cache/hub").glob("models--*")
+    shutil.rmtree(repository / "hotstage", ignore_errors=True)
+    for name in names:
+        path = repository / "snapshots" / COMMIT / name
+        path.resolve().unlink()
+        path.unlink()
+
+
+def test_what_a_cache_lacks_beside_the_weights_is_fetched(run, hub, tmp_path):
+    whole = run(sys.executable, "-c", PREPARE).stdout
+    forget(tmp_path, "chat_template.jinja", "generation_config.json")
+    hub.asked.clear()
+    assert run(sys.executable, "-c", PREPARE).stdout == whole
+    assert all(COMMIT in path and "safetensors" not in path for path in hub.asked)
+
+
+def test_a_model_that_has_no_template_starts_without_the_hub(run, hub, model, tmp_path):
+    (model / "chat_template.jinja").unlink()
+    first = run(sys.executable, "-c", PREPARE)
+    assert "tokenizer.json" in first.stdout
+    hub.asked.clear()
+    second = run(sys.executable, "-c", PREPARE)
+    assert (second.stdout, hub.asked) == (first.stdout, [])
+    assert "chat template" not in second.stderr
+
+    forget(tmp_path)
+    unsure = run("env", "HF_HUB_OFFLINE=1", sys.executable, "-c", PREPARE)
+    assert unsure.stdout == first.stdout
+    assert "has no chat template, and the hub cannot be asked" in unsure.stderr
