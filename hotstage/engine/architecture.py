@@ -10,12 +10,24 @@ from typing import Any, Self
 
 import numpy as np
 
+from hotstage.engine.quantization import unsupported_quantization
 from hotstage.errors import SetupError
 
 SUPPORTED = (
     "Choose a Llama 2, Llama 3 (or SmolLM2), Mistral, Qwen2, Qwen2.5 or Qwen3 model that is not a "
     "mixture of experts, with weights in 16 or 32 bits or in FP8."
 )
+# Keys that transformers obeys in any family, with what they ask for.
+UNSUPPORTED_KEYS = {
+    "attention_bias": "biases in its projections",
+    "mlp_bias": "biases in its projections",
+    "attention_chunk_size": "chunked attention",
+    "per_layer_config": "layers that differ from each other",
+    "kv_sharing_modes": "KV that layers share",
+    "num_kv_shared_layers": "KV that layers share",
+    "configuration_files": "another file in place of config.json",
+    "transformers_weights": "a file of weights with a name of its own",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,35 +90,44 @@ class Architecture:
 
 
 def read_architecture(config: dict[str, Any], model: str) -> Architecture:
-    unsupported = _unsupported_feature(config)
-    if unsupported:
-        raise SetupError(f"{model} uses {unsupported}, which Hotstage cannot run. {SUPPORTED}")
-    family = FAMILIES[config["model_type"]]
-    config = family.defaults | config
     try:
-        heads = config["num_attention_heads"]
-        head_dim = config.get("head_dim") or config["hidden_size"] // heads
-        (window,) = _windows(config)
-        return Architecture(
-            layers=config["num_hidden_layers"],
-            hidden=config["hidden_size"],
-            intermediate=config["intermediate_size"],
-            heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
-            head_dim=head_dim,
-            vocabulary=config["vocab_size"],
-            max_positions=config["max_position_embeddings"],
-            window=window,
-            norm_epsilon=config.get("rms_norm_eps", 1e-6),
-            tied_head=config.get("tie_word_embeddings", False),
-            has_qkv_biases=family.has_qkv_biases,
-            has_head_norms=family.has_head_norms,
-            rope_frequencies=_rope_frequencies(_rope_settings(config), head_dim),
-        )
+        unsupported = _unsupported_feature(config)
+        if not unsupported:
+            return _architecture(config)
     except KeyError as missing:
         raise SetupError(
             f"The config.json of {model} has no {missing}. Save the model again with transformers."
         ) from None
+    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
+        raise SetupError(
+            f"The config.json of {model} has a value that makes no sense ({error}). "
+            "Save the model again with transformers."
+        ) from None
+    raise SetupError(f"{model} uses {unsupported}, which Hotstage cannot run. {SUPPORTED}")
+
+
+def _architecture(config: dict[str, Any]) -> Architecture:
+    family = FAMILIES[config["model_type"]]
+    config = family.defaults | config
+    heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim") or config["hidden_size"] // heads
+    (window,) = _windows(config)
+    return Architecture(
+        layers=config["num_hidden_layers"],
+        hidden=config["hidden_size"],
+        intermediate=config["intermediate_size"],
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads") or heads,
+        head_dim=head_dim,
+        vocabulary=config["vocab_size"],
+        max_positions=config["max_position_embeddings"],
+        window=window,
+        norm_epsilon=config.get("rms_norm_eps", 1e-6),
+        tied_head=config.get("tie_word_embeddings", False),
+        has_qkv_biases=family.has_qkv_biases,
+        has_head_norms=family.has_head_norms,
+        rope_frequencies=_rope_frequencies(_rope_settings(config), head_dim),
+    )
 
 
 def _unsupported_feature(config: dict[str, Any]) -> str | None:
@@ -116,17 +137,43 @@ def _unsupported_feature(config: dict[str, Any]) -> str | None:
     family, names = FAMILIES[model_type], config.get("architectures")
     if names and family.class_name not in names:
         return f"the architecture {names[0]!r}"
-    if (quantization := config.get("quantization_config")) and not _is_fp8(quantization):
-        return f"quantized weights ({quantization.get('quant_method', 'of an unknown kind')})"
-    if config.get("attention_bias") or config.get("mlp_bias"):
-        return "biases in its projections"
-    if config.get("use_sliding_window") or len(_windows(family.defaults | config)) > 1:
-        return "a sliding window in some of its layers"
+    config = family.defaults | config
+    for key, feature in UNSUPPORTED_KEYS.items():
+        if config.get(key):
+            return f"{feature} ({key})"
     if config.get("hidden_act", "silu") != "silu":
         return f"the activation {config['hidden_act']!r}"
-    rope_type = _rope_settings(config)["rope_type"]
-    if rope_type not in ("default", "linear", "llama3"):
-        return f"the rope scaling {rope_type!r}"
+    return (
+        unsupported_quantization(config)
+        or _unsupported_attention(config)
+        or _unsupported_rope(_rope_settings(config))
+    )
+
+
+def _unsupported_attention(config: dict[str, Any]) -> str | None:
+    if not config.get("is_causal", True):
+        return "attention that also looks ahead (is_causal)"
+    if config.get("use_sliding_window") or len(_windows(config)) > 1:
+        return "a sliding window in some of its layers"
+    kinds = set(config.get("layer_types") or ()) - {"full_attention"}
+    if config["model_type"] == "mistral":
+        kinds.discard("sliding_attention")
+    if kinds:
+        return f"layers of the type {min(kinds)!r}"
+    # In a Llama, transformers applies a window to the answer but not to the prompt.
+    whole = config["max_position_embeddings"]
+    if config["model_type"] == "llama" and (config.get("sliding_window") or whole) < whole:
+        return "a sliding window in a Llama (sliding_window)"
+    return None
+
+
+def _unsupported_rope(rope: dict[str, Any]) -> str | None:
+    if any(isinstance(value, dict) for value in rope.values()):
+        return "rope settings for each type of layer"
+    if rope["rope_type"] not in ("default", "linear", "llama3"):
+        return f"the rope scaling {rope['rope_type']!r}"
+    if rope["partial_rotary_factor"] not in (None, 1):
+        return "rope on a part of each head (partial_rotary_factor)"
     return None
 
 
@@ -147,19 +194,18 @@ def _kind_of(config: dict[str, Any]) -> str:
     return ", a mixture of experts" if "experts" in keys else ""
 
 
-def _is_fp8(quantization: dict[str, Any]) -> bool:
-    is_float = quantization.get("format") == "float-quantized"  # Of compressed-tensors.
-    return is_float or quantization.get("quant_method") in ("fp8", "fbgemm_fp8")
-
-
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """In the spelling of transformers 5, whichever version saved them."""
-    given = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    """In the spelling of transformers 5, and with its order of precedence."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    original = "original_max_position_embeddings"
     defaults = {
         "rope_theta": config.get("rope_theta", 10_000.0),
         "rope_type": given.get("type", "default"),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+        original: config["max_position_embeddings"],
     }
-    return defaults | given
+    overrides = {original: config[original]} if original in config else {}
+    return defaults | given | overrides
 
 
 def _rope_frequencies(rope: dict[str, Any], head_dim: int) -> tuple[float, ...]:

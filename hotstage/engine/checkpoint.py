@@ -1,16 +1,19 @@
 """A model's folder: what is in it, and whether it is whole."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import xxhash
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from hotstage.engine.architecture import SUPPORTED, Architecture, read_architecture
+from hotstage.engine.digests import digests_of
 from hotstage.engine.model import all_weights
+from hotstage.engine.quantization import FP8_BLOCK, fp8_block
 from hotstage.errors import SetupError
 
 SHARD_INDEX = "model.safetensors.index.json"
@@ -18,7 +21,8 @@ SINGLE_FILE = "model.safetensors"
 TOKENIZER = "tokenizer.json"
 ADAPTER = "adapter_config.json"
 SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-FP8_BLOCK = (128, 128)
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16", "F8_")  # How safetensors' names for them begin.
+SCALE_SUFFIXES = ("_scale", "_scale_inv")  # After the name of an FP8 matrix.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,22 +35,26 @@ class Checkpoint:
     # For what a caller omits.
     sampling_defaults: dict[str, float] = field(default_factory=dict, hash=False)
     fp8_block: tuple[int, int] = FP8_BLOCK  # The part of a matrix that shares a scale.
+    # What the launcher found. A worker that finds other weights in the folder does not load them.
+    pinned_identity: str | None = None
 
-    def version(self) -> str:
-        """Changes whenever a file of weights is written again."""
-        files = [(self.folder / name).stat() for name in self.weight_files]
-        return repr([(file.st_ino, file.st_mtime_ns) for file in files])
+    @property
+    def weight_paths(self) -> list[Path]:
+        return [self.folder / name for name in self.weight_files]
 
     def identity(self) -> str:
-        """Tells this model's KV from another's, by its shape and a sample of its weights."""
-        digest = xxhash.xxh3_64(repr(self.architecture).encode())
-        for name in self.weight_files:
-            with (self.folder / name).open("rb") as file:
-                size = file.seek(0, 2)
-                for offset in range(0, size, size // 256 + 1):
-                    file.seek(offset)
-                    digest.update(file.read(4096))
-        return digest.hexdigest()
+        """A hash of the model's arithmetic and of every byte of its weights, as they are now.
+
+        Stored batches hold it, so it must be the same on every host and in every release.
+        """
+        # The last bit of a float64 power depends on the processor.
+        frequencies = np.array(self.architecture.rope_frequencies, np.float32).tolist()
+        shape = astuple(replace(self.architecture, rope_frequencies=tuple(frequencies)))
+        facts = [shape, self.fp8_block, digests_of(self.weight_paths)]
+        return xxhash.xxh3_64_hexdigest(json.dumps(facts).encode())
+
+    def pinned(self) -> Self:
+        return replace(self, pinned_identity=self.identity())
 
 
 def open_checkpoint(folder: Path, name: str) -> Checkpoint:
@@ -61,26 +69,27 @@ def open_checkpoint(folder: Path, name: str) -> Checkpoint:
     config = _read_json(folder / "config.json")
     architecture = read_architecture(config, name)
     generation = _read_json(folder / "generation_config.json")
-    shards = _read_json(folder / SHARD_INDEX).get("weight_map", {})
     return Checkpoint(
         name=name,
         folder=folder,
         architecture=_without_padding(architecture, folder),
         eos_ids=tuple(sorted(_eos_ids(config) | _eos_ids(generation))),
-        weight_files=tuple(sorted(set(shards.values()))) or (SINGLE_FILE,),
+        weight_files=_weight_files(folder),
         sampling_defaults=_sampling_defaults(generation),
-        fp8_block=_fp8_block(config.get("quantization_config") or {}),
+        fp8_block=fp8_block(config),
     )
 
 
 def check_weights(checkpoint: Checkpoint) -> None:
-    """Check, from the files' headers, that every weight is there and has the right shape."""
+    """Check, from the files' headers, that every weight is there and has the right form."""
     shapes: dict[str, tuple[int, ...]] = {}
+    types: dict[str, str] = {}
     for name in checkpoint.weight_files:
         try:
             with safe_open(checkpoint.folder / name, framework="numpy") as file:
                 for key in file.offset_keys():
                     shapes[key] = tuple(file.get_slice(key).get_shape())
+                    types[key] = file.get_slice(key).get_dtype()
         except (OSError, SafetensorError) as error:
             raise SetupError(
                 f"Cannot read {name} of {checkpoint.name} ({error}). Hotstage needs weights in "
@@ -88,6 +97,12 @@ def check_weights(checkpoint: Checkpoint) -> None:
             ) from None
     vocabulary = checkpoint.architecture.vocabulary
     for weight in all_weights(checkpoint.architecture):
+        for key in (weight.name + suffix for suffix in ("", *SCALE_SUFFIXES)):
+            if key in types and not types[key].startswith(FLOAT_TYPES):
+                raise SetupError(
+                    f"{checkpoint.name} has quantized weights ({key} is of the type "
+                    f"{types[key]}), which Hotstage cannot run. {SUPPORTED}"
+                )
         shape = shapes.get(weight.name, (0,))
         if weight.shape[0] == vocabulary <= shape[0]:
             shape = (vocabulary, *shape[1:])  # The rest is padding.
@@ -118,11 +133,12 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
     return defaults | {"temperature": 0.0} if generation.get("do_sample") is False else defaults
 
 
-def _fp8_block(quantization: dict[str, Any]) -> tuple[int, int]:
-    groups = quantization.get("config_groups", {}).values()  # Of compressed-tensors.
-    stated = [(group.get("weights") or {}).get("block_structure") for group in groups]
-    rows, columns = next(filter(None, [quantization.get("weight_block_size"), *stated]), FP8_BLOCK)
-    return rows, columns
+def _weight_files(folder: Path) -> tuple[str, ...]:
+    """A single file comes before shards, as it does for transformers."""
+    if (folder / SINGLE_FILE).is_file():
+        return (SINGLE_FILE,)
+    shards = _read_json(folder / SHARD_INDEX).get("weight_map", {})
+    return tuple(sorted(set(shards.values()))) or (SINGLE_FILE,)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

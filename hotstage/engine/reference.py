@@ -38,7 +38,7 @@ class ReferenceBackend:
         self._weights = {weight: _read(weights, weight) for weight in model.all_weights(shape)}
         rope = torch.from_numpy(model.rope_table(shape, settings.max_context))
         self._rope = rope.to(self._device, weights.dtype)
-        self.kv, self._pool = create_pool(shape, settings, checkpoint.identity())
+        self.kv, self._pool = create_pool(shape, settings, weights.identity)
         self.fingerprint = f"{self.kv.layout.contents}, {self._device.type}"
         self.ranks = settings.ranks
 

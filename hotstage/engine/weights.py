@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors one at a time, so that loading never holds two copies."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,8 @@ import xxhash
 from safetensors import safe_open
 from torch import Tensor
 
-from hotstage.engine.checkpoint import Checkpoint
+from hotstage.engine.checkpoint import SCALE_SUFFIXES, Checkpoint
+from hotstage.engine.digests import stamp_of
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.model import EMBEDDINGS, HEAD, Weight, all_weights
 from hotstage.errors import SetupError
@@ -50,11 +52,14 @@ class Weights:
         self.are_int8 = settings.quantization == "int8"
         self._device = settings.device
         self._rank = rank
-        self._fp8_block = checkpoint.fp8_block
+        self._checkpoint = checkpoint
+        self._stamps = list(map(stamp_of, checkpoint.weight_paths))
+        self.identity = checkpoint.pinned_identity or checkpoint.identity()
+        if checkpoint.pinned_identity:
+            self._check_identity()
         self._whole = {weight.name: weight for weight in all_weights(checkpoint.architecture)}
         self._paths = {}
-        for name in checkpoint.weight_files:
-            path = checkpoint.folder / name
+        for path in checkpoint.weight_paths:
             with safe_open(path, framework="pt") as file:
                 self._paths.update(dict.fromkeys(file.offset_keys(), path))
         if checkpoint.architecture.tied_head and self._has_a_head_of_its_own():
@@ -77,30 +82,60 @@ class Weights:
         tensor = tensor[: whole.shape[0]][share]  # A file may have rows that no token has.
         padded = torch.zeros(weight.shape, dtype=self.dtype, device=self._device)
         padded[: len(tensor)].copy_(tensor)
+        if self._paths:
+            self._check_unchanged()
+            self._check_finite(weight.name, padded)
         return padded
 
     def read_matrix(self, side_by_side: tuple[Weight, ...]) -> Matrix:
         numbers = torch.cat([self.read(weight) for weight in side_by_side])
         return to_int8(numbers) if self.are_int8 else Matrix(numbers, scales=None)
 
+    def _check_identity(self) -> None:
+        found = self._checkpoint.identity()
+        if found != self.identity:
+            raise SetupError(
+                f"The weights in {self._checkpoint.folder} are {found}, not the {self.identity} "
+                f"that {self._checkpoint.name} was started with, so this worker does not serve "
+                "them. Put the earlier files back, or restart the cluster to serve the new ones."
+            )
+
+    def _check_unchanged(self) -> None:
+        """Files that are replaced during the load would leave a mixture of two models."""
+        stamps = list(map(stamp_of, self._checkpoint.weight_paths))
+        if stamps != self._stamps:
+            self._check_identity()
+            self._stamps = stamps
+
+    def _check_finite(self, name: str, tensor: Tensor) -> None:
+        """A NaN anywhere makes both extremes NaN, and finding them takes no memory."""
+        if not all(math.isfinite(extreme.item()) for extreme in tensor.aminmax()):
+            raise SetupError(
+                f"The weight {name} of {self._checkpoint.name} holds NaN or infinity. Download "
+                "the model again; if it was trained here, use a checkpoint from before it diverged."
+            )
+
     def _has_a_head_of_its_own(self) -> bool:
         """Some checkpoints hold a tied head twice, and fine-tuning may have changed only one."""
         if HEAD not in self._paths:
             return False
         head, embeddings = (self._widened(name).to(self.dtype) for name in (HEAD, EMBEDDINGS))
+        self._check_finite(EMBEDDINGS, embeddings)
+        self._check_finite(HEAD, head)
         return not torch.equal(head, embeddings)
 
     def _widened(self, name: str) -> Tensor:
         """An FP8 matrix comes with a scale for all of it, for each row, or for each block."""
         tensor = self._stored(name)
-        scale_names = {f"{name}_scale", f"{name}_scale_inv"} & self._paths.keys()
+        scale_names = {name + suffix for suffix in SCALE_SUFFIXES} & self._paths.keys()
         if not scale_names:
             return tensor
         scales = self._stored(scale_names.pop()).float()
         scales = scales if scales.ndim == 2 else scales.reshape(-1, 1)
         for axis, size in enumerate(tensor.shape):
             if scales.shape[axis] not in (1, size):
-                scales = scales.repeat_interleave(self._fp8_block[axis], axis).narrow(axis, 0, size)
+                block = self._checkpoint.fp8_block[axis]
+                scales = scales.repeat_interleave(block, axis).narrow(axis, 0, size)
         return tensor.float() * scales
 
     def _stored(self, name: str) -> Tensor:

@@ -6,16 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 
 from hotstage.engine import group
-from hotstage.engine.checkpoint import open_checkpoint
 from hotstage.engine.cpu.backend import CpuBackend
 from hotstage.engine.group import Group
 from hotstage.engine.load import load_engine
 from hotstage.engine.proof.sums import prove_sums
 from hotstage.errors import SetupError
-from tests.support.models import engine_settings, save_tiny_model
+from tests.support.models import engine_settings
 
 RANKS = 3
 
@@ -111,14 +109,6 @@ def test_one_bit_that_depends_on_the_batch_is_caught(tiny, monkeypatch):
     monkeypatch.setattr(CpuBackend, "logits", logits)
     with pytest.raises(SetupError, match=r"in a batch of 8 differ .* workers.backend: reference"):
         load_engine(tiny, engine_settings())
-
-
-def test_damaged_weights_are_refused(tmp_path):
-    model = save_tiny_model(tmp_path)
-    model.model.layers[1].mlp.up_proj.weight.data[3, 5] = torch.nan
-    model.save_pretrained(tmp_path, max_shard_size="200KB")
-    with pytest.raises(SetupError, match=r"damaged gives logits that are not finite"):
-        load_engine(open_checkpoint(tmp_path, "damaged"), engine_settings())
 
 
 def test_the_smallest_pool_and_context_pass(tiny):

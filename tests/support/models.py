@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -49,6 +50,18 @@ def save_tiny_model(folder, model_type="llama", **changes):
     model.save_pretrained(folder, max_shard_size="200KB")
     _byte_tokenizer().save_pretrained(folder)
     return model.eval()
+
+
+def change_weight(folder, name, number, at=-2):
+    """Sets one number of a saved weight, and returns what it was."""
+    for shard in folder.glob("*.safetensors"):
+        tensors = {key: tensor.clone() for key, tensor in load_file(shard).items()}
+        if name in tensors:
+            original = tensors[name].view(-1)[at].clone()
+            tensors[name].view(-1)[at] = number
+            save_file(tensors, shard, metadata={"format": "pt"})
+            return original
+    raise KeyError(name)
 
 
 def _byte_tokenizer():

@@ -59,7 +59,7 @@ class CpuBackend:
         layout = KVLayout(
             layers=shape.layers,
             block_bytes=block_numbers * dtype.itemsize,
-            contents=f"model {checkpoint.identity()}, cpu, {settings.number_format}",
+            contents=f"model {weights.identity}, cpu, {settings.number_format}",
         )
         memory = SharedKV.create(layout, settings.kv_blocks)
         self.kv: KVMemory = memory
@@ -67,7 +67,7 @@ class CpuBackend:
         self.fingerprint = f"{layout.contents}, {target.INSTRUCTION_SET}, kernels {cache.VERSION}"
 
         places = Layout(ops, has_scales=weights.are_int8)
-        packing = f"{self.fingerprint}, {checkpoint.version()}, rank {group.rank} of {group.size}"
+        packing = f"{self.fingerprint}, rank {group.rank} of {group.size}"
         name = xxhash.xxh3_128_hexdigest(packing.encode())
         self._vectors, self._matrices = packed_weights(name, places, weights)
         self.program = assemble(

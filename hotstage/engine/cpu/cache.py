@@ -1,4 +1,4 @@
-"""Where compiled kernels and packed weights are kept."""
+"""Where compiled kernels, packed weights and the hashes of weights are kept."""
 
 import os
 from pathlib import Path
@@ -22,6 +22,10 @@ def kernel_folder() -> Path:
 
 def weight_folder() -> Path:
     return cache_home() / "hotstage" / "weights"
+
+
+def digest_folder() -> Path:
+    return cache_home() / "hotstage" / "digests"
 
 
 def has_kernels() -> bool:

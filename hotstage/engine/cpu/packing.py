@@ -1,5 +1,7 @@
 """Packs the weights for the kernels, into a file that all the workers of a host map."""
 
+import contextlib
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -12,11 +14,14 @@ from filelock import FileLock
 from torch import Tensor
 
 from hotstage.engine.cpu.cache import weight_folder
+from hotstage.engine.cpu.checksums import CHECKSUM_BYTES, append_checksum, map_if_whole
 from hotstage.engine.cpu.program import Layout
 from hotstage.engine.cpu.target import LANES, PANEL, STRIPS
 from hotstage.engine.cpu.workspace import Floats, Numbers
 from hotstage.engine.weights import Weights
 from hotstage.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 PATIENCE_S = 3600  # For another worker that is packing.
 KEPT_S = 3600  # After it was last opened. Whoever has it mapped keeps it for longer.
@@ -56,17 +61,30 @@ def packed_weights(name: str, layout: Layout, weights: Weights) -> tuple[Floats,
 
 
 def _map(path: Path, write: Callable[[BinaryIO], None]) -> Numbers:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.parent.with_suffix(".lock"), timeout=PATIENCE_S):
-        if not path.exists():
-            _delete_stale_files(path.parent)
-            unfinished = path.with_name("unfinished")
-            with unfinished.open("wb") as file:
-                write(file)
-                os.fsync(file.fileno())
-            unfinished.rename(path)
-        path.touch()
-        return np.asarray(np.memmap(path, mode="c"))
+    """The check reads the whole file, which the first step would have to page in anyway."""
+    memory = map_if_whole(path)  # Outside the lock, so that workers check side by side.
+    if memory is None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.parent.with_suffix(".lock"), timeout=PATIENCE_S):
+            memory = map_if_whole(path)  # Another worker may have packed it meanwhile.
+            if memory is None:
+                memory = _pack(path, write)
+    with contextlib.suppress(FileNotFoundError):
+        os.utime(path)
+    return memory
+
+
+def _pack(path: Path, write: Callable[[BinaryIO], None]) -> Numbers:
+    if path.exists():
+        log.warning("The packed weights in %s are damaged, so they are packed again.", path)
+        path.unlink()
+    _delete_stale_files(path.parent)
+    unfinished = path.with_name("unfinished")
+    with unfinished.open("wb") as file:
+        write(file)
+    append_checksum(unfinished)
+    unfinished.rename(path)
+    return np.asarray(np.memmap(path, mode="c"))[:-CHECKSUM_BYTES]
 
 
 def _delete_stale_files(folder: Path) -> None:

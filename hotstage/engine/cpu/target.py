@@ -12,6 +12,7 @@ import numba
 from numba.core.codegen import get_host_cpu_features
 
 from hotstage.engine.cpu.cache import kernel_folder
+from hotstage.engine.cpu.kernel_cache import CheckedCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -54,7 +55,9 @@ def kernel(function: Function) -> Function:
 def entry_point(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
     numba.config.CACHE_DIR = str(kernel_folder() / INSTRUCTION_SET)
-    return _compile(function, nogil=True, cache=True)
+    compiled: Any = _compile(function, nogil=True)
+    compiled._cache = CheckedCache(function)  # `cache=True` would put Numba's own there.
+    return cast(Function, compiled)
 
 
 def _compile(function: Function, **options: bool) -> Function:

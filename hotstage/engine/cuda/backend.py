@@ -76,7 +76,7 @@ class CudaBackend:
             device=device,
         )
         self.sampled_ids = torch.zeros(MAX_STEP_SAMPLES, dtype=torch.int32, device=device)
-        self.kv, self._pool = create_pool(shape, settings, checkpoint.identity())
+        self.kv, self._pool = create_pool(shape, settings, weights.identity)
 
         self._graphs = Graphs()
         hardware = torch.cuda.get_device_name(device) if self.kv.on_gpu else "interpreted"

@@ -33,8 +33,6 @@ def prove_batching(
     checkpoint: Checkpoint, backend: Backend, settings: EngineSettings, graph_rows: Sequence[int]
 ) -> None:
     """It writes to the pool, so it must come before any request."""
-    if not (backend.exact or graph_rows):
-        return
     prompts = _prompts(checkpoint, settings, more_tokens_than=max(graph_rows, default=0))
     all_rows = sum(len(prompt.token_ids) for prompt in prompts)
     runner = _Runner(checkpoint, backend)
@@ -42,6 +40,8 @@ def prove_batching(
     for prompt in prompts:
         alone |= runner.run([_part(prompt, 0, prompt.end - 1)])
         alone |= runner.run([_part(prompt, prompt.end - 1, prompt.end)])
+    if not (backend.exact or graph_rows):
+        return  # Its logits are finite, and it promises no more.
 
     for rows in [*(rows for rows in graph_rows if rows < all_rows), all_rows]:
         spans = _last_tokens(prompts, rows)

@@ -1,0 +1,121 @@
+"""A config.json is read as transformers reads it, or refused."""
+
+import copy
+import inspect
+import json
+import re
+import sys
+
+import numpy as np
+import pytest
+import transformers
+from transformers import AutoConfig, LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from hotstage.engine import architecture
+from hotstage.engine.architecture import FAMILIES, read_architecture
+from hotstage.engine.checkpoint import SINGLE_FILE, open_checkpoint
+from hotstage.errors import SetupError
+from tests.support.models import TINY, save_tiny_model
+from tests.support.needs import data_file
+
+LLAMA = TINY | {"model_type": "llama"}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+PLAIN = {"rope_type": "default", "rope_theta": 500.0}
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ORIGINAL = "original_max_position_embeddings"
+FP8 = {"type": "float", "num_bits": 8}
+
+
+def compressed(*schemes, **settings):
+    groups = {f"group_{i}": {"weights": scheme} for i, scheme in enumerate(schemes)}
+    return {"format": "float-quantized", "config_groups": groups} | settings
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"rope_parameters": PLAIN, "rope_scaling": LINEAR},
+        {"rope_parameters": PLAIN, "rope_scaling": LINEAR, "rope_theta": 77.0},
+        {"rope_parameters": PLAIN, "rope_scaling": None, "rope_theta": 77.0},
+        {"rope_scaling": {"type": "linear", "factor": 2.0}},
+        {"rope_scaling": LLAMA_3},
+        {"rope_scaling": LLAMA_3 | {ORIGINAL: 64}, ORIGINAL: 16},
+        {"rope_scaling": LINEAR, "partial_rotary_factor": 1.0},
+    ],
+)
+def test_rope_keys_have_the_precedence_that_transformers_gives_them(keys):
+    theirs = LlamaRotaryEmbedding(LlamaConfig.from_dict(copy.deepcopy(LLAMA | keys))).inv_freq
+    ours = read_architecture(LLAMA | keys, "model").rope_frequencies
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"rope_parameters": PLAIN, "rope_scaling": {"type": "yarn"}}, "rope scaling 'yarn'"),
+        ({"rope_parameters": {"full_attention": LINEAR}}, "for each type of layer"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": LINEAR | {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"sliding_window": 8}, "sliding_window"),
+        ({"model_type": "qwen3", "layer_types": ["sliding_attention"]}, "'sliding_attention'"),
+        ({"model_type": "mistral", "layer_types": ["chunked_attention"]}, "'chunked_attention'"),
+        ({"compression_config": compressed({"type": "int", "num_bits": 4})}, "quantized weights"),
+        ({"quantization_config": compressed(FP8, FP8 | {"num_bits": 4})}, "quantized weights"),
+        ({"quantization_config": compressed(FP8 | {"group_size": 32})}, "quantized weights"),
+        ({"quantization_config": compressed(FP8 | {"symmetric": False})}, "quantized weights"),
+        ({"quantization_config": {"quant_algo": "NVFP4"}}, "NVFP4"),
+        ({"quantization_config": compressed(FP8, transform_config={"a": 1})}, "rotated"),
+        ({"compression_config": {"sparsity_config": {"format": "sparse-bitmask"}}}, "sparsely"),
+        (
+            {
+                "quantization_config": compressed(
+                    *(FP8 | {"block_structure": [n, n]} for n in (8, 16))
+                )
+            },
+            "blocks of several sizes",
+        ),
+        ({"rope_theta": None}, "a value that makes no sense"),
+        ({"rope_scaling": "linear"}, "a value that makes no sense"),
+    ],
+)
+def test_a_key_that_asks_for_other_arithmetic_is_refused(keys, cause):
+    with pytest.raises(SetupError, match=cause):
+        read_architecture(LLAMA | keys, "model")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_we_know_every_key_that_transformers_computes_with(family):
+    model_class = getattr(transformers, FAMILIES[family].class_name)
+    modules = [model_class.__module__, "transformers.masking_utils"]
+    source = "".join(inspect.getsource(sys.modules[name]) for name in modules)
+    theirs = set(re.findall(r'\bconfig(?:\.|, ")([a-z]\w+)\b(?!\()', source))
+    ours = set(re.findall(r'"(\w+)"', inspect.getsource(architecture)))
+    assert theirs - ours == {"attention_dropout", "pad_token_id"}  # Both are for training.
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen--Qwen3-0.6B_config",
+        "Qwen--Qwen3-32B-FP8_config",
+        "Qwen--Qwen3-32B-FP8-Static-PerTensor_config",
+        "made--Llama-3.1-8B-FP8-naive-quantized",
+        "meta-llama--Meta-Llama-3.1-70B_config",
+        "nvidia--Llama-3.1-70B-Instruct-FP8_config",
+    ],
+)
+def test_published_configs_read_the_same_once_transformers_has_saved_them(name):
+    config = json.loads(data_file(f"models/configs/{name}.json").read_text())
+    saved = AutoConfig.for_model(**copy.deepcopy(config)).to_dict()
+    assert read_architecture(config, name) == read_architecture(saved, name)
+
+
+def test_a_single_file_of_weights_comes_before_shards(tmp_path):
+    save_tiny_model(tmp_path)
+    (tmp_path / SINGLE_FILE).touch()
+    assert open_checkpoint(tmp_path, "both").weight_files == (SINGLE_FILE,)
