@@ -58,6 +58,11 @@ class Embedding:
     pooling: Pooling
     normalize: bool
     threads: int
+    weights: str  # Their identity, when the launcher looked.
+
+    @property
+    def system_fingerprint(self) -> str:
+        return f"fp_{self.weights}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

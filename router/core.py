@@ -8,7 +8,7 @@ from collections import Counter
 
 from hotstage.core.step_time import StepCosts
 from hotstage.policy.types import Placement, Policy
-from hotstage.protos.worker_pb2 import Command, Costs, Report
+from hotstage.protos.worker_pb2 import Command, Costs, Identity, Report
 from hotstage.router import excuses
 from hotstage.router.attempts import Attempts
 from hotstage.router.events import (
@@ -38,7 +38,9 @@ from hotstage.router.starts import Starts
 
 
 class RouterCore:
-    def __init__(self, policy: Policy, placement: Placement) -> None:
+    def __init__(self, policy: Policy, placement: Placement, weights: str | None = None) -> None:
+        self.weights = weights  # The model's identity. If none is given, the first worker's.
+        self.refused: dict[str, str] = {}  # The weights of each worker that has others.
         self.workers: dict[str, WorkerRecord] = {}  # Those that serve.
         self.loaded: dict[str, WorkerRecord] = {}  # Those, and the ones still meeting their peers.
         self.starts = Starts()
@@ -131,6 +133,10 @@ class RouterCore:
 
     def _read(self, worker_id: str, report: Report, now: float) -> None:
         if report.HasField("identity"):
+            self._check_weights(report.identity, now)
+        if worker_id in self.refused:
+            return
+        if report.HasField("identity"):
             costs = _step_costs(report.costs)
             self.loaded[worker_id] = WorkerRecord(report.identity, report.load, costs)
             self.starts.begin(report.identity, now)
@@ -150,6 +156,18 @@ class RouterCore:
         if report.meetings or report.HasField("identity"):
             self._read_meetings(worker, report, now)
 
+    def _check_weights(self, identity: Identity, now: float) -> None:
+        self.weights = self.weights or identity.weights or None
+        if identity.weights and identity.weights != self.weights:
+            self.refused[identity.id] = identity.weights
+            self.starts.begin(identity, now)
+            self.starts.fail(identity.id, now)
+            self._outbox.warn(
+                f"{identity.id} on {identity.host} is not used: its weights are "
+                f"{identity.weights}, and the model's are {self.weights}. Give every host the "
+                "same files, and restart that worker."
+            )
+
     def _read_meetings(self, worker: WorkerRecord, report: Report, now: float) -> None:
         for meeting in report.meetings:
             self._meetings.note(worker, meeting)
@@ -167,6 +185,8 @@ class RouterCore:
             self._attempts.place_stranded(now)
 
     def _unlink(self, worker_id: str, now: float) -> None:
+        if self.refused.pop(worker_id, None):
+            return
         self.loaded.pop(worker_id, None)
         self._meetings.forget(worker_id)
         if worker_id in self.workers:

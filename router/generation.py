@@ -14,7 +14,9 @@ TOKENS_PER_READ = 256  # Other calls get a turn between reads.
 
 
 class Generation:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, system_fingerprint: str | None = None) -> None:
+        # For the top of a reply.
+        self.about_model = {"system_fingerprint": system_fingerprint} if system_fingerprint else {}
         self.call = call
         self.id = call.requests[0].id
         self.traffic_class = call.requests[0].route.traffic_class  # Until it is demoted.

@@ -47,7 +47,9 @@ STOPPING = "This router is stopping"
 class Router:
     def __init__(self, settings: ClusterSettings) -> None:
         self.settings = settings
-        self.core = RouterCore(settings.policy, settings.placement)
+        self.core = RouterCore(
+            settings.policy, settings.placement, settings.checkpoint.pinned_identity
+        )
         self.links = Links(settings.network(), self.dispatch)
         self.intake = Intake(settings)
         self.metrics = Metrics(self.core, settings)
@@ -67,12 +69,20 @@ class Router:
         """Why no new request can be served."""
         return STOPPING if self._is_stopping else self.core.outage
 
+    @property
+    def system_fingerprint(self) -> str | None:
+        """Names the weights as they are served. On a joined cluster it may await a worker."""
+        if self.core.weights is None:
+            return None
+        quantization = self.settings.policy.model.quantization
+        return f"fp_{self.core.weights}" + ("" if quantization == "none" else f"_{quantization}")
+
     @contextlib.asynccontextmanager
     async def generate(self, body: Body, envelope: Envelope) -> AsyncIterator[Generation]:
         """Start a call. Leaving the block, for any reason, stops it and frees its KV."""
         self._check_rate(body, envelope)
         call = await self.intake.prepare(body, envelope, arrived_at=time.monotonic())
-        first, generation = call.requests[0], Generation(call)
+        first, generation = call.requests[0], Generation(call, self.system_fingerprint)
         with self.taking(envelope, first.route, first.tenant), contextlib.ExitStack() as submitted:
             answer_tokens = tokens_to_reserve(body, envelope)
             with self._counting_refusal(first.route):

@@ -13,6 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel
 from transformers.utils.logging import disable_progress_bar
 
+from hotstage.engine.identity import identity_of_folder
+from hotstage.errors import SetupError
 from hotstage.settings import Embedding
 
 
@@ -23,6 +25,7 @@ class Encoder:
         self._model = AutoModel.from_pretrained(
             embedding.folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
         )
+        self._check_weights()
         # A thread cannot take back the priority that it gave up, so there are two.
         self._thread = ThreadPoolExecutor(1, "embed")
         self._idle_thread = ThreadPoolExecutor(1, "embed-idle", initializer=_use_only_idle_time)
@@ -30,6 +33,21 @@ class Encoder:
     async def encode(self, inputs: list[list[int]], in_idle_time: bool) -> NDArray[np.float32]:
         thread = self._idle_thread if in_idle_time else self._thread
         return await asyncio.get_running_loop().run_in_executor(thread, self._encode, inputs)
+
+    def _check_weights(self) -> None:
+        embedding = self._embedding
+        if (found := identity_of_folder(embedding.folder)) != embedding.weights:
+            raise SetupError(
+                f"The weights in {embedding.folder} are {found}, not the {embedding.weights} that "
+                f"{embedding.served_name} was started with. Put the earlier files back, or "
+                "restart the cluster to serve the new ones."
+            )
+        for name, weight in self._model.named_parameters():
+            if not weight.isfinite().all():
+                raise SetupError(
+                    f"The weight {name} of {embedding.served_name} holds NaN or infinity. "
+                    "Download the model again."
+                )
 
     @torch.inference_mode()
     def _encode(self, inputs: list[list[int]]) -> NDArray[np.float32]:

@@ -1,17 +1,14 @@
 """A model's folder: what is in it, and whether it is whole."""
 
 import json
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
-import xxhash
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from hotstage.engine.architecture import SUPPORTED, Architecture, read_architecture
-from hotstage.engine.digests import digests_of
 from hotstage.engine.model import all_weights
 from hotstage.engine.quantization import FP8_BLOCK, fp8_block
 from hotstage.errors import SetupError
@@ -41,20 +38,6 @@ class Checkpoint:
     @property
     def weight_paths(self) -> list[Path]:
         return [self.folder / name for name in self.weight_files]
-
-    def identity(self) -> str:
-        """A hash of the model's arithmetic and of every byte of its weights, as they are now.
-
-        Stored batches hold it, so it must be the same on every host and in every release.
-        """
-        # The last bit of a float64 power depends on the processor.
-        frequencies = np.array(self.architecture.rope_frequencies, np.float32).tolist()
-        shape = astuple(replace(self.architecture, rope_frequencies=tuple(frequencies)))
-        facts = [shape, self.fp8_block, digests_of(self.weight_paths)]
-        return xxhash.xxh3_64_hexdigest(json.dumps(facts).encode())
-
-    def pinned(self) -> Self:
-        return replace(self, pinned_identity=self.identity())
 
 
 def open_checkpoint(folder: Path, name: str) -> Checkpoint:

@@ -66,7 +66,7 @@ def _remembered(path: Path, stamp: Stamp) -> str:
 def _hash(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     except OSError as error:
         raise _unreadable(path, error) from None
 

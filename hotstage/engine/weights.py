@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hotstage.engine.checkpoint import SCALE_SUFFIXES, Checkpoint
 from hotstage.engine.digests import stamp_of
+from hotstage.engine.identity import identity_of
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.model import EMBEDDINGS, HEAD, Weight, all_weights
 from hotstage.errors import SetupError
@@ -54,7 +55,7 @@ class Weights:
         self._rank = rank
         self._checkpoint = checkpoint
         self._stamps = list(map(stamp_of, checkpoint.weight_paths))
-        self.identity = checkpoint.pinned_identity or checkpoint.identity()
+        self.identity = checkpoint.pinned_identity or identity_of(checkpoint)
         if checkpoint.pinned_identity:
             self._check_identity()
         self._whole = {weight.name: weight for weight in all_weights(checkpoint.architecture)}
@@ -92,7 +93,7 @@ class Weights:
         return to_int8(numbers) if self.are_int8 else Matrix(numbers, scales=None)
 
     def _check_identity(self) -> None:
-        found = self._checkpoint.identity()
+        found = identity_of(self._checkpoint)
         if found != self.identity:
             raise SetupError(
                 f"The weights in {self._checkpoint.folder} are {found}, not the {self.identity} "

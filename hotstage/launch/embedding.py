@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from hotstage.engine.identity import identity_of_folder
 from hotstage.errors import SetupError
 from hotstage.launch import hub
 from hotstage.policy.types import EmbeddingModel
@@ -70,6 +71,7 @@ def _describe(model: EmbeddingModel, folder: Path, threads: int) -> Embedding:
         pooling=POOLINGS[modes[0]],
         normalize="Normalize" in pipeline,
         threads=threads,
+        weights=identity_of_folder(folder),
     )
 
 

@@ -1,6 +1,6 @@
 """Settings for a Ray cluster that is joined, whose hosts need not be like this one.
 
-Only the models' descriptions are read here. Each replica fetches the same commits on its own
+Only the models' descriptions are fetched here. Each replica fetches the same commits on its own
 host, and a worker then sizes its KV pool from what it finds there.
 """
 
@@ -8,6 +8,7 @@ import logging
 from dataclasses import replace
 
 from hotstage.engine.checkpoint import Checkpoint
+from hotstage.engine.identity import pinned
 from hotstage.engine.interface import EngineSettings
 from hotstage.errors import SetupError
 from hotstage.launch import hub
@@ -28,6 +29,8 @@ def prepare_for_hosts(options: Options) -> ClusterSettings:
     policy = _policy_or_last_good(options)
     _check(options, policy)
     settings = describe_cluster(options, policy, _unsized_pools, options.worker_cpus or 1)
+    if hub.has_weights(settings.checkpoint):  # Otherwise a router learns them from its workers.
+        settings = replace(settings, checkpoint=pinned(settings.checkpoint))
     return replace(settings, has_joined_a_cluster=True, fit_to_host=fit_to_host)
 
 
@@ -114,4 +117,5 @@ def _find_here(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.folder.is_dir():
         hub.complete_description(checkpoint.name, checkpoint.folder)
         return checkpoint
-    return hub.find_model(Model(id=checkpoint.name, revision=checkpoint.folder.name))
+    found = hub.find_model(Model(id=checkpoint.name, revision=checkpoint.folder.name))
+    return replace(found, pinned_identity=checkpoint.pinned_identity)

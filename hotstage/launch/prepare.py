@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from hotstage.engine.checkpoint import Checkpoint, check_weights, vocabulary_in
+from hotstage.engine.identity import pinned
 from hotstage.engine.load import load_engine
 from hotstage.errors import SetupError
 from hotstage.launch import hub
@@ -41,6 +42,7 @@ def prepare(options: Options) -> ClusterSettings:
     )
     for checkpoint in settings.checkpoints:
         fetch_weights(checkpoint)
+    settings = replace(settings, checkpoint=pinned(settings.checkpoint))
     if not machine.gpus:
         return settings
     uuids = tuple(gpu.uuid for gpu in machine.gpus)

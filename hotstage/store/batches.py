@@ -37,6 +37,7 @@ class Result:
     line: int
     is_error: bool
     json: bytes
+    system_fingerprint: str | None = None  # Of the weights that answered, if any did.
     tokens: dict[str, int] = field(default_factory=dict)
 
 
@@ -95,6 +96,10 @@ class Batches:
         address = (OPEN, batch.id)
         return await self._backend.commit({address: renewed}, expected={address: row})
 
+    async def is_claimed(self, batch: Batch) -> bool:
+        (row,) = await self._backend.get(OPEN, [batch.id])
+        return row is not None and self._clock() < decode(Claim, row).until
+
     async def update(self, batch: Batch, change: Callable[[Batch], Batch]) -> Batch:
         """Applies `change` to the batch as it is now."""
         for _ in range(MAX_TRIES):
@@ -122,6 +127,7 @@ class Batches:
             new = await self._unrecorded(batch, results)
             counted = replace(
                 batch,
+                system_fingerprint=_sole_fingerprint(batch, new),
                 completed=batch.completed + sum(not result.is_error for result in new),
                 failed=batch.failed + sum(result.is_error for result in new),
                 result_bytes=batch.result_bytes + sum(len(result.json) for result in new),
@@ -224,6 +230,14 @@ class Batches:
             purpose=OUTPUT_PURPOSE,
             lifetime_s=batch.output_lifetime_s,
         )
+
+
+def _sole_fingerprint(batch: Batch, results: Sequence[Result]) -> str | None:
+    """Two routers with different weights may race for a batch. The first result decides."""
+    found = {batch.system_fingerprint, *(result.system_fingerprint for result in results)} - {None}
+    if len(found) > 1:
+        raise StoreError(f"Other weights have answered lines of {batch.id}, so it waits for them.")
+    return found.pop() if found else None
 
 
 def _without_results(batch: Batch, code: str, cause: str) -> Batch:

@@ -60,6 +60,7 @@ class Batch:
     metadata: dict[str, str] | None = None
     output_lifetime_s: int | None = None
     input_bytes: int = 0
+    system_fingerprint: str | None = None  # That of its first answer. The rest must have the same.
 
     status: Status = "validating"
     reached_at: dict[str, int] = field(default_factory=dict)  # By status.

@@ -22,6 +22,7 @@ from ray.util import get_node_ip_address
 
 from hotstage.core.scaling import Scaler
 from hotstage.engine.grammar import Grammars
+from hotstage.engine.identity import pinned
 from hotstage.engine.load import run_follower
 from hotstage.errors import SetupError
 from hotstage.kv_transfer.proof import PROOF_BLOCKS
@@ -135,7 +136,9 @@ class WorkerActor:
         os._exit(0)
 
     async def _start(self, settings: ClusterSettings) -> None:
-        pool, checkpoint = settings.pools[self.role], settings.checkpoint
+        pool = settings.pools[self.role]
+        # Pinned here if the launcher had no weights, so that every rank loads the same ones.
+        checkpoint = await asyncio.to_thread(pinned, settings.checkpoint)
         self._meeting_place = tempfile.TemporaryDirectory(prefix="hotstage-ranks-")
         engine_settings = replace(
             pool.engine,
@@ -149,7 +152,13 @@ class WorkerActor:
 
         loading = asyncio.to_thread(settings.load_engine, checkpoint, engine_settings)
         engine = await self._followers.beside(loading)
-        self._worker = Worker(engine, settings.network(), Grammars(checkpoint), pool.engine.ranks)
+        self._worker = Worker(
+            engine,
+            settings.network(),
+            Grammars(checkpoint),
+            pool.engine.ranks,
+            checkpoint.pinned_identity,
+        )
         host, transport = self._links.identity.host, settings.policy.workers.kv_transport
         starting = self._worker.start(self.role, host, settings.max_context, transport, self._links)
         await self._followers.beside(starting)

@@ -52,13 +52,19 @@ class Worker:
     """Of the engine's pool, `PROOF_BLOCKS` blocks go to trial hand-offs and not to requests."""
 
     def __init__(
-        self, engine: Engine, network: Network, grammars: Grammars | None = None, ranks: int = 1
+        self,
+        engine: Engine,
+        network: Network,
+        grammars: Grammars | None = None,
+        ranks: int = 1,
+        weights: str | None = None,
     ) -> None:
         self.failure: BaseException | None = None
         self._engine = engine
         self._network = network
         self._grammars = grammars
         self._ranks = ranks
+        self._weights = weights
         self._loop = asyncio.get_running_loop()
         self._servers = contextlib.AsyncExitStack()
 
@@ -83,6 +89,7 @@ class Worker:
         kv_port = await self._open_kv(host, transport)
         identity = Identity(
             fingerprint=engine.fingerprint,
+            weights=self._weights or "",
             exact=engine.exact,
             tensor_parallel=self._ranks,
             kv_bytes_per_token=engine.kv.layout.size_bytes(1) // BLOCK_TOKENS,

@@ -84,7 +84,13 @@ async def _body_of(line: Line, body_type: type[AnyBody], hold: Hold) -> AnyBody:
 def _success(line: Line, reply: Json, request_id: str) -> Result:
     response = {"status_code": 200, "request_id": request_id, "body": reply}
     json = _row(line.custom_id, response=response, error=None)
-    return Result(line=line.number, is_error=False, json=json, tokens=_tokens(reply["usage"]))
+    return Result(
+        line=line.number,
+        is_error=False,
+        json=json,
+        system_fingerprint=reply.get("system_fingerprint"),
+        tokens=_tokens(reply["usage"]),
+    )
 
 
 def _tokens(usage: Json) -> dict[str, int]:

@@ -13,7 +13,7 @@ from hotstage.router.batches.runner import BatchRunner
 from hotstage.router.batches.schemas import BatchBody, BatchesQuery
 from hotstage.router.embeddings.service import Embeddings
 from hotstage.router.loop import Router
-from hotstage.router.request import ApiError
+from hotstage.router.request import ApiError, Json
 from hotstage.router.web.exchange import json_response, read_body, tenant_of
 from hotstage.router.web.openapi import takes
 from hotstage.store.batches import MAX_OPEN
@@ -27,6 +27,9 @@ def batch_routes(
     router: Router, embeddings: Embeddings, store: Store, quotas: Quotas, runner: BatchRunner
 ) -> APIRouter:
     routes = APIRouter(dependencies=[Depends(explain_store_errors)])
+
+    def reply_of(batch: Batch) -> Json:
+        return batch_reply(batch, runner.waiting.get(batch.id))
 
     @routes.post("/v1/batches", openapi_extra=takes(BatchBody))
     async def create_batch(request: Request) -> Response:
@@ -63,11 +66,11 @@ def batch_routes(
     async def list_batches(request: Request) -> Response:
         query = BatchesQuery.parse(dict(request.query_params))
         batches = store.batches.of(tenant_of(request), query.after or None)
-        return json_response(await list_reply((batch_reply(b) async for b in batches), query.limit))
+        return json_response(await list_reply((reply_of(b) async for b in batches), query.limit))
 
     @routes.get("/v1/batches/{batch_id}")
     async def get_batch(request: Request, batch_id: str) -> Response:
-        return json_response(batch_reply(await _find(store, request, batch_id)))
+        return json_response(reply_of(await _find(store, request, batch_id)))
 
     @routes.post("/v1/batches/{batch_id}/cancel")
     async def cancel_batch(request: Request, batch_id: str) -> Response:

@@ -21,14 +21,18 @@ def file_reply(file: File) -> Json:
     return _without_nulls(reply)
 
 
-def batch_reply(batch: Batch) -> Json:
+def batch_reply(batch: Batch, awaited_model: str | None = None) -> Json:
+    errors = batch.errors
+    if awaited_model and batch.status == "in_progress":
+        errors = [*errors, {"code": "model_unavailable", "message": awaited_model}]
     reply = {
         "id": batch.id,
         "object": "batch",
         "endpoint": batch.endpoint,
         "model": batch.model,
+        "system_fingerprint": batch.system_fingerprint,
         "status": batch.status,
-        "errors": {"object": "list", "data": batch.errors} if batch.errors else None,
+        "errors": {"object": "list", "data": errors} if errors else None,
         "input_file_id": batch.input_file_id,
         "output_file_id": batch.output_file_id,
         "error_file_id": batch.error_file_id,

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from hotstage.policy.types import BATCH
 from hotstage.router.batches import stages
 from hotstage.router.batches.answers import Answerer
+from hotstage.router.batches.models import awaited_model
 from hotstage.router.batches.quota import Quotas
 from hotstage.router.embeddings.service import Embeddings
 from hotstage.router.loop import Router
@@ -49,7 +50,7 @@ class BatchRunner:
         self._quotas = quotas
         self._answerer = Answerer(router, embeddings)
         self._name = secrets.token_hex(8)
-        self._models = router.settings.served_names
+        self.waiting: dict[str, str] = {}  # By batch: the model that it waits for, in a sentence.
         self._work: dict[str, _Work] = {}  # By batch.
         self._news = asyncio.Event()
         self._last_complaint = ""
@@ -90,12 +91,25 @@ class BatchRunner:
     async def _wanted(self) -> list[tuple[Batch, Stage]]:
         wanted = []
         places = Counter({True: MAX_IN_PROGRESS, False: MAX_CHORES})
-        for batch, stage in _in_turn(self._with_stages(await self._store.batches.open())):
+        batches = await self._store.batches.open()
+        await self._note_waiting(batches)
+        for batch, stage in _in_turn(self._with_stages(batches)):
             runs_lines = stage == self._progress
             if places[runs_lines] and await self._store.batches.claim(batch, self._name):
                 places[runs_lines] -= 1
                 wanted.append((batch, stage))
         return wanted
+
+    async def _note_waiting(self, batches: list[Batch]) -> None:
+        """A batch that another router holds is not waiting: that one has its model."""
+        waiting = {}
+        for batch in batches:
+            reason = batch.status == "in_progress" and awaited_model(batch, self._router)
+            if reason and not await self._store.batches.is_claimed(batch):
+                waiting[batch.id] = reason
+                if self.waiting.get(batch.id) != reason:
+                    log.warning("%s", reason)
+        self.waiting = waiting
 
     def _with_stages(self, batches: list[Batch]) -> list[tuple[Batch, Stage]]:
         return [(batch, stage) for batch in batches if (stage := self._stage(batch))]
@@ -107,7 +121,7 @@ class BatchRunner:
             case "in_progress" if self._store.clock() >= batch.expires_at:
                 return stages.expire
             case "in_progress":
-                return self._progress if batch.model in self._models else None
+                return None if awaited_model(batch, self._router) else self._progress
             case "finalizing" | "cancelling":
                 return stages.conclude
             case _:

@@ -31,6 +31,7 @@ ID_BYTES = 40  # In a list of Python's integers.
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Embedded:
     model: str
+    system_fingerprint: str
     vectors: Vectors
     prompt_tokens: int
     headers: dict[str, str]
@@ -41,6 +42,7 @@ class Embedded:
         return {
             "object": "list",
             "model": self.model,
+            "system_fingerprint": self.system_fingerprint,
             "data": [
                 {"object": "embedding", "index": index, "embedding": render(vector)}
                 for index, vector in enumerate(self.vectors)
@@ -101,8 +103,14 @@ class Embeddings:
             "x-route": route.name,
             CLASS_HEADER: route.traffic_class,
         }
-        name = self.model().served_name
-        return Embedded(model=name, vectors=vectors, prompt_tokens=tokens, headers=headers)
+        model = self.model()
+        return Embedded(
+            model=model.served_name,
+            system_fingerprint=model.system_fingerprint,
+            vectors=vectors,
+            prompt_tokens=tokens,
+            headers=headers,
+        )
 
     async def answer(
         self, body: EmbeddingsBody, envelope: Envelope, hold: Hold

@@ -24,11 +24,16 @@ def cluster_status(router: Router) -> dict[str, Any]:
     fingerprints = {identity.fingerprint for identity in identities}
     return {
         "model": router.settings.served_name,
+        "weights": core.weights,
+        "system_fingerprint": router.system_fingerprint,
         "outage": router.outage,
         "routers": [router.colleagues.own(), *router.colleagues.others.values()],
         "pools": _pool_status(router),
         "workers": _worker_status(core),
         "starting": _start_status(core),
+        "refused_workers": [
+            {"id": worker_id, "weights": weights} for worker_id, weights in core.refused.items()
+        ],
         "classes": _class_status(core),
         "routes": _route_status(router),
         "refused_edit": router.refused_edit,

@@ -32,6 +32,7 @@ class ChoicesReply(Reply):
             "object": self.chunk_object,
             "created": self._created_at,
             "model": model,
+            **generation.about_model,
         }
         if options.include_usage:
             self._head["usage"] = None

@@ -97,6 +97,7 @@ class ResponsesReply(Reply):
             "object": "response",
             "created_at": self._created_at,
             "model": self._model,
+            **self._generation.about_model,
             "status": self._status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,

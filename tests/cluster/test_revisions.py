@@ -30,6 +30,7 @@ classes:
   batch: {{max_requests: 2}}
 """
 CALLERS, LINES = 2, 60
+ONE_TOKEN = {"model": "tiny", "prompt": "Hi", "max_tokens": 1}
 
 
 class Release:
@@ -76,10 +77,28 @@ class Service:
         return job
 
 
-def ids_in(client, job):
-    wait_for(lambda: client.batches.retrieve(job.id).status == "completed")
-    output = client.files.content(client.batches.retrieve(job.id).output_file_id)
-    return sorted(int(json.loads(line)["custom_id"]) for line in output.text.splitlines())
+def check_job(router, job):
+    """A job that the weights now served began is finished. One that others began says so."""
+    client = router.client
+    served = client.completions.create(**ONE_TOKEN).system_fingerprint
+
+    def latest():
+        return client.batches.retrieve(job.id)
+
+    is_ours = latest().system_fingerprint == served
+    if not is_ours:
+        wait_for(lambda: latest().errors or latest().status == "completed")
+        if latest().errors:
+            assert latest().errors.data[0].code == "model_unavailable"
+            client.batches.cancel(job.id)
+    wait_for(lambda: latest().output_file_id)
+    job = latest()
+    rows = list(map(json.loads, client.files.content(job.output_file_id).text.splitlines()))
+    assert {row["response"]["body"]["system_fingerprint"] for row in rows} == {
+        job.system_fingerprint
+    }
+    if is_ours:
+        assert sorted(int(row["custom_id"]) for row in rows) == list(range(LINES))
 
 
 @pytest.mark.slow
@@ -113,4 +132,4 @@ def test_a_revision_rolls_forward_and_back_under_load(tiny, tmp_path):
         for release in (old, new, back):
             assert set(release.answers) == {release.calm}
         for job in jobs:
-            assert ids_in(back.router.client, job) == list(range(LINES))
+            check_job(back.router, job)

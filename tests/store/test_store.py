@@ -241,6 +241,16 @@ async def test_a_store_of_format_1_opens(place):
         assert place.contents() == {file.id, ended.output_file_id, ended.error_file_id}
 
 
+async def test_a_batch_takes_results_from_only_one_set_of_weights(place):
+    place.fill(1, **FORMAT_1)
+    async with place.open() as store:
+        (batch,) = await store.batches.open()
+        await store.batches.record(batch, [replace(result(2, "a"), system_fingerprint="fp_a")])
+        with pytest.raises(StoreError, match="Other weights have answered"):
+            await store.batches.record(batch, [replace(result(3, "b"), system_fingerprint="fp_b")])
+        assert await store.batches.finished_lines(batch) == {1, 2, 4}
+
+
 async def test_a_store_of_a_later_format_is_refused_and_left_alone(place):
     place.fill(99, {}, {})
     for _ in range(2):

@@ -10,6 +10,7 @@ import aiohttp
 import grpc
 
 from hotstage.engine.grammar import Grammars
+from hotstage.engine.identity import identity_of
 from hotstage.engine.load import load_engine
 from hotstage.kv_transfer.proof import PROOF_BLOCKS
 from hotstage.launch.options import Options
@@ -107,7 +108,7 @@ async def local_cluster(
             )
             engine = cluster.engines[role] = GatedEngine(wrap(engine))
             worker = cluster.workers[role] = Worker(
-                engine, settings.network(), Grammars(checkpoint)
+                engine, settings.network(), Grammars(checkpoint), weights=identity_of(checkpoint)
             )
             transport = settings.policy.workers.kv_transport
             await worker.start(role, "127.0.0.1", settings.max_context, transport)

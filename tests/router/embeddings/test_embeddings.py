@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +11,14 @@ import pytest
 from sentence_transformers import SentenceTransformer
 
 from hotstage.embedder.encoder import Encoder
+from hotstage.errors import SetupError
+from hotstage.launch.embedding import find_embedding
+from hotstage.policy.types import EmbeddingModel
 from hotstage.protos.inference_pb2 import EmbedRequest
 from tests.support import openai_spec
 from tests.support.batches import finish, jsonl, request, sdk, submit
 from tests.support.local import local_cluster, until
+from tests.support.models import change_weight
 
 EMBED = "/v1/embeddings"
 TEXTS = ["Hello", " The Cat sat on the mat.\n", "Ça va ? 你好 😸", " ", "many words " * 100]
@@ -47,6 +52,21 @@ def serve(tiny, minilm, encoder):
 async def vectors(client, given, **options):
     reply = await client.embeddings.create(model="mini", input=given, **options)
     return np.array([item.embedding for item in reply.data])
+
+
+async def test_replies_name_the_weights_and_other_weights_are_refused(serve, minilm):
+    async with serve() as cluster:
+        reply = await sdk(cluster).embeddings.create(model="mini", input="Hello")
+    assert reply.system_fingerprint == f"fp_{minilm.weights}"
+    with pytest.raises(SetupError, match=f"are {minilm.weights}, not the earlier that"):
+        Encoder(replace(minilm, weights="earlier"))
+
+
+def test_a_nan_in_the_weights_is_refused(minilm, tmp_path):
+    folder = shutil.copytree(minilm.folder, tmp_path / "sick")
+    change_weight(folder, "embeddings.word_embeddings.weight", np.nan)
+    with pytest.raises(SetupError, match=r"word_embeddings\.weight of .* holds NaN"):
+        Encoder(find_embedding(EmbeddingModel(id=str(folder)), threads=1))
 
 
 async def test_vectors_are_those_of_sentence_transformers(serve, oracle):

@@ -13,6 +13,7 @@ from hotstage.bench.gpu.shapes import random_model
 from hotstage.engine import digests
 from hotstage.engine.checkpoint import check_weights, open_checkpoint
 from hotstage.engine.cpu import packing
+from hotstage.engine.identity import identity_of, pinned
 from hotstage.engine.load import load_engine
 from hotstage.engine.model import EMBEDDINGS, HEAD, all_weights
 from hotstage.engine.weights import Weights
@@ -124,17 +125,17 @@ def test_integer_weights_are_refused_even_if_the_config_is_silent(folder):
 def test_one_changed_number_changes_the_identity(tmp_path):
     save_tiny_model(tmp_path, num_hidden_layers=1, intermediate_size=8192)
     checkpoint = open_checkpoint(tmp_path, "tuned")
-    identities = [checkpoint.identity()]
+    identities = [identity_of(checkpoint)]
     for weight in all_weights(checkpoint.architecture):
         change_weight(tmp_path, weight.name, 0.123)
-        identities.append(checkpoint.identity())
+        identities.append(identity_of(checkpoint))
     assert len(set(identities)) == len(identities)
 
 
 def test_the_identity_that_stored_batches_hold_does_not_drift(tmp_path):
     (tmp_path / "weights").write_bytes(b"weights")
     model = replace(random_model("1b"), folder=tmp_path, weight_files=("weights",))
-    assert model.identity() == "a8615abe7bc27354"
+    assert identity_of(model) == "a8615abe7bc27354"
 
 
 def test_a_file_is_hashed_once_until_it_changes(tmp_path, monkeypatch):
@@ -162,7 +163,7 @@ def test_a_file_is_hashed_once_until_it_changes(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda", "reference"])
 def test_a_worker_loads_only_the_weights_that_the_cluster_started_with(folder, backend):
-    checkpoint = open_checkpoint(folder, "mine").pinned()
+    checkpoint = pinned(open_checkpoint(folder, "mine"))
     original = change_weight(folder, HEAD, 0.5)
     with pytest.raises(SetupError, match=f"not the {checkpoint.pinned_identity} that mine was"):
         Scorer(checkpoint, backend=backend)
