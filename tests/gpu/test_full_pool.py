@@ -1,7 +1,7 @@
 """Real models fill a stand-in card as `hotstage serve` would size them, and the largest step fits.
 
-The card only counts bytes here. It knows nothing of fragmentation, or of CUDA's own context, so
-what sizing allows for those is taken from it beforehand.
+The card only counts bytes here. It knows nothing of CUDA's own context, and a long run fragments
+memory more than two steps do, so what sizing allows for those is taken from it beforehand.
 """
 
 import shutil
@@ -69,6 +69,7 @@ def largest_step(vocabulary):
     ("config", "card_bytes", "quantization"),
     [
         ("meta-llama--Meta-Llama-3.1-8B", 85 * GB, "none"),
+        pytest.param("Qwen--Qwen3-32B", 85 * GB, "none", marks=pytest.mark.slow),
         ("Qwen--Qwen3-8B", 25 * GB, "int8"),
         ("Qwen--Qwen3-0.6B", 25 * GB, "none"),
     ],

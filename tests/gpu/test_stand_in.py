@@ -133,11 +133,20 @@ def test_memory_runs_out_and_freed_memory_stays_cached(lazy):
     assert torch.cuda.mem_get_info() == (48 * MIB, 64 * MIB)
 
 
+def test_a_block_keeps_the_whole_segment_that_it_was_cut_from(lazy):
+    torch.empty(40 * MIB, dtype=torch.uint8, device="cuda")
+    held = torch.empty(2 * MIB, dtype=torch.uint8, device="cuda")
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(44 * MIB, dtype=torch.uint8, device="cuda")
+    del held
+    assert len(torch.empty(44 * MIB, dtype=torch.uint8, device="cuda")) == 44 * MIB
+
+
 def export_memory(host):
     global kept
     stand_in = installed(host)
     stand_in.__enter__()
-    kept = stand_in, torch.full((8 * MIB,), 7, dtype=torch.uint8, device="cuda")
+    kept = stand_in, torch.full((12 * MIB,), 7, dtype=torch.uint8, device="cuda")
     torch.cuda.synchronize()
     return kept[1].untyped_storage()._share_cuda_()
 
@@ -148,6 +157,6 @@ def test_a_dead_processs_memory_is_held_until_its_last_mapping_ends(lazy, host):
         storage = torch.UntypedStorage._new_shared_cuda(*handle)
     mapped = torch.empty(0, dtype=torch.uint8, device="cuda").set_(storage)
     assert mapped[:2].tolist() == [7, 7]
-    assert torch.cuda.mem_get_info()[0] == 40 * MIB
+    assert torch.cuda.mem_get_info()[0] == 36 * MIB
     del mapped, storage
     assert torch.cuda.mem_get_info()[0] == 48 * MIB

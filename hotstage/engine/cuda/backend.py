@@ -58,11 +58,7 @@ class CudaBackend:
             torch.cuda.empty_cache()  # Or weights would be scattered over what it has left behind.
 
         # An operation's matrices lie side by side, as one. So do its vectors.
-        self._matrices = {
-            named: weights.read_matrix(named)
-            for named in dict.fromkeys(map(model.matrices_of, self._ops))
-            if named
-        }
+        self._matrices = self._read_matrices(weights)
         self._vectors = {
             named: torch.cat([weights.read(vector) for vector in named])
             for named in map(model.vectors_of, self._ops)
@@ -125,6 +121,28 @@ class CudaBackend:
     def logits(self) -> NDArray[np.float32]:
         return self._product.cpu().numpy()
 
+    def _read_matrices(self, weights: Weights) -> dict[tuple[model.Weight, ...], Matrix]:
+        """Every matrix gets its memory before any is read.
+
+        Otherwise torch would cut matrices out of the memory that reading had left in its cache.
+        The holes between them, which can add up to gigabytes, would then be lost to the KV pool.
+        """
+        names = filter(None, dict.fromkeys(map(model.matrices_of, self._ops)))
+        matrices = {named: self._empty_matrix(named) for named in names}
+        for named, matrix in matrices.items():
+            _copy(weights.read_matrix(named), into=matrix)
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+        return matrices
+
+    def _empty_matrix(self, side_by_side: tuple[model.Weight, ...]) -> Matrix:
+        columns, inner = sum(weight.shape[0] for weight in side_by_side), side_by_side[0].shape[1]
+        dtype = torch.int8 if self._are_int8 else self._dtype
+        numbers = torch.empty(columns, inner, dtype=dtype, device=self._device)
+        return Matrix(
+            numbers, torch.empty(columns, device=self._device) if self._are_int8 else None
+        )
+
     def _launch(self, ops: range) -> Tensor:
         for index in ops:
             self._apply(self._ops[index], is_head=index >= self._layer_ops.stop)
@@ -175,3 +193,9 @@ class CudaBackend:
 
     def _matrix_of(self, op: model.Op) -> Matrix:
         return self._matrices[model.matrices_of(op)]
+
+
+def _copy(matrix: Matrix, into: Matrix) -> None:
+    into.numbers.copy_(matrix.numbers)
+    if into.scales is not None and matrix.scales is not None:
+        into.scales.copy_(matrix.scales)

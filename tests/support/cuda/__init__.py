@@ -7,6 +7,7 @@ kernels. What the stand-in adds is the ways in which a real card punishes a mist
                  counted, and the first fault spoils everything after it.
     memory.py    New memory holds poison, freed memory must not be used, and a card's memory runs
                  out, counting every process that uses the card.
+    segments.py  Memory is fragmented as torch's allocator would leave it.
     tensors.py   The host sees no value without a copy. Pinned memory is poisoned when it is read
                  or reused before its copy has run. Pools are shared by IPC handles.
     graphs.py    A graph replays the addresses that it recorded, and nothing may wait in a capture.

@@ -14,6 +14,12 @@ import weakref
 import torch
 
 from tests.support.cuda.host import MIB
+from tests.support.cuda.segments import (
+    SHARED_BELOW_BYTES,
+    SHARED_SEGMENT_BYTES,
+    SMALL_BYTES,
+    Segments,
+)
 
 POISON = 0xFF  # Every float is then a NaN, and every integer is -1.
 BLOCK_BYTES = 512  # torch rounds an allocation up to this,
@@ -59,6 +65,8 @@ class Memory:
         self.allocated_bytes = 0
         self.peak_bytes = 0
         self.reserved_bytes = 0
+        self._segments = Segments()
+        self._counted_bytes = self._reserved_for_counted_bytes = 0  # Outside those segments.
         self._host = host
         self._card = card
         self._scheduler = scheduler
@@ -67,17 +75,20 @@ class Memory:
 
     def allocate(self, size_bytes):
         stream, counted = self._scheduler.current_stream(), _rounded_up(size_bytes, BLOCK_BYTES)
-        if stream.capture is None:
-            self._count(counted)
-        else:
+        piece = None
+        if stream.capture is not None:
             self._count_in_pool(stream.capture.memory_pool, counted)
+        elif counted > SMALL_BYTES:
+            piece = self._cut(counted, stream)
+        else:
+            self._count(counted)
         place = "cpu" if self._host.computes else "meta"
         block = Block(empty_on_host(size_bytes, dtype=torch.uint8, device=place), stream)
         if self._host.computes:
             block.data.fill_(POISON)
         allocation = Allocation(block)
         if stream.capture is None:
-            weakref.finalize(allocation, self._free, block, counted)
+            weakref.finalize(allocation, self._free, block, counted, piece)
         else:
             stream.capture.blocks.append(block)
             weakref.finalize(allocation, self._count_in_pool, stream.capture.memory_pool, -counted)
@@ -85,7 +96,9 @@ class Memory:
 
     def empty_cache(self):
         with self._lock:
-            self._reserve(_rounded_up(self.allocated_bytes, SEGMENT_BYTES))
+            self._reserved_for_counted_bytes = _rounded_up(self._counted_bytes, SEGMENT_BYTES)
+            self._segments.release_the_free()
+            self._claim()
 
     def free_and_total_bytes(self):
         return self._host.free_bytes(self._card), self._host.cards[self._card].memory_bytes
@@ -114,9 +127,13 @@ class Memory:
         weakref.finalize(allocation, claim.unlink, missing_ok=True)
         return allocation
 
-    def _free(self, block, counted):
+    def _free(self, block, counted, piece):
         block.free()
-        self._count(-counted)
+        if piece is None:
+            self._count(-counted)
+        else:
+            piece.is_free = True
+            self._note_use(-counted)
 
     def _count_in_pool(self, pool, change_bytes):
         pool.live_bytes += change_bytes
@@ -127,22 +144,47 @@ class Memory:
             weakref.finalize(pool, self._count, -growth)
 
     def _count(self, change_bytes):
+        """For small blocks and graphs' pools, which are taken to leave no holes."""
         with self._lock:
-            wanted = _rounded_up(self.allocated_bytes + change_bytes, SEGMENT_BYTES)
-            if wanted > self.reserved_bytes:
-                free_bytes = self._host.free_bytes(self._card)
-                if wanted - self.reserved_bytes > free_bytes:
-                    raise torch.OutOfMemoryError(
-                        f"CUDA out of memory. Tried to allocate {change_bytes / MIB:.2f} MiB, "
-                        f"and {free_bytes / MIB:.2f} MiB is free."
-                    )
-                self._reserve(wanted)
+            wanted = _rounded_up(self._counted_bytes + change_bytes, SEGMENT_BYTES)
+            if wanted > self._reserved_for_counted_bytes:
+                self._make_room(wanted - self._reserved_for_counted_bytes)
+                self._reserved_for_counted_bytes = wanted
+                self._claim()
+            self._counted_bytes += change_bytes
+            self._note_use(change_bytes)
+
+    def _cut(self, size_bytes, stream):
+        with self._lock:
+            if (piece := self._segments.take(size_bytes, stream)) is None:
+                segment_bytes = _rounded_up(size_bytes, SEGMENT_BYTES)
+                if size_bytes < SHARED_BELOW_BYTES:
+                    segment_bytes = SHARED_SEGMENT_BYTES
+                self._make_room(segment_bytes)
+                self._segments.add(segment_bytes, stream)
+                self._claim()
+                piece = self._segments.take(size_bytes, stream)
+            self._note_use(size_bytes)
+            return piece
+
+    def _make_room(self, size_bytes):
+        if size_bytes > self._host.free_bytes(self._card):
+            self._segments.release_the_free()
+            self._claim()
+        if size_bytes > (free_bytes := self._host.free_bytes(self._card)):
+            raise torch.OutOfMemoryError(
+                f"CUDA out of memory. Tried to allocate {size_bytes / MIB:.2f} MiB, "
+                f"and {free_bytes / MIB:.2f} MiB is free."
+            )
+
+    def _note_use(self, change_bytes):
+        with self._lock:
             self.allocated_bytes += change_bytes
             self.peak_bytes = max(self.peak_bytes, self.allocated_bytes)
 
-    def _reserve(self, size_bytes):
-        self.reserved_bytes = size_bytes
-        self._host.claim(self._card, "own", size_bytes)
+    def _claim(self):
+        self.reserved_bytes = self._reserved_for_counted_bytes + self._segments.size_bytes
+        self._host.claim(self._card, "own", self.reserved_bytes)
 
 
 def _rounded_up(size_bytes, unit):
