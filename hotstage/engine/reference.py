@@ -21,6 +21,8 @@ from hotstage.engine.interface import EngineSettings
 from hotstage.engine.pool import create_pool
 from hotstage.engine.weights import Weights
 
+SCORES_AT_ONCE = 1 << 26  # Of attention. All those of a long prompt would not fit beside the pool.
+
 
 class ReferenceBackend:
     exact = False
@@ -51,6 +53,8 @@ class ReferenceBackend:
             self._apply(self._ops[index])
         if len(self._ops) - 1 in ops:
             self._product = self._group.gather_columns(self._product, self._vocabulary)
+        # The engine now reports these layers' KV as stored, and copies run on another stream.
+        torch.get_device_module(self._device).synchronize()
 
     def logits(self) -> NDArray[np.float32]:
         return self._product.float().cpu().numpy()
@@ -143,20 +147,26 @@ def _rotated(heads: Tensor, angles: Tensor) -> Tensor:
 
 def attend(queries: Tensor, pool: Tensor, batch: Batch, window: int) -> Tensor:
     """[rows, heads * head_dim]. A token sees `window` tokens, itself included."""
-    spans = []
+    parts = []
     for first_row, end_row in pairwise(batch.span_starts.tolist()):
         context = int(batch.positions[end_row - 1]) + 1
         table = batch.tables[batch.table_starts[first_row] :][: blocks_for(context)]
         # Each: [kv_heads, context, head_dim]
         keys, values = pool[table].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :context]
         positions = torch.arange(context, device=pool.device)
-        distances = positions[first_row - end_row :, None] - positions
-        attended = functional.scaled_dot_product_attention(
-            queries[first_row:end_row].transpose(0, 1),
-            keys,
-            values,
-            attn_mask=(distances >= 0) & (distances < window),
-            enable_gqa=True,
-        )
-        spans.append(attended.transpose(0, 1).flatten(1))
-    return torch.cat(spans)
+        rows = max(SCORES_AT_ONCE // (queries.shape[1] * context), 1)
+        for some_queries, their_positions in zip(
+            queries[first_row:end_row].split(rows),
+            positions[first_row - end_row :].split(rows),
+            strict=True,
+        ):
+            distances = their_positions[:, None] - positions
+            attended = functional.scaled_dot_product_attention(
+                some_queries.transpose(0, 1),
+                keys,
+                values,
+                attn_mask=(distances >= 0) & (distances < window),
+                enable_gqa=True,
+            )
+            parts.append(attended.transpose(0, 1).flatten(1))
+    return torch.cat(parts)

@@ -9,6 +9,7 @@ import torch
 
 from hotstage.bench.gpu.shapes import with_layers
 from hotstage.core.step import Span, Step
+from hotstage.engine import reference
 from hotstage.engine.batch import flatten
 from hotstage.engine.load import load_backends, load_engine
 from hotstage.protos.worker_pb2 import Sampling
@@ -81,6 +82,20 @@ def test_a_layer_is_reported_only_once_the_copy_stream_can_read_it(cuda, model):
     engine.submit(prompt, lambda layers: copies.append(engine.kv.read(slice(None), [5]))).result()
     assert copies[0].any()
     assert np.array_equal(copies[0], engine.kv.read(slice(None), [5]))
+
+
+def test_the_reference_back_end_also_reports_a_layer_only_once_it_is_stored(lazy, model):
+    engine = load_engine(model, engine_settings(backend="reference", device="cuda", **SIZES))
+    copies, prompt = [], next(steps())
+    engine.submit(prompt, lambda layers: copies.append(engine.kv.read(slice(None), [5]))).result()
+    assert np.array_equal(copies[0], engine.kv.read(slice(None), [5]))
+
+
+def test_the_reference_back_end_attends_in_slices_with_the_same_result(model, monkeypatch):
+    expected = reference_answer(model)
+    monkeypatch.setattr(reference, "SCORES_AT_ONCE", 5 * model.architecture.heads * len(PROMPT))
+    engine = load_engine(model, engine_settings(backend="reference", **SIZES))
+    assert np.allclose(answer_of(engine), expected, atol=1e-5, rtol=0)
 
 
 def test_a_planted_missing_wait_is_caught(lazy, model, monkeypatch):
