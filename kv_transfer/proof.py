@@ -30,7 +30,10 @@ class Pattern:
         self.seed = secrets.token_bytes(SEED_BYTES)
         self._layout = kv.layout
         self._blocks = [kv.blocks - 1]
-        kv.write(slice(0, kv.layout.layers), self._blocks, _pattern(self.seed, kv.layout))
+        layers = slice(0, kv.layout.layers)
+        kv.write(layers, self._blocks, _pattern(self.seed, kv.layout))
+        # CUDA loads a kernel at its first use. Here that stall falls within the worker's start.
+        kv.checksum(kv.gather(layers, self._blocks))
 
     async def send(self, transport: Transport, connection: Connection) -> None:
         most_blocks = transport.piece_bytes // self._layout.block_bytes
