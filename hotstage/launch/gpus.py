@@ -90,7 +90,7 @@ def why_unfit(gpu: Gpu, backend: str | None) -> str | None:
     return gpu.fault or (TOO_OLD if is_too_old else None)
 
 
-def _is_busy(gpu: Gpu) -> bool:
+def is_busy(gpu: Gpu) -> bool:
     return gpu.used_bytes > BUSY_SHARE * gpu.total_bytes
 
 
@@ -116,7 +116,7 @@ def _choose(
     fewest, passed_over = fewest_gpus(options, degrees), dict(unfit)
     usable = [gpu for gpu in visible if gpu not in unfit]
     if len(usable) > fewest:  # Otherwise there is no choice, and we take what is free on each.
-        for gpu in filter(_is_busy, usable):
+        for gpu in filter(is_busy, usable):
             passed_over[gpu] = f"other programs use {in_gb(gpu.used_bytes)} of it"
     free = [gpu for gpu in usable if gpu not in passed_over]
 
@@ -155,7 +155,7 @@ def _too_few(needed: int, found: int, passed_over: dict[Gpu, str]) -> SetupError
         cures = ["lower workers.tensor_parallel, --prefill or --decode"]
     for gpu in sorted(passed_over, key=lambda gpu: gpu.index):
         sentences.append(f"{label(gpu)}: {passed_over[gpu]}.")
-    if any(map(_is_busy, passed_over)):
+    if any(map(is_busy, passed_over)):
         to_share = "the one to share" if needed == 1 else f"exactly {needed} to share"
         cures.append(f"free a GPU, or name {to_share} in {VISIBLE}")
     if TOO_OLD in passed_over.values():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from hotstage.core.blocks import BLOCK_TOKENS, blocks_for
 from hotstage.engine.checkpoint import Checkpoint
@@ -10,7 +10,9 @@ from hotstage.engine.interface import DtypeName, EngineSettings
 from hotstage.errors import SetupError
 from hotstage.kv_transfer import nixl
 from hotstage.launch.footprint import GB, Footprint, in_gb
+from hotstage.launch.gpus import is_busy, label
 from hotstage.launch.machine import Machine
+from hotstage.launch.nvml import Gpu
 from hotstage.launch.options import Options
 from hotstage.launch.roles import with_counts
 from hotstage.policy.types import Policy
@@ -29,7 +31,7 @@ class Room:
 
     size_bytes: int
     ranks: int
-    gpu_bytes: int | None  # What is free on its whole GPU; None on a CPU.
+    gpu: Gpu | None  # None on a CPU.
     cure_for_sharing: str | None  # How to have fewer workers, if others share this memory.
 
 
@@ -129,13 +131,13 @@ def _gpus_each(ranks: int, gpus: int) -> float:
 def _room_on_gpu(
     footprint: Footprint, machine: Machine, ranks: int, share: float, options: Options
 ) -> Room:
-    free_bytes = min(gpu.free_bytes for gpu in machine.gpus)
+    least_free = min(machine.gpus, key=lambda gpu: gpu.free_bytes)
     flags = "--placement split" if options.placement == "split" else "--prefill and --decode"
     cure = f"give each worker a GPU of its own (leave out {flags})"
     return Room(
-        size_bytes=footprint.room_on_gpu(int(free_bytes * share), ranks),
+        size_bytes=footprint.room_on_gpu(int(least_free.free_bytes * share), ranks),
         ranks=ranks,
-        gpu_bytes=free_bytes,
+        gpu=least_free,
         cure_for_sharing=cure if share < 1 else None,
     )
 
@@ -144,7 +146,7 @@ def _room_on_cpu(machine: Machine, ranks: int, all_ranks: int) -> Room:
     return Room(
         size_bytes=(machine.memory_bytes - CLUSTER_BYTES) // all_ranks - RANK_BYTES,
         ranks=ranks,
-        gpu_bytes=None,
+        gpu=None,
         cure_for_sharing="run one worker (--prefill 0)" if all_ranks > ranks else None,
     )
 
@@ -155,18 +157,20 @@ def _size_kv(name: str, footprint: Footprint, policy: Policy, room: Room) -> tup
     context = asked_context or footprint.model.max_positions
     fitting_tokens = footprint.kv_tokens(room.size_bytes, room.ranks)
     least_tokens = asked_tokens or asked_context or min(MIN_CONTEXT, context)
-    is_on_gpu = room.gpu_bytes is not None
+    is_on_gpu = room.gpu is not None
     if fitting_tokens < least_tokens:
         cures = _cures(footprint, room, least_tokens)
         if fitting_tokens > 0 and (asked_tokens or asked_context):
             key = "workers.kv_tokens" if asked_tokens else "model.max_context"
             cures.insert(0, f"lower {key} to {fitting_tokens}")
+        reserve = "CUDA and a step's activations" if is_on_gpu else "Ray, libraries and activations"
         raise SetupError(
             f"{name} does not fit in {'GPU ' if is_on_gpu else ''}memory: each "
             f"{'worker' if room.ranks == 1 else 'rank'} "
             f"needs {in_gb(footprint.weight_bytes(room.ranks))} for weights and "
             f"{in_gb(least_tokens * footprint.token_bytes(room.ranks))} for KV, "
-            f"and has {in_gb(room.size_bytes)}. To go on, {', or '.join(cures)}."
+            f"and has {in_gb(room.size_bytes)} once memory is set aside for {reserve}. "
+            f"To go on, {', or '.join(cures)}."
         )
 
     # On a CPU, other programs need memory too.
@@ -179,7 +183,13 @@ def _size_kv(name: str, footprint: Footprint, policy: Policy, room: Room) -> tup
 
 def _cures(footprint: Footprint, room: Room, least_tokens: int) -> list[str]:
     cures = [room.cure_for_sharing] if room.cure_for_sharing else []
-    ranks = room.gpu_bytes and footprint.fewest_ranks(room.gpu_bytes, least_tokens)
+    if room.gpu and is_busy(room.gpu):
+        in_use = f"{in_gb(room.gpu.used_bytes)} of {label(room.gpu)}"
+        cures.append(f"stop the programs that use {in_use}")
+    as_int8 = replace(footprint, quantization="int8")
+    if as_int8.kv_tokens(room.size_bytes, room.ranks) >= least_tokens:
+        cures.append("set model.quantization to int8")
+    ranks = room.gpu and footprint.fewest_ranks(room.gpu.free_bytes, least_tokens)
     if ranks and ranks > room.ranks:
         cures.append(f"set workers.tensor_parallel to {ranks} (that many such GPUs a worker)")
     if footprint.dtype == "float32":

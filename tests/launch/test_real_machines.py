@@ -105,6 +105,13 @@ def test_a_24_gb_card_holds_8b_with_a_shorter_context(plug_in, real_model, launc
     assert kv_tokens(settings.for_replica("decode")) == settings.max_context
 
 
+def test_a_lone_card_that_is_too_full_is_told_to_be_freed(plug_in, real_model, launch):
+    plug_in(in_use(H100, 66))
+    cures = r"stop the programs that use 66\.0 GB of GPU 0 .*, or set model\.quantization to int8"
+    with pytest.raises(SetupError, match=f"set aside for CUDA .* To go on, {cures}"):
+        launch(real_model(LLAMA_8B))
+
+
 @pytest.mark.parametrize(("model", "degree"), [(LLAMA_8B, 1), (LLAMA_70B, 2), (LLAMA_70B, 8)])
 def test_plan_estimates_the_pool_that_serve_gives(plug_in, real_model, launch, model, degree):
     plug_in(*[H100] * degree)
