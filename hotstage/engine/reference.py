@@ -92,7 +92,7 @@ class ReferenceBackend:
 
 def _read(weights: Weights, weight: model.Weight) -> Tensor:
     """An int8 matrix is widened again, so it loses what the other back ends' do."""
-    if len(weight.shape) == 1:
+    if len(weight.shape) == 1 or not weights.are_int8:
         return weights.read(weight)
     return weights.read_matrix((weight,)).widened(weights.dtype)
 
