@@ -8,11 +8,13 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from triton.compiler import CompiledKernel
 
 from hotstage.bench.gpu.shapes import random_model
 from hotstage.engine import digests
 from hotstage.engine.checkpoint import check_weights, open_checkpoint
 from hotstage.engine.cpu import packing
+from hotstage.engine.failures import explained
 from hotstage.engine.identity import identity_of, pinned
 from hotstage.engine.load import load_engine
 from hotstage.engine.model import EMBEDDINGS, HEAD, all_weights
@@ -69,6 +71,13 @@ def test_damaged_packed_weights_are_packed_again(tiny, tmp_path, monkeypatch, ca
     assert torch.equal(Scorer(tiny)(TEXT), expected)
     assert path.read_bytes() == whole
     assert caplog.text.count("are damaged, so they are packed again") == 1
+
+
+def test_a_truncated_file_in_tritons_cache_is_explained(tmp_path):
+    path = tmp_path / "kernel.json"
+    path.write_text('{"hash": ')
+    with pytest.raises(SetupError, match="TRITON_CACHE_DIR"), explained(engine_settings()):
+        CompiledKernel(None, {path.name: str(path)}, "hash")
 
 
 def test_a_damaged_kernel_is_compiled_again(tmp_path):

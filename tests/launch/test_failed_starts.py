@@ -7,7 +7,9 @@ import subprocess
 import psutil
 import pytest
 
+from hotstage.engine.model import HEAD
 from hotstage.errors import setup_error_in
+from tests.support.models import change_weight
 from tests.support.server import HOTSTAGE, PATIENCE_S, serving, wait_for
 
 TRACEBACK = "Traceback (most recent call last):\n  File 'a.py', line 1\n    raise SetupError(x)\n"
@@ -61,3 +63,17 @@ def test_a_replacement_that_cannot_start_says_why_and_is_tried_again(model, tmp_
 
         hidden.rename(shard)
         wait_for(lambda: "The decode pool is whole again." in server.output)
+
+
+@pytest.mark.slow
+def test_a_replacement_serves_only_the_weights_that_the_cluster_started_with(model, tmp_path):
+    with serving(tmp_path, "--model", model, "--device", "cpu", "--prefill", "0") as server:
+        status = server.status()
+        original = change_weight(model, HEAD, 0.5)
+        psutil.Process(status["workers"][0]["pid"]).kill()
+        wait_for(lambda: f"not the {status['weights']} that" in server.output)
+        assert server.status()["workers"] == []
+
+        change_weight(model, HEAD, original)
+        wait_for(lambda: server.status()["workers"])
+        assert server.status()["weights"] == status["weights"]
