@@ -15,6 +15,10 @@ from numpy.typing import NDArray
 from hotstage.protos.worker_pb2 import SteeringRules
 
 DISCOURAGEMENT = 30.0  # Off a logit. A caller's bias can outweigh it.
+# The work that llguidance may spend on compiling a grammar, and on one mask. Its defaults are too
+# little for the largest tool lists and enums, since each character has several spellings.
+GRAMMAR_FUEL = 3_000_000
+MASK_FUEL = 600_000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

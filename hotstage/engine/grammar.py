@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from hotstage.core.steering import Matcher
+from hotstage.core.steering import GRAMMAR_FUEL, MASK_FUEL, Matcher
 from hotstage.engine.checkpoint import TOKENIZER, Checkpoint, vocabulary_in
 from hotstage.engine.escapes import Escapes
 
@@ -55,7 +55,11 @@ class Grammars:
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)  # Or they would quote the answer.
+        limits = LLParserLimits(
+            initial_lexer_fuel=GRAMMAR_FUEL,
+            step_lexer_fuel=MASK_FUEL,
+            verbose_errors=False,  # Or they would quote the answer.
+        )
         matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # The first mask is the slowest, and copies inherit its work.
         return matcher

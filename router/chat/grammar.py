@@ -4,8 +4,9 @@ import itertools
 import json
 from collections.abc import Sequence
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
+from hotstage.core.steering import GRAMMAR_FUEL
 from hotstage.router.chat.conversation import Tool
 from hotstage.router.chat.formats import END_THINK, GAP, TAGS, THINK, Markup, as_regex, escape
 from hotstage.router.chat.json_schema.faults import Budget, Rigor, SchemaError
@@ -35,7 +36,8 @@ class GrammarWriter:
         ending = " | ".join(f"<[{token_id}]>" for token_id in stop_ids)
         parts = [space, self._thinking(), f"({self._answer(schema_field)})"]
         grammar = self._rules.grammar(" ".join([*parts, f"({ending})?" if ending else ""]))
-        if report := LLMatcher.validate_grammar(grammar):  # This releases the GIL.
+        limits = LLParserLimits(initial_lexer_fuel=GRAMMAR_FUEL)
+        if report := LLMatcher.validate_grammar(grammar, limits=limits):  # This releases the GIL.
             field = "tools" if self._layout.schema is None else schema_field
             raise _refusal(field, "the schema", report.partition("\n")[0])
         return grammar

@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,9 @@ from hotstage.core.step import Sample, Span
 from hotstage.engine.grammar import Grammars
 from hotstage.engine.sampling import adjust, sample
 from hotstage.protos.worker_pb2 import Sampling, SteeringRules
+from hotstage.router.chat.conversation import Tool, ToolUse
+from hotstage.router.chat.grammar import GrammarWriter
+from hotstage.router.chat.layout import AnswerSchema, Layout
 from hotstage.router.text import Text
 from tests.support.models import EOS, SECOND_EOS
 
@@ -87,3 +92,33 @@ def test_a_grammar_resumes_from_the_output_so_far_and_ends_with_any_eos(tiny):
     assert allowed(2) == [b, c]
     assert allowed(3, c) == [EOS, SECOND_EOS]
     assert not steering.errors
+
+
+def test_a_mask_is_found_for_an_enum_that_nearly_fills_a_schema(smollm):
+    text, rng = Text(smollm.folder, None), random.Random(0)
+    words = [word for n in range(3000, 12000) if (word := text.decode([n]).strip()).isalpha()]
+    names = ["_".join(rng.sample(words, 2)) for _ in range(3500)]
+    schema = AnswerSchema({"type": "array", "items": {"enum": names}}, strict=True)
+    grammar = GrammarWriter(Layout(schema=schema), text).write("response_format", smollm.eos_ids)
+    matcher = Grammars(smollm).match(grammar, text.encode_prompt('["')).result()
+    assert matcher.allowed().any()
+    assert not matcher.error()
+
+
+def test_the_last_of_the_longest_list_of_tools_is_held_to_its_schema(tiny):
+    text, rng = Text(tiny.folder, None), random.Random(0)
+
+    def tool(name):
+        keys = [rng.randbytes(10).hex() for _ in range(44)]
+        properties = {key: {"type": "string"} for key in keys}
+        properties |= {key: {"type": "string", "format": "uri"} for key in keys[:4]}
+        parameters = {"properties": properties, "required": keys[:1]}
+        return Tool(name=name, description="", parameters=parameters, strict=False)
+
+    tools = ToolUse(allowed=tuple(tool(f"tool{n}") for n in range(128)), is_required=True)
+    grammar = GrammarWriter(Layout(tools=tools), text).write("tools", tiny.eos_ids)
+    start = text.encode_prompt('<tool_call>{"name": "tool127", "arguments": {', False)
+    matcher = Grammars(tiny).match(grammar, start).result()
+    assert not matcher.error()
+    matcher.consume(text.encode_prompt("}", False))
+    assert matcher.error()

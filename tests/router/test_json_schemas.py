@@ -242,6 +242,37 @@ def test_pydantics_types_are_served_with_what_can_be_enforced():
     assert not mask.passes(text.replace("[1]", '["1"]'))
 
 
+def test_strict_keys_keep_the_order_in_which_a_schema_and_its_bases_list_them():
+    middle = {"allOf": [record(a=INTEGER)]} | record(b=INTEGER)
+    schema = {"$ref": "#/$defs/middle", "$defs": {"middle": middle}} | record(c=INTEGER)
+    assert Mask(schema, Rigor.STRICT).passes('{"a": 1, "b": 2, "c": 3}')
+    own_first = record(c=INTEGER) | {"allOf": [middle]}
+    assert Mask(own_first, Rigor.STRICT).passes('{"c": 3, "a": 1, "b": 2}')
+
+
+def test_an_id_that_is_only_a_fragment_does_not_move_the_base_of_references():
+    items = {"$id": "#/properties/a", "items": {"$ref": "#/definitions/count"}}
+    schema = record(a=items) | {"$id": "http://a.test/b", "definitions": {"count": INTEGER}}
+    mask = Mask(schema, Rigor.STRICT)
+    assert mask.passes('{"a": [1]}')
+    assert not mask.passes('{"a": ["1"]}')
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"multipleOf": 0.01, "exclusiveMinimum": 0}, ["0.01", "19.9", "20"], ["0", "0.001"]),
+        ({"multipleOf": 0.5, "exclusiveMaximum": 0}, ["-0.5", "-1.0"], ["0.0", "-0.2"]),
+        (INTEGER | {"multipleOf": 1}, [str(2**62)], ["0.5"]),
+        (INTEGER | {"multipleOf": 86400}, ["604800"], ["3600"]),
+        ({"const": 2.9600959602768544e16}, ["2.9600959602768544e+16"], ["2.9e+16"]),
+    ],
+)
+def test_multiples_and_large_numbers(schema, good, bad):
+    mask = Mask(schema, Rigor.STRICT)
+    assert list(filter(mask.passes, good + bad)) == good
+
+
 def test_a_one_of_whose_branches_are_told_apart_is_strict():
     pets = {kind: record(["kind"], kind={"const": kind}) for kind in ("cat", "dog")}
     schema = {"oneOf": [{"$ref": f"#/$defs/{kind}"} for kind in pets], "$defs": pets}
@@ -299,6 +330,13 @@ def test_a_schema_that_nothing_fits_is_refused(schema):
         ({"pattern": r"^\p{Lu}\S*$"}, "Ærø", "ærø"),
         ({"pattern": r"(?i)^(?<word>ab)+?$|(^|/)z"}, "ABab", "az"),
         ({"pattern": r"^[.-\w]\u{e9}[^]$"}, "-é\n", "/é\n"),
+        ({"pattern": r"^\[[^]]*\]$"}, "[ab]", "[a]]"),
+        ({"pattern": r"^[]a]+[^][]$"}, "a]b", "a["),
+        ({"pattern": r"^[[\]]+[a]$"}, "[]a", "aa"),
+        ({"pattern": r"^[a-z&&[^e]][[a-c][x-z]]$"}, "ax", "ex"),
+        ({"pattern": r"^(?i:ab(?-i)c)d$"}, "ABcd", "ABcD"),
+        ({"pattern": "(?ux) ^ a{,2} # Or none.\n \\ b $"}, "aa b", "aaa b"),
+        ({"pattern": r"^(^\d{2}$|^a$)$"}, "12", "12a"),
     ],
 )
 def test_formats_and_the_rarer_syntax_of_patterns(constraint, good, bad):

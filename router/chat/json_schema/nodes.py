@@ -1,5 +1,6 @@
 """Reads a schema into nodes, each of which holds what one subschema's own keywords demand."""
 
+import functools
 import math
 from collections import deque
 from dataclasses import dataclass, field
@@ -56,6 +57,7 @@ class Node:
     first_items: list["Node"] = field(default_factory=list)
     other_items: "Node | None" = None
     properties: dict[str, "Node"] = field(default_factory=dict)
+    extends: bool = False  # Its properties are listed after a `$ref`, an `allOf` or a union.
     pattern_properties: dict[str, "Node"] = field(default_factory=dict)  # By terminal.
     other_properties: "Node | None" = None
     required: list[str] = field(default_factory=list)
@@ -130,7 +132,7 @@ class _Reader:
             case "pattern", str(pattern):
                 node.patterns.append(self._terminal(pattern))
             case "format", str(name) if name in string_formats.PATTERNS:
-                node.patterns.append(self._terminal(string_formats.PATTERNS[name]))
+                node.patterns.append(_terminal_of_format(name))
             case "format", str(name):
                 if "string" in str(schema.get("type", "string")):  # Not OpenAPI's "int32".
                     raise UnenforceableError(f"the format {name!r:.60} is unknown")
@@ -167,6 +169,7 @@ class _Reader:
         match keyword, schema[keyword]:
             case "properties", dict(properties):
                 node.properties = {name: self._child(item) for name, item in properties.items()}
+                node.extends = bool(node.all_of or node.any_of)
             case "patternProperties", dict(properties):
                 self._read_pattern_properties(node, properties)
             case "additionalProperties", item:
@@ -204,11 +207,13 @@ class _Reader:
 
     def _child(self, schema: object) -> Node:
         resolver = self._resolver
-        if isinstance(schema, dict) and isinstance(schema.get("$id"), str):
+        # Generators of older drafts give each part an id such as "#/properties/a". It is no base.
+        uri = schema.get("$id") if isinstance(schema, dict) else None
+        if isinstance(uri, str) and not uri.startswith("#"):
             try:
                 resolver = resolver.in_subresource(DRAFT202012.create_resource(schema))
             except ValueError:
-                self._rigor.drop(MalformedError(f"$id {schema['$id']!r:.100} is not a URI"))
+                self._rigor.drop(MalformedError(f"$id {uri!r:.100} is not a URI"))
         return self._node(schema, resolver)
 
     def _node(self, schema: object, resolver: Any) -> Node:
@@ -220,6 +225,12 @@ class _Reader:
             elif not isinstance(schema, bool):
                 self._rigor.drop(MalformedError(f"{schema!r:.60} is not a schema"))
         return self._nodes[id(schema)][0]
+
+
+@functools.cache
+def _terminal_of_format(name: str) -> str:
+    """A list of tools may name one format hundreds of times."""
+    return patterns.translate(string_formats.PATTERNS[name], Budget())
 
 
 def _types(names: list[Any]) -> frozenset[str]:
@@ -251,7 +262,10 @@ def _schema_for(value: Json | list[Any]) -> Json:
 def _exact(number: float) -> Decimal:
     if not math.isfinite(number):
         raise MalformedError(f"{number} is not a JSON number")
-    return Decimal(repr(number))
+    amount = Decimal(repr(number))
+    if isinstance(number, float) and amount.as_tuple().exponent == 0:
+        return Decimal(f"{amount}.0")  # So that it is not taken for one written as an integer.
+    return amount
 
 
 def _next_to(bound: float, direction: int) -> Decimal:

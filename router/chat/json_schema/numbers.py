@@ -18,6 +18,7 @@ FRACTION = rf"(?:\.[0-9]{{1,{FRACTION_DIGITS}}})?"
 SCIENTIFIC = rf"/-?[1-9]{FRACTION}[eE][+-]?[0-9]{{1,3}}/"
 LARGEST = Decimal(repr(sys.float_info.max))
 LARGEST_MULTIPLE = Decimal(10**15)  # llguidance takes its bounds as floats.
+MAX_BOUNDED_STEP = 10_000  # With a larger one, bounds make a mask too costly for llguidance.
 
 
 def between(low: Decimal | None, high: Decimal | None, is_integer: bool) -> str:
@@ -54,16 +55,21 @@ def multiples(step: Fraction, low: Decimal | None, high: Decimal | None) -> Iter
 
     It wants as many decimals as the step has, so there is a rule for each count of decimals.
     """
+    given = {"minimum": low, "maximum": high}
     low = -LARGEST_MULTIPLE if low is None else max(low, -LARGEST_MULTIPLE)
     high = LARGEST_MULTIPLE if high is None else min(high, LARGEST_MULTIPLE)
     coarser = {common_multiple([step, Fraction(1, 10**n)]) for n in range(FRACTION_DIGITS)}
     for one in sorted(coarser):
-        if math.ceil(Fraction(low) / one) * one <= Fraction(high):
+        # llguidance cannot write a regex for a bound with many digits, as an exclusive one has.
+        first, last = math.ceil(Fraction(low) / one) * one, math.floor(Fraction(high) / one) * one
+        if first <= last:
+            bounds = {"minimum": float(first), "maximum": float(last)}
+            if one.numerator > MAX_BOUNDED_STEP:
+                bounds = {end: bound for end, bound in bounds.items() if given[end] is not None}
             schema = {
                 "type": "integer" if one.denominator == 1 else "number",
                 "multipleOf": float(one),
-                "minimum": float(low),
-                "maximum": float(high),
+                **bounds,
                 "x-guidance": {"whitespace_flexible": False},
             }
             yield f"%json {orjson.dumps(schema).decode()}"

@@ -2,10 +2,12 @@
 
 Groups, choices and repeats stay as they are. Whatever stands for one character becomes the regex
 for every way to write such a character.
+
+The syntax is JavaScript's. Patterns from pydantic are in Python's or Rust's, so what JavaScript
+would refuse, such as `[^]]` or `(?i)`, is read as they read it.
 """
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,18 +20,22 @@ PART = regex.compile(
     r"""
       (?P<start> \^ | \\A )
     | (?P<end> \$ | \\[zZ] )
+    | (?P<flags> \(\? (?P<on> [isux]* ) (?: - (?P<off> [imsux]+ ) )? (?<! \? ) [:)] )
     | (?P<unenforceable> \\[bBk1-9] | \(\?(?! : | P?<\w+> ) | [*+?]\+ )
     | (?P<open> \( (?: \?: | \?P?<\w+> )? )
     | (?P<close> \) )
     | (?P<bar> \| )
-    | (?P<repeat> (?: [*+?] | \{\d+(?:,\d*)?\} ) \?? )
-    | (?P<set> \[ \^? (?: \[:\w+:\] | \\. | [^\]\\] )* \] | \.
+    | (?P<repeat> (?: [*+?] | \{\d+(?:,\d*)?\} | \{,\d+\} ) \?? )
+    | (?P<set_of_sets> \[ (?&members) (?: \[ (?!\]) (?&members) \] (?&members) )+ \] )
+    | (?P<set> \[ \^? \] (?&members) \[? \]
+        | \[ \^? (?: \[:\w+:\] | \\. | [^\]\\] )* \] | \.
         | \\[pPux]\{[^}]*\} | \\[pP]\w | \\u\w{4} | \\U\w{8} | \\x\w\w | \\\w )
     | \\? (?P<literal> . )
+    (?(DEFINE) (?P<members> (?: \\. | [^][\\] )*+ ) )
     """,
     regex.VERBOSE | regex.DOTALL,
 )
-LEADING_FLAGS = regex.compile(r"\^?\(\?([is]+)\)")
+COMMENTS = regex.compile(r"(?:\s|#.*)*")  # These mean nothing under the flag x.
 # In JSON Schema, as in JavaScript, these know only ASCII.
 ASCII_CLASSES = {
     "d": "0-9",
@@ -51,58 +57,68 @@ class _Part:
 
 def translate(pattern: str, budget: Budget) -> str:
     """A terminal for the JSON strings in whose value the pattern is found."""
-    flags = ""
-    if leading := LEADING_FLAGS.match(pattern):
-        flags = f"(?{leading[1]})"
-        pattern = pattern.replace(flags, "", 1)
-    whole = _Parser(pattern, flags, budget).group(is_outermost=True)
-    return strings.quoted(_regex_of(whole, is_first=True, is_last=True))
+    whole = _Parser(pattern, budget).group(flags=set(), is_outermost=True)
+    return strings.quoted(_regex_of(whole, before=ANYTHING, after=ANYTHING))
 
 
 class _Parser:
-    def __init__(self, pattern: str, flags: str, budget: Budget) -> None:
-        self._matches: Iterator[regex.Match[str]] = PART.finditer(pattern)
-        self._flags = flags
+    def __init__(self, pattern: str, budget: Budget) -> None:
+        self._pattern = pattern
+        self._position = 0
         self._budget = budget
         self._sets: dict[str, str] = {}
 
-    def group(self, is_outermost: bool = False) -> _Part:
+    def group(self, flags: set[str], is_outermost: bool = False) -> _Part:
         branches: list[list[_Part]] = [[]]
-        is_closed = False
-        for match in self._matches:
-            if match.lastgroup == "close":
-                is_closed = True
-                break
+        while (match := self._next(flags)) and match.lastgroup != "close":
             if match.lastgroup == "bar":
                 branches.append([])
             elif match.lastgroup == "repeat":
                 branches[-1].append(_repeated(branches[-1], match[0]))
+            elif match.lastgroup == "flags" and match[0].endswith(")"):
+                flags = _changed(flags, match)
             else:
-                branches[-1].append(self._part(match))
-        if is_closed == is_outermost:
+                branches[-1].append(self._part(match, flags))
+        if bool(match) == is_outermost:
             raise MalformedError("a pattern's brackets do not match")
         return _Part("group", branches=tuple(map(tuple, branches)))
 
-    def _part(self, match: regex.Match[str]) -> _Part:
+    def _next(self, flags: set[str]) -> regex.Match[str] | None:
+        if "x" in flags and (comments := COMMENTS.match(self._pattern, self._position)):
+            self._position = comments.end()
+        if match := PART.match(self._pattern, self._position):
+            self._position = match.end()
+        return match
+
+    def _part(self, match: regex.Match[str], flags: set[str]) -> _Part:
         match match.lastgroup:
             case "start" | "end" as anchor:
                 return _Part(anchor)
             case "open":
-                return self.group()
+                return self.group(flags)
+            case "flags":
+                return self.group(_changed(flags, match))
             case "unenforceable":
                 raise UnenforceableError(f"a pattern has {match[0]}, which a grammar cannot match")
             case "literal" if match[0] in ("[", "\\"):
                 raise MalformedError(f"a pattern has a stray {match[0]}")
-            case "literal" if "i" not in self._flags:
+            case "literal" if "i" not in flags:
                 return _Part("regex", strings.spelled(match["literal"]))
-        return _Part("regex", self._one_character(match[0]))
+            case "set_of_sets":
+                flags = flags | {"V1"}  # The regex module's syntax for these.
+        return _Part("regex", self._one_character(match[0], flags))
 
-    def _one_character(self, source: str) -> str:
-        if source not in self._sets:
-            expression = self._flags + _in_pythons_syntax(source)
+    def _one_character(self, source: str, flags: set[str]) -> str:
+        prefix = "".join(f"(?{flag})" for flag in ("V1", "i", "s") if flag in flags)
+        expression = prefix + _in_pythons_syntax(source)
+        if expression not in self._sets:
             self._budget.spend(STEPS_PER_SEARCH if BEYOND_ASCII.search(expression) else 1)
-            self._sets[source] = strings.one_of(_spans_of(expression))
-        return self._budget.spend_on(self._sets[source])
+            self._sets[expression] = strings.one_of(_spans_of(expression))
+        return self._budget.spend_on(self._sets[expression])
+
+
+def _changed(flags: set[str], match: regex.Match[str]) -> set[str]:
+    return flags.union(match["on"]).difference(match["off"] or "")
 
 
 def _repeated(branch: list[_Part], repeat: str) -> _Part:
@@ -110,26 +126,40 @@ def _repeated(branch: list[_Part], repeat: str) -> _Part:
     if not branch:
         raise MalformedError(f"a pattern has nothing before {repeat}")
     greedy = repeat[0] + repeat[1:].removesuffix("?")
-    return _Part("regex", f"(?:{_regex_of(branch.pop(), is_first=False, is_last=False)}){greedy}")
+    repeated = _regex_of(branch.pop(), before=None, after=None)
+    return _Part("regex", f"(?:{repeated}){greedy.replace('{,', '{0,')}")
 
 
-def _regex_of(part: _Part, is_first: bool, is_last: bool) -> str:
-    """Any text may come before the first part and after the last, unless that is an anchor."""
+def _regex_of(part: _Part, before: str | None, after: str | None) -> str:
+    """`before` and `after` are the regexes for the text out to each end of the string.
+
+    An anchor takes that text away. They are None where other parts of the pattern lie between.
+    """
     if part.kind == "group":
         branches = (branch or (_Part("regex"),) for branch in part.branches)
-        return f"(?:{'|'.join(_joined(branch, is_first, is_last) for branch in branches)})"
-    if (part.kind == "start" and not is_first) or (part.kind == "end" and not is_last):
+        return f"(?:{'|'.join(_joined(branch, before, after) for branch in branches)})"
+    if (part.kind == "start" and before is None) or (part.kind == "end" and after is None):
         raise UnenforceableError("a pattern has an anchor in its middle")
-    before = ANYTHING if is_first and part.kind != "start" else ""
-    after = ANYTHING if is_last and part.kind != "end" else ""
-    return before + part.regex + after
+    if part.kind == "start":
+        return after or ""
+    if part.kind == "end":
+        return before or ""
+    return (before or "") + part.regex + (after or "")
 
 
-def _joined(branch: tuple[_Part, ...], is_first: bool, is_last: bool) -> str:
-    return "".join(
-        _regex_of(part, is_first and index == 0, is_last and index == len(branch) - 1)
-        for index, part in enumerate(branch)
-    )
+def _joined(branch: tuple[_Part, ...], before: str | None, after: str | None) -> str:
+    befores = _margins(branch, before, anchor="start")
+    afters = _margins(branch[::-1], after, anchor="end")[::-1]
+    return "".join(map(_regex_of, branch, befores, afters))
+
+
+def _margins(parts: tuple[_Part, ...], margin: str | None, anchor: str) -> list[str | None]:
+    """For each part, going inward from one end of a branch."""
+    margins = []
+    for part in parts:
+        margins.append(margin)
+        margin = "" if part.kind == anchor else None
+    return margins
 
 
 def _in_pythons_syntax(source: str) -> str:

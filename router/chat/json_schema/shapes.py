@@ -155,7 +155,10 @@ class Shapes:
     def _numbers(self, nodes: Demands, is_integer: bool) -> Iterator[Shape]:
         low = max((bound for node in nodes for bound in node.minimums), default=None)
         high = min((bound for node in nodes for bound in node.maximums), default=None)
-        if steps := [step for node in nodes for step in node.steps]:
+        steps = [step for node in nodes for step in node.steps]
+        if is_integer:
+            steps = [step for step in steps if step.numerator > 1]  # Any integer fits the others.
+        if steps:
             step = numbers.common_multiple([*steps, Fraction(1)] if is_integer else steps)
             if max(step.numerator, step.denominator) <= 10**MAX_STEP_DIGITS:
                 self._budget.spend(100)
@@ -187,7 +190,9 @@ class Shapes:
 
     def _object(self, nodes: Demands, least: int, most: int | None) -> Object:
         required = [name for node in nodes for name in node.required]
-        names = dict.fromkeys([*(name for node in nodes for name in node.properties), *required])
+        ordered = [node for node in nodes if not node.extends]
+        ordered += [node for node in reversed(nodes) if node.extends]
+        names = dict.fromkeys([*(name for node in ordered for name in node.properties), *required])
         patterns = list(dict.fromkeys(key for node in nodes for key in node.pattern_properties))
         self._budget.spend(len(names) * len(nodes) // 4 + sum(map(len, names)) // 8)
         members = {
