@@ -49,20 +49,23 @@ env: {}
 tlsSecret: ""  # A kubernetes.io/tls Secret, for both ports.
 
 redis:
-  external: ""  # HOST:PORT of a single-shard Redis that never evicts. Its password goes in the Secret.
+  external: ""  # HOST:PORT of a single-shard Redis that persists and never evicts. Its password goes in the Secret.
+  tls: false  # For the external one.
+  caSecret: ""  # A Secret whose ca.crt signed its certificate, if no public authority did.
   image: redis:7.4
   resources: {cpu: 500m, memory: 1Gi}
-  maxMemory: 512mb  # Beyond it writes fail. Leave the pod as much again, for rewriting its log.
+  maxMemory: 512mb  # A quarter is kept for Ray. Leave the pod as much again, for rewriting its log.
   size: 8Gi
   storageClass: ""
 
 # Every pod mounts these two, so each must be ReadWriteMany. Give `claim` to use one of your own.
 modelCache: {claim: "", size: 200Gi, storageClass: ""}
-state: {claim: "", size: 50Gi, storageClass: ""}  # Files' contents, request logs, the last good policy.
+state: {claim: "", size: 50Gi, storageClass: ""}  # Files, batch results, request logs, the last good policy.
 
 networkPolicy:
   enabled: true
-  operatorNamespace: kuberay-system
+  operatorNamespace: ""  # KubeRay's. With none, its operator is admitted from any namespace.
+  prometheusNamespace: ""  # The same, for podMonitor. With allowAnonymous it must be named.
   clients: []  # NetworkPolicy peers that may call. With none, anyone may.
 
 podMonitor: {enabled: false, labels: {}}  # It needs the Prometheus operator.

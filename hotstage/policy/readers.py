@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from hotstage.policy.names import MAX_NAME_CHARACTERS, fold, key_digest, suggest
 from hotstage.policy.types import ANY_ORIGIN
@@ -177,6 +177,10 @@ def read_redis_url(value: object) -> str:
     has_database = re.fullmatch("/?[0-9]*", parts.path)
     if not (parts.scheme in ("redis", "rediss") and has_address and has_database):
         raise ValueError(f"is not a Redis URL; {cure}")
+    if (parts.password or "").lower().startswith("env:"):
+        password = quote(_secret(parts.password), safe="")
+        address = parts.netloc.rpartition("@")[2]
+        parts = parts._replace(netloc=f"{parts.username}:{password}@{address}")
     return parts.geturl()
 
 

@@ -1,4 +1,3 @@
-import base64
 import json
 import re
 from importlib.metadata import version
@@ -8,14 +7,35 @@ import pytest
 import yaml
 
 from hotstage.policy.load import parse_policy
-from tests.support.chart import CHART, DEPLOY, api_server, helm, pod_templates, render
+from tests.support.chart import (
+    CHART,
+    DEPLOY,
+    api_server,
+    generated_secrets,
+    helm,
+    pod_templates,
+    render,
+    variables_of,
+)
 from tests.support.hosts import BIN, SWITCH, hosts, switched_network
 from tests.support.server import wait_for
 from tests.support.stores import redis_server
 
 EXAMPLES = {path.stem: ["--values", path] for path in sorted((CHART / "examples").iterdir())}
 OWN_PARTS = "existingSecret=a,redis.external=r:6379,tlsSecret=t,state.claim=s,allowAnonymous=true"
-VARIANTS = {"default": [], "own parts": ["--set", OWN_PARTS], **EXAMPLES}
+GUARDED = "redis.tls=true,redis.caSecret=c,podMonitor.enabled=true"
+VARIANTS = {
+    "default": [],
+    "own parts": [
+        "--set",
+        OWN_PARTS,
+        "--set",
+        GUARDED,
+        "--set",
+        "networkPolicy.prometheusNamespace=m",
+    ],
+    **EXAMPLES,
+}
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +83,25 @@ def test_an_upgrade_keeps_the_generated_secrets(api, kube_folder):
     assert secrets_after("upgrade") == first
 
 
+def test_an_upgrade_builds_a_new_cluster_only_after_a_deploy_that_failed(api, kube_folder):
+    flags = ["--kubeconfig", kube_folder / "kubeconfig", "-n", "retried"]
+    path = "/apis/ray.io/v1/namespaces/retried/rayservices/demo"
+
+    def upgrade_changes_the_cluster(which, state):
+        service = api.get(path).json()
+        service["status"] = {which: {"applicationStatuses": {"hotstage": {"status": state}}}}
+        api.put(f"{path}/status", json=service).raise_for_status()
+        helm("upgrade", *flags)
+        after = api.get(path).json()["spec"]["rayClusterConfig"]
+        return after != service["spec"]["rayClusterConfig"]
+
+    helm("install", *flags, "--create-namespace")
+    assert not upgrade_changes_the_cluster("pendingServiceStatus", "DEPLOYING")
+    assert upgrade_changes_the_cluster("pendingServiceStatus", "DEPLOY_FAILED")
+    assert upgrade_changes_the_cluster("activeServiceStatus", "DEPLOY_FAILED")
+    assert not upgrade_changes_the_cluster("activeServiceStatus", "RUNNING")
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_mounted_policy_is_valid(variant, monkeypatch):
     monkeypatch.setenv("HOTSTAGE_STORE", "redis://demo-redis:6379/1")
@@ -107,17 +146,6 @@ def test_workers_that_no_pod_could_hold_are_refused(tmp_path, values, message):
         render("--values", tmp_path / "values.json")
 
 
-def variables_of(rendered):
-    """As the kubelet would set them."""
-    secret, variables = rendered["Secret", "demo"]["data"], {}
-    for one in pod_templates(rendered)[1]["spec"]["containers"][0]["env"]:
-        if source := one.get("valueFrom"):
-            one["value"] = base64.b64decode(secret[source["secretKeyRef"]["key"]]).decode()
-        value = re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], one["value"])
-        variables[one["name"]] = value.replace("demo-redis", SWITCH)
-    return variables
-
-
 @pytest.mark.slow
 def test_its_serve_config_runs_as_rendered_and_restarts_past_a_broken_policy(tiny, tmp_path):
     values = {"policy": f"model: {tiny.folder}", "workerCpus": 1, "routers": {"pods": 1}}
@@ -128,7 +156,8 @@ def test_its_serve_config_runs_as_rendered_and_restarts_past_a_broken_policy(tin
     policy = tmp_path / "policy/policy.yaml"
     policy.parent.mkdir()
     policy.write_text(rendered["ConfigMap", "demo-policy"]["data"]["policy.yaml"])
-    variables = variables_of(rendered)
+    variables = variables_of(pod_templates(rendered)[1], generated_secrets(rendered))
+    variables["HOTSTAGE_STORE"] = variables["HOTSTAGE_STORE"].replace("demo-redis", SWITCH)
     assert yaml.safe_load(config)["applications"][0]["args"]["config"] == "/mnt/policy/policy.yaml"
 
     with (

@@ -1,7 +1,9 @@
 """The Helm chart as rendered, and a real API server on loopback."""
 
+import base64
 import contextlib
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -34,6 +36,26 @@ def render(*flags):
 def pod_templates(rendered):
     cluster = rendered["RayService", "demo"]["spec"]["rayClusterConfig"]
     return [group["template"] for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]]
+
+
+def variables_of(pod, secrets):
+    """As the kubelet would set them, from the values of the Secret's keys."""
+    variables = {}
+    for one in pod["spec"]["containers"][0]["env"]:
+        if source := one.get("valueFrom"):
+            variables[one["name"]] = secrets[source["secretKeyRef"]["key"]]
+        else:
+            variables[one["name"]] = expanded(one["value"], variables)
+    return variables
+
+
+def expanded(text, variables):
+    return re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], text)
+
+
+def generated_secrets(rendered):
+    data = rendered["Secret", "demo"]["data"]
+    return {key: base64.b64decode(value).decode() for key, value in data.items()}
 
 
 @contextlib.contextmanager

@@ -14,7 +14,23 @@ app.kubernetes.io/part-of: hotstage
 {{- end }}
 
 {{- define "hotstage.redis" -}}
+{{- if and .Values.redis.tls (not .Values.redis.external) }}{{ fail "The bundled Redis has no TLS. Set redis.external, or remove redis.tls." }}{{ end -}}
+{{- if and .Values.redis.caSecret (not .Values.redis.tls) }}{{ fail "redis.caSecret is used only with TLS. Set redis.tls." }}{{ end -}}
 {{ .Values.redis.external | default (printf "%s-redis:6379" .Release.Name) }}
+{{- end }}
+
+{{/* How Ray and the store reach Redis. Ray keeps its own state in database 0. The URL names the
+password's variable, because the kubelet would put the password in without escaping it. */}}
+{{- define "hotstage.redisVariables" -}}
+{{- $address := include "hotstage.redis" . -}}
+{{- if .Values.redis.tls -}}
+{{- $authorities := .Values.redis.caSecret | empty | ternary "/etc/ssl/certs/ca-certificates.crt" "/mnt/redis-ca/ca.crt" -}}
+- {name: HOTSTAGE_STORE, value: "rediss://:env:HOTSTAGE_REDIS_PASSWORD@{{ $address }}/1?ssl_ca_certs={{ $authorities }}"}
+- {name: RAY_REDIS_CA_CERT, value: {{ $authorities }}}
+- {name: RAY_REDIS_SERVER_NAME, value: {{ regexReplaceAll ":[0-9]+$" $address "" | quote }}}
+{{- else -}}
+- {name: HOTSTAGE_STORE, value: "redis://:env:HOTSTAGE_REDIS_PASSWORD@{{ $address }}/1"}
+{{- end }}
 {{- end }}
 
 {{/* The policy as mounted. Unless it names a store, it gets the chart's Redis. */}}
@@ -65,6 +81,20 @@ in it because KubeRay ignores an edit that changes only their numbers of pods. *
 {{ list (pick $policy "model" "embeddings" "store") $workers .Values.groups (include "hotstage.args" .) | toJson | sha256sum | trunc 16 }}
 {{- end }}
 
+{{/* Goes up when an upgrade finds that the last deploy failed. KubeRay never tries the same
+application twice, but it builds a new cluster for a head that has changed. New pods also have the
+corrected policy and Secrets from their start. */}}
+{{- define "hotstage.attempt" -}}
+{{- $service := dict -}}
+{{- if .Release.IsUpgrade }}{{ $service = lookup "ray.io/v1" "RayService" .Release.Namespace .Release.Name }}{{ end -}}
+{{- $attempt := dig "spec" "rayClusterConfig" "headGroupSpec" "template" "metadata" "annotations" "hotstage/attempt" "1" $service -}}
+{{- $states := list -}}
+{{- range list "activeServiceStatus" "pendingServiceStatus" }}
+{{- $states = dig "status" . "applicationStatuses" "hotstage" "status" "" $service | append $states }}
+{{- end -}}
+{{ if has "DEPLOY_FAILED" $states }}{{ add1 $attempt }}{{ else }}{{ $attempt }}{{ end }}
+{{- end }}
+
 {{/* Ray would wait for ever for GPUs that no pod has. It takes root and a group's name. */}}
 {{- define "hotstage.checkGpus" -}}
 {{- $values := .root.Values -}}
@@ -82,6 +112,11 @@ in it because KubeRay ignores an edit that changes only their numbers of pods. *
 {{- end }}
 {{- $most := mul (max $group.pods $group.maxPods) $each -}}
 {{- if gt $needed $most }}{{ fail (printf "The workers need %d GPUs, and their group has %d. Raise groups.%s.pods." $needed $most .name) }}{{ end -}}
+{{- end }}
+
+{{/* A NetworkPolicy's selector for the namespace of this name or, with no name, for all. */}}
+{{- define "hotstage.namespaceSelector" -}}
+{{ if . }}{matchLabels: {kubernetes.io/metadata.name: {{ quote . }}}}{{ else }}{}{{ end }}
 {{- end }}
 
 {{- define "hotstage.fromSecret" -}}
@@ -122,6 +157,9 @@ metadata:
     app.kubernetes.io/component: {{ .component }}
   annotations:
     hotstage/revision: {{ include "hotstage.revision" .root | quote }}
+    {{- if eq .component "head" }}
+    hotstage/attempt: {{ include "hotstage.attempt" .root | quote }}
+    {{- end }}
     {{- if $locksMemory }}
     ray.io/overwrite-container-cmd: "true"
     {{- end }}
@@ -155,8 +193,7 @@ spec:
         {{- $keys := dict "HOTSTAGE_ADMIN_KEY" "admin_key" "HOTSTAGE_CLUSTER_SECRET" "cluster_secret" "HOTSTAGE_REDIS_PASSWORD" "redis_password" }}
         {{- if not $values.allowAnonymous }}{{ $_ := set $keys "HOTSTAGE_API_KEY" "api_key" }}{{ end }}
         {{- include "hotstage.fromSecret" (dict "root" .root "keys" $keys) | trim | nindent 8 }}
-        # Ray keeps its own state in database 0.
-        - {name: HOTSTAGE_STORE, value: "redis://:$(HOTSTAGE_REDIS_PASSWORD)@{{ include "hotstage.redis" .root }}/1"}
+        {{- include "hotstage.redisVariables" .root | nindent 8 }}
         - {name: HF_HOME, value: /mnt/models}
         - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "75"}
         - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
@@ -170,6 +207,18 @@ spec:
       ports:
         - {name: http, containerPort: 8000}
         - {name: grpc, containerPort: 9000}
+      startupProbe:  # It keeps a cluster out of the Service until all of its workers have started.
+        exec:
+          command:
+            - python
+            - -c
+            - {{ .root.Files.Get "files/startup_probe.py" | quote }}
+            - {{ if $values.tlsSecret }}https{{ else }}http{{ end }}://127.0.0.1:8000
+            - /mnt/state/started-clusters
+            - {{ add $values.prefill.workers $values.decode.workers | quote }}
+        periodSeconds: 5
+        timeoutSeconds: 10
+        failureThreshold: 17280  # A day. Restarting the router would not bring the workers sooner.
       readinessProbe:
         httpGet: {path: /health, port: http, scheme: {{ if $values.tlsSecret }}HTTPS{{ else }}HTTP{{ end }}}
         periodSeconds: 2
@@ -203,6 +252,9 @@ spec:
         {{- if $values.tlsSecret }}
         - {name: tls, mountPath: /mnt/tls, readOnly: true}
         {{- end }}
+        {{- if $values.redis.caSecret }}
+        - {name: redis-ca, mountPath: /mnt/redis-ca, readOnly: true}
+        {{- end }}
   volumes:
     - name: policy
       configMap: {name: {{ $name }}-policy}
@@ -215,5 +267,9 @@ spec:
     {{- with $values.tlsSecret }}
     - name: tls
       secret: {secretName: {{ . }}}
+    {{- end }}
+    {{- with $values.redis.caSecret }}
+    - name: redis-ca
+      secret: {secretName: {{ . }}, items: [{key: ca.crt, path: ca.crt}]}
     {{- end }}
 {{- end }}

@@ -17,6 +17,13 @@ metadata:
   labels: {{- include "hotstage.labels" . | nindent 4 }}
 spec:
   excludeHeadPodFromServeSvc: true
+  # KubeRay moves over once the workers have loaded. They may take two more minutes to meet each
+  # other, and the new routers are ready only then.
+  rayClusterDeletionDelaySeconds: 180
+  # KubeRay's own Service selects every pod but the head. Only routers have a port of this name.
+  serveService:
+    spec:
+      ports: [{name: serve, port: 8000, targetPort: http}]
   serveConfigV2: |
     proxy_location: Disabled
     applications:
@@ -33,7 +40,7 @@ spec:
     {{- end }}
     authOptions: {mode: token, secretName: {{ include "hotstage.secret" . }}}
     gcsFaultToleranceOptions:
-      redisAddress: {{ include "hotstage.redis" . }}
+      redisAddress: {{ if .Values.redis.tls }}rediss://{{ end }}{{ include "hotstage.redis" . }}
       redisPassword:
         valueFrom:
           secretKeyRef: {name: {{ include "hotstage.secret" . }}, key: redis_password}
