@@ -180,6 +180,8 @@ class Attempts:
 
     def _take(self, entry: Entry, token: Token, worker: WorkerRecord, now: float) -> None:
         request, finish_reason = entry.request, token.finish_reason
+        if not entry.output_ids:
+            entry.cached_tokens = token.cached_tokens
         entry.output_ids.append(token.id)
         entry.blame.note_token()
         entry.timeline.note_token(now)

@@ -74,6 +74,7 @@ class Outcome:
     request: Request
     ending: str  # A finish reason, "refused", "cancelled" or "failed".
     traffic_class: str  # Not its route's, if it was demoted.
+    cached_tokens: int  # Of the prompt, which were not computed again.
     output_tokens: int
     path: str  # "split", "colocated", or "none" if it reached no worker.
     workers: list[str]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hotstage.errors import SetupError
 from hotstage.load import columns
 from hotstage.load.calls import Call
+from hotstage.load.prefixes import with_shared_prefixes
 from hotstage.load.rows import Row, RowError, is_json, json_rows, plain_name, read_text, table_rows
 from hotstage.policy.types import INTERACTIVE, Policy
 from hotstage.router.monitoring.request_log import FORMAT_VERSION
@@ -87,12 +88,14 @@ def with_lengths_scaled(calls: list[Call], factor: float) -> list[Call]:
     ]
 
 
-def busiest(calls: list[Call], seconds: float) -> list[Call]:
-    """The stretch of this length that has the most tokens."""
+def busiest(calls: list[Call], seconds: float, max_context: int | None = None) -> list[Call]:
+    """The stretch of this length that has the most tokens, of those that would be computed."""
+    context = max_context or MAX_TOKENS
     times = [call.at_s for call in calls]
     tokens_before = [0]
     for call in calls:
-        tokens_before.append(tokens_before[-1] + call.prompt_tokens + call.output_tokens)
+        tokens = min(call.prompt_tokens + call.output_tokens, context)
+        tokens_before.append(tokens_before[-1] + (tokens if call.prompt_tokens < context else 0))
     ends = [bisect.bisect_left(times, time + seconds) for time in times]
     first = max(range(len(calls)), key=lambda i: tokens_before[ends[i]] - tokens_before[i])
     return starting_at_zero(calls[first : ends[first]])
@@ -139,7 +142,7 @@ def _as_logged(calls: list[Call], rows: list[Row], policy: Policy) -> list[Call]
     if not answered:
         return []
     usual_tokens = statistics.median_low(answered)
-    logged = []
+    logged, cached_tokens = [], []
     for call, row, outcome, tokens in zip(calls, rows, outcomes, logged_tokens, strict=True):
         if str(row.cells.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
             raise RowError(
@@ -155,4 +158,12 @@ def _as_logged(calls: list[Call], rows: list[Row], policy: Policy) -> list[Call]
             tenant=str(row.cells.get("tenant") or call.tenant),
         )
         logged.append(logged_call)
-    return logged
+        cached_tokens.append(_cached_tokens(row))
+    return with_shared_prefixes(logged, cached_tokens)
+
+
+def _cached_tokens(row: Row) -> int:
+    """Lines from earlier releases have none."""
+    if row.cells.get("cachedtokens") in (None, ""):
+        return 0
+    return columns.whole_numbers([row], "cached_tokens")[0]

@@ -42,7 +42,7 @@ def _view(status: Status) -> Group:
     parts: list[RenderableType] = [*_headlines(status)]
     routes = ["route", "class", "requests", "good", *TARGETS.values()]
     parts.append(_table(routes, map(_route, status["routes"])))
-    parts.append(Text(" The last minute, at each route's percentile / its target.", "dim"))
+    parts.append(Text(" The last minute, at each route's percentile / the target enforced.", "dim"))
     pools = ["pool", "workers", "needed", "busy", "batch", "knee", "step / predicted", "tokens/s"]
     parts.append(_table(pools, map(_pool, status["pools"])))
     lanes = ["class", "waiting", "prefilling", "decoding", ""]
@@ -82,7 +82,8 @@ def _route(route: Status) -> list[str | Text]:
     if (attainment := recent["attainment"]) is not None:
         is_met = attainment * 100 >= targets["percentile"]
         good = Text(f"{attainment:.0%}", "green" if is_met else "red")
-    latencies = (f"{duration(recent[name])} / {duration(targets.get(name))}" for name in TARGETS)
+    enforced = recent["targets"]
+    latencies = (f"{duration(recent[name])} / {duration(enforced.get(name))}" for name in TARGETS)
     return [route["name"], route["class"], str(recent["requests"]), good, *latencies]
 
 

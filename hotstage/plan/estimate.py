@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hotstage.engine.architecture import Architecture
-from hotstage.engine.interface import DTYPE_BYTES
+from hotstage.engine.interface import DTYPE_BYTES, Quantization
 from hotstage.engine.model import layer_and_head_parameters
 from hotstage.errors import SetupError
 from hotstage.launch.footprint import GB, Footprint
@@ -43,27 +43,37 @@ GPUS = {
 }
 
 
-def estimate(model: Architecture, model_name: str, gpu: DataSheet) -> Profile:
+def estimate(
+    model: Architecture, model_name: str, gpu: DataSheet, quantization: Quantization = "none"
+) -> Profile:
+    footprint = Footprint(model, quantization=quantization)
+    pools = {
+        degree: footprint.kv_tokens_on_gpu(gpu.memory_gb * GB, degree)
+        for degree in DEGREES
+        if model.divides_by(degree)
+    }
     workers = [
         WorkerKind(
             tensor_parallel=degree,
             kv_tokens=tokens,
-            step_time=_step_time(model, gpu, degree),
+            step_time=_step_time(footprint, gpu, degree),
         )
-        for degree in DEGREES
-        if model.divides_by(degree) and (tokens := kv_tokens(model, gpu, degree)) >= MIN_CONTEXT
+        for degree, tokens in pools.items()
+        if tokens >= MIN_CONTEXT
     ]
     if not workers:
         raise SetupError(f"{model_name} fits no worker of up to 8 of {gpu.name}. Try another GPU.")
+    weights = "int8" if quantization == "int8" else "bf16"
     return Profile(
         version=1,
-        name=f"{model_name} on {gpu.name}",
+        name=f"{model_name} in {weights} on {gpu.name}",
         source="estimated",
         notes=(
-            f"It assumes bf16, {BANDWIDTH_REACHED:.0%} of the memory bandwidth and "
+            f"It assumes {weights} weights, {BANDWIDTH_REACHED:.0%} of the memory bandwidth and "
             f"{FLOPS_REACHED:.0%} of the arithmetic. Check it against a running cluster."
         ),
         kv_bytes_per_token=kv_bytes_per_token(model),
+        max_context=model.max_positions,
         link_bytes_per_s=NETWORK_BYTES_PER_S,
         workers=workers,
     )
@@ -73,12 +83,10 @@ def kv_bytes_per_token(model: Architecture) -> int:
     return Footprint(model).token_bytes(ranks=1)
 
 
-def kv_tokens(model: Architecture, gpu: DataSheet, degree: int) -> int:
-    """What `hotstage serve` would give the pool."""
-    return Footprint(model).kv_tokens_on_gpu(gpu.memory_gb * GB, degree)
-
-
-def _step_time(model: Architecture, gpu: DataSheet, degree: int) -> StepTime:
+def _step_time(footprint: Footprint, gpu: DataSheet, degree: int) -> StepTime:
+    """Weights in int8 are quicker to read, but are still multiplied in bf16."""
+    model = footprint.model
+    weight_bytes = 1 if footprint.quantization == "int8" else NUMBER_BYTES
     bytes_per_s = degree * gpu.memory_gb_per_s * GB * BANDWIDTH_REACHED
     flops = degree * gpu.bf16_tflops * 1e12 * FLOPS_REACHED
     in_layers, head = layer_and_head_parameters(model)
@@ -87,7 +95,7 @@ def _step_time(model: Architecture, gpu: DataSheet, degree: int) -> StepTime:
     ring_bytes = 2 * (degree - 1) / degree * model.hidden * NUMBER_BYTES
     delays_s = model.layers * LAYER_S + all_reduces * ALL_REDUCE_S
     return StepTime(
-        step_s=(in_layers + head) * NUMBER_BYTES / bytes_per_s + delays_s,
+        step_s=(in_layers + head) * weight_bytes / bytes_per_s + delays_s,
         token_s=2 * in_layers / flops + all_reduces * ring_bytes / (gpu.peer_gb_per_s * GB),
         sample_s=2 * head / flops,
         context_s=kv_bytes_per_token(model) / bytes_per_s,

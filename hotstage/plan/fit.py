@@ -18,8 +18,8 @@ from scipy.optimize import nnls
 from hotstage.core.step import MAX_STEP_TOKENS
 from hotstage.core.step_time import StepCosts, Work, attended_pairs
 from hotstage.engine.architecture import read_architecture
-from hotstage.launch.footprint import GB
-from hotstage.plan.estimate import GPUS, NETWORK_BYTES_PER_S, kv_bytes_per_token, kv_tokens
+from hotstage.launch.footprint import GB, Footprint
+from hotstage.plan.estimate import GPUS, NETWORK_BYTES_PER_S, kv_bytes_per_token
 from hotstage.plan.profile import Profile, StepTime, WorkerKind
 from hotstage.plan.sources import SHIPPED
 from hotstage.report.files import write_json
@@ -107,7 +107,7 @@ def _worker(observations: list[Observation], gpu: str, degree: int) -> WorkerKin
     step_s, token_s, sample_s, context_s, pair_s, _ = astuple(_fit(medians, least_context_s))
     return WorkerKind(
         tensor_parallel=degree,
-        kv_tokens=kv_tokens(LLAMA2_70B, GPUS[gpu], degree),
+        kv_tokens=Footprint(LLAMA2_70B).kv_tokens_on_gpu(GPUS[gpu].memory_gb * GB, degree),
         step_time=StepTime(
             step_s=step_s,
             token_s=token_s,

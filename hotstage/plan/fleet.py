@@ -1,10 +1,12 @@
 """A fleet to simulate, and the traffic that it must serve."""
 
 import itertools
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Self
 
+from hotstage.errors import SetupError
 from hotstage.load.calls import Call
 from hotstage.load.mixes import SUMMARIES
 from hotstage.load.traces import span_s
@@ -57,11 +59,37 @@ class Demand:
     calls: list[Call]
     backlog: list[Call]  # Batch work that waits from the start, and must be done by the end.
     seconds: float
+    # No fleet changes these two, which the model's context causes.
+    too_long: int = 0  # Requests that get a 400, and are not among the calls.
+    cut_short: int = 0  # Calls whose answers end at the context.
 
     @classmethod
-    def of(cls, calls: list[Call], backlog: int) -> Self:
+    def of(cls, calls: list[Call], backlog: int, max_context: int | None) -> Self:
         documents = list(itertools.islice(itertools.cycle(SUMMARIES.sample()), backlog))
-        return cls(calls=calls, backlog=documents, seconds=max(span_s(calls), 1.0))
+        context = max_context or math.inf
+        accepted = [call for call in calls if call.prompt_tokens < context]
+        if not accepted:
+            raise SetupError(
+                f"All {len(calls):,} prompts are too long for a context of {context:,} tokens, so "
+                "the server would answer each with 400. Raise model.max_context."
+            )
+        if any(call.prompt_tokens + call.output_tokens > context for call in documents):
+            raise SetupError(
+                f"The backlog's requests do not fit a context of {context:,} tokens. "
+                "Raise model.max_context, or leave out --backlog."
+            )
+        return cls(
+            calls=[ending_within(call, context) for call in accepted],
+            backlog=documents,
+            seconds=max(span_s(calls), 1.0),
+            too_long=len(calls) - len(accepted),
+            cut_short=sum(c.prompt_tokens + c.output_tokens > context for c in accepted),
+        )
+
+
+def ending_within(call: Call, context: float) -> Call:
+    """The server ends an answer when the context is full."""
+    return replace(call, output_tokens=int(min(call.output_tokens, context - call.prompt_tokens)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +98,7 @@ class Setup:
 
     profile: Profile
     policy: Policy
+    max_context: int | None  # None leaves it to each fleet's KV pools.
 
     @cached_property
     def targets(self) -> dict[str, Slo]:

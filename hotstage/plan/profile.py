@@ -56,6 +56,7 @@ class Profile:
     source: Source
     notes: str = ""
     kv_bytes_per_token: Count
+    max_context: Count | None = None  # Unless the policy sets one. None leaves it to the pools.
     link_bytes_per_s: Positive | None = None  # From one worker to another. None takes no time.
     workers: Annotated[list[WorkerKind], Field(min_length=1)]
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.load.calls import Call, Reply
-from hotstage.plan.fleet import Demand, Fleet, Pool, Setup
+from hotstage.plan.fleet import Demand, Fleet, Pool, Setup, ending_within
 from hotstage.policy.types import BATCH, DECODE, PREFILL, Placement
 from hotstage.router.events import Ticked
 from hotstage.sim.autoscaler import SimPool
@@ -64,8 +64,9 @@ class Replay:
             prefill=0, decode=0, placement=placement, policy=setup.policy, on_end=self._note_end
         )
         self.cluster.fabric.block_copy_s = block_bytes / (profile.link_bytes_per_s or math.inf)
-        self._max_context = min(setup.kind(pool.tensor_parallel).kv_tokens for pool in pools)
-        self._max_context -= BLOCK_TOKENS  # A pool is of whole blocks.
+        kv_tokens = min(setup.kind(pool.tensor_parallel).kv_tokens for pool in pools)
+        kv_tokens -= kv_tokens % BLOCK_TOKENS
+        self._max_context = min(kv_tokens, setup.max_context or kv_tokens)
         self._pools: list[tuple[Pool, SimPool]] = []
         for role, pool in zip((PREFILL, DECODE)[-len(pools) :], pools, strict=True):
             add, least = partial(self._add_worker, role, pool), pool.min_workers or pool.workers
@@ -108,7 +109,20 @@ class Replay:
             clock.call_at(clock.now + 1, self._autoscale)
 
     def _submit(self, call: Call) -> None:
-        self._open[submit(self.cluster, call, self._max_context).request.id] = call
+        if call.prompt_tokens < self._max_context:
+            call = ending_within(call, self._max_context)
+            self._open[submit(self.cluster, call, self._max_context).request.id] = call
+            return
+        # The server would answer 400. It is a miss, as workers with larger pools could serve it.
+        refusal = Reply(
+            call=call,
+            token_times=[],
+            prompt_tokens=call.prompt_tokens,
+            output_tokens=0,
+            ended_at_s=call.at_s,
+            ending="refused",
+        )
+        self._judge(refusal, missed=["too long for the KV pool"])
 
     def _top_up_backlog(self) -> None:
         while self._backlog and len(self._backlog_open) < self._backlog_places:
@@ -123,9 +137,12 @@ class Replay:
             self._top_up_backlog()
             return
         reply = reply_of(self._open.pop(caller.request.id), caller, self._began_at)
+        self._judge(reply, reply.missed(self._setup.targets[reply.call.route]))
+
+    def _judge(self, reply: Reply, missed: list[str]) -> None:
         self._outcome.replies.append(reply)
         route = reply.call.route
-        if missed := reply.missed(self._setup.targets[route]):
+        if missed:
             self._missed[route].update(missed)
             self._misses_left[route] -= 1
             if self._misses_left[route] == -1:

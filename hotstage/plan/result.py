@@ -1,7 +1,7 @@
 """What a plan found. This is the format of plan.json."""
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from hotstage.load.figures import cost_per_million, percentile
@@ -21,7 +21,7 @@ class Answer:
     gpus: int
     mean_gpus: float  # Fewer, if it autoscales.
     shortfall: str  # Empty if it meets the targets.
-    good_share: float
+    good_share: float  # Of all requests, those that are too long included.
     refused: int
     goodput_per_gpu: float  # Good requests a second, the backlog's included.
     ttft_p95_s: float | None
@@ -48,7 +48,7 @@ class Answer:
             gpus=fleet.gpus,
             mean_gpus=gpus,
             shortfall=outcome.shortfall,
-            good_share=good / len(outcome.replies),
+            good_share=good / (len(outcome.replies) + demand.too_long),
             refused=sum(reply.ending == "refused" for reply in outcome.replies),
             goodput_per_gpu=(good + outcome.backlog_done) / demand.seconds / gpus,
             ttft_p95_s=percentile([reply.ttft_s for reply in timed], 95),
@@ -77,10 +77,14 @@ class Result:
     profile: Profile
     trace: str
     requests: int
+    max_context: int | None = None
+    too_long: int = 0  # Of the requests. The server would answer them with 400.
+    cut_short: int = 0  # Answers that would end at the context.
     backlog: int
     seconds: float
     targets: dict[str, dict[str, float]]  # By route.
     are_targets_loosened: bool  # From the built-in ones, for want of a policy file.
+    unused_keys: dict[str, str] = field(default_factory=dict)  # Of the policy, with the reason.
     answers: list[Answer]  # The fewest GPUs first.
     without_answer: list[Layout]
     attempts: list[Attempt]  # Empty unless it searched.

@@ -7,6 +7,7 @@ from hotstage.load.calls import Call
 from hotstage.load.traces import at_rate, busiest, read_trace, with_lengths_scaled
 from hotstage.plan.arithmetic import roomy_targets
 from hotstage.plan.fleet import POOL_NAMES, Demand, Fleet, Layout, Pool, Setup
+from hotstage.plan.keys import unused_keys, with_the_policys_pools, without_speculation
 from hotstage.plan.layouts import Searched, search_layouts
 from hotstage.plan.options import Options
 from hotstage.plan.profile import Profile
@@ -26,10 +27,12 @@ SEARCH_WINDOW_S = 600.0
 
 def run_plan(options: Options) -> None:
     stated = load_policy(options.config) if options.config else Policy()
-    profile = find_profile(options.profile, options.model)
-    demand = Demand.of(_calls(options, stated), options.backlog)
+    profile = find_profile(options.profile, options.model, stated.model)
+    max_context = stated.model.max_context or profile.max_context
+    demand = Demand.of(_calls(options, stated, max_context), options.backlog, max_context)
     policy = stated if options.config else _suited(stated, demand, profile)
-    setup = Setup(profile=_of_degrees(profile, options.tensor_parallel), policy=policy)
+    usable = _of_degrees(with_the_policys_pools(profile, policy), options.tensor_parallel)
+    setup = Setup(profile=usable, policy=without_speculation(policy), max_context=max_context)
     prepare_folder(options.out)
     write_json(options.out / "profile.json", profile)
 
@@ -49,11 +52,15 @@ def run_plan(options: Options) -> None:
         version=1,
         profile=profile,
         trace=options.trace.name,
-        requests=len(demand.calls),
+        requests=len(demand.calls) + demand.too_long,
+        max_context=max_context,
+        too_long=demand.too_long,
+        cut_short=demand.cut_short,
         backlog=len(demand.backlog),
         seconds=demand.seconds,
         targets={route: setup.targets[route].stated() for route in _routes(demand)},
         are_targets_loosened=INTERACTIVE in _routes(demand) and policy != stated,
+        unused_keys=unused_keys(stated, options),
         answers=sorted(answers, key=lambda answer: (answer.gpus, -answer.good_share)),
         without_answer=[search.layout for search in searches if not search.smallest],
         attempts=[attempt for search in searches for attempt in search.attempts],
@@ -69,7 +76,7 @@ def run_plan(options: Options) -> None:
         raise SetupError("No fleet was found that meets the targets.")
 
 
-def _calls(options: Options, policy: Policy) -> list[Call]:
+def _calls(options: Options, policy: Policy, max_context: int | None) -> list[Call]:
     routes = {route.name: route for route in policy.all_routes()}
     if options.route not in routes:
         raise SetupError(f"No route is named {options.route}. Give one of: {', '.join(routes)}.")
@@ -77,7 +84,7 @@ def _calls(options: Options, policy: Policy) -> list[Call]:
     if options.rate:
         calls = at_rate(calls, options.rate)
     if options.busiest_s or not options.names_a_fleet:
-        calls = busiest(calls, options.busiest_s or SEARCH_WINDOW_S)
+        calls = busiest(calls, options.busiest_s or SEARCH_WINDOW_S, max_context)
 
     def routed(call: Call) -> Call:
         route = routes[options.route if call.route == INTERACTIVE else call.route]
@@ -100,7 +107,10 @@ def _suited(policy: Policy, demand: Demand, profile: Profile) -> Policy:
 def _of_degrees(profile: Profile, degrees: tuple[int, ...]) -> Profile:
     known = [kind.tensor_parallel for kind in profile.workers]
     if not set(degrees) <= set(known):
-        raise SetupError(f"The profile has only these degrees for --tensor-parallel: {known}.")
+        raise SetupError(
+            f"The profile has only these degrees that fit the policy: {known}. "
+            "Give one as --tensor-parallel."
+        )
     kinds = [kind for kind in profile.workers if kind.tensor_parallel in (degrees or known)]
     return replace(profile, workers=kinds)
 

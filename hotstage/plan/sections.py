@@ -12,6 +12,8 @@ from hotstage.policy.types import INTERACTIVE, Slo
 from hotstage.report.document import NOTHING, Block, Code, Section, Table, duration, number, share
 from hotstage.report.targets import as_yaml, in_words
 
+TOKENS_COUNTED = "The 1M tokens count prompts, cached or not, as well as answers."
+
 
 def sections_of(
     result: Result, demand: Demand, found: dict[Layout, Found], notes: list[str]
@@ -23,6 +25,7 @@ def sections_of(
         f"({number(result.requests / result.seconds)} a second){backlog}.",
         *(in_words(route, Slo(**targets)) for route, targets in result.targets.items()),
         f"The profile {profile.name} is {SOURCES[profile.source]}.",
+        *_caveats(result, demand),
         *notes,
     ]
     if result.are_targets_loosened:
@@ -31,7 +34,7 @@ def sections_of(
         )
     sections = [Section("The traffic", question)]
     if result.answers:
-        answers: list[Block] = [_answers(result), *_findings(result)]
+        answers: list[Block] = [_answers(result), TOKENS_COUNTED, *_findings(result)]
         sections.append(
             Section("The fleet, as simulated", answers + plots_of(result, demand, found))
         )
@@ -40,6 +43,22 @@ def sections_of(
     if result.attempts:
         sections.append(Section("Every fleet tried", [_attempts(result)], is_detail=True))
     return sections
+
+
+def _caveats(result: Result, demand: Demand) -> Iterator[str]:
+    if result.too_long:
+        yield (
+            f"{result.too_long:,} prompts are too long for the context of {result.max_context:,} "
+            "tokens, and would get 400. They count as not good, and a fleet is judged on the rest."
+        )
+    if result.cut_short:
+        yield f"{result.cut_short:,} answers would be cut short at {result.max_context:,} tokens."
+    if result.max_context is None:
+        yield "Only the KV pools limit a request's length. Set model.max_context to the model's."
+    if not any(call.part_ids for call in demand.calls):
+        yield "The trace shows no shared prefixes, so every prompt is computed in full."
+    for key, reason in result.unused_keys.items():
+        yield f"The policy's {key} is not used: {reason}."
 
 
 def _answers(result: Result) -> Table:
@@ -98,7 +117,7 @@ def _how_to_serve(answer: Answer, result: Result) -> Iterator[Block]:
     if result.are_targets_loosened:
         slo = as_yaml(Slo(**result.targets[INTERACTIVE]))
         lines.append(f"classes: {{{INTERACTIVE}: {{slo: {slo}}}}}")
-    yield "To run it, put this in the policy file:"
+    yield "To run it, set these keys in the policy file:"
     yield Code("\n".join(lines))
     yield "Then give these flags to `hotstage serve`, or these values to the chart:"
     yield Code(

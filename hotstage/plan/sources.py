@@ -28,17 +28,17 @@ SHIPPED = Path(__file__).with_name("profiles")
 READINGS, BETWEEN_READINGS_S = 20, 1.0
 
 
-def find_profile(name: str, model: str | None) -> Profile:
+def find_profile(name: str, model: str | None, stated: Model | None = None) -> Profile:
+    """An estimate for `model` follows what the policy states of its own."""
     shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.json"))}
     if model is not None:
         if name.lower() in shipped or "://" in name:
             raise SetupError(f"{name} is of one model already. Leave out --model, or name a GPU.")
+        gpu, stated = _data_sheet(name), stated or Model()
         folder = Path(model).expanduser()
-        checkpoint = (
-            open_checkpoint(folder, model) if folder.is_dir() else find_model(Model(id=model))
-        )
-        gpu = GPUS.get(name.lower()) or _read(Path(name), DataSheet)
-        return estimate(checkpoint.architecture, model, gpu)
+        wanted = stated if stated.id == model else Model(id=model)
+        checkpoint = open_checkpoint(folder, model) if folder.is_dir() else find_model(wanted)
+        return estimate(checkpoint.architecture, model, gpu, stated.quantization)
     if "://" in name:
         return measure_profile(base_url(name))
     path = shipped.get(name.lower(), Path(name))
@@ -66,12 +66,24 @@ def profile_of(statuses: list[dict[str, Any]], name: str) -> Profile:
         source="measured",
         notes="" if speeds else "It had handed off no KV, so a hand-off is taken to cost no time.",
         kv_bytes_per_token=workers[0]["kv_bytes_per_token"],
+        max_context=statuses[-1].get("max_context"),
         link_bytes_per_s=statistics.median(speeds) if speeds else None,
         workers=[
             _kind([worker for worker in workers if worker["tensor_parallel"] == degree])
             for degree in degrees
         ],
     )
+
+
+def _data_sheet(name: str) -> DataSheet:
+    if name.lower() in GPUS:
+        return GPUS[name.lower()]
+    if not Path(name).is_file():
+        raise SetupError(
+            f"{name} is no GPU that is known here. With --model, give {', '.join(GPUS)}, or a "
+            "file with the GPU's data sheet, as docs/tuning.md describes."
+        )
+    return _read(Path(name), DataSheet)
 
 
 def _read(path: Path, kind: type[Kind]) -> Kind:

@@ -7,13 +7,10 @@ from hotstage.policy.types import Slo
 TARGETS = ("ttft", "tpot", "max_gap", "completion")
 
 
-def as_yaml(slo: Slo, *, overrides: bool = False) -> str:
-    """A route's targets override its class's one by one, so it must name those that it lacks."""
+def as_yaml(slo: Slo) -> str:
     targets = slo.stated()
     percentile = targets.pop("percentile")
-    items = [f"{name.removesuffix('_s')}: {_typed(seconds)}" for name, seconds in targets.items()]
-    if overrides:
-        items += [f"{name}: none" for name in TARGETS if f"{name}_s" not in targets]
+    items = [f"{name.removesuffix('_s')}: {typed(seconds)}" for name, seconds in targets.items()]
     if percentile != Slo().percentile:
         items.append(f"percentile: {percentile:g}")
     return f"{{{', '.join(items)}}}" if targets else "none"
@@ -33,5 +30,5 @@ def at_least(target_s: float, needed_s: float) -> float:
     return round(math.ceil(needed_s / unit) * unit, 6)
 
 
-def _typed(seconds: float) -> str:
+def typed(seconds: float) -> str:
     return f"{seconds * 1000:g}ms" if seconds < 1 else f"{seconds:g}s"

@@ -1,59 +1,57 @@
-"""The lines of a policy file that follow from a curve."""
+"""The changes to a policy file that follow from a curve.
+
+They are single keys to set in a route or a class, never a whole one: a sweep does not know all that
+the file says of a route, such as its `match`.
+"""
 
 import math
-from dataclasses import replace
 
 from hotstage.load.figures import peak_resident
-from hotstage.policy.types import BATCH, INTERACTIVE, Route, Slo
-from hotstage.report.targets import as_yaml, at_least
-from hotstage.sweep.analysis import HEADROOM
+from hotstage.policy.types import BATCH, Route, Slo
+from hotstage.report.targets import TARGETS, at_least, typed
+from hotstage.sweep.analysis import HEADROOM, is_conclusive
 from hotstage.sweep.result import Axis, Curve, Point
 
 
-def policy_lines(curve: Curve, axis: Axis, route: Route) -> str:
-    """The targets, loosened if no load met them, and limits if the sweep found where they lie."""
+def policy_lines(curve: Curve, axis: Axis, route: Route, routes: list[Route]) -> list[str]:
+    """Keys for the route, or for its class if it is the class's own. Thin points give none."""
     verdict = curve.verdict
-    slo = route.slo if verdict.highest_good else _reachable(route.slo, curve)
+
+    def conclusive(load: float | None) -> Point | None:
+        point = curve.at(load)
+        return point if point and is_conclusive(point, route.slo) else None
+
+    last_good, broken = conclusive(verdict.highest_good), conclusive(verdict.broke_at)
+    if broken and not verdict.highest_good:
+        return _reachable_targets(route.slo, conclusive(verdict.knee) or broken)
+    if not (broken and last_good) or route.traffic_class == BATCH:  # Batch work is meant to wait.
+        return []
+
+    # A class's keys would also bind its other routes, whose traffic was not measured.
     is_class_route = route.name == route.traffic_class
-    own_lines = [f"slo: {as_yaml(slo, overrides=not is_class_route)}"]
-    if verdict.broke_at and route.on_overload != "demote":
-        own_lines.append("on_overload: refuse")
-    class_lines = []
-    if (knee := curve.at(verdict.knee)) and curve.decoders:
-        size = math.ceil(_most_open(knee, axis) / curve.decoders)
-        class_lines.append(f"batching: {{max_batch_size: {size}}}  # the knee, on each worker")
-    if verdict.broke_at and (last_good := curve.at(verdict.highest_good)):
-        class_lines.append(
-            f"max_requests: {_most_open(last_good, axis)}  # more missed the targets"
-        )
+    if is_class_route and sum(other.traffic_class == route.name for other in routes) > 1:
+        return []
 
+    lines = ["on_overload: refuse"] if route.on_overload == "queue" else []
     if is_class_route:
-        return _nested(["classes:", f"  {route.name}:"], own_lines + class_lines)
-    head = ["routes:", f"  - name: {route.name}"]
-    routes = _nested(head, [f"class: {route.traffic_class}", *own_lines])
-    if class_lines or route.traffic_class not in (INTERACTIVE, BATCH):
-        return _nested(["classes:", f"  {route.traffic_class}:"], class_lines) + f"\n{routes}"
-    return routes
-
-
-def _nested(head: list[str], lines: list[str]) -> str:
-    return "\n".join([*head, *(f"    {line}" for line in lines)])
+        if (knee := conclusive(verdict.knee)) and curve.decoders:
+            size = math.ceil(_most_open(knee, axis) / curve.decoders)
+            lines += ["batching:", f"  max_batch_size: {size}  # the knee, on each worker"]
+        lines.append(f"max_requests: {_most_open(last_good, axis)}  # the next load missed")
+    return lines
 
 
 def _most_open(point: Point, axis: Axis) -> int:
     return int(point.load) if axis == "concurrency" else peak_resident(point.resident)
 
 
-def _reachable(slo: Slo, curve: Curve) -> Slo:
-    point = curve.at(curve.verdict.knee) or curve.points[0]
-
-    def loosened(target_s: float, measured_s: float | None) -> float:
-        return at_least(target_s, (measured_s or 0) / (1 - HEADROOM))
-
-    return replace(
-        slo,
-        ttft_s=loosened(slo.ttft_s, point.ttft_p95_s),
-        tpot_s=loosened(slo.tpot_s, point.tpot_p95_s),
-        max_gap_s=loosened(slo.max_gap_s, point.max_gap_p95_s),
-        completion_s=loosened(slo.completion_s, point.completion_p95_s),
-    )
+def _reachable_targets(slo: Slo, point: Point) -> list[str]:
+    lines = []
+    for name in TARGETS:
+        target_s = getattr(slo, f"{name}_s")
+        needed_s = (getattr(point, f"{name}_p95_s") or 0) / (1 - HEADROOM)
+        if name == "ttft" and point.ttft_target_s:
+            needed_s -= point.ttft_target_s - target_s  # What the prompts' length is allowed.
+        if needed_s > target_s:
+            lines.append(f"  {name}: {typed(at_least(target_s, needed_s))}")
+    return ["slo:", *lines] if lines else []

@@ -2,7 +2,7 @@
 
 import math
 
-from hotstage.load.figures import resident
+from hotstage.load.figures import has_enough_samples, resident
 from hotstage.policy.types import Slo
 from hotstage.sweep.result import Axis, Cause, Point, Verdict
 
@@ -36,10 +36,12 @@ def judge(points: list[Point], axis: Axis, slo: Slo) -> Verdict:
             broken = point
             break
         highest_good = point.load
+    limit = highest_good and min(highest_good, knee or math.inf)
+    is_sure = any(point.load == limit and is_conclusive(point, slo) for point in points)
     return Verdict(
         knee=knee,
         highest_good=highest_good,
-        recommended=highest_good and _with_headroom(min(highest_good, knee or math.inf), axis),
+        recommended=_with_headroom(limit, axis) if limit and is_sure else None,
         broke_at=broken.load if broken else None,
         broke_first=_cause(broken) if broken else None,
     )
@@ -47,6 +49,11 @@ def judge(points: list[Point], axis: Axis, slo: Slo) -> Verdict:
 
 def meets(point: Point, slo: Slo) -> bool:
     return 100 * (point.good_share or 0) >= slo.percentile - 1e-9
+
+
+def is_conclusive(point: Point, slo: Slo) -> bool:
+    """Whether enough requests ran to their end to tell if the route's percentile is met."""
+    return has_enough_samples(point.requests - point.cut_off, slo.percentile)
 
 
 def is_steady(point: Point) -> bool:

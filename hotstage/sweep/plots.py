@@ -17,11 +17,24 @@ THROUGHPUT = "output_tokens_per_s"
 
 def plots_of(result: Result, slo: Slo) -> list[Plot]:
     curves, axis = result.curves, result.method.axis
-    first_token = partial(_hockey_stick, curves, "ttft_p95_s", "First token, p95", slo.ttft_s)
+    first_token = partial(_first_token, curves, slo)
     per_token = partial(_hockey_stick, curves, "tpot_p95_s", "Each later token, p95", slo.tpot_s)
     throughput = partial(_by_load, curves, axis, THROUGHPUT, "Output tokens a second")
     goodput = partial(_by_load, curves, axis, "goodput_per_s", "Good requests a second")
     return [draw(first_token, per_token), draw(throughput, goodput)]
+
+
+def _first_token(curves: list[Curve], slo: Slo, axes: Axes) -> None:
+    """A target that grows with the prompt differs from point to point."""
+    fixed_s = math.inf if slo.ttft_per_1k_tokens_s else slo.ttft_s
+    if slo.ttft_per_1k_tokens_s:
+        points = (point for curve in curves for point in curve.points)
+        targets = sorted(
+            (p.output_tokens_per_s, p.ttft_target_s) for p in points if p.ttft_target_s
+        )
+        rates, targets_s = [rate for rate, _ in targets], [seconds for _, seconds in targets]
+        axes.plot(rates, targets_s, marker="_", label="target for these prompts", **TARGET_LINE)
+    _hockey_stick(curves, "ttft_p95_s", "First token, p95", fixed_s, axes)
 
 
 def _hockey_stick(curves: list[Curve], field: str, title: str, target_s: float, axes: Axes) -> None:

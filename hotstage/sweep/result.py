@@ -26,6 +26,7 @@ class Point:
     ttft_p50_s: float | None
     ttft_p95_s: float | None
     ttft_p99_s: float | None
+    ttft_target_s: float | None = None  # For the p95, with what these prompts' length adds.
     tpot_p50_s: float | None
     tpot_p95_s: float | None
     max_gap_p95_s: float | None

@@ -12,7 +12,7 @@ from hotstage.errors import SetupError
 from hotstage.load.generator import Run
 from hotstage.policy.load import load_policy
 from hotstage.policy.types import Policy, Route, Slo
-from hotstage.report.document import number, share
+from hotstage.report.document import Section, number, share
 from hotstage.report.files import prepare_folder, write_csv, write_html, write_json
 from hotstage.report.terminal import print_sections, progress_bar
 from hotstage.sweep.analysis import judge
@@ -78,7 +78,7 @@ class Sweep:
             raise SetupError(
                 f"No route is named {options.route}. Give one of: {', '.join(by_name)}."
             )
-        self._route = by_name[options.route]
+        self._route, self._routes = by_name[options.route], routes
         self._workload = choose_workload(options, replace(self._policy, routes=tuple(routes)))
         self._method = Method(
             axis=options.axis,
@@ -138,15 +138,14 @@ class Sweep:
         result = Result(version=1, method=self._method, seconds=self._seconds, curves=curves)
         baseline = self._baseline
         changes = [compare(counterpart(baseline, c), c) for c in curves] if baseline else []
-        _save(result, self._route, changes, options.out)
+        _save(result, sections_of(result, self._route, self._routes, changes), options.out)
         return changes
 
 
-def _save(result: Result, route: Route, changes: list[Change], out: Path) -> None:
+def _save(result: Result, sections: list[Section], out: Path) -> None:
     write_json(out / RESULT_FILE, result)
     rows = [{"url": c.url, "model": c.model} | asdict(p) for c in result.curves for p in c.points]
     write_csv(out / "sweep.csv", rows)
-    sections = sections_of(result, route, changes)
     write_html(out / "report.html", "Hotstage sweep", sections)
     print_sections(sections)
     print(f"The plots and every figure are in {out / 'report.html'}")
@@ -167,6 +166,11 @@ def _seconds_a_point(options: Options) -> float:
 
 def _routes_of(subject: Subject) -> list[Route]:
     return [
-        Route(name=route["name"], traffic_class=route["class"], slo=Slo(**route["targets"]))
+        Route(
+            name=route["name"],
+            traffic_class=route["class"],
+            slo=Slo(**route["targets"]),
+            on_overload=route.get("on_overload", "queue"),
+        )
         for route in subject.status.get("routes", ())
     ]

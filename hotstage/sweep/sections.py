@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Iterator
 
-from hotstage.policy.types import Route
+from hotstage.policy.types import Route, Slo
 from hotstage.report.document import Block, Code, Section, Table, duration, number, share
 from hotstage.report.targets import in_words
 from hotstage.sweep.advice import policy_lines
-from hotstage.sweep.analysis import HEADROOM, is_steady
+from hotstage.sweep.analysis import HEADROOM, is_conclusive, is_steady
 from hotstage.sweep.baseline import Change
 from hotstage.sweep.plots import plots_of
 from hotstage.sweep.result import Axis, Cause, Curve, Point, Result
@@ -21,7 +21,9 @@ CAUSES: dict[Cause, str] = {
 }
 
 
-def sections_of(result: Result, route: Route, changes: list[Change]) -> list[Section]:
+def sections_of(
+    result: Result, route: Route, routes: list[Route], changes: list[Change]
+) -> list[Section]:
     method, axis = result.method, result.method.axis
     backlog = f", beside {method.backlog} callers of batch work" if method.backlog else ""
     summary = (
@@ -32,11 +34,10 @@ def sections_of(result: Result, route: Route, changes: list[Change]) -> list[Sec
     for curve, change in itertools.zip_longest(result.curves, changes):
         blocks: list[Block] = [
             _main_table(curve, axis),
-            *_findings(curve, axis),
+            *_findings(curve, axis, route.slo),
             *(change.sentences if change else ()),
             *_cautions(curve),
-            "For the policy file:",
-            Code(policy_lines(curve, axis, route)),
+            *_advice(curve, axis, route, routes),
         ]
         sections.append(Section(f"{curve.url} ({curve.model})", blocks))
         details: list[Block] = [_latency_table(curve, axis), _capacity_table(curve, axis)]
@@ -44,8 +45,20 @@ def sections_of(result: Result, route: Route, changes: list[Change]) -> list[Sec
     return sections
 
 
-def _findings(curve: Curve, axis: Axis) -> Iterator[str]:
+def _advice(curve: Curve, axis: Axis, route: Route, routes: list[Route]) -> list[Block]:
+    lines = policy_lines(curve, axis, route, routes)
+    if not lines:
+        return ["These measurements support no change to the policy file."]
+    place = "class" if route.name == route.traffic_class else "route"
+    return [
+        f"In the policy file, set these keys of the {place} {route.name}, and keep its others:",
+        Code("\n".join(lines)),
+    ]
+
+
+def _findings(curve: Curve, axis: Axis, slo: Slo) -> Iterator[str]:
     verdict = curve.verdict
+    broken = curve.at(verdict.broke_at)
     if knee := curve.at(verdict.knee):
         rate = number(knee.output_tokens_per_s)
         yield f"The knee is at {axis} {knee.load:g}, with {rate} tokens/s. More load gains little."
@@ -56,8 +69,10 @@ def _findings(curve: Curve, axis: Axis) -> Iterator[str]:
         limit = "the knee" if is_by_knee else "the highest load that met the targets"
         headroom = f"{HEADROOM:.0%} headroom below " if verdict.recommended != 1 else "it is "
         yield f"Recommended: {axis} {verdict.recommended:g} ({headroom}{limit})."
+    elif verdict.highest_good or not (broken and is_conclusive(broken, slo)):
+        yield "No load is recommended, as too few requests were measured. Give more --seconds."
     else:
-        yield "No load is recommended, as the lightest missed the targets. See looser ones below."
+        yield "No load is recommended, as the lightest missed the targets."
     if verdict.broke_first:
         cause = verdict.broke_first
         yield f"What broke first, at {axis} {verdict.broke_at:g}: {cause}. {CAUSES[cause]}"
@@ -102,10 +117,11 @@ def _main_table(curve: Curve, axis: Axis) -> Table:
                 "good/s": number(point.goodput_per_s),
                 "good": share(point.good_share),
                 "ttft p95": _percentile(point, "ttft_p95_s"),
+                "its target": duration(point.ttft_target_s),
                 "tpot p95": _percentile(point, "tpot_p95_s"),
                 "slowdown": number(point.slowdown),
                 "backlog tokens/s": number(point.backlog_tokens_per_s or None),
-                "cost of 1M": number(point.cost_per_million_output_tokens),
+                "cost of 1M output tokens": number(point.cost_per_million_output_tokens),
             }
             for point in curve.points
         ],

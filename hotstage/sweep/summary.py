@@ -1,5 +1,6 @@
 """Turns a recording into a point."""
 
+import math
 import statistics
 from collections import Counter
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, Self
 from hotstage.load.calls import Reply
 from hotstage.load.figures import cost_per_million, has_enough_samples, percentile, resident
 from hotstage.policy.types import Slo
+from hotstage.router.monitoring.targets import enforced_target_s
 from hotstage.sweep.result import Point
 from hotstage.sweep.trial import Recording
 
@@ -70,6 +72,7 @@ def summarise(
         tokens_per_s=prompt_rate + output_rate,
         backlog_tokens_per_s=backlog_rate,
         **_latencies(served),
+        ttft_target_s=_first_token_target_s(served, slo),
         worst_gap_s=max((reply.max_gap_s for reply in served), default=None),
         slowdown=percentile(alone.slowdowns(served), 50),
         resident=_mean_open(recording),
@@ -97,6 +100,13 @@ def _latencies(served: list[Reply]) -> dict[str, Any]:
             if not has_enough_samples(len(samples[name]), rank):
                 fields["too_few_samples"].append(f"{name}_p{rank}_s")
     return fields
+
+
+def _first_token_target_s(served: list[Reply], slo: Slo) -> float | None:
+    if not served or slo.ttft_s == math.inf:
+        return None
+    targets_s = [slo.first_token_s(reply.prompt_tokens) for reply in served]
+    return enforced_target_s([reply.ttft_s for reply in served], targets_s, 95)
 
 
 def _token_rates(replies: list[Reply], recording: Recording) -> tuple[float, float]:

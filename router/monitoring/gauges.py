@@ -1,6 +1,7 @@
 """What /metrics says of the cluster. It is read from the router's ledger at each scrape."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
@@ -12,6 +13,7 @@ from hotstage.engine.interface import DTYPE_BYTES
 from hotstage.engine.model import layer_and_head_parameters
 from hotstage.router.core import RouterCore
 from hotstage.router.monitoring.frontier import knee
+from hotstage.router.monitoring.recent import RecentOutcomes
 from hotstage.router.scheduling.ledger import WorkerRecord
 from hotstage.settings import ClusterSettings
 
@@ -35,8 +37,9 @@ RESTART_CAUSES = ("lost", "dropped", "drained")
 
 
 class ClusterGauges(Collector):
-    def __init__(self, core: RouterCore, settings: ClusterSettings) -> None:
+    def __init__(self, core: RouterCore, settings: ClusterSettings, recent: RecentOutcomes) -> None:
         self._core = core
+        self._recent = recent
         self._model = settings.served_name
         self._roles = list(settings.pools)
         engine = next(iter(settings.pools.values())).engine
@@ -88,9 +91,16 @@ class ClusterGauges(Collector):
             for target in TARGETS
             if (seconds := getattr(route.slo, f"{target}_s")) < math.inf
         }
+        enforced = {
+            (route.name, name.removesuffix("_s")): seconds
+            for route in policy.all_routes()
+            for name, seconds in self._recent.summary(route, time.monotonic())["targets"].items()
+        }
         shares = {route.name: route.slo.percentile / 100 for route in policy.all_routes()}
         waiting = {name: len(dispatcher.classes[name].backlog.queue) for name in policy.classes}
         yield _family(Gauge, "target_seconds", "A route's targets.", ("route", "target"), targets)
+        meaning = "The targets of the last minute's requests, with what their prompts' length adds."
+        yield _family(Gauge, "enforced_target_seconds", meaning, ("route", "target"), enforced)
         yield _family(Gauge, "target_ratio", "The share that should be good.", ("route",), shares)
         meaning = "Requests that wait for a worker."
         yield _family(Gauge, "router_waiting", meaning, ("traffic_class",), waiting)

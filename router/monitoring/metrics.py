@@ -12,6 +12,7 @@ from hotstage.policy.types import Policy
 from hotstage.router.core import RouterCore
 from hotstage.router.embeddings.outcome import EmbeddingsOutcome
 from hotstage.router.monitoring.gauges import ClusterGauges
+from hotstage.router.monitoring.recent import RecentOutcomes
 from hotstage.router.outcome import FINISHED, Outcome
 from hotstage.settings import ClusterSettings
 
@@ -38,9 +39,9 @@ class _SomeRoutes(Collector):
 
 
 class Metrics:
-    def __init__(self, core: RouterCore, settings: ClusterSettings) -> None:
+    def __init__(self, core: RouterCore, settings: ClusterSettings, recent: RecentOutcomes) -> None:
         self._registry = CollectorRegistry()
-        self._registry.register(ClusterGauges(core, settings))
+        self._registry.register(ClusterGauges(core, settings, recent))
         self._common: dict[str, Any] = {"namespace": "hotstage", "registry": self._registry}
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:

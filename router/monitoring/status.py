@@ -26,6 +26,7 @@ def cluster_status(router: Router) -> dict[str, Any]:
         "model": router.settings.served_name,
         "weights": core.weights,
         "system_fingerprint": router.system_fingerprint,
+        "max_context": router.settings.max_context,
         "outage": router.outage,
         "routers": [router.colleagues.own(), *router.colleagues.others.values()],
         "pools": _pool_status(router),
@@ -141,6 +142,7 @@ def _route_status(router: Router) -> list[dict[str, Any]]:
             "name": route.name,
             "class": route.traffic_class,
             "targets": route.slo.stated(),
+            "on_overload": route.on_overload,
             "last_minute": router.recent.summary(route, time.monotonic()),
             "typical_output_tokens": dispatcher.lengths.typical(route.name),
             "unreachable_targets": {

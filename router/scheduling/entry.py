@@ -33,6 +33,7 @@ class Entry:
         self.request = request
         self.cache_scope = cache_scope
         self.cached: dict[WorkerRecord, int] = {}  # Tokens of the prompt.
+        self.cached_tokens = 0  # Those that the worker of its first token did find.
         self.expected_tokens = expected_tokens
         self.output_ids: list[int] = []
         self.timeline = Timeline(request.arrived_at)
@@ -143,6 +144,7 @@ class Entry:
             request=self.request,
             ending=ending,
             traffic_class=self.route.traffic_class,
+            cached_tokens=self.cached_tokens,
             output_tokens=len(self.output_ids),
             path=path if timeline.workers else "none",
             workers=timeline.workers,

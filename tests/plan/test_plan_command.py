@@ -75,6 +75,7 @@ def test_targets_that_no_fleet_can_meet_get_some_that_one_could(plan, tmp_path):
     ("flags", "message"),
     [
         (["--profile", "h900"], "h900 is no profile"),
+        (["--profile", "b200", "--model", "any"], "give a100, h100, h200, or a file"),
         (["--route", "voice"], "No route is named voice"),
         (["--tensor-parallel", "4"], "only these degrees"),
         (["--decode", "0"], "needs a worker"),
@@ -110,3 +111,86 @@ def test_what_it_says_to_run_is_a_policy_with_the_targets_that_it_assumed(plan, 
     assert slo.stated() == pytest.approx(result["targets"]["interactive"])
     assert slo.ttft_per_1k_tokens_s > 0
     assert f"prefill.workers=0,decode.workers={result['answers'][0]['gpus']}" in output
+
+
+def write_trace(folder, *lengths):
+    rows = (
+        {"timestamp": 1000 * n, "input_length": prompt, "output_length": output}
+        for n, (prompt, output) in enumerate(lengths)
+    )
+    (folder / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+def test_what_exceeds_the_context_is_treated_as_the_server_would_and_counted(plan, tmp_path):
+    (tmp_path / "policy.yaml").write_text(POLICY + "\nmodel: {max_context: 512}")
+    write_trace(tmp_path, (100, 5), (511, 50), (512, 5), (60_000, 5))
+    result, output = plan("--decode", "1")
+    assert (result["requests"], result["too_long"], result["cut_short"]) == (4, 2, 1)
+    (answer,) = result["answers"]
+    assert answer["good_share"] == 0.5
+    tokens_per_s = (105 + 512) / result["seconds"]
+    assert answer["gpu_hours_per_million_tokens"] == pytest.approx(1e6 / 3600 / tokens_per_s)
+    assert "2 prompts are too long" in output
+
+    result, _ = plan("--decode", "1", "--busiest", "2s")
+    assert (result["requests"], result["too_long"]) == (2, 0)  # A refused prompt is no work.
+
+    write_trace(tmp_path, (60_000, 5), (60_000, 5))
+    with pytest.raises(SetupError, match="All 2 prompts are too long"):
+        plan("--decode", "1")
+
+
+def test_the_policys_kv_pool_limits_requests_and_must_fit_the_hardware(plan, tmp_path):
+    (tmp_path / "policy.yaml").write_text(POLICY + "\nworkers: {kv_tokens: 512}")
+    write_trace(tmp_path, (100, 5), (500, 50), (600, 5), (600, 5))
+    (answer,) = plan("--decode", "1")[0]["answers"]
+    assert (answer["good_share"], answer["refused"]) == (0.5, 2)
+    assert "too long for the KV pool" in answer["shortfall"]
+
+    for key in ("workers: {kv_tokens", "model: {max_context"):
+        (tmp_path / "policy.yaml").write_text(f"{key}: 30000}}")
+        with pytest.raises(SetupError, match="is 30,000, but the largest KV pool holds 20,000"):
+            plan("--decode", "1")
+
+
+def test_keys_that_it_does_not_use_are_named_and_so_are_the_tokens_that_it_prices(plan, tmp_path):
+    (tmp_path / "policy.yaml").write_text(
+        "model: {quantization: int8, max_context: 4096, served_name: mine}\n"
+        "workers: {kv_transport: tcp, scheduling: prefill-first}\n"
+        "tenants: {acme: {weight: 2, tokens_per_minute: 1000}}\n"
+        "routes: [{name: code, speculation: lookup, max_output_tokens: 9}]\n"
+    )
+    result, output = plan("--decode", "3", "--route", "code", "--price", "2")
+    assert result["unused_keys"].keys() == {
+        *("model.quantization", "workers.kv_transport"),
+        *("tenants.tokens_per_minute", "routes.speculation"),
+    }
+    assert "model.quantization is not used" in output
+    assert "The 1M tokens count prompts" in output
+
+
+def test_an_estimate_follows_the_policys_quantization(plan, tiny, tmp_path):
+    write_trace(tmp_path, (100, 5), (100, 5))
+    flags = ["--profile", "h100", "--model", str(tiny.folder), "--decode", "1"]
+    wide, _ = plan(*flags, "--tensor-parallel", "1")
+    (tmp_path / "policy.yaml").write_text("model: {quantization: int8}")
+    narrow, _ = plan(*flags, "--tensor-parallel", "1")
+    before, after = (result["profile"]["workers"][0] for result in (wide, narrow))
+    assert after["step_time"]["step_s"] < before["step_time"]["step_s"]
+    assert after["kv_tokens"] > before["kv_tokens"]
+    assert not narrow["unused_keys"]
+    assert narrow["max_context"] == tiny.architecture.max_positions
+
+
+def test_a_request_log_with_cached_prompts_needs_the_smaller_fleet(plan, tmp_path):
+    def good_share(cached_tokens):
+        lines = (
+            {"arrived_at": f"2026-01-01T00:00:{n / 5:06.3f}+00:00", "prompt_tokens": 400}
+            | {"output_tokens": 6, "cached_tokens": cached_tokens if n else 0}
+            for n in range(40)
+        )
+        (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+        return plan("--decode", "1")[0]["answers"][0]["good_share"]
+
+    assert good_share(384) == 1
+    assert good_share(0) < 0.5

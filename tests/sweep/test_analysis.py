@@ -29,11 +29,11 @@ def answered(at_s, ttft_s=1.0, tpot_s=1.0):
     )
 
 
-def point_of(replies, statuses=()):
+def point_of(replies, statuses=(), slo=SLO):
     recording = Recording(
         start_s=10, end_s=20, replies=replies, backlog=[], statuses=statuses, generator_delay_s=0
     )
-    return summarise(recording, 20, SLO, Alone(prompt_token_s=0.05, tpot_s=0.5), price=3.6)
+    return summarise(recording, 20, slo, Alone(prompt_token_s=0.05, tpot_s=0.5), price=3.6)
 
 
 STEADY = [answered(index / 20 + 0.001) for index in range(600)]  # 20 a second, of 6 s each.
@@ -119,22 +119,56 @@ def test_a_rate_that_only_lengthens_the_queue_is_past_the_knee():
     assert (curve.verdict.knee, curve.verdict.recommended) == (10, 8)
 
 
-@pytest.mark.parametrize(
-    ("name", "traffic_class"), [("interactive",) * 2, ("voice", "batch"), ("voice", "urgent")]
-)
-def test_the_lines_to_paste_are_a_valid_policy(name, traffic_class):
-    route = Route(name=name, traffic_class=traffic_class, slo=SLO)
-    pasted = policy(policy_lines(curve_of(BENT, good_share=0.5), "concurrency", route))
-    [resolved] = [r for r in pasted.all_routes() if r.name == name]
-    assert (resolved.slo, resolved.on_overload) == (SLO, "refuse")
-    limits = pasted.classes[traffic_class]
+OWN_ROUTE = Route(name="interactive", slo=SLO)
+VOICE = Route(name="voice", slo=SLO)
+
+
+def pasted(lines, under):
+    """The policy, with the lines added to the route or class that `under` ends with."""
+    return policy("\n    ".join([under, *lines]))
+
+
+def test_a_class_that_has_no_other_route_gets_limits():
+    lines = policy_lines(curve_of(BENT, good_share=0.5), "concurrency", OWN_ROUTE, [OWN_ROUTE])
+    limits = pasted(lines, "classes:\n  interactive:").classes["interactive"]
     assert (limits.batching.max_batch_size, limits.max_requests) == (8, 16)
+    assert limits.on_overload == "refuse"
+
+
+def test_pasting_keeps_a_routes_other_keys_and_leaves_its_class_alone():
+    before = "routes:\n  - name: voice\n    match: {stream: true}\n    max_output_tokens: 9"
+    curve, routes = curve_of(BENT, good_share=0.5), [VOICE, OWN_ROUTE]
+    after = pasted(policy_lines(curve, "concurrency", VOICE, routes), before)
+    assert after.routes == (replace(policy(before).routes[0], on_overload="refuse"),)
+    assert after.classes == policy(before).classes
+    assert not policy_lines(curve, "concurrency", OWN_ROUTE, routes)
+    assert not policy_lines(curve, "concurrency", replace(VOICE, on_overload="demote"), routes)
+
+
+@pytest.mark.parametrize("thin", [{"requests": 19}, {"cut_off": 190}])
+@pytest.mark.parametrize("good_shares", [(1, 1, 0.5), (0, 0, 0)])
+def test_too_few_requests_give_no_advice(thin, good_shares):
+    points = [
+        replace(point, good_share=good_share, ttft_p95_s=4, **thin)
+        for point, good_share in zip(curve_of(BENT).points, good_shares, strict=True)
+    ]
+    curve = replace(curve_of(BENT), points=points, verdict=judge(points, "concurrency", SLO))
+    assert curve.verdict.recommended is None
+    assert not policy_lines(curve, "concurrency", OWN_ROUTE, [OWN_ROUTE])
 
 
 def test_targets_that_no_load_met_are_loosened():
     curve = curve_of([(1, 7.8)], good_share=0, ttft_p95_s=4)
-    pasted = policy(policy_lines(curve, "concurrency", Route(name="interactive", slo=SLO)))
-    assert pasted.classes["interactive"].slo == replace(SLO, ttft_s=5)
+    assert policy_lines(curve, "concurrency", OWN_ROUTE, [OWN_ROUTE]) == ["slo:", "  ttft: 5s"]
+
+
+def test_a_first_token_within_its_prompts_allowance_is_not_loosened():
+    slo = Slo(ttft_s=0.5, ttft_per_1k_tokens_s=100, tpot_s=0.5)
+    point = point_of(STEADY, slo=slo)
+    assert (point.ttft_p95_s, point.ttft_target_s) == pytest.approx((1, 1.5))
+    curve = replace(curve_of(BENT), points=[point], verdict=judge([point], "concurrency", slo))
+    route = replace(VOICE, slo=slo)
+    assert policy_lines(curve, "concurrency", route, [route]) == ["slo:", "  tpot: 1.3s"]
 
 
 @pytest.mark.parametrize(

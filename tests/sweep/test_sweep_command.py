@@ -17,7 +17,9 @@ from tests.support.local import local_cluster
 from tests.support.server import HOTSTAGE
 
 NAME = "=<script>$x$"
-POLICY = "routes: [{name: voice, slo: {ttft: 20s, tpot: 9s, max_gap: none}}]"
+POLICY = (
+    "routes: [{name: voice, slo: {ttft: 20s, ttft_per_1k_tokens: 1s, tpot: 9s, max_gap: none}}]"
+)
 
 
 @pytest.fixture
@@ -58,21 +60,28 @@ async def test_two_servers_are_swept_to_the_routes_targets_and_reported(options,
     assert not await Sweep(replace(options, urls=urls, backlog=1, price=2)).run()
 
     saved = json.loads((options.out / "sweep.json").read_text())
-    assert saved["method"]["targets"] == {"ttft_s": 20, "tpot_s": 9, "percentile": 95}
+    assert saved["method"]["targets"] == {
+        "ttft_s": 20,
+        "ttft_per_1k_tokens_s": 1,
+        "tpot_s": 9,
+        "percentile": 95,
+    }
     for curve in saved["curves"]:
         for point in curve["points"]:
             assert (point["good_share"], point["error"]) == (1, "")
             assert point["load"] / 4 < point["resident"] < point["load"] + 0.01
             assert point["backlog_tokens_per_s"] > 0
+            assert point["ttft_target_s"] > 20
             assert 0 < point["peak_kv_share"] < 1
             assert point["cost_per_million_output_tokens"] > point["cost_per_million_tokens"]
     rows = list(csv.DictReader((options.out / "sweep.csv").open()))
     assert [row["model"] for row in rows] == [f"'{NAME}"] * 4
     page = (options.out / "report.html").read_text()
     assert page.count("<svg") == 2
+    assert "target for these prompts" in page
     assert "<script" not in page
     assert "&lt;script&gt;$x$" in page
-    assert "- name: voice" in capsys.readouterr().out
+    assert "support no change to the policy file" in capsys.readouterr().out
 
 
 async def test_a_regression_exits_with_3_and_another_method_is_not_compared(

@@ -43,7 +43,7 @@ function againstTarget(seconds, target) {
 function routeRow({ name, class: trafficClass, targets, last_minute: recent }) {
   const isMet = 100 * recent.attainment >= targets.percentile;
   const good = recent.requests ? make("span", { class: isMet ? "good" : "bad" }, percent(recent.attainment)) : "–";
-  const latencies = Object.keys(TARGETS).map((target) => againstTarget(recent[target], targets[target]));
+  const latencies = Object.keys(TARGETS).map((target) => againstTarget(recent[target], recent.targets[target]));
   const goodput = recent.good_tokens_per_second.toFixed(0);
   return [name, trafficClass, recent.requests, recent.refused, good, goodput, ...latencies];
 }
