@@ -5,13 +5,9 @@ import shlex
 
 import pytest
 import typer
-import yaml
-from pydantic import TypeAdapter
 
 from hotstage.cli.main import app
-from hotstage.launch.options import Options
-from hotstage.policy.load import parse_policy
-from tests.support.manual import PAGES, ROOT, blocks_of, examples
+from tests.support.manual import PAGES, assert_is_accepted, blocks_of, examples
 
 
 def commands_in(page):
@@ -28,12 +24,7 @@ def anchors_of(page):
 @pytest.mark.parametrize("text", examples("yaml"))
 def test_each_policy_is_valid(text, monkeypatch):
     monkeypatch.setenv("APP_KEY", "sk-app")
-    if applications := yaml.safe_load(text).get("applications"):
-        arguments = applications[0]["args"]
-        options = TypeAdapter(Options).validate_python(arguments)
-        assert all(hasattr(options, name) for name in arguments)
-    else:
-        assert parse_policy(text.encode(), ROOT / "policy.yaml")
+    assert_is_accepted(text)
 
 
 @pytest.mark.parametrize("line", sorted({line for page in PAGES for line in commands_in(page)}))

@@ -10,15 +10,12 @@ from pathlib import Path
 
 import pytest
 import typer
-import yaml
 from prometheus_client.parser import text_string_to_metric_families
-from pydantic import TypeAdapter
 
 from hotstage.cli.main import app
-from hotstage.launch.options import Options
-from hotstage.policy.load import parse_policy
 from tests.support.api import COMPLETE, reply_of
 from tests.support.local import local_cluster
+from tests.support.manual import assert_is_accepted
 
 MANUAL = json.loads((Path(__file__).with_name("f67b627") / "manual.json").read_text())
 # The benchmarks are not promised, and a line that ends in dots is not whole.
@@ -43,14 +40,9 @@ def fields_in(value, path=""):
 
 
 @pytest.mark.parametrize("text", MANUAL["policies"], ids=range(len(MANUAL["policies"])))
-def test_each_policy_is_still_valid(text, tmp_path, monkeypatch):
+def test_each_policy_is_still_valid(text, monkeypatch):
     monkeypatch.setenv("APP_KEY", "sk-app")
-    if applications := yaml.safe_load(text).get("applications"):
-        arguments = applications[0]["args"]
-        options = TypeAdapter(Options).validate_python(arguments)
-        assert all(hasattr(options, name) for name in arguments)
-    else:
-        assert parse_policy(text.encode(), tmp_path / "policy.yaml")
+    assert_is_accepted(text)
 
 
 @pytest.mark.parametrize("line", COMMAND_LINES)

@@ -4,6 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
+from pydantic import TypeAdapter
+
+from hotstage.launch.options import Options
+from hotstage.policy.load import parse_policy
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,3 +26,13 @@ def examples(language, starting=""):
         for block in blocks_of(page, language)
         if block.startswith(starting)
     ]
+
+
+def assert_is_accepted(text):
+    """An example in YAML is a policy, or a Ray Serve config."""
+    if applications := yaml.safe_load(text).get("applications"):
+        arguments = applications[0]["args"]
+        options = TypeAdapter(Options).validate_python(arguments)
+        assert all(hasattr(options, name) for name in arguments)
+    else:
+        assert parse_policy(text.encode(), ROOT / "policy.yaml")
