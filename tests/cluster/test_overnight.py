@@ -56,7 +56,9 @@ def test_each_line_comes_back_once_after_kill_9(tiny, minilm, tmp_path, monkeypa
         subprocess.run(chat, check=True, capture_output=True)
 
     run_again = [json.loads(line) for line in log.read_text().splitlines()[logged_before:]]
-    assert 0 < sum(line["route"] == "batch" for line in run_again) <= LINES - stored
+    generated = [line for line in run_again if not line.get("embedded_inputs")]
+    assert len(run_again) - len(generated) == 1
+    assert 0 < sum(line["route"] == "batch" for line in generated) <= LINES - stored
     logs = [log, tmp_path / "output.txt", *(tmp_path / "state/ray-logs").rglob("*.*")]
     for path in logs:
         assert KEY.encode() not in path.read_bytes()

@@ -37,7 +37,8 @@ class Release:
     def __init__(self, host, folder, revision):
         policy = folder / f"{revision}.yaml"
         policy.write_text(POLICY.replace("REVISION", revision))
-        self._launcher = serve_on(host, folder / f"{revision}.txt", "--config", policy)
+        flags = ["--config", policy, "--state-dir", f"state-{revision}"]
+        self._launcher = serve_on(host, folder / f"{revision}.txt", *flags)
         self.router = Router(host)
         self.calm = self.router.ask(seed=1)
         self.answers = []
