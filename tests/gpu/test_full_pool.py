@@ -7,13 +7,12 @@ memory more than two steps do, so what sizing allows for those is taken from it 
 import shutil
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
+from hotstage.bench.gpu.pool import largest_step
 from hotstage.core.blocks import blocks_for
-from hotstage.core.steering import Steering
-from hotstage.core.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS, Span, Step
+from hotstage.core.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS
 from hotstage.engine.checkpoint import open_checkpoint
 from hotstage.engine.load import load_backends
 from hotstage.launch.footprint import GB, GPU_SHARE
@@ -22,7 +21,6 @@ from hotstage.launch.nvml import Gpu
 from hotstage.launch.options import Options
 from hotstage.launch.sizing import size_pools
 from hotstage.policy.types import Model, Policy
-from hotstage.protos.worker_pb2 import Sampling, SteeringRules
 from tests.support.cuda import Card, Host, installed
 from tests.support.needs import data_file
 
@@ -30,39 +28,6 @@ pytest.importorskip("triton")
 from hotstage.engine.cuda.engine import CudaEngine
 
 CONTEXT_BYTES = GB
-
-
-class AnyToken:
-    """A grammar's matcher. The size of its mask is all that matters here."""
-
-    def __init__(self, vocabulary):
-        self._mask = np.full(-(-vocabulary // 32), -1, np.int32)
-
-    def consume(self, token_ids):
-        pass
-
-    def allowed(self):
-        return self._mask
-
-    def discouraged(self, allowed):
-        return []
-
-    def error(self):
-        return ""
-
-
-def largest_step(vocabulary):
-    """Every row that is sampled has a penalty, a grammar and the most log probabilities."""
-    token_ids, spans = list(range(MAX_STEP_TOKENS // MAX_STEP_SAMPLES)), []
-    for block in range(MAX_STEP_SAMPLES):
-        steering = Steering(SteeringRules(repetition_penalty=1.1), token_ids, len(token_ids), [])
-        steering.matcher = AnyToken(vocabulary)
-        sampling = Sampling(temperature=1, top_p=0.9, logprobs=20)
-        spans.append(
-            Span(start=0, token_ids=token_ids, blocks=[block], sampling=sampling, steering=steering)
-        )
-    assert blocks_for(len(token_ids)) == 1
-    return Step(spans=spans)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +51,8 @@ def test_the_largest_step_fits_beside_a_full_pool(tmp_path, config, card_bytes, 
     with installed(Host(tmp_path, cards=(card,), computes=False)):
         own, whole = load_backends(model, pool.engine)
         engine = CudaEngine(model.architecture, whole, own)
-        step = largest_step(model.architecture.vocabulary)
+        assert blocks_for(MAX_STEP_TOKENS // MAX_STEP_SAMPLES) == 1
+        step = largest_step(model.architecture, list(range(MAX_STEP_SAMPLES)))
         # The second is launched while the first one's results are still held.
         for submitted in [engine.submit(step, lambda layers: None) for _ in range(2)]:
             assert len(submitted.result()) == MAX_STEP_SAMPLES
