@@ -27,14 +27,14 @@ lint: $(DEV)
 	$(BIN)/lint-imports
 
 chaos: $(INSTALLED)
-	$(BIN)/hotstage bench chaos $(ARGS)
+	$(BIN)/python -m benchmarks chaos $(ARGS)
 
 gpu-bundle: $(INSTALLED)
-	@$(BIN)/python -m hotstage.bench.gpu.bundle
+	@$(BIN)/python -m hotstage.tools.gpu_check.bundle
 
 # It installs nothing, so that it also runs on a GPU machine with no network.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m hotstage.bench.gpu $(ARGS)
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m hotstage.tools.gpu_check $(ARGS)
 
 # Without a GPU, take torch's CPU build if there is one to be had: PyPI's brings 3 GB of CUDA.
 # The driver's device file (dxg under WSL) shows a GPU even where nvidia-smi is not on the PATH.

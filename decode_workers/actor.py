@@ -2,7 +2,7 @@
 
 from ray import serve
 
-from hotstage.policy.types import DECODE
+from hotstage.config.policy.types import DECODE
 from hotstage.worker.actor import WorkerActor
 
 

@@ -6,10 +6,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from hotstage.cluster import application
+from hotstage.config.policy.names import suggest
 from hotstage.errors import SetupError
 from hotstage.launch.hosts import prepare_for_hosts
 from hotstage.launch.options import Options
-from hotstage.policy.names import suggest
 
 __all__ = ["build"]
 

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import aiohttp
 import orjson
 
+from hotstage.config.policy.access import KEY_VARIABLE
 from hotstage.errors import SetupError
-from hotstage.policy.access import KEY_VARIABLE
 
 MAX_QUOTED = 200
 

@@ -20,13 +20,19 @@ from typing import Any
 
 import psutil
 
-from hotstage.engine.cpu.cache import cache_home, has_kernels
+from hotstage.config.policy.types import DECODE, PREFILL
+from hotstage.config.settings import (
+    APPLICATION,
+    ROUTER,
+    STOP_LIMIT_S,
+    STORE_FOLDER,
+    ClusterSettings,
+)
+from hotstage.engine.backends.cpu.cache import cache_home, has_kernels
 from hotstage.errors import SetupError, last_line, setup_error_in
 from hotstage.logs import log_as
-from hotstage.policy.types import DECODE, PREFILL
 from hotstage.private import close_to_others
 from hotstage.progress import announce
-from hotstage.settings import APPLICATION, ROUTER, STOP_LIMIT_S, STORE_FOLDER, ClusterSettings
 from hotstage.store.backend import StoreError
 from hotstage.store.open import open_store
 
@@ -191,7 +197,7 @@ def application(settings: ClusterSettings) -> Any:
     from hotstage.decode_workers.actor import DecodeActor
     from hotstage.embedder.actor import EmbedderActor
     from hotstage.prefill_workers.actor import PrefillActor
-    from hotstage.router.actor import RouterActor
+    from hotstage.router.runtime.actor import RouterActor
     from hotstage.worker.actor import deployment_options
 
     def bound(actor: Any, group: str, options: dict[str, Any], *more: Any) -> Any:

@@ -13,11 +13,11 @@ request's blocks are reused only after the last copy has stopped.
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from hotstage.core.blocks import BlockPool, blocks_for
-from hotstage.core.sequence import Key
+from hotstage.kv_cache.block_pool import BlockPool, blocks_for
 from hotstage.kv_transfer.layout import KVLayout
 from hotstage.protos.transfer_pb2 import PullRequest
 from hotstage.protos.worker_pb2 import Address, Meeting, Offer
+from hotstage.scheduler.sequence import Key
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hotstage.core.sequence import Key
 from hotstage.kv_transfer.frames import expect
 from hotstage.kv_transfer.handoff import (
     HandoffEvent,
@@ -23,6 +22,7 @@ from hotstage.kv_transfer.pieces import layers_of
 from hotstage.kv_transfer.transport import Source, Transport, TransportError
 from hotstage.net import Connection, Network, PeerError
 from hotstage.protos.transfer_pb2 import Frame
+from hotstage.scheduler.sequence import Key
 
 
 class Puller:

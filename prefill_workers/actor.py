@@ -2,7 +2,7 @@
 
 from ray import serve
 
-from hotstage.policy.types import PREFILL
+from hotstage.config.policy.types import PREFILL
 from hotstage.worker.actor import WorkerActor
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hotstage.router.chat.layout import Layout
+from hotstage.router.processing.chat.layout import Layout
 from hotstage.router.request import Request
 
 

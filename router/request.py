@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from hotstage.policy.types import Route
+from hotstage.config.policy.types import Route
 from hotstage.protos.worker_pb2 import Sampling, SteeringRules
 
 Json = dict[str, Any]

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tests.support.environment  # noqa: F401
-from hotstage.bench.gpu.shapes import with_layers
-from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.config.policy.types import EmbeddingModel
 from hotstage.errors import SetupError
 from hotstage.launch.embedding import find_embedding
 from hotstage.launch.prepare import fetch_model
-from hotstage.policy.types import EmbeddingModel
+from hotstage.models.checkpoint import open_checkpoint
+from hotstage.tools.gpu_check.shapes import with_layers
 from tests.support.cuda import Host, installed
 from tests.support.models import save_tiny_model
 from tests.support.needs import data_file, lacking, module

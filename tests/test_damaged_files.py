@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hotstage.config.policy.load import parse_policy
+from hotstage.config.policy.types import Policy
 from hotstage.errors import SetupError
-from hotstage.load.prompts import read_prompts
-from hotstage.load.traces import read_trace
-from hotstage.policy.load import parse_policy
-from hotstage.policy.types import Policy
-from hotstage.router.batches.lines import read_lines
+from hotstage.router.api.batches.lines import read_lines
+from hotstage.tools.load.prompts import read_prompts
+from hotstage.tools.load.traces import read_trace
 from tests.support.batches import COMPLETE, jsonl, request
 
 EXAMPLE = Path(__file__).parents[1] / "deploy/chat.yaml"

@@ -21,5 +21,5 @@ def test_every_package_is_listed_and_every_linked_folder_is_mapped():
 
 def test_a_users_own_router_file_shadows_nothing(tmp_path):
     (tmp_path / "router.py").write_text("raise SystemExit('the wrong router')")
-    code = "import hotstage.router.core as core; print(callable(core.RouterCore))"
+    code = "import hotstage.router.control.core as core; print(callable(core.RouterCore))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"True\n"

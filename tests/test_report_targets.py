@@ -1,5 +1,5 @@
-from hotstage.policy.types import Slo
-from hotstage.report.targets import in_words
+from hotstage.config.policy.types import Slo
+from hotstage.tools.report.targets import in_words
 
 
 def test_a_routes_targets_are_put_in_words():

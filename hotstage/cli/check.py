@@ -4,8 +4,8 @@ import io
 import sys
 from pathlib import Path
 
-from hotstage.policy.describe import describe
-from hotstage.policy.load import load_policy
+from hotstage.config.policy.describe import describe
+from hotstage.config.policy.load import load_policy
 
 
 def check_policy(path: Path) -> None:

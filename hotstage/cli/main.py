@@ -7,12 +7,11 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from hotstage.cli.bench import bench
 from hotstage.cli.flags import Model, switch
 from hotstage.cli.plan import plan
 from hotstage.cli.sweep import sweep
-from hotstage.core.scaling import SCALE_DOWN_AFTER_S
 from hotstage.errors import SetupError
+from hotstage.slo.autoscaling import SCALE_DOWN_AFTER_S
 
 app = typer.Typer(
     help="Serve a language model, with prefill and decode in separate workers.",
@@ -20,7 +19,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.add_typer(bench, name="bench")
 
 LOCAL_URL = "http://127.0.0.1:8000"
 HOSTS = "Several hosts"
@@ -140,7 +138,7 @@ def status(
     watch: Annotated[bool, switch("--watch", "Keep it up to date.")] = False,
 ) -> None:
     """Show each route against its targets, the pools and the workers of a running cluster."""
-    from hotstage.operate.status import show_status
+    from hotstage.cli.status import show_status
 
     show_status(url, watch=watch)
 
@@ -155,7 +153,7 @@ def drain(
     url: Url = LOCAL_URL,
 ) -> None:
     """Move a worker's live requests to the others, or pause a class. Sends HOTSTAGE_ADMIN_KEY."""
-    from hotstage.operate.drain import drain_worker, pause_class
+    from hotstage.cli.drain import drain_worker, pause_class
 
     if worker and not traffic_class:
         drain_worker(url, worker, undo=undo)

@@ -71,7 +71,7 @@ def plan(
 ) -> None:
     """Simulate a trace, and find the fewest GPUs that meet the targets."""
     if rate and duration and not (trace or profile):
-        from hotstage.plan.littles_law import quick_answer
+        from hotstage.tools.plan.littles_law import quick_answer
 
         print(quick_answer(rate, _seconds("--duration", duration)))
         return
@@ -81,8 +81,8 @@ def plan(
         if most and not (least and least <= most):
             raise SetupError(f"With --max-{role} {most}, give a --{role} from 1 to {most}.")
 
-    from hotstage.plan.options import Options
-    from hotstage.plan.run import run_plan
+    from hotstage.tools.plan.options import Options
+    from hotstage.tools.plan.run import run_plan
 
     options = Options(
         trace=trace,
@@ -108,7 +108,7 @@ def plan(
 
 def _seconds(flag: str, typed: str) -> float:
     """As in a policy file, but a bare number is in seconds."""
-    from hotstage.policy.readers import duration_s
+    from hotstage.config.policy.readers import duration_s
 
     try:
         seconds = duration_s(f"{typed}s" if typed[-1].isdecimal() else typed)

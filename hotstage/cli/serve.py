@@ -9,16 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from hotstage.cluster import joined_cluster, running_cluster, wait_for_stop_signal
-from hotstage.core.blocks import BLOCK_TOKENS
+from hotstage.config.policy.access import KEY_VARIABLE
+from hotstage.config.settings import ClusterSettings, Pool
 from hotstage.errors import SetupError
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS
 from hotstage.launch.hosts import prepare_for_hosts
 from hotstage.launch.options import Options, default_state_dir
 from hotstage.launch.prepare import prepare
 from hotstage.launch.security import owning_state_dir
 from hotstage.net import host_and_port
-from hotstage.policy.access import KEY_VARIABLE
 from hotstage.progress import announce
-from hotstage.settings import ClusterSettings, Pool
 
 
 def serve_until_interrupted(options: Options, address: str | None) -> None:

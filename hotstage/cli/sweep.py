@@ -57,8 +57,8 @@ def sweep(
     """Raise the load on a server, and find the knee and the load that meets the targets."""
     import asyncio
 
-    from hotstage.sweep.options import Options
-    from hotstage.sweep.run import Sweep
+    from hotstage.tools.sweep.options import Options
+    from hotstage.tools.sweep.run import Sweep
 
     if rates and concurrency:
         raise SetupError("Give only one of --concurrency and --rates.")

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from ray import serve
 
-from hotstage.settings import EMBEDDER, ClusterSettings
+from hotstage.config.settings import EMBEDDER, ClusterSettings
 
 
 @serve.deployment(name=EMBEDDER)

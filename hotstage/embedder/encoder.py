@@ -13,9 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel
 from transformers.utils.logging import disable_progress_bar
 
-from hotstage.engine.identity import identity_of_folder
+from hotstage.config.settings import Embedding
+from hotstage.engine.weights.identity import identity_of_folder
 from hotstage.errors import SetupError
-from hotstage.settings import Embedding
 
 
 class Encoder:

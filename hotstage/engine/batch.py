@@ -6,8 +6,8 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from hotstage.core.blocks import blocks_for
-from hotstage.core.step import Sample, Span
+from hotstage.kv_cache.block_pool import blocks_for
+from hotstage.step import Sample, Span
 
 Indices = NDArray[np.int64]
 

@@ -5,9 +5,9 @@ import json
 import traceback
 from collections.abc import Iterator
 
-from hotstage.core.blocks import BLOCK_TOKENS
 from hotstage.engine.interface import EngineSettings
 from hotstage.errors import SetupError
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS
 
 QUOTED_CHARACTERS = 240  # torch goes on for a paragraph, with advice that does not apply here.
 

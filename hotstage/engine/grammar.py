@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from hotstage.core.steering import GRAMMAR_FUEL, MASK_FUEL, Matcher
-from hotstage.engine.checkpoint import TOKENIZER, Checkpoint, vocabulary_in
 from hotstage.engine.escapes import Escapes
+from hotstage.logits_processors import GRAMMAR_FUEL, MASK_FUEL, Matcher
+from hotstage.models.checkpoint import TOKENIZER, Checkpoint, vocabulary_in
 
 if TYPE_CHECKING:  # Only a worker that is sent a grammar needs llguidance.
     from llguidance import LLMatcher, LLTokenizer

@@ -8,10 +8,10 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from hotstage.core.step import Sample, Step
 from hotstage.engine.batch import Batch
-from hotstage.engine.checkpoint import Checkpoint
 from hotstage.kv_transfer.layout import KVMemory
+from hotstage.models.checkpoint import Checkpoint
+from hotstage.step import Sample, Step
 
 BackendName = Literal["cpu", "cuda", "reference"]
 DtypeName = Literal["float32", "bfloat16"]

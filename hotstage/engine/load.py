@@ -10,16 +10,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hotstage.engine.allocator import keep_memory_shareable
-from hotstage.engine.checkpoint import Checkpoint
-from hotstage.engine.drafting import DraftingEngine
-from hotstage.engine.engine import ModelEngine
+from hotstage.engine.draft_model import DraftingEngine
 from hotstage.engine.failures import explained
 from hotstage.engine.interface import Backend, Engine, EngineSettings
-from hotstage.engine.model import parameter_count
 from hotstage.engine.proof.batching import prove_batching
+from hotstage.engine.runner import ModelEngine
+from hotstage.models.checkpoint import Checkpoint
+from hotstage.models.spec import parameter_count
 
 if TYPE_CHECKING:
-    from hotstage.engine.group import Group
+    from hotstage.engine.tensor_parallel.group import Group
 
 
 def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
@@ -38,7 +38,7 @@ def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
 
 def run_follower(checkpoint: Checkpoint, settings: EngineSettings, rank: int) -> None:
     with _starting(checkpoint, settings):
-        from hotstage.engine.ranks import follow, meet_leader
+        from hotstage.engine.tensor_parallel.processes import follow, meet_leader
 
         group, leader = meet_leader(settings, rank)
         # The leader's first orders are the rest of the proof, and the warm-up.
@@ -47,7 +47,7 @@ def run_follower(checkpoint: Checkpoint, settings: EngineSettings, rank: int) ->
 
 def load_backends(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Backend, Backend]:
     """The first rank's back end, and the one that runs the whole model. With one rank, the same."""
-    from hotstage.engine.ranks import Leader, meet_followers
+    from hotstage.engine.tensor_parallel.processes import Leader, meet_followers
 
     group, followers = meet_followers(settings)
     own = _load_share(checkpoint, settings, group)
@@ -78,9 +78,9 @@ def _load_model(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
             prove_batching(checkpoint, whole, settings, graph_rows=())
             return ModelEngine(checkpoint.architecture, whole)
 
-        from hotstage.engine.cuda.backend import CudaBackend
-        from hotstage.engine.cuda.engine import CudaEngine
-        from hotstage.engine.cuda.graphs import GRAPH_ROWS
+        from hotstage.engine.backends.cuda.backend import CudaBackend
+        from hotstage.engine.backends.cuda.graphs import GRAPH_ROWS
+        from hotstage.engine.backends.cuda.runner import CudaEngine
 
         assert isinstance(own, CudaBackend)
         engine = CudaEngine(checkpoint.architecture, whole, own)
@@ -92,20 +92,20 @@ def _load_model(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
 
 def _load_share(checkpoint: Checkpoint, settings: EngineSettings, group: "Group") -> Backend:
     from hotstage.engine.proof.sums import prove_sums
-    from hotstage.engine.weights import Weights
+    from hotstage.engine.weights.reader import Weights
 
     prove_sums(group, checkpoint.architecture.hidden, settings)
     weights = Weights(checkpoint, settings, group.rank)
     match settings.backend:
         case "cpu":
-            from hotstage.engine.cpu.backend import CpuBackend
+            from hotstage.engine.backends.cpu.backend import CpuBackend
 
             return CpuBackend(checkpoint, weights, settings, group)
         case "cuda":
-            from hotstage.engine.cuda.backend import CudaBackend
+            from hotstage.engine.backends.cuda.backend import CudaBackend
 
             return CudaBackend(checkpoint, weights, settings, group)
         case "reference":
-            from hotstage.engine.reference import ReferenceBackend
+            from hotstage.engine.backends.reference import ReferenceBackend
 
             return ReferenceBackend(checkpoint, weights, settings, group)

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from hotstage.core.blocks import BLOCK_TOKENS
-from hotstage.engine.architecture import Architecture
 from hotstage.engine.interface import DTYPE_BYTES, EngineSettings
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS
 from hotstage.kv_transfer.device import DeviceKV
 from hotstage.kv_transfer.layout import KVLayout, KVMemory
 from hotstage.kv_transfer.shm import SharedKV
+from hotstage.models.architecture import Architecture
 
 
 def create_pool(

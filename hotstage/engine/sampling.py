@@ -8,9 +8,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from hotstage.core.steering import Adjustment
-from hotstage.core.step import Sample
+from hotstage.logits_processors import Adjustment
 from hotstage.protos.worker_pb2 import Sampling
+from hotstage.step import Sample
 
 Logits = NDArray[np.float32]
 TokenIds = NDArray[np.intp]

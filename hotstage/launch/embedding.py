@@ -5,11 +5,11 @@ import math
 from pathlib import Path
 from typing import Any
 
-from hotstage.engine.identity import identity_of_folder
+from hotstage.config.policy.types import EmbeddingModel
+from hotstage.config.settings import Embedding, Pooling
+from hotstage.engine.weights.identity import identity_of_folder
 from hotstage.errors import SetupError
 from hotstage.launch import hub
-from hotstage.policy.types import EmbeddingModel
-from hotstage.settings import Embedding, Pooling
 
 REQUIRED_FILES = ("modules.json", "config.json", "tokenizer.json")
 PIPELINES = (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])

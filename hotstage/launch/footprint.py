@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from hotstage.core.blocks import BLOCK_TOKENS
-from hotstage.core.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS
-from hotstage.engine.architecture import Architecture
 from hotstage.engine.interface import DTYPE_BYTES, DtypeName, Quantization
-from hotstage.engine.model import parameter_count
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.models.architecture import Architecture
+from hotstage.models.spec import parameter_count
+from hotstage.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS
 
 GB = 10**9
 # These three are allowances, which have not been measured on a device.

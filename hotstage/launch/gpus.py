@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from hotstage.config.policy.types import Policy, TensorParallel
 from hotstage.errors import SetupError
 from hotstage.launch import nvml
 from hotstage.launch.cuda_software import check_torch, check_triton
@@ -11,7 +12,6 @@ from hotstage.launch.footprint import in_gb
 from hotstage.launch.nvml import Gpu
 from hotstage.launch.options import Options
 from hotstage.launch.roles import fewest_gpus, gpus_used, with_counts
-from hotstage.policy.types import Policy, TensorParallel
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 HIDING_ALL = ("", "-1", "NoDevFiles")  # The last is Slurm's.

@@ -7,9 +7,12 @@ host, and a worker then sizes its KV pool from what it finds there.
 import logging
 from dataclasses import replace
 
-from hotstage.engine.checkpoint import Checkpoint
-from hotstage.engine.identity import pinned
+from hotstage.config.policy.last_good import read_last_good
+from hotstage.config.policy.load import load_policy, parse_policy
+from hotstage.config.policy.types import DECODE, PREFILL, Model, Policy
+from hotstage.config.settings import EMBEDDER, LAST_GOOD_POLICY, ROUTER, ClusterSettings, Pool
 from hotstage.engine.interface import EngineSettings
+from hotstage.engine.weights.identity import pinned
 from hotstage.errors import SetupError
 from hotstage.launch import hub
 from hotstage.launch.embedding import find_embedding
@@ -17,10 +20,7 @@ from hotstage.launch.options import Options
 from hotstage.launch.prepare import describe_cluster, fetch_weights
 from hotstage.launch.replica import fit_to_given_cores, fit_to_given_gpu
 from hotstage.launch.sizing import checked_degrees
-from hotstage.policy.last_good import read_last_good
-from hotstage.policy.load import load_policy, parse_policy
-from hotstage.policy.types import DECODE, PREFILL, Model, Policy
-from hotstage.settings import EMBEDDER, LAST_GOOD_POLICY, ROUTER, ClusterSettings, Pool
+from hotstage.models.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -26,7 +26,9 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     filter_repo_objects,
 )
 
-from hotstage.engine.checkpoint import (
+from hotstage.config.policy.types import EmbeddingModel, Model
+from hotstage.errors import SetupError
+from hotstage.models.checkpoint import (
     ADAPTER,
     SHARD_INDEX,
     TOKENIZER,
@@ -34,8 +36,6 @@ from hotstage.engine.checkpoint import (
     check_weights,
     open_checkpoint,
 )
-from hotstage.errors import SetupError
-from hotstage.policy.types import EmbeddingModel, Model
 from hotstage.progress import announce
 
 log = logging.getLogger(__name__)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from hotstage.core.scaling import SCALE_DOWN_AFTER_S
+from hotstage.config.policy.types import DECODE, PREFILL, Placement
+from hotstage.config.settings import LogFormat
 from hotstage.engine.interface import DtypeName
 from hotstage.errors import SetupError
-from hotstage.policy.types import DECODE, PREFILL, Placement
-from hotstage.settings import LogFormat
+from hotstage.slo.autoscaling import SCALE_DOWN_AFTER_S
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 DtypeChoice = Literal["auto", DtypeName]

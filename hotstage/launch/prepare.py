@@ -7,9 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from hotstage.engine.checkpoint import Checkpoint, check_weights, vocabulary_in
-from hotstage.engine.identity import pinned
+from hotstage.config.policy.load import load_policy
+from hotstage.config.policy.types import Model, Policy
+from hotstage.config.settings import ClusterSettings, Pool, WatchedFile
 from hotstage.engine.load import load_engine
+from hotstage.engine.weights.identity import pinned
 from hotstage.errors import SetupError
 from hotstage.launch import hub
 from hotstage.launch.embedding import find_embedding
@@ -19,11 +21,9 @@ from hotstage.launch.options import Options
 from hotstage.launch.replica import fit_to_chosen_gpu
 from hotstage.launch.security import check_tls, cluster_secret, find_access
 from hotstage.launch.sizing import size_pools
+from hotstage.models.checkpoint import Checkpoint, check_weights, vocabulary_in
 from hotstage.net import listen
-from hotstage.policy.load import load_policy
-from hotstage.policy.types import Model, Policy
 from hotstage.progress import announce
-from hotstage.settings import ClusterSettings, Pool, WatchedFile
 
 
 def prepare(options: Options) -> ClusterSettings:
@@ -142,8 +142,8 @@ def _check_ports(options: Options) -> list[int]:
 
 def _check_template(checkpoint: Checkpoint, template: str) -> None:
     # Imported here: transformers takes seconds, and only a template of one's own needs it.
+    from hotstage.router.processing.tokenizer import Text
     from hotstage.router.request import ApiError
-    from hotstage.router.text import Text
 
     try:
         Text(checkpoint.folder, template).encode_chat([{"role": "user", "content": "Hello"}])

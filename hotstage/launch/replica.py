@@ -9,6 +9,8 @@ import logging
 import time
 from dataclasses import replace
 
+from hotstage.config.policy.types import DECODE, PREFILL
+from hotstage.config.settings import ClusterSettings
 from hotstage.engine.interface import EngineSettings
 from hotstage.errors import SetupError
 from hotstage.launch import nvml
@@ -19,8 +21,6 @@ from hotstage.launch.machine import Machine, survey
 from hotstage.launch.nvml import Gpu
 from hotstage.launch.options import Options
 from hotstage.launch.sizing import CLUSTER_BYTES, size_pools
-from hotstage.policy.types import DECODE, PREFILL
-from hotstage.settings import ClusterSettings
 
 log = logging.getLogger(__name__)
 

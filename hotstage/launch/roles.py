@@ -3,8 +3,8 @@
 import math
 from dataclasses import asdict, replace
 
+from hotstage.config.policy.types import TensorParallel
 from hotstage.launch.options import Options
-from hotstage.policy.types import TensorParallel
 
 # Of the GPUs. It is a starting point for any traffic, since adaptive placement lets either pool
 # do the other's work; `hotstage plan` finds the best split for a given trace.

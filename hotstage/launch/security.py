@@ -9,12 +9,12 @@ from pathlib import Path
 
 import filelock
 
+from hotstage.config.policy.access import ADMIN_KEY_VARIABLE, KEY_VARIABLE, Access, is_loopback
+from hotstage.config.policy.readers import api_key_digest
+from hotstage.config.settings import Tls
 from hotstage.errors import SetupError
 from hotstage.launch.options import Options
-from hotstage.policy.access import ADMIN_KEY_VARIABLE, KEY_VARIABLE, Access, is_loopback
-from hotstage.policy.readers import api_key_digest
 from hotstage.private import FILE_MODE, FOLDER_MODE, close_to_others
-from hotstage.settings import Tls
 
 SECRET_VARIABLE = "HOTSTAGE_CLUSTER_SECRET"
 LOCK_FILE = "cluster.lock"

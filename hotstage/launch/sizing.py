@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 
-from hotstage.core.blocks import BLOCK_TOKENS, blocks_for
-from hotstage.engine.checkpoint import Checkpoint
+from hotstage.config.policy.types import Policy
+from hotstage.config.settings import Pool
 from hotstage.engine.interface import DtypeName, EngineSettings
 from hotstage.errors import SetupError
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS, blocks_for
 from hotstage.kv_transfer import nixl
 from hotstage.launch.footprint import GB, Footprint, in_gb
 from hotstage.launch.gpus import is_busy, label
@@ -15,8 +16,7 @@ from hotstage.launch.machine import Machine
 from hotstage.launch.nvml import Gpu
 from hotstage.launch.options import Options
 from hotstage.launch.roles import with_counts
-from hotstage.policy.types import Policy
-from hotstage.settings import Pool
+from hotstage.models.checkpoint import Checkpoint
 
 CLUSTER_BYTES = GB  # Ray and the router.
 RANK_BYTES = GB // 2  # On a CPU: libraries and activations.

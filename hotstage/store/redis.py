@@ -17,7 +17,7 @@ from typing import Any
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.exceptions import OutOfMemoryError, RedisError, ResponseError
 
-from hotstage.policy.names import without_secrets
+from hotstage.config.policy.names import without_secrets
 from hotstage.store.backend import (
     FORMAT_VERSION,
     TIMEOUT_S,

@@ -20,14 +20,14 @@ from ray.serve.config import AutoscalingContext
 from ray.serve.exceptions import RayServeException
 from ray.util import get_node_ip_address
 
-from hotstage.core.scaling import Scaler
+from hotstage.config.settings import ROUTER, STOP_LIMIT_S, ClusterSettings, Pool
 from hotstage.engine.grammar import Grammars
-from hotstage.engine.identity import pinned
 from hotstage.engine.load import run_follower
+from hotstage.engine.weights.identity import pinned
 from hotstage.errors import SetupError
 from hotstage.kv_transfer.proof import PROOF_BLOCKS
 from hotstage.logs import log_as
-from hotstage.settings import ROUTER, STOP_LIMIT_S, ClusterSettings, Pool
+from hotstage.slo.autoscaling import Scaler
 from hotstage.worker.followers import Followers
 from hotstage.worker.links import RouterLinks
 from hotstage.worker.loop import Worker

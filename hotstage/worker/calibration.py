@@ -8,10 +8,10 @@ the first would fit, so they cost nothing there.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from hotstage.core.blocks import BLOCK_TOKENS, blocks_for
-from hotstage.core.step import MAX_STEP_TOKENS, Span, Step
-from hotstage.core.step_time import EFFICIENT_STEPS, StepTimeModel, Work
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS, blocks_for
 from hotstage.protos.worker_pb2 import Sampling
+from hotstage.slo.step_time import EFFICIENT_STEPS, StepTimeModel, Work
+from hotstage.step import MAX_STEP_TOKENS, Span, Step
 
 BUDGET_S = 2.0  # For all the steps. The short ones are run even if they exceed it.
 SHORT_CONTEXT = 1024

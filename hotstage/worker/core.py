@@ -6,10 +6,7 @@ compute the prompt and offer the KV, pull the KV and decode, or do it all.
 
 import math
 
-from hotstage.core.blocks import BLOCK_TOKENS, BlockPool, blocks_for
-from hotstage.core.sequence import Key, Sequence, Stage
-from hotstage.core.step import Sample
-from hotstage.core.step_time import StepTimeModel
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS, BlockPool, blocks_for
 from hotstage.kv_transfer.handoff import (
     Holder,
     MeetPeer,
@@ -31,6 +28,11 @@ from hotstage.protos.worker_pb2 import (
     Run,
     Share,
 )
+from hotstage.scheduler.in_flight import Flight
+from hotstage.scheduler.scheduler import Scheduler
+from hotstage.scheduler.sequence import Key, Sequence, Stage
+from hotstage.slo.step_time import StepTimeModel
+from hotstage.step import Sample
 from hotstage.worker.events import (
     Action,
     Commanded,
@@ -47,9 +49,7 @@ from hotstage.worker.events import (
     WakeAt,
     Woken,
 )
-from hotstage.worker.flight import Flight
 from hotstage.worker.reports import Reports
-from hotstage.worker.scheduler import Scheduler
 
 # Sending layers early costs a wake-up on both sides, which less KV than this does not repay.
 MIN_SEND_BYTES = 1 << 20

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from hotstage.core.sequence import Key
-from hotstage.core.steering import Matcher
-from hotstage.core.step import Sample, Step
 from hotstage.kv_transfer.handoff import HandoffAction, HandoffEvent
+from hotstage.logits_processors import Matcher
 from hotstage.protos.worker_pb2 import Command, Report
+from hotstage.scheduler.sequence import Key
+from hotstage.step import Sample, Step
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,13 +6,10 @@ import logging
 import time
 from concurrent.futures import Future
 
-from hotstage.core.blocks import BLOCK_TOKENS
-from hotstage.core.sequence import Key
-from hotstage.core.steering import Matcher
-from hotstage.core.step import Sample, Step
-from hotstage.engine.drafting import draft_cost_of
+from hotstage.engine.draft_model import draft_cost_of
 from hotstage.engine.grammar import Grammars
 from hotstage.engine.interface import Engine
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS
 from hotstage.kv_transfer.handoff import MeetPeer, SendLayers, StartPull, StopPull, StopRead
 from hotstage.kv_transfer.layout import TransportChoice
 from hotstage.kv_transfer.peers import transports_for
@@ -20,8 +17,11 @@ from hotstage.kv_transfer.proof import PROOF_BLOCKS
 from hotstage.kv_transfer.puller import Puller
 from hotstage.kv_transfer.sender import Sender
 from hotstage.kv_transfer.stalls import Stalls
+from hotstage.logits_processors import Matcher
 from hotstage.net import Network, port_of
 from hotstage.protos.worker_pb2 import Address, Identity
+from hotstage.scheduler.sequence import Key
+from hotstage.step import Sample, Step
 from hotstage.worker.calibration import calibrate
 from hotstage.worker.core import WorkerCore
 from hotstage.worker.events import (

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
 
-from hotstage.core.sequence import Sequence
-from hotstage.core.step import Sample
-from hotstage.core.step_time import StepCosts
 from hotstage.protos.worker_pb2 import Activity, Costs, Identity, Load, Meeting, Report, Token
+from hotstage.scheduler.sequence import Sequence
+from hotstage.slo.step_time import StepCosts
+from hotstage.step import Sample
 from hotstage.worker.events import Tell
 
 ACTIVITY_INTERVAL_S = 0.5  # Of steps.

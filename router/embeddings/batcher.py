@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from hotstage.core.fairness import Fairness
-from hotstage.policy.types import Policy, Tenant
+from hotstage.config.policy.types import Policy, Tenant
 from hotstage.router.request import ApiError
 from hotstage.router.scheduling.rules import Rules
+from hotstage.slo.fairness import Fairness
 
 Vectors = NDArray[np.float32]  # [inputs, dimensions]
 # Takes the inputs' token ids, and whether they are to have only idle time.

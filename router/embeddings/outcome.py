@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hotstage.policy.types import Route
+from hotstage.config.policy.types import Route
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

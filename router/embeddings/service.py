@@ -11,16 +11,16 @@ from dataclasses import dataclass, field, replace
 
 import orjson
 
-from hotstage.policy.types import BATCH, CLASS_HEADER
-from hotstage.router.classify import Envelope
+from hotstage.config.policy.types import BATCH, CLASS_HEADER
+from hotstage.config.settings import Embedding
+from hotstage.router.api.limits import Hold
 from hotstage.router.embeddings.batcher import Batcher, Encode, Vectors
 from hotstage.router.embeddings.inputs import EmbeddingsBody, InputReader
 from hotstage.router.embeddings.outcome import EmbeddingsCall, EmbeddingsOutcome
-from hotstage.router.limits import Hold
-from hotstage.router.loop import Router
 from hotstage.router.request import ApiError, Json
+from hotstage.router.runtime.classify import Envelope
+from hotstage.router.runtime.service import Router
 from hotstage.router.scheduling.open_requests import OpenRequests
-from hotstage.settings import Embedding
 
 MAX_OPEN_INPUTS = 16_384  # Of each class.
 CHARACTERS_PER_TOKEN = 4  # A guess, good enough to choose whose thread counts the tokens.

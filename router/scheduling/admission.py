@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from hotstage.router.scheduling.entry import Entry
 from hotstage.router.scheduling.placement import Path
+from hotstage.router.scheduling.request_state import Entry
 
 PRESSURE_MEMORY_S = 10.0
 PRESSURE_STEP = 0.05  # How far one decision moves the pressure.

@@ -2,12 +2,12 @@
 
 import math
 
-from hotstage.core.fairness import Fairness
-from hotstage.core.queue import FairQueue
-from hotstage.core.step_time import StepCosts
-from hotstage.core.ticket import Standing
-from hotstage.router.scheduling.entry import Entry
 from hotstage.router.scheduling.ledger import Amount, Tally
+from hotstage.router.scheduling.request_state import Entry
+from hotstage.slo.deadlines import Standing
+from hotstage.slo.fairness import Fairness
+from hotstage.slo.queue import FairQueue
+from hotstage.slo.step_time import StepCosts
 
 RATE_MEMORY_S = 30.0
 # Until the queue has been seen to move, it counts as having had this much of every worker's time,

@@ -8,12 +8,12 @@ so it adds a worker only when its deadline calls for one.
 import math
 from collections import defaultdict
 
-from hotstage.core.blocks import BLOCK_TOKENS
-from hotstage.core.ticket import PRESSING_S
-from hotstage.policy.types import DECODE, PREFILL
-from hotstage.router.scheduling.entry import Entry
+from hotstage.config.policy.types import DECODE, PREFILL
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS
 from hotstage.router.scheduling.ledger import Amount, Group, WorkerRecord
+from hotstage.router.scheduling.request_state import Entry
 from hotstage.router.scheduling.rules import Rules
+from hotstage.slo.deadlines import PRESSING_S
 
 MEMORY_S = 45.0
 # How busy a pool may be at its recent peak; it is then rounded up, which adds more headroom.

@@ -9,20 +9,20 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from hotstage.core.step_time import StepCosts
-from hotstage.core.ticket import Standing
-from hotstage.policy.types import BATCH, DECODE, Placement, Policy, Tenant
+from hotstage.config.policy.types import BATCH, DECODE, Placement, Policy, Tenant
 from hotstage.router.request import Request
 from hotstage.router.scheduling.admission import Gate, Refusal, out_of_reach
 from hotstage.router.scheduling.backlog import Backlog, standing
-from hotstage.router.scheduling.entry import Entry
 from hotstage.router.scheduling.forecast import Forecaster, Outlook
 from hotstage.router.scheduling.ledger import WorkerRecord
 from hotstage.router.scheduling.lengths import OutputLengths
 from hotstage.router.scheduling.open_requests import OpenRequests
 from hotstage.router.scheduling.placement import Path, best_decoder, choose_path
+from hotstage.router.scheduling.request_state import Entry
 from hotstage.router.scheduling.rules import Rules
 from hotstage.router.scheduling.shortlist import Landmarks, Shortlist
+from hotstage.slo.deadlines import Standing
+from hotstage.slo.step_time import StepCosts
 
 STEPS_IN_HAND = 3  # A worker with this many steps' worth of a class's prompts has enough.
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from hotstage.core.blocks import BLOCK_TOKENS
-from hotstage.core.step_time import StepCosts
-from hotstage.router.scheduling.entry import Entry
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS
 from hotstage.router.scheduling.ledger import Amount, Group, Tally, WorkerRecord
+from hotstage.router.scheduling.request_state import Entry
 from hotstage.router.scheduling.rules import Rules
+from hotstage.slo.step_time import StepCosts
 
 LEAST_PROMPT_SHARE = 0.02  # Of a worker's time. It keeps a hopeless forecast finite.
 

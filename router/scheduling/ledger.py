@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hotstage.core.step_time import StepCosts
 from hotstage.protos.worker_pb2 import Activity, Commit, Identity, Load, Meeting
-from hotstage.router.scheduling.caches import CacheGuess
+from hotstage.router.scheduling.prefix_index import CacheGuess
+from hotstage.slo.step_time import StepCosts
 
 RECENT_TICKS = 10
 COPY_SAMPLES = 15

@@ -7,10 +7,10 @@ on one worker.
 
 from dataclasses import dataclass
 
-from hotstage.policy.types import DECODE, PREFILL, Placement
-from hotstage.router.scheduling.entry import Entry
+from hotstage.config.policy.types import DECODE, PREFILL, Placement
 from hotstage.router.scheduling.forecast import Outlook
 from hotstage.router.scheduling.ledger import WorkerRecord
+from hotstage.router.scheduling.request_state import Entry
 
 COMFORTABLE = 0.7  # `adaptive` splits as long as that takes no more of any target than this,
 WORTH_MIXING = 0.8  # or unless one worker would cut the strain to this part.

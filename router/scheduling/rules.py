@@ -2,7 +2,7 @@
 
 import hashlib
 
-from hotstage.policy.types import BATCH, Policy, TrafficClass
+from hotstage.config.policy.types import BATCH, Policy, TrafficClass
 from hotstage.protos.worker_pb2 import Configure, LaneRules
 
 # What `auto` never exceeds, however quick the step: these bound the memory for activations.

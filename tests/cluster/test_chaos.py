@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from hotstage.bench.reliability.chaos import POLICY, run_chaos
-from hotstage.operate.drain import drain_worker
+from benchmarks.reliability.chaos import POLICY, run_chaos
+from hotstage.cli.drain import drain_worker
 from tests.support.models import save_tiny_model
 from tests.support.server import serving
 

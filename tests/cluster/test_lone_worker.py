@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from hotstage.router.starts import NO_WORKER_PATIENCE_S
+from hotstage.router.control.starts import NO_WORKER_PATIENCE_S
 from tests.support.server import HOTSTAGE, serving, wait_for
 
 

@@ -6,7 +6,7 @@ import httpx
 import pytest
 import yaml
 
-from hotstage.policy.load import parse_policy
+from hotstage.config.policy.load import parse_policy
 from tests.support.chart import (
     CHART,
     DEPLOY,

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import pytest
 
-from hotstage.policy.load import parse_policy
+from hotstage.config.policy.load import parse_policy
 from hotstage.store.backend import StoreError
 from hotstage.store.redis import RedisBackend
 from tests.support.chart import DEPLOY, expanded, pod_templates, render, variables_of

@@ -5,9 +5,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from hotstage.engine.architecture import FAMILIES, read_architecture
-from hotstage.engine.checkpoint import open_checkpoint
 from hotstage.errors import SetupError
+from hotstage.models.architecture import FAMILIES, read_architecture
+from hotstage.models.checkpoint import open_checkpoint
 from tests.support.models import Scorer, logits_of, mean_kl, save_tiny_model
 
 TEXT = random.Random(0).choices(range(259), k=150)

@@ -12,10 +12,10 @@ import transformers
 from transformers import AutoConfig, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from hotstage.engine import architecture
-from hotstage.engine.architecture import FAMILIES, read_architecture
-from hotstage.engine.checkpoint import SINGLE_FILE, open_checkpoint
 from hotstage.errors import SetupError
+from hotstage.models import architecture
+from hotstage.models.architecture import FAMILIES, read_architecture
+from hotstage.models.checkpoint import SINGLE_FILE, open_checkpoint
 from tests.support.models import TINY, save_tiny_model
 from tests.support.needs import data_file
 

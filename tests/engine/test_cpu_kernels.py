@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from hotstage.engine.cpu.simd import exp, load, store
-from hotstage.engine.cpu.target import LANES
+from hotstage.engine.backends.cpu.simd import exp, load, store
+from hotstage.engine.backends.cpu.target import LANES
 
 HERE = Path(__file__).parent
 IS_X86 = platform.machine() == "x86_64"

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotstage.protos.worker_pb2 import Sampling
+from hotstage.router.processing.tokenizer import Text
 from hotstage.router.scheduling.lengths import OutputLengths
-from hotstage.router.text import Text
 from tests.support.crowds import cluster_of, random_requests, random_sampling, serve, serve_alone
 
 

@@ -10,16 +10,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from triton.compiler import CompiledKernel
 
-from hotstage.bench.gpu.shapes import random_model
-from hotstage.engine import digests
-from hotstage.engine.checkpoint import check_weights, open_checkpoint
-from hotstage.engine.cpu import packing
+from hotstage.engine.backends.cpu import packing
 from hotstage.engine.failures import explained
-from hotstage.engine.identity import identity_of, pinned
 from hotstage.engine.load import load_engine
-from hotstage.engine.model import EMBEDDINGS, HEAD, all_weights
-from hotstage.engine.weights import Weights
+from hotstage.engine.weights import hashes as digests
+from hotstage.engine.weights.identity import identity_of, pinned
+from hotstage.engine.weights.reader import Weights
 from hotstage.errors import SetupError
+from hotstage.models.checkpoint import check_weights, open_checkpoint
+from hotstage.models.spec import EMBEDDINGS, HEAD, all_weights
+from hotstage.tools.gpu_check.shapes import random_model
 from tests.support.models import Scorer, change_weight, engine_settings, save_tiny_model
 
 TEXT = list(range(0, 259, 11))
@@ -31,7 +31,7 @@ DAMAGE = {
 COMPILING = """
 import sys
 from pathlib import Path
-from hotstage.engine.cpu.target import entry_point
+from hotstage.engine.backends.cpu.target import entry_point
 
 def double(number):
     return 2 * number

@@ -6,8 +6,8 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hotstage.engine.load import load_engine
-from hotstage.router.text import Text
-from hotstage.sim.cluster import SimCluster
+from hotstage.router.processing.tokenizer import Text
+from hotstage.tools.sim.cluster import SimCluster
 from tests.support.models import Scorer, engine_settings, logits_of, mean_kl
 
 ANSWER_TOKENS = 32

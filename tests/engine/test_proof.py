@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from hotstage.engine import group
-from hotstage.engine.cpu.backend import CpuBackend
-from hotstage.engine.group import Group
+from hotstage.engine.backends.cpu.backend import CpuBackend
 from hotstage.engine.load import load_engine
 from hotstage.engine.proof.sums import prove_sums
+from hotstage.engine.tensor_parallel import group
+from hotstage.engine.tensor_parallel.group import Group
 from hotstage.errors import SetupError
 from tests.support.models import engine_settings
 

@@ -5,7 +5,7 @@ import random
 import pytest
 from transformers import AutoModelForCausalLM
 
-from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.models.checkpoint import open_checkpoint
 from tests.support.crowds import cluster_of, random_requests, serve, serve_alone
 from tests.support.models import Scorer, logits_of, mean_kl, save_tiny_model
 

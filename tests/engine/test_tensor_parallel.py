@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 import torch
 
-from hotstage.bench.gpu.processes import followers
-from hotstage.core.step import Span
-from hotstage.engine import group
+from hotstage.config.policy.types import Batching
 from hotstage.engine.batch import flatten
-from hotstage.engine.checkpoint import open_checkpoint
-from hotstage.engine.engine import ModelEngine
 from hotstage.engine.load import load_backends, load_engine
-from hotstage.engine.model import describe
-from hotstage.policy.types import Batching
+from hotstage.engine.runner import ModelEngine
+from hotstage.engine.tensor_parallel import group
+from hotstage.models.checkpoint import open_checkpoint
+from hotstage.models.spec import describe
 from hotstage.protos.worker_pb2 import Sampling
-from hotstage.sim.cluster import SimCluster
+from hotstage.step import Span
+from hotstage.tools.gpu_check.processes import followers
+from hotstage.tools.sim.cluster import SimCluster
 from tests.support.crowds import random_requests, serve
 from tests.support.models import FOUR_KV_HEADS, Scorer, engine_settings, save_tiny_model
 from tests.support.needs import module

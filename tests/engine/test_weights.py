@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hotstage.engine.checkpoint import SHARD_INDEX, SINGLE_FILE, check_weights, open_checkpoint
+from hotstage.models.checkpoint import SHARD_INDEX, SINGLE_FILE, check_weights, open_checkpoint
 from tests.support.models import Scorer, logits_of, mean_kl, save_tiny_model
 
 TEXT = list(range(0, 259, 11))

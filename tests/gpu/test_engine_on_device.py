@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 import torch
 
-from hotstage.bench.gpu.shapes import with_layers
-from hotstage.core.step import Span, Step
-from hotstage.engine import reference
+from hotstage.engine.backends import reference
 from hotstage.engine.batch import flatten
 from hotstage.engine.load import load_backends, load_engine
 from hotstage.protos.worker_pb2 import Sampling
+from hotstage.step import Span, Step
+from hotstage.tools.gpu_check.shapes import with_layers
 from tests.support.cuda import Host, installed
 from tests.support.models import engine_settings
 
 pytest.importorskip("triton")
-from hotstage.engine.cuda import inputs
-from hotstage.engine.cuda.engine import CudaEngine
+from hotstage.engine.backends.cuda import inputs
+from hotstage.engine.backends.cuda.runner import CudaEngine
 from tests.support.cuda.streams import CudaError, Event
 
 SIZES = {"dtype": "float32", "kv_blocks": 8, "max_context": 64}

@@ -10,22 +10,22 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hotstage.bench.gpu.pool import largest_step
-from hotstage.core.blocks import blocks_for
-from hotstage.core.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS
-from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.config.policy.types import Model, Policy
 from hotstage.engine.load import load_backends
+from hotstage.kv_cache.block_pool import blocks_for
 from hotstage.launch.footprint import GB, GPU_SHARE
 from hotstage.launch.machine import Machine
 from hotstage.launch.nvml import Gpu
 from hotstage.launch.options import Options
 from hotstage.launch.sizing import size_pools
-from hotstage.policy.types import Model, Policy
+from hotstage.models.checkpoint import open_checkpoint
+from hotstage.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS
+from hotstage.tools.gpu_check.pool import largest_step
 from tests.support.cuda import Card, Host, installed
 from tests.support.needs import data_file
 
 pytest.importorskip("triton")
-from hotstage.engine.cuda.engine import CudaEngine
+from hotstage.engine.backends.cuda.runner import CudaEngine
 
 CONTEXT_BYTES = GB
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hotstage.bench.gpu.processes import child
-from hotstage.core.step import Span, Step
-from hotstage.engine.checkpoint import open_checkpoint
 from hotstage.engine.load import load_engine, run_follower
+from hotstage.models.checkpoint import open_checkpoint
 from hotstage.protos.worker_pb2 import Sampling
+from hotstage.step import Span, Step
+from hotstage.tools.gpu_check.processes import child
 from tests.support.cuda import Card, Host, installed, run_installed
 from tests.support.models import FOUR_KV_HEADS, engine_settings, save_tiny_model
 

@@ -10,7 +10,7 @@ from tests.support.cuda import Card, Host, installed
 from tests.support.cuda.host import MIB
 
 pytest.importorskip("triton")
-from hotstage.engine.cuda.kernels import rowwise
+from hotstage.engine.backends.cuda.kernels import rowwise
 from tests.support.cuda.streams import CudaError
 
 

@@ -1,10 +1,10 @@
 import pytest
 
-from hotstage.core.sequence import Stage
+from hotstage.config.policy.types import Batching
 from hotstage.kv_transfer.handoff import State
-from hotstage.policy.types import Batching
-from hotstage.sim.cluster import SimCluster
-from hotstage.sim.toy import LAYOUT, ToyText, next_token
+from hotstage.scheduler.sequence import Stage
+from hotstage.tools.sim.cluster import SimCluster
+from hotstage.tools.sim.toy import LAYOUT, ToyText, next_token
 from hotstage.worker.events import RouterLeft
 from tests.support.scenarios import finish, lanes, pools, prompt, stage_of, tokens_in
 

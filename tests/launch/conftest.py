@@ -4,9 +4,9 @@ from dataclasses import replace
 import pynvml
 import pytest
 
-from hotstage.engine.architecture import read_architecture
 from hotstage.launch.options import Options
 from hotstage.launch.prepare import prepare
+from hotstage.models.architecture import read_architecture
 from tests.support.cuda import Host, nvml
 from tests.support.needs import data_file, module, program
 

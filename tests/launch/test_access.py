@@ -2,10 +2,10 @@
 
 import pytest
 
+from hotstage.config.policy.names import key_digest
 from hotstage.errors import SetupError
 from hotstage.launch.options import Options
 from hotstage.launch.security import check_tls, find_access
-from hotstage.policy.names import key_digest
 from tests.support.timed import policy
 from tests.support.tls import save_certificates
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
 
+from hotstage.config.policy.types import EmbeddingModel
 from hotstage.embedder.encoder import Encoder
 from hotstage.errors import SetupError
 from hotstage.launch.embedding import find_embedding
-from hotstage.policy.types import EmbeddingModel
 from hotstage.router.embeddings.inputs import InputReader
 
 POOLING = "1_Pooling/config.json"

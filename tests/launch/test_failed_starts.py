@@ -7,8 +7,8 @@ import subprocess
 import psutil
 import pytest
 
-from hotstage.engine.model import HEAD
 from hotstage.errors import setup_error_in
+from hotstage.models.spec import HEAD
 from tests.support.models import change_weight
 from tests.support.server import HOTSTAGE, PATIENCE_S, serving, wait_for
 

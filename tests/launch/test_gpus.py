@@ -9,11 +9,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hotstage.config.policy.types import TensorParallel
 from hotstage.errors import SetupError
 from hotstage.launch import nvml
 from hotstage.launch.options import Options
 from hotstage.launch.roles import with_counts
-from hotstage.policy.types import TensorParallel
 from tests.support.cuda.host import uuid_of
 from tests.support.machines import H100, LLAMA_8B, RTX_4090, T4, in_use, workers_of
 

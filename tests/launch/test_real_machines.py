@@ -9,7 +9,7 @@ from hotstage.launch.footprint import GB
 from hotstage.launch.hosts import prepare_for_hosts
 from hotstage.launch.machine import Machine
 from hotstage.launch.options import Options
-from hotstage.plan import estimate
+from hotstage.tools.plan import estimate
 from tests.support.chart import CHART, render
 from tests.support.cuda.host import uuid_of
 from tests.support.machines import (

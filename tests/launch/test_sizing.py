@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
+from hotstage.config.policy.types import Model, Policy, TensorParallel, Workers
 from hotstage.errors import SetupError
 from hotstage.launch.footprint import GB
 from hotstage.launch.machine import Machine, usable_cores, usable_memory
 from hotstage.launch.nvml import Gpu
 from hotstage.launch.options import Options
 from hotstage.launch.sizing import size_pools
-from hotstage.policy.types import Model, Policy, TensorParallel, Workers
 
 LAPTOP = Machine(cores=8, memory_bytes=16 * GB)
 H100 = Gpu(index=0, total_bytes=80 * GB, free_bytes=80 * GB)

@@ -5,11 +5,11 @@ import subprocess
 import pytest
 
 from hotstage.cluster import _keep_logs
+from hotstage.config.policy.last_good import keep_last_good
 from hotstage.errors import SetupError
 from hotstage.launch.hosts import prepare_for_hosts
 from hotstage.launch.options import Options
 from hotstage.launch.security import owning_state_dir
-from hotstage.policy.last_good import keep_last_good
 from tests.support.batches import finish, jsonl, request, sdk, submit
 from tests.support.local import local_cluster
 from tests.support.server import HOTSTAGE

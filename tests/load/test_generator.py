@@ -6,10 +6,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Listener
 
-from hotstage.load.calls import Call, Reply
-from hotstage.load.generator import Run, replay
-from hotstage.load.http import HttpServer
-from hotstage.policy.types import Slo
+from hotstage.config.policy.types import Slo
+from hotstage.tools.load.calls import Call, Reply
+from hotstage.tools.load.generator import Run, replay
+from hotstage.tools.load.http import HttpServer
 
 CALL = Call(at_s=10, prompt_tokens=500, output_tokens=3)
 SLO = Slo(ttft_s=1, ttft_per_1k_tokens_s=2, tpot_s=1, max_gap_s=1.5, completion_s=3.5)

@@ -1,9 +1,9 @@
 import json
 
-from hotstage.load.calls import Call
-from hotstage.load.prefixes import PART_TOKENS, with_shared_prefixes
-from hotstage.load.traces import read_trace
-from hotstage.policy.types import Policy
+from hotstage.config.policy.types import Policy
+from hotstage.tools.load.calls import Call
+from hotstage.tools.load.prefixes import PART_TOKENS, with_shared_prefixes
+from hotstage.tools.load.traces import read_trace
 from tests.support.api import COMPLETE
 from tests.support.local import local_cluster
 

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
+from hotstage.config.policy.types import Policy, Route
 from hotstage.errors import SetupError
-from hotstage.load.made_up import made_up_prompt
-from hotstage.load.prompts import read_prompts
-from hotstage.load.traces import at_rate, busiest, read_trace, span_s, with_lengths_scaled
-from hotstage.policy.types import Policy, Route
+from hotstage.tools.load.made_up import made_up_prompt
+from hotstage.tools.load.prompts import read_prompts
+from hotstage.tools.load.traces import at_rate, busiest, read_trace, span_s, with_lengths_scaled
 from tests.support.needs import data_file
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"

@@ -5,8 +5,8 @@ import pytest
 from typer.testing import CliRunner
 
 from hotstage.cli.main import app
+from hotstage.config.policy.load import parse_policy
 from hotstage.errors import SetupError
-from hotstage.policy.load import parse_policy
 
 STEP_TIME = {"step_s": 0.02, "token_s": 0.001}
 PROFILE = {

@@ -5,10 +5,10 @@ from dataclasses import asdict
 import pytest
 
 from hotstage.errors import SetupError
-from hotstage.plan import sources
-from hotstage.plan.fit import fit_profile
-from hotstage.plan.profile import StepTime
-from hotstage.plan.sources import find_profile, profile_of
+from hotstage.tools.plan import sources
+from hotstage.tools.plan.fit import fit_profile
+from hotstage.tools.plan.profile import StepTime
+from hotstage.tools.plan.sources import find_profile, profile_of
 from tests.support.api import COMPLETE, reply_of
 from tests.support.local import local_cluster
 from tests.support.needs import data_file

@@ -1,6 +1,6 @@
 import pytest
 
-from hotstage.policy.load import load_policy
+from hotstage.config.policy.load import load_policy
 
 
 @pytest.fixture

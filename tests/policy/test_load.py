@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
+from hotstage.config.policy.load import load_policy
+from hotstage.config.policy.types import Batching, Match, Model, Policy, Route, Slo, Tenant, Workers
 from hotstage.errors import SetupError
-from hotstage.policy.load import load_policy
-from hotstage.policy.types import Batching, Match, Model, Policy, Route, Slo, Tenant, Workers
 
 EXAMPLE = Path(__file__).parents[2] / "deploy/chat.yaml"
 

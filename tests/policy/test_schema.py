@@ -5,9 +5,9 @@ import pytest
 from jsonschema import Draft202012Validator
 from ruamel.yaml import YAML
 
+from hotstage.config.policy.schema import policy_schema
+from hotstage.config.policy.types import Policy
 from hotstage.errors import SetupError
-from hotstage.policy.schema import policy_schema
-from hotstage.policy.types import Policy
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 SCHEMA = json.loads((DEPLOY / "policy.schema.json").read_text())
@@ -34,7 +34,7 @@ def fits_schema(content):
 
 def test_the_shipped_schema_is_current():
     Draft202012Validator.check_schema(SCHEMA)
-    cure = "Run: python -m hotstage.policy.schema > deploy/policy.schema.json"
+    cure = "Run: python -m hotstage.config.policy.schema > deploy/policy.schema.json"
     assert policy_schema() == SCHEMA, cure
 
 

@@ -12,18 +12,18 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from hotstage.load.traces import read_trace
-from hotstage.plan.result import Result as PlanResult
-from hotstage.plan.sources import find_profile
-from hotstage.policy.load import load_policy
-from hotstage.report.files import check_saved
-from hotstage.router.batches.replies import batch_reply, file_reply
+from hotstage.config.policy.load import load_policy
+from hotstage.router.api.batches.replies import batch_reply, file_reply
 from hotstage.store.batches import Result
 from hotstage.store.open import open_store
-from hotstage.sweep.baseline import check_comparable, compare, read_baseline
-from hotstage.sweep.options import Options
-from hotstage.sweep.result import Method
-from hotstage.sweep.workload import choose_workload
+from hotstage.tools.load.traces import read_trace
+from hotstage.tools.plan.result import Result as PlanResult
+from hotstage.tools.plan.sources import find_profile
+from hotstage.tools.report.files import check_saved
+from hotstage.tools.sweep.baseline import check_comparable, compare, read_baseline
+from hotstage.tools.sweep.options import Options
+from hotstage.tools.sweep.result import Method
+from hotstage.tools.sweep.workload import choose_workload
 
 RELEASE = Path(__file__).with_name("f67b627")
 TENANT = "KEY-140bedbf9c3f"  # That of the key with which the store was filled.

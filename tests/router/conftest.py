@@ -1,6 +1,6 @@
 import pytest
 
-from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.models.checkpoint import open_checkpoint
 from tests.support.batches import sdk
 from tests.support.dialects import save_tagged_model
 from tests.support.local import local_cluster
@@ -28,4 +28,4 @@ def tagged(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def give_up_at_once(monkeypatch):
     """No Ray is here to bring a worker back."""
-    monkeypatch.setattr("hotstage.router.starts.NO_WORKER_PATIENCE_S", 0)
+    monkeypatch.setattr("hotstage.router.control.starts.NO_WORKER_PATIENCE_S", 0)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from hotstage.load.mixes import CHAT, DOCUMENTS
-from hotstage.sim.traffic import simulate
+from hotstage.tools.load.mixes import CHAT, DOCUMENTS
+from hotstage.tools.sim.traffic import simulate
 from tests.support.timed import (
     CPU,
     ask,

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hotstage.policy.types import Policy, TrafficClass, built_in_classes
+from hotstage.config.policy.types import Policy, TrafficClass, built_in_classes
 from tests.support.local import until
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"

@@ -8,13 +8,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from hotstage.policy.types import Policy, TrafficClass, built_in_classes
+from hotstage.config.policy.types import Policy, TrafficClass, built_in_classes
 from hotstage.protos.worker_pb2 import Token
-from hotstage.router.endpoints import reply_to
-from hotstage.router.events import Output
-from hotstage.router.generation import Generation
-from hotstage.router.intake import envelope_of
-from hotstage.router.schemas.chat import ChatBody
+from hotstage.router.api.openai.endpoints import reply_to
+from hotstage.router.api.openai.schemas.chat import ChatBody
+from hotstage.router.control.events import Output
+from hotstage.router.processing.preprocessor import envelope_of
+from hotstage.router.runtime.generation import Generation
 from tests.support import openai_spec
 from tests.support.api import (
     CHAT,

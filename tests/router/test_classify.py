@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from hotstage.policy.load import parse_policy
-from hotstage.router.classify import Classifier, Envelope
+from hotstage.config.policy.load import parse_policy
 from hotstage.router.request import ApiError
+from hotstage.router.runtime.classify import Classifier, Envelope
 
 POLICY = b"""
 classes: {long-form: {}}

@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from hotstage.router import generation
-from hotstage.router.class_threads import ClassThreads, stop_if_abandoned
-from hotstage.router.replies import base, size
+from hotstage.router.api.openai.replies import base, size
+from hotstage.router.processing.class_threads import ClassThreads, stop_if_abandoned
+from hotstage.router.runtime import generation
 from tests.support.api import CHAT, COMPLETE, HELLO, RESPOND, refusal_of, reply_of
 from tests.support.local import until
 from tests.support.timed import policy
@@ -52,7 +52,7 @@ async def test_tokens_that_wait_for_their_reader_are_bounded(cluster, monkeypatc
 
 
 async def test_megabytes_of_spaces_never_reach_the_tokenizer(cluster, monkeypatch):
-    monkeypatch.setattr("hotstage.router.text._encode", None)
+    monkeypatch.setattr("hotstage.router.processing.tokenizer._encode", None)
     spaces = " " * 8_000_000
     for path, body in (
         (COMPLETE, {"prompt": spaces}),
@@ -66,7 +66,7 @@ async def test_megabytes_of_spaces_never_reach_the_tokenizer(cluster, monkeypatc
 async def test_a_tenant_over_its_rate_never_reaches_the_tokenizer(cluster, monkeypatch):
     cluster.router.apply_policy(policy("tenants: {anonymous: {tokens_per_minute: 60}}"))
     cluster.router.rates.deduct("anonymous", 10_000)
-    monkeypatch.setattr("hotstage.router.text._encode", None)
+    monkeypatch.setattr("hotstage.router.processing.tokenizer._encode", None)
     assert (await cluster.post(COMPLETE, {"prompt": " " * 200_000}))[0] == 429
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from hotstage.core.scaling import Scaler
-from hotstage.router.events import Ticked
-from hotstage.sim.cluster import SimCluster
-from hotstage.sim.scripted import HollowEngine
-from hotstage.sim.worker import QUICK
+from hotstage.router.control.events import Ticked
+from hotstage.slo.autoscaling import Scaler
+from hotstage.tools.sim.cluster import SimCluster
+from hotstage.tools.sim.scripted import HollowEngine
+from hotstage.tools.sim.worker import QUICK
 from tests.support.scenarios import prompt
 from tests.support.timed import policy
 

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotstage.engine.grammar import Grammars
-from hotstage.router.chat.dialect import Dialect
-from hotstage.router.chat.grammar import GrammarWriter
-from hotstage.router.chat.reader import Kind, Reader
+from hotstage.router.api.openai.schemas.chat import ChatBody
+from hotstage.router.processing.chat.chat_format import Dialect
+from hotstage.router.processing.grammar.answer import GrammarWriter
+from hotstage.router.processing.output_parser import Kind, Reader
+from hotstage.router.processing.tokenizer import Text
 from hotstage.router.request import ApiError
-from hotstage.router.schemas.chat import ChatBody
-from hotstage.router.text import Text
 from tests.support.api import HELLO
 from tests.support.dialects import TEMPLATES, TOOL_TEMPLATES
 from tests.support.models import EOS

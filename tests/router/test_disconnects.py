@@ -8,9 +8,9 @@ from dataclasses import replace
 import grpc
 import pytest
 
-from hotstage.core.sequence import Stage
-from hotstage.policy.types import Batching, Workers
+from hotstage.config.policy.types import Batching, Workers
 from hotstage.protos.inference_pb2 import GenerateRequest
+from hotstage.scheduler.sequence import Stage
 from tests.support.local import local_cluster, until
 from tests.support.scenarios import lanes
 

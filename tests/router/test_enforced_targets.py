@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.async_api import expect
 
-from hotstage.operate.status import show_status
-from hotstage.router.monitoring.targets import enforced_target_s
+from hotstage.cli.status import show_status
+from hotstage.router.observability.targets import enforced_target_s
 from tests.support.api import COMPLETE, reply_of
 from tests.support.browser import chromium
 from tests.support.local import local_cluster

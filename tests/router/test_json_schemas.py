@@ -15,10 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from hotstage.router.chat.json_schema.faults import Budget, Rigor, SchemaError
-from hotstage.router.chat.json_schema.nodes import ENFORCED
-from hotstage.router.chat.json_schema.writer import write_schema
-from hotstage.router.chat.lark import Rules
+from hotstage.router.processing.grammar.json_schema.faults import Budget, Rigor, SchemaError
+from hotstage.router.processing.grammar.json_schema.nodes import ENFORCED
+from hotstage.router.processing.grammar.json_schema.writer import write_schema
+from hotstage.router.processing.grammar.lark import Rules
 
 BYTES = LLTokenizer("byte")
 SHORT_ESCAPES = {'"': r"\"", "\\": r"\\", "/": r"\/", "\n": r"\n", "\t": r"\t", "\b": r"\b"}

@@ -7,11 +7,11 @@ import grpc
 import openai
 import pytest
 
-from hotstage.operate.status import show_status
-from hotstage.policy.names import key_digest
+from hotstage.cli.status import show_status
+from hotstage.config.policy.names import key_digest
 from hotstage.protos.inference_pb2 import GenerateRequest
-from hotstage.router.rates import TokenRates
 from hotstage.router.request import ApiError
+from hotstage.router.runtime.quotas import TokenRates
 from tests.support import openai_spec
 from tests.support.batches import COMPLETE, finish, ids, jsonl, once, request, sdk, submit
 from tests.support.local import local_cluster, until
@@ -182,7 +182,7 @@ async def test_calls_at_the_same_moment_cannot_all_spend_the_same_tokens(cluster
 async def test_choices_count_as_calls_and_a_long_answer_is_charged_as_it_is_made(
     cluster, monkeypatch
 ):
-    monkeypatch.setattr("hotstage.router.rates.OPEN_ANSWER_TOKENS", 10)
+    monkeypatch.setattr("hotstage.router.runtime.quotas.OPEN_ANSWER_TOKENS", 10)
     rated = policy("tenants: {anonymous: {tokens_per_minute: 1000}}")
     cluster.router.rates = rates = TokenRates(rated, lambda: 0)
     status, reply = await cluster.post(COMPLETE, BODY | {"n": 40, "max_tokens": 400})

@@ -7,7 +7,7 @@ import threading
 import aiohttp
 import pytest
 
-from hotstage.router.web import connection, sse
+from hotstage.router.api.http import connection, sse
 from tests.support.api import CHAT, COMPLETE, HELLO, refusal_of, reply_of
 from tests.support.local import until
 
@@ -55,8 +55,8 @@ async def test_json_that_is_too_deep_or_too_wide_is_not_built(cluster, value, st
 @pytest.mark.parametrize(
     ("slow_step", "body"),
     [
-        ("hotstage.router.prompts.PromptReader._check", {"messages": HELLO}),
-        ("hotstage.router.chat.grammar.write_schema", following({"type": "null"})),
+        ("hotstage.router.processing.prompts.PromptReader._check", {"messages": HELLO}),
+        ("hotstage.router.processing.grammar.answer.write_schema", following({"type": "null"})),
     ],
     ids=["tokenizing", "compiling a grammar"],
 )

@@ -9,10 +9,10 @@ import grpc
 import pytest
 
 from hotstage.protos.inference_pb2 import DetokenizeRequest, GenerateRequest, Message
-from hotstage.router import limits
-from hotstage.router.rpc.receiving import MAX_TENANT_READS
-from hotstage.router.rpc.wire import count_values
-from hotstage.router.schemas.base import OBJECT_VALUES
+from hotstage.router.api import limits
+from hotstage.router.api.grpc.receiving import MAX_TENANT_READS
+from hotstage.router.api.grpc.wire import count_values
+from hotstage.router.api.openai.schemas.base import OBJECT_VALUES
 from tests.support.api import COMPLETE
 from tests.support.batches import finish, ids, jsonl, request, sdk, submit
 from tests.support.local import until

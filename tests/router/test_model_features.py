@@ -3,9 +3,9 @@
 import json
 import shutil
 
-from hotstage.decode_workers import speculation
-from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.models.checkpoint import open_checkpoint
 from hotstage.protos.inference_pb2 import GenerateRequest
+from hotstage.scheduler import drafts as speculation
 from tests.support import openai_spec
 from tests.support.api import CHAT, COMPLETE, HELLO, RESPOND, events_of, reply_of
 from tests.support.local import local_cluster

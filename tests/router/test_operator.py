@@ -10,7 +10,7 @@ from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from hotstage.net import Network
-from hotstage.router.monitoring.request_log import RequestLog
+from hotstage.router.observability.request_log import RequestLog
 from hotstage.worker import loop
 from tests.support.batches import COMPLETE, finish, ids, jsonl, request, sdk
 from tests.support.local import local_cluster, until

@@ -9,7 +9,7 @@ import pytest
 from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI
 
-from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.models.checkpoint import open_checkpoint
 from tests.support.local import local_cluster
 from tests.support.models import save_tiny_model
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from hotstage.router.scheduling.forecast import Forecaster
-from hotstage.sim import clock
-from hotstage.sim.cluster import SimCluster
-from hotstage.sim.worker import QUICK
+from hotstage.tools.sim import clock
+from hotstage.tools.sim.cluster import SimCluster
+from hotstage.tools.sim.worker import QUICK
 from tests.support.scenarios import finish, lanes, prompt
 from tests.support.timed import ask, chat_policy, flood, stop, two_workers, wait_for
 

@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from hotstage.policy.load import load_policy
-from hotstage.policy.types import Policy
-from hotstage.router import reload
+from hotstage.config.policy.load import load_policy
+from hotstage.config.policy.types import Policy
+from hotstage.router.runtime import reload
 
 POLL_S = 0.005
 ORIGINAL = "routes: [{name: original}]"

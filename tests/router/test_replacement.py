@@ -2,8 +2,8 @@
 
 import asyncio
 
-from hotstage.router import starts
-from hotstage.router.web import sse
+from hotstage.router.api.http import sse
+from hotstage.router.control import starts
 from hotstage.worker.links import RouterLinks
 from hotstage.worker.loop import Worker
 from tests.support.batches import COMPLETE, finish, ids, jsonl, request, sdk, submit

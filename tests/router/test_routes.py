@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hotstage.protos.inference_pb2 import GenerateRequest
-from hotstage.router.monitoring.request_log import RequestLog
+from hotstage.router.observability.request_log import RequestLog
 from tests.support.local import until
 from tests.support.timed import policy
 

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 from transformers import AutoTokenizer
 
-from hotstage.engine.checkpoint import open_checkpoint
+from hotstage.models.checkpoint import open_checkpoint
 from tests.support import openai_spec
 from tests.support.api import (
     CHAT,

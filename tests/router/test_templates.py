@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from hotstage.router.chat.control_tokens import ESCAPED_MARK, MARK
-from hotstage.router.chat.dialect import Dialect
+from hotstage.router.api.openai.schemas.chat import ChatBody
+from hotstage.router.api.openai.schemas.responses import ResponsesBody
+from hotstage.router.processing.chat.chat_format import Dialect
+from hotstage.router.processing.chat.control_tokens import ESCAPED_MARK, MARK
+from hotstage.router.processing.tokenizer import Text
 from hotstage.router.request import ApiError
-from hotstage.router.schemas.chat import ChatBody
-from hotstage.router.schemas.responses import ResponsesBody
-from hotstage.router.text import Text
 from tests.support.api import CHAT, RESPOND, reply_of
 from tests.support.models import EOS
 from tests.support.needs import data_file

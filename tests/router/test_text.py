@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from hotstage.router.processing.tokenizer import Text
 from hotstage.router.request import ApiError
-from hotstage.router.text import Text
 from tests.support.models import BOS
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 from transformers import AutoTokenizer
 
-from hotstage.router.text import Text
+from hotstage.router.processing.tokenizer import Text
 
 TEMPLATE = "{% for m in messages %}<s>[INST] {{ m.content }} </s>{% endfor %}"
 TURNS = [{"role": "user", "content": "a  12 b"}, {"role": "user", "content": "e\u0301"}]

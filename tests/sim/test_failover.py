@@ -4,11 +4,11 @@ from itertools import pairwise
 
 import pytest
 
-from hotstage.core.step_time import StepCosts
-from hotstage.router.events import Paused
-from hotstage.router.starts import NO_WORKER_PATIENCE_S
-from hotstage.sim.cluster import SimCluster
-from hotstage.sim.toy import next_token
+from hotstage.router.control.events import Paused
+from hotstage.router.control.starts import NO_WORKER_PATIENCE_S
+from hotstage.slo.step_time import StepCosts
+from hotstage.tools.sim.cluster import SimCluster
+from hotstage.tools.sim.toy import next_token
 from tests.support import faults
 from tests.support.scenarios import finish, pools, prompt, tokens_computed
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from hotstage.bench.trial import Setting, run_simulated
-from hotstage.load.mixes import CHAT, DOCUMENTS, HEAVY_TAILED
-from hotstage.policy.types import Slo
-from hotstage.sim.traffic import simulate
+from benchmarks.trial import Setting, run_simulated
+from hotstage.config.policy.types import Slo
+from hotstage.tools.load.mixes import CHAT, DOCUMENTS, HEAVY_TAILED
+from hotstage.tools.sim.traffic import simulate
 from tests.support.timed import CPU, chat_policy, two_workers
 
 SLO = Slo(ttft_s=1.3, ttft_per_1k_tokens_s=3.3, tpot_s=0.11, max_gap_s=0.8)

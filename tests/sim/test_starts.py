@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from hotstage.policy.types import Policy, built_in_classes
+from hotstage.config.policy.types import Policy, built_in_classes
 from hotstage.protos.worker_pb2 import Meeting
-from hotstage.router.events import Ticked
-from hotstage.router.meetings import MEETING_LIMIT_S, RETRY_INTERVAL_S
-from hotstage.router.starts import MAX_FAILED_STARTS, NO_WORKER_PATIENCE_S, START_LIMIT_S
-from hotstage.sim.cluster import SimCluster
-from hotstage.sim.toy import ToyEngine
+from hotstage.router.control.events import Ticked
+from hotstage.router.control.handshakes import MEETING_LIMIT_S, RETRY_INTERVAL_S
+from hotstage.router.control.starts import MAX_FAILED_STARTS, NO_WORKER_PATIENCE_S, START_LIMIT_S
+from hotstage.tools.sim.cluster import SimCluster
+from hotstage.tools.sim.toy import ToyEngine
 from tests.support import faults
 from tests.support.scenarios import finish, prompt
 

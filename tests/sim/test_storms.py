@@ -8,8 +8,8 @@ import os
 import pytest
 
 from hotstage.kv_transfer.handoff import Holder, Receiver
-from hotstage.router.attempts import Attempts
-from hotstage.router.scheduling.moves import Mover
+from hotstage.router.control.attempts import Attempts
+from hotstage.router.control.migration import Mover
 from hotstage.worker.core import WorkerCore
 from tests.support.storms import Storm
 
@@ -64,6 +64,6 @@ def test_a_planted_bug_is_caught(bug, monkeypatch):
             Storm(seed).run()
 
     monkeypatch.setattr(*BUGS[bug])
-    monkeypatch.setattr("hotstage.sim.cluster.MAX_TICKS", 50_000)
+    monkeypatch.setattr("hotstage.tools.sim.cluster.MAX_TICKS", 50_000)
     with pytest.raises((AssertionError, KeyError)):
         run_storms()

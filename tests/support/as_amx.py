@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llvmlite import binding, ir
 
-from hotstage.engine.cpu import target
+from hotstage.engine.backends.cpu import target
 
 target.INSTRUCTION_SET = "emulated"
 target.STRIPS, target.PANEL = 4, 64
@@ -17,7 +17,7 @@ target.HAS_BF16_DOT = target.HAS_AMX = True
 
 
 def pytest_configure():
-    from hotstage.engine.cpu import amx, codegen, tile
+    from hotstage.engine.backends.cpu import amx, codegen, tile
 
     def emulated_dot(builder, sums, left, right):
         for half in (codegen.high_bf16, codegen.low_bf16):

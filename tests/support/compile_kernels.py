@@ -15,13 +15,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from hotstage.bench.gpu.shapes import random_model
-from hotstage.core.step import Span, Step
-from hotstage.engine.cuda.backend import CudaBackend
-from hotstage.engine.cuda.engine import CudaEngine
+from hotstage.engine.backends.cuda.backend import CudaBackend
+from hotstage.engine.backends.cuda.runner import CudaEngine
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.load import load_backends
 from hotstage.protos.worker_pb2 import Sampling
+from hotstage.step import Span, Step
+from hotstage.tools.gpu_check.shapes import random_model
 
 capability, dtype, quantization = int(sys.argv[1]), *sys.argv[2:]
 compiled = {}

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from hotstage.engine.drafting import DraftingEngine
+from hotstage.config.policy.types import Batching, Route, Workers
+from hotstage.engine.draft_model import DraftingEngine
 from hotstage.engine.load import load_engine
-from hotstage.policy.types import Batching, Route, Workers
 from hotstage.protos.worker_pb2 import Sampling
-from hotstage.sim.cluster import SimCluster
+from hotstage.tools.sim.cluster import SimCluster
 from tests.support.models import engine_settings
 from tests.support.scenarios import lanes
 

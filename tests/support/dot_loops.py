@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numba
 
-from hotstage.core.step import Span
+from hotstage.engine.backends.cpu.matmul import project
 from hotstage.engine.batch import flatten
-from hotstage.engine.checkpoint import open_checkpoint
-from hotstage.engine.cpu.matmul import project
 from hotstage.engine.load import load_backends
+from hotstage.models.checkpoint import open_checkpoint
+from hotstage.step import Span
 from tests.support.models import engine_settings
 
 backend, _ = load_backends(open_checkpoint(Path(sys.argv[1]), "any"), engine_settings())

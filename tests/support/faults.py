@@ -4,8 +4,8 @@ from functools import partial
 
 from hotstage.net import SILENCE_LIMIT_S
 from hotstage.protos.worker_pb2 import Identity
-from hotstage.router.events import WorkerLost, WorkerStarting
-from hotstage.router.links import PATIENCE_S
+from hotstage.router.control.events import WorkerLost, WorkerStarting
+from hotstage.router.runtime.links import PATIENCE_S
 from hotstage.worker.events import Leaving
 
 

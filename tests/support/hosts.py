@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from hotstage.cluster import NO_REPORTS, TUNING
-from hotstage.engine.cpu.cache import cache_home
+from hotstage.engine.backends.cpu.cache import cache_home
 from tests.support.needs import lacking, program
 from tests.support.server import PATIENCE_S, wait_for
 

@@ -10,14 +10,14 @@ import aiohttp
 import grpc
 
 from hotstage.engine.grammar import Grammars
-from hotstage.engine.identity import identity_of
 from hotstage.engine.load import load_engine
+from hotstage.engine.weights.identity import identity_of
 from hotstage.kv_transfer.proof import PROOF_BLOCKS
 from hotstage.launch.options import Options
 from hotstage.launch.prepare import prepare
 from hotstage.protos.inference_pb2_grpc import InferenceStub
-from hotstage.router.front_ends import open_front_ends
-from hotstage.router.loop import Router
+from hotstage.router.api.server import open_front_ends
+from hotstage.router.runtime.service import Router
 from hotstage.worker.loop import Worker
 
 PATIENCE_S = 60

@@ -6,13 +6,13 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from hotstage.core.blocks import blocks_for
-from hotstage.core.step import Span
 from hotstage.engine.batch import flatten
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.load import load_backends
-from hotstage.engine.model import describe
+from hotstage.kv_cache.block_pool import blocks_for
+from hotstage.models.spec import describe
 from hotstage.protos.worker_pb2 import Sampling
+from hotstage.step import Span
 
 BOS, EOS, SECOND_EOS = 256, 257, 258
 TEMPLATE = (

@@ -6,8 +6,7 @@ import contextlib
 import numpy as np
 import torch
 
-from hotstage.core.blocks import BlockPool
-from hotstage.core.sequence import Key
+from hotstage.kv_cache.block_pool import BlockPool
 from hotstage.kv_transfer.device import DeviceKV
 from hotstage.kv_transfer.handoff import (
     Holder,
@@ -26,6 +25,7 @@ from hotstage.kv_transfer.shm import SharedKV
 from hotstage.kv_transfer.stalls import Stalls
 from hotstage.net import Network
 from hotstage.protos.worker_pb2 import Address
+from hotstage.scheduler.sequence import Key
 from tests.support.local import PATIENCE_S, until
 
 HOST = "127.0.0.1"

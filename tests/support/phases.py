@@ -5,9 +5,9 @@ import os
 import subprocess
 import sys
 
-from hotstage.bench.gpu.findings import Check, Figure, SkippedError
-from hotstage.bench.gpu.phases import Phase
-from hotstage.bench.gpu.processes import in_child
+from hotstage.tools.gpu_check.findings import Check, Figure, SkippedError
+from hotstage.tools.gpu_check.phases import Phase
+from hotstage.tools.gpu_check.processes import in_child
 
 SLEEPER = [sys.executable, "-c", "import time; time.sleep(600)"]
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hotstage.kv_transfer import stalls
 from hotstage.net import Network
-from hotstage.sim.toy import ToyEngine
+from hotstage.tools.sim.toy import ToyEngine
 from hotstage.worker.loop import Worker
 
 NETWORK = Network(b"secret")

@@ -4,12 +4,12 @@ import math
 import random
 from functools import partial
 
-from hotstage.engine.drafting import DraftingEngine
-from hotstage.policy.types import Batching, Policy, Route, Slo, TrafficClass, Workers
-from hotstage.router.events import Paused
-from hotstage.router.scheduling.blame import TRIAL_AFTER_LOSSES
-from hotstage.sim.cluster import SimCluster
-from hotstage.sim.toy import ToyEngine
+from hotstage.config.policy.types import Batching, Policy, Route, Slo, TrafficClass, Workers
+from hotstage.engine.draft_model import DraftingEngine
+from hotstage.router.control.events import Paused
+from hotstage.router.control.quarantine import TRIAL_AFTER_LOSSES
+from hotstage.tools.sim.cluster import SimCluster
+from hotstage.tools.sim.toy import ToyEngine
 from tests.support import faults
 from tests.support.scenarios import FallibleEngine, finish, prompt
 

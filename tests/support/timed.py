@@ -4,10 +4,10 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-from hotstage.core.step_time import StepCosts, Work
-from hotstage.policy.load import parse_policy
-from hotstage.sim.cluster import SimCluster
-from hotstage.sim.scripted import HollowEngine
+from hotstage.config.policy.load import parse_policy
+from hotstage.slo.step_time import StepCosts, Work
+from hotstage.tools.sim.cluster import SimCluster
+from hotstage.tools.sim.scripted import HollowEngine
 
 # A lone decode takes 13 ms, and a prompt 2 ms a token.
 CPU = StepCosts(

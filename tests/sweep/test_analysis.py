@@ -2,16 +2,16 @@ from dataclasses import replace
 
 import pytest
 
-from hotstage.load.calls import Call, Reply
-from hotstage.load.figures import resident
-from hotstage.policy.types import Route, Slo
-from hotstage.sweep.advice import policy_lines
-from hotstage.sweep.analysis import find_knee, is_steady, judge
-from hotstage.sweep.baseline import compare
-from hotstage.sweep.result import Curve
-from hotstage.sweep.summary import Alone, summarise
-from hotstage.sweep.trial import Recording
-from hotstage.sweep.workload import Workload
+from hotstage.config.policy.types import Route, Slo
+from hotstage.tools.load.calls import Call, Reply
+from hotstage.tools.load.figures import resident
+from hotstage.tools.sweep.advice import policy_lines
+from hotstage.tools.sweep.analysis import find_knee, is_steady, judge
+from hotstage.tools.sweep.baseline import compare
+from hotstage.tools.sweep.result import Curve
+from hotstage.tools.sweep.summary import Alone, summarise
+from hotstage.tools.sweep.trial import Recording
+from hotstage.tools.sweep.workload import Workload
 from tests.support.timed import policy
 
 SLO = Slo(ttft_s=2, tpot_s=1.5)

@@ -11,8 +11,8 @@ from functools import partial
 import pytest
 
 from hotstage.errors import SetupError
-from hotstage.sweep.options import Options
-from hotstage.sweep.run import Sweep
+from hotstage.tools.sweep.options import Options
+from hotstage.tools.sweep.run import Sweep
 from tests.support.local import local_cluster
 from tests.support.server import HOTSTAGE
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from hotstage.core.step import MAX_STEP_SAMPLES
-from hotstage.policy.types import Batching
-from hotstage.sim.cluster import SimCluster
+from hotstage.config.policy.types import Batching
+from hotstage.step import MAX_STEP_SAMPLES
+from hotstage.tools.sim.cluster import SimCluster
 from tests.support.scenarios import finish, lanes, pools, prompt, tokens_computed
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from hotstage.core.sequence import Stage
 from hotstage.protos.worker_pb2 import Sampling
-from hotstage.sim.scripted import HollowEngine
-from hotstage.worker import memory
+from hotstage.scheduler import preemption as memory
+from hotstage.scheduler.sequence import Stage
+from hotstage.tools.sim.scripted import HollowEngine
 from tests.support.timed import ask, chat_policy, flood, one_worker, stop, two_workers, wait_for
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from hotstage.policy.types import Policy, Workers
-from hotstage.sim.cluster import SimCluster
-from hotstage.sim.toy import LAYOUT
+from hotstage.config.policy.types import Policy, Workers
+from hotstage.tools.sim.cluster import SimCluster
+from hotstage.tools.sim.toy import LAYOUT
 from tests.support.scenarios import finish, pools, prompt, tokens_computed
 
 

@@ -1,9 +1,9 @@
 import pytest
 
-from hotstage.core.sequence import Stage
-from hotstage.policy.types import BATCH, INTERACTIVE, Batching
-from hotstage.sim.cluster import SimCluster
-from hotstage.worker import scheduler
+from hotstage.config.policy.types import BATCH, INTERACTIVE, Batching
+from hotstage.scheduler import scheduler
+from hotstage.scheduler.sequence import Stage
+from hotstage.tools.sim.cluster import SimCluster
 from tests.support.scenarios import finish, lanes, pools, prompt, stage_of, tokens_in
 
 LONG_WAIT = Batching(max_batch_size=4, max_wait_s=5.0)

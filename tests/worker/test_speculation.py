@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from hotstage.core.guessing import Lookup
-from hotstage.engine.drafting import DraftingEngine
-from hotstage.policy.types import Policy, Route, Slo, TrafficClass
-from hotstage.sim.cluster import SimCluster
-from hotstage.sim.toy import ToyEngine
+from hotstage.config.policy.types import Policy, Route, Slo, TrafficClass
+from hotstage.engine.draft_model import DraftingEngine
+from hotstage.speculation.proposers import Lookup
+from hotstage.tools.sim.cluster import SimCluster
+from hotstage.tools.sim.toy import ToyEngine
 from tests.support.scenarios import FallibleEngine, finish, prompt
 from tests.support.timed import CPU
 

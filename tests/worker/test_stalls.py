@@ -7,13 +7,13 @@ import time
 
 import pytest
 
-from hotstage.policy.types import INTERACTIVE, Policy
+from hotstage.config.policy.types import INTERACTIVE, Policy
 from hotstage.protos.worker_pb2 import Sampling
-from hotstage.router.core import RouterCore
-from hotstage.router.events import Ended, Output, Send, Submitted
-from hotstage.router.links import Links
+from hotstage.router.control.core import RouterCore
+from hotstage.router.control.events import Ended, Output, Send, Submitted
 from hotstage.router.request import Request
-from hotstage.sim.toy import ToyEngine, ToyText, next_token
+from hotstage.router.runtime.links import Links
+from hotstage.tools.sim.toy import ToyEngine, ToyText, next_token
 from hotstage.worker.loop import Worker
 from tests.support import stalling
 from tests.support.local import until

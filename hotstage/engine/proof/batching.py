@@ -13,13 +13,13 @@ from itertools import cycle
 import numpy as np
 import xxhash
 
-from hotstage.core.blocks import BLOCK_TOKENS, blocks_for
-from hotstage.core.step import Span
 from hotstage.engine.batch import flatten
-from hotstage.engine.checkpoint import Checkpoint
 from hotstage.engine.interface import Backend, EngineSettings
-from hotstage.engine.model import describe
 from hotstage.errors import SetupError
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS, blocks_for
+from hotstage.models.checkpoint import Checkpoint
+from hotstage.models.spec import describe
+from hotstage.step import Span
 
 GPU_PROMPT_TOKENS = 300  # More than one segment of attention.
 CPU_PROMPT_TOKENS = 8  # More than one tile of rows, and little time.

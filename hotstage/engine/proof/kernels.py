@@ -9,12 +9,12 @@ from collections.abc import Iterator
 import torch
 import triton
 
-from hotstage.engine import model
-from hotstage.engine.architecture import Architecture
-from hotstage.engine.cuda.products import STANDARD
+from hotstage.engine.backends.cuda.matmul import STANDARD
 from hotstage.engine.interface import EngineSettings
-from hotstage.engine.proof.twins import Twins
+from hotstage.engine.proof.references import Twins
 from hotstage.errors import SetupError
+from hotstage.models import spec as model
+from hotstage.models.architecture import Architecture
 
 KERNEL_ROWS = 70  # More than one tile of a product.
 KERNEL_CONTEXT = 600  # More than one segment of attention.

@@ -10,10 +10,10 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from hotstage.core.step import MAX_STEP_TOKENS
-from hotstage.engine.group import SCATTER_FROM_BYTES, Group
 from hotstage.engine.interface import EngineSettings
+from hotstage.engine.tensor_parallel.group import SCATTER_FROM_BYTES, Group
 from hotstage.errors import SetupError
+from hotstage.step import MAX_STEP_TOKENS
 
 LARGEST_SUM_ROWS = MAX_STEP_TOKENS  # On a GPU, where NCCL chooses its protocol by size.
 PERIOD = 65_521  # A prime, so that a chunk in the wrong place does not look the same.

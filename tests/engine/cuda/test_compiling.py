@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hotstage.engine.cuda.products import STANDARD, TILES
+from hotstage.engine.backends.cuda.matmul import STANDARD, TILES
 
 pytestmark = pytest.mark.slow
 

@@ -8,15 +8,15 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from hotstage.bench.gpu.shapes import with_layers
-from hotstage.core.step import Span, Step
+from hotstage.engine.backends.cuda import inputs, tasks
+from hotstage.engine.backends.cuda.kernels import attention
 from hotstage.engine.batch import flatten
-from hotstage.engine.cuda import inputs, tasks
-from hotstage.engine.cuda.kernels import attention
 from hotstage.engine.load import load_backends, load_engine
-from hotstage.engine.model import describe
+from hotstage.models.spec import describe
 from hotstage.protos.worker_pb2 import Sampling, SteeringRules
 from hotstage.router.request import Request
+from hotstage.step import Span, Step
+from hotstage.tools.gpu_check.shapes import with_layers
 from tests.support.crowds import cluster_of, random_sampling, serve, serve_alone
 from tests.support.models import engine_settings, logits_of
 
@@ -93,7 +93,7 @@ def test_a_cache_hit_and_a_draft_models_guesses_change_no_bit(tiny):
 
 def test_penalties_and_a_scored_prompt_come_out_as_on_the_cpu(tiny, monkeypatch):
     rules = SteeringRules(repetition_penalty=3.0, frequency_penalty=2.0)
-    monkeypatch.setattr("hotstage.sim.cluster.Request", partial(Request, steering=rules))
+    monkeypatch.setattr("hotstage.tools.sim.cluster.Request", partial(Request, steering=rules))
 
     def answer(**engine):
         cluster = cluster_of(tiny, "colocated", 8, dtype="float32", **engine)

@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hotstage.bench.gpu.shapes import random_model
-from hotstage.engine.cuda import products, tasks
-from hotstage.engine.cuda.kernels import sampler
-from hotstage.engine.cuda.products import STANDARD, TILES, ExactProducts
-from hotstage.engine.proof.twins import TOLERANCES, Twins
-from hotstage.engine.weights import Matrix
+from hotstage.engine.backends.cuda import matmul as products
+from hotstage.engine.backends.cuda import tasks
+from hotstage.engine.backends.cuda.kernels import sampler
+from hotstage.engine.backends.cuda.matmul import STANDARD, TILES, ExactProducts
+from hotstage.engine.proof.references import TOLERANCES, Twins
+from hotstage.engine.weights.reader import Matrix
+from hotstage.tools.gpu_check.shapes import random_model
 
 CPU = torch.device("cpu")
 NO_WINDOW = 1 << 20
@@ -96,7 +97,7 @@ def test_attention_when_there_is_no_room_to_split_every_decode(monkeypatch):
 @pytest.mark.parametrize(("vocabulary", "rows"), [(259, 90), (128, 30), (33, 31)])
 def test_the_sampler_draws_the_very_tokens_of_its_twin(vocabulary, rows, monkeypatch):
     monkeypatch.setattr(sampler, "SLICE_TOKENS", 128)
-    monkeypatch.setattr("hotstage.engine.cuda.sampling.MASKED_AT_ONCE", 2)
+    monkeypatch.setattr("hotstage.engine.backends.cuda.sampling.MASKED_AT_ONCE", 2)
     twins = Twins(shaped(vocabulary=vocabulary), torch.float32, CPU)
     assert twins.sample(rows) < TOLERANCES[torch.float32]
 

@@ -5,12 +5,12 @@ import math
 import numpy as np
 import torch
 
-from hotstage.core.blocks import BLOCK_TOKENS
-from hotstage.core.step import Span
+from hotstage.engine.backends.cuda.inputs import InputBuffer
+from hotstage.engine.backends.cuda.kernels import attention, rotary, rowwise
 from hotstage.engine.batch import flatten
-from hotstage.engine.cuda.inputs import InputBuffer
-from hotstage.engine.cuda.kernels import attention, rotary, rowwise
-from hotstage.engine.weights import Matrix
+from hotstage.engine.weights.reader import Matrix
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.step import Span
 
 KV_HEADS, HEAD_DIM, TOKENS = 2, 16, 20
 

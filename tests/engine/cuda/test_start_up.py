@@ -13,15 +13,16 @@ import torch
 from triton.runtime import build
 from triton.runtime.interpreter import InterpretedFunction
 
-from hotstage.bench.gpu.shapes import with_layers
 from hotstage.engine import allocator
-from hotstage.engine.cuda import engine, kernels
-from hotstage.engine.cuda.graphs import Graphs
-from hotstage.engine.cuda.kernels import rowwise
+from hotstage.engine.backends.cuda import kernels
+from hotstage.engine.backends.cuda import runner as engine
+from hotstage.engine.backends.cuda.graphs import Graphs
+from hotstage.engine.backends.cuda.kernels import rowwise
 from hotstage.engine.load import load_backends, load_engine
 from hotstage.engine.proof.batching import prove_batching
 from hotstage.engine.proof.kernels import prove_kernels
 from hotstage.errors import SetupError
+from hotstage.tools.gpu_check.shapes import with_layers
 from tests.support.cuda import Card, Host, installed
 from tests.support.cuda.host import MIB
 from tests.support.models import engine_settings

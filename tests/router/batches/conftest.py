@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from hotstage.router import front_ends
+from hotstage.router.api import server as front_ends
 from hotstage.store.open import open_store
 from tests.support.stores import Clock
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 import openai
 import pytest
 
-from hotstage.router.batches import answers, stages
-from hotstage.router.batches.answers import line_target_s
+from hotstage.router.api.batches import answers, stages
+from hotstage.router.api.batches.answers import line_target_s
 from hotstage.store.records import Batch
 from tests.support import openai_spec
 from tests.support.batches import (

@@ -5,7 +5,7 @@ import aiohttp
 import openai
 import pytest
 
-from hotstage.router.batches import upload
+from hotstage.router.api.batches import upload
 from tests.support import openai_spec
 from tests.support.batches import finish, jsonl, request, sdk, submit
 from tests.support.timed import policy

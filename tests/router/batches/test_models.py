@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from hotstage.engine.checkpoint import open_checkpoint
-from hotstage.engine.identity import identity_of
-from hotstage.engine.model import HEAD
-from hotstage.sim.toy import ToyEngine
+from hotstage.engine.weights.identity import identity_of
+from hotstage.models.checkpoint import open_checkpoint
+from hotstage.models.spec import HEAD
 from hotstage.store.batches import CLAIM_S
+from hotstage.tools.sim.toy import ToyEngine
 from hotstage.worker.loop import Worker
 from tests.support.batches import COMPLETE, finish, half_done, ids, once, sdk
 from tests.support.local import local_cluster, until

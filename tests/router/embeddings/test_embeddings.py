@@ -10,10 +10,10 @@ import openai
 import pytest
 from sentence_transformers import SentenceTransformer
 
+from hotstage.config.policy.types import EmbeddingModel
 from hotstage.embedder.encoder import Encoder
 from hotstage.errors import SetupError
 from hotstage.launch.embedding import find_embedding
-from hotstage.policy.types import EmbeddingModel
 from hotstage.protos.inference_pb2 import EmbedRequest
 from tests.support import openai_spec
 from tests.support.batches import finish, jsonl, request, sdk, submit

@@ -15,8 +15,8 @@ from hotstage.protos.inference_pb2 import (
     TokenizeRequest,
 )
 from hotstage.protos.inference_pb2_grpc import InferenceStub
-from hotstage.router.rpc import inference
-from hotstage.router.schemas.base import MAX_BODY_BYTES
+from hotstage.router.api.grpc import inference
+from hotstage.router.api.openai.schemas.base import MAX_BODY_BYTES
 from tests.support.api import token_of
 from tests.support.local import until
 from tests.support.models import EOS

@@ -6,9 +6,9 @@ import sys
 from unittest import mock
 
 SMALL_SIZES = {
-    "hotstage.engine.cuda.graphs": {"GRAPH_ROWS": (1, 4, 8)},
-    "hotstage.engine.cuda.products": {"TUNED_ROWS": (16, 32)},
-    "hotstage.engine.cuda.engine": {"WARM_UP_SEQUENCES": 3, "WARM_UP_TOKENS": 9},
+    "hotstage.engine.backends.cuda.graphs": {"GRAPH_ROWS": (1, 4, 8)},
+    "hotstage.engine.backends.cuda.matmul": {"TUNED_ROWS": (16, 32)},
+    "hotstage.engine.backends.cuda.runner": {"WARM_UP_SEQUENCES": 3, "WARM_UP_TOKENS": 9},
     "hotstage.engine.proof.batching": {"GPU_PROMPT_TOKENS": 9},
     "hotstage.engine.proof.kernels": {"KERNEL_ROWS": 3, "KERNEL_CONTEXT": 256, "SAMPLER_ROWS": 3},
     "hotstage.engine.proof.sums": {"LARGEST_SUM_ROWS": 16},

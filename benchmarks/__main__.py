@@ -1,0 +1,123 @@
+"""The `python -m benchmarks` commands. Each imports its work only when it runs."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from hotstage.cli.flags import Model
+
+bench = typer.Typer(help="Measure Hotstage on this machine.", no_args_is_help=True)
+
+Threads = Annotated[int, typer.Option(min=1, help="For every contestant.")]
+
+
+@bench.command("engine")
+def bench_engine(model: Model = None, threads: Threads = 1) -> None:
+    """Prefill and decode speed, beside this machine's limits and transformers."""
+    from benchmarks.engine import report
+
+    report(model, threads)
+
+
+@bench.command("peers")
+def bench_peers(
+    urls: Annotated[list[str], typer.Argument(help="Other servers of the model, on this machine.")],
+    model: Model = None,
+) -> None:
+    """Prefill, decode and a backlog through HTTP, beside other servers."""
+    from benchmarks.peers import report
+
+    report(model, urls)
+
+
+@bench.command("shortcuts")
+def bench_shortcuts(
+    model: Model = None,
+    draft: Annotated[str | None, typer.Option(metavar="ID_OR_DIR", help="A draft model.")] = None,
+) -> None:
+    """What the prefix cache and speculation gain."""
+    from benchmarks.optimizations import report
+
+    report(model, draft)
+
+
+@bench.command("int8")
+def bench_int8(model: Model = None, threads: Threads = 1) -> None:
+    """What int8 weights gain in speed, and lose in perplexity."""
+    from benchmarks.int8 import report
+
+    report(model, threads)
+
+
+@bench.command("scaling")
+def bench_scaling(model: Model = None, threads: Threads = 1) -> None:
+    """Ten times the usual context and queue, and a thousand workers."""
+    from benchmarks.scaling import report
+
+    report(model, threads)
+
+
+@bench.command("serving")
+def bench_serving() -> None:
+    """What serving adds to an engine that does nothing: latency, and CPU for each token."""
+    from benchmarks.serving import report
+
+    report()
+
+
+@bench.command("goodput")
+def bench_goodput(
+    experiment: Annotated[
+        Literal["tuning", "overload", "tenants", "prediction"],
+        typer.Argument(
+            help="auto against fixed limits; rising load; a tenant's flood; the simulator's error."
+        ),
+    ],
+    slow: Annotated[
+        float, typer.Option(min=0.1, help="Stretch every target and duration, for a slower CPU.")
+    ] = 1.0,
+) -> None:
+    """Requests served within their latency targets, by the default cluster."""
+    from benchmarks.goodput import report
+
+    report(experiment, slow)
+
+
+@bench.command("start")
+def bench_start() -> None:
+    """Start-up time and memory, beside an empty Ray Serve application."""
+    from benchmarks.start import report
+
+    report()
+
+
+@bench.command("chaos")
+def bench_chaos(
+    model: Model = None,
+    faults: Annotated[int, typer.Option(min=1, help="Kills and freezes, besides drains.")] = 50,
+    seed: int = 0,
+) -> None:
+    """Kill, freeze and drain workers under load, and compare every token with a calm run's."""
+    from benchmarks.reliability.chaos import report
+
+    report(model, faults, seed)
+
+
+@bench.command("soak")
+def bench_soak(model: Model = None, minutes: Annotated[float, typer.Option(min=0.1)] = 20) -> None:
+    """Overload and cancels on a small KV pool, watched for leaks and wrong tokens."""
+    from benchmarks.reliability.soak import report
+
+    report(model, minutes)
+
+
+@bench.command("crowd")
+def bench_crowd(streams: Annotated[int, typer.Option(min=1)] = 2000) -> None:
+    """Thousands of open streams, and a caller that stops reading, on a no-op engine."""
+    from benchmarks.reliability.crowd import report
+
+    report(streams)
+
+
+if __name__ == "__main__":
+    bench()

@@ -1,0 +1,58 @@
+"""`python -m benchmarks int8`: what int8 weights gain in speed, and lose in perplexity."""
+
+import math
+import statistics
+from dataclasses import replace
+
+from benchmarks.prose import paragraphs
+from benchmarks.table import print_table
+from hotstage.engine.interface import Engine
+from hotstage.engine.load import load_engine
+from hotstage.launch.prepare import fetch_model
+from hotstage.progress import announce
+from hotstage.router.processing.tokenizer import Text
+from hotstage.step import Span, Step
+from hotstage.tools.gpu_check.steps import Shape, cpu_settings, time_step
+
+ROUNDS = 10
+DECODE, WINDOW = Shape.decode(1, context=256), Shape.prefill(512)
+WINDOWS = 16
+
+
+def report(model_id: str | None, threads: int) -> None:
+    checkpoint = fetch_model(model_id)
+    settings = cpu_settings([DECODE, WINDOW], threads)
+    engines = {
+        "bfloat16": load_engine(checkpoint, settings),
+        "int8": load_engine(checkpoint, replace(settings, quantization="int8")),
+    }
+    announce("Decoding")
+    seconds = dict.fromkeys(engines, math.inf)
+    for name in ROUNDS * list(engines):
+        step_s = time_step(engines[name], checkpoint.architecture, DECODE)
+        seconds[name] = min(seconds[name], step_s)
+    announce("Scoring")
+    token_ids = Text(checkpoint.folder, None).encode_prompt("\n\n".join(paragraphs()))
+    perplexities = {name: _perplexity(engine, token_ids) for name, engine in engines.items()}
+
+    rows = [[name, f"{1 / seconds[name]:.1f}", f"{perplexities[name]:.3f}"] for name in engines]
+    speed_up = seconds["bfloat16"] / seconds["int8"]
+    loss = perplexities["int8"] / perplexities["bfloat16"] - 1
+    rows.append(["change", f"{speed_up:.2f}x", f"{loss:+.2%}"])
+    print_table(f"{checkpoint.name}, {DECODE}", ["weights", "tokens/s", "perplexity"], rows)
+
+
+def _perplexity(engine: Engine, token_ids: list[int]) -> float:
+    logprobs = []
+    for start in range(0, WINDOWS * WINDOW.tokens, WINDOW.tokens):
+        window = token_ids[start : start + WINDOW.tokens + 1]
+        span = Span(
+            start=0,
+            token_ids=window[:-1],
+            blocks=WINDOW.table(0),
+            sampling=None,
+            scored_ids=tuple(window[1:]),
+        )
+        scores = engine.submit(Step(spans=[span]), lambda layers: None).result()
+        logprobs += [score.logprob or 0.0 for score in scores]
+    return math.exp(-statistics.fmean(logprobs))

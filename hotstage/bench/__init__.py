@@ -1,1 +1,0 @@
-"""The measurements behind `hotstage bench`."""

@@ -1,0 +1,123 @@
+"""All that a cluster's processes are told. The launcher works it out once."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from hotstage.config.policy.access import Access
+from hotstage.config.policy.types import Placement, Policy
+from hotstage.engine.interface import Engine, EngineSettings
+from hotstage.models.checkpoint import Checkpoint
+from hotstage.net import Network
+
+Pooling = Literal["mean", "cls", "lasttoken"]
+LogFormat = Literal["text", "json"]
+
+APPLICATION = "hotstage"
+ROUTER = "router"
+EMBEDDER = "embedder"
+# In the state directory.
+LAST_GOOD_POLICY = "policy.last-good"
+STORE_FOLDER = "store"
+STOP_LIMIT_S = 60.0  # For a router to finish its streams, or a worker to pass them on.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pool:
+    """The workers of one role."""
+
+    workers: int
+    max_workers: int  # It autoscales if this is more.
+    gpus_each: float  # For each rank of each worker.
+    engine: EngineSettings
+
+    @property
+    def cores(self) -> int:
+        return self.max_workers * self.engine.ranks * self.engine.threads
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WatchedFile:
+    path: Path
+    policy: Policy  # As it read at start-up, before flags overrode any of it.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Embedding:
+    """The embedding model, as its sentence-transformers files describe it."""
+
+    folder: Path
+    served_name: str
+    max_tokens: int
+    truncate: bool
+    vocabulary: int
+    dimensions: int
+    lower_case: bool
+    pooling: Pooling
+    normalize: bool
+    threads: int
+    weights: str  # Their identity, when the launcher looked.
+
+    @property
+    def system_fingerprint(self) -> str:
+        return f"fp_{self.weights}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tls:
+    """Two PEM files."""
+
+    certificate: Path
+    key: Path
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ClusterSettings:
+    policy: Policy
+    policy_file: WatchedFile | None
+    state_dir: Path | None = None  # With none, nothing outlasts the router.
+    files_dir: Path | None = None
+    embedding: Embedding | None = None
+    checkpoint: Checkpoint
+    served_name: str
+    max_context: int
+    placement: Placement
+    pools: dict[str, Pool]  # By role. A role with no workers is left out.
+    gpu_uuids: tuple[str, ...] = ()  # The GPUs that a Ray on this machine is given.
+    host: str
+    port: int
+    grpc_port: int
+    tls: Tls | None = None
+    access: Access = field(default_factory=Access)
+    secret: str = field(repr=False)
+    routers: int = 1
+    node_groups: dict[str, str] = field(default_factory=dict)  # By role, or for ROUTER.
+    scale_down_after_s: float
+    log_format: LogFormat = "text"
+    load_engine: Callable[[Checkpoint, EngineSettings], Engine]
+    has_joined_a_cluster: bool = False
+    # Sizes a replica of that deployment for its own GPU or host, and fetches what it needs there.
+    fit_to_host: Callable[["ClusterSettings", str], "ClusterSettings"] | None = None
+
+    def for_replica(self, deployment: str) -> "ClusterSettings":
+        return self.fit_to_host(self, deployment) if self.fit_to_host else self
+
+    def with_engine(self, role: str, engine: EngineSettings) -> "ClusterSettings":
+        return replace(self, pools=self.pools | {role: replace(self.pools[role], engine=engine)})
+
+    def network(self) -> Network:
+        """The model is part of the secret, so no two revisions can so much as connect."""
+        revision = repr((self.checkpoint.name, self.checkpoint.folder.name))
+        return Network(hashlib.sha256((self.secret + revision).encode()).digest())
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """The model, and its draft model if it has one."""
+        draft = next(iter(self.pools.values())).engine.draft
+        return [self.checkpoint, *([draft] if draft else [])]
+
+    @property
+    def served_names(self) -> list[str]:
+        return [self.served_name, *([self.embedding.served_name] if self.embedding else [])]

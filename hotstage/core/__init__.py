@@ -1,1 +1,0 @@
-"""A worker's bookkeeping, with no tensors and no I/O."""

@@ -1,0 +1,166 @@
+"""The one compiled call that runs a step, on every thread at once.
+
+Each phase is cut into tasks, which threads claim from a counter. A thread moves on when
+all the tasks are done, not when all the threads arrive: so one that the system has descheduled
+holds nobody up unless it is in the middle of a task, and one that starts late catches up.
+
+With few rows, a phase is one instruction, and the threads share out its weights. With many, it is
+all that lies between two attentions, and a task takes a band of rows through it on one core.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotstage.engine.backends.cpu import rowwise
+from hotstage.engine.backends.cpu.amx_matmul import project_on_amx
+from hotstage.engine.backends.cpu.atomics import increment, observe, yield_core
+from hotstage.engine.backends.cpu.attention import attend
+from hotstage.engine.backends.cpu.matmul import PASS_ROWS, ROW_BLOCK, project
+from hotstage.engine.backends.cpu.target import HAS_AMX, PANEL, entry_point, inline, kernel
+from hotstage.engine.backends.cpu.workspace import Instruction, Kind, Scratch, Workspace
+
+TASKS_PER_THREAD = 2
+TALL_BAND_PASSES = 8  # Such a band hardly waits for its weights, however many threads read them.
+SPINS_BEFORE_YIELDING = 2000
+COUNTERS_PER_INSTRUCTION = 16  # Claimed tasks and finished ones, a cache line each.
+
+Program = NDArray[np.void]
+
+
+@entry_point
+def run(
+    program: Program, work: Workspace, threads: int, counters: NDArray[np.int64], scratch: Scratch
+) -> None:
+    """`counters` is shared by the threads and starts as zeros."""
+    index = 0
+    while index < len(program):
+        op = program[index]
+        rows = len(work.sampled_rows) if op.sampled_only else len(work.positions)
+        banded = _count_banded(program, index) if _has_rows_for_bands(rows, threads) else 0
+        units = rows if banded else _count_units(work, op, rows)
+        tasks = _count_bands(rows, threads) if banded else _count_tasks(op, units, threads)
+        claimed = index * COUNTERS_PER_INSTRUCTION
+        finished = claimed + COUNTERS_PER_INSTRUCTION // 2
+
+        while True:
+            task = increment(counters, claimed)
+            if task >= tasks:
+                break
+            first, end = units * task // tasks, units * (task + 1) // tasks
+            if banded:
+                for within in range(index, index + banded):
+                    _run_band(work, program[within], first, end, scratch)
+            else:
+                _run_units(work, op, rows, first, end, scratch)
+            increment(counters, finished)
+
+        spins = 0
+        while observe(counters, finished) < tasks:
+            spins += 1
+            if spins > SPINS_BEFORE_YIELDING:
+                yield_core()
+        index += max(banded, 1)
+
+
+@inline
+def _has_rows_for_bands(rows: int, threads: int) -> bool:
+    """Each band reads all the weights, so the more threads share the memory, the taller it is."""
+    return rows >= threads * min(threads, TALL_BAND_PASSES) * PASS_ROWS
+
+
+@inline
+def _count_banded(program: Program, start: int) -> int:
+    """How many instructions from here on treat each row by itself."""
+    for index in range(start, len(program)):
+        if program[index].kind == Kind.ATTEND or program[index].sampled_only:
+            return index - start
+    return len(program) - start
+
+
+@inline
+def _count_bands(rows: int, threads: int) -> int:
+    """The same number for each thread."""
+    return threads * -(-rows // (threads * ROW_BLOCK))
+
+
+@inline
+def _count_tasks(op: Instruction, units: int, threads: int) -> int:
+    # Attention's units grow with the context, so they are claimed one at a time.
+    return units if op.kind == Kind.ATTEND else min(units, threads * TASKS_PER_THREAD)
+
+
+@inline
+def _count_units(work: Workspace, op: Instruction, rows: int) -> int:
+    """How many independent pieces of work an instruction has."""
+    if rows == 0 or op.kind == Kind.GATE:
+        return 0
+    if _is_product(op):
+        return int(op.columns // PANEL)
+    if op.kind == Kind.ATTEND:
+        return work.sizes.kv_heads * (len(work.query_tiles) - 1)
+    if op.kind == Kind.KEEP_SAMPLED:
+        return 1
+    return rows
+
+
+@inline
+def _run_units(
+    work: Workspace, op: Instruction, rows: int, first: int, end: int, scratch: Scratch
+) -> None:
+    if _is_product(op):
+        _project(work, op, range(rows), range(first, end), scratch)
+    elif op.kind == Kind.ATTEND:
+        for unit in range(first, end):
+            kv_head, tile = divmod(unit, len(work.query_tiles) - 1)
+            first_row = work.query_tiles[tile] // work.sizes.group
+            last_row = (work.query_tiles[tile + 1] - 1) // work.sizes.group
+            if _is_needed(work, op, first_row, last_row + 1):
+                attend(work, op.at, kv_head, tile, scratch)
+    elif op.kind == Kind.KEEP_SAMPLED:
+        rowwise.keep_sampled(work)
+    else:
+        _run_band(work, op, first, end, scratch)
+
+
+@kernel
+def _run_band(
+    work: Workspace, op: Instruction, first_row: int, end_row: int, scratch: Scratch
+) -> None:
+    if not _is_needed(work, op, first_row, end_row):
+        return
+    if _is_product(op):
+        _project(work, op, range(first_row, end_row), range(op.columns // PANEL), scratch)
+        return
+    for row in range(first_row, end_row):
+        if op.kind == Kind.NORM:
+            rowwise.norm(work, op, row)
+        elif op.kind == Kind.STORE_KV:
+            rowwise.store_kv(work, op, row)
+        elif op.kind == Kind.EMBED:
+            rowwise.embed(work, op, row)
+
+
+@inline
+def _project(
+    work: Workspace, op: Instruction, rows: range, panels: range, scratch: Scratch
+) -> None:
+    if HAS_AMX and work.sizes.projects_on_amx:
+        project_on_amx(work, op, rows, panels, scratch)
+    else:
+        project(work, op, rows, panels, scratch)
+
+
+@inline
+def _is_needed(work: Workspace, op: Instruction, first_row: int, end_row: int) -> bool:
+    """Once the last KV is stored, only the rows that are sampled lead anywhere."""
+    if not op.is_past_kv:
+        return True
+    for row in work.sampled_rows:
+        if row >= first_row:
+            return bool(row < end_row)
+    return False
+
+
+@inline
+def _is_product(op: Instruction) -> bool:
+    return op.kind in (Kind.PROJECT, Kind.PROJECT_GATED, Kind.PROJECT_BACK)

@@ -1,0 +1,111 @@
+"""Keeps the GPU busy: one thread launches steps and never waits for them, another collects them.
+
+A step's sampled tokens stay on the device, where the next step reads them. So that step is
+launched in full while this one still runs.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+import torch
+
+from hotstage.engine.backends.cuda.backend import CudaBackend
+from hotstage.engine.backends.cuda.sampling import Draws, Row, rows_of
+from hotstage.engine.batch import flatten
+from hotstage.engine.interface import Backend
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.logits_processors import Adjustment
+from hotstage.models.architecture import Architecture
+from hotstage.models.spec import describe, kv_stored_at
+from hotstage.protos.worker_pb2 import Sampling
+from hotstage.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS, Sample, Span, Step
+
+ON_DEVICE = [Sample(~index) for index in range(MAX_STEP_SAMPLES)]  # As `embed` reads them.
+WARM_UP_SEQUENCES = MAX_STEP_SAMPLES
+WARM_UP_TOKENS = MAX_STEP_TOKENS
+
+# A number of layers, and the event that follows their KV; one a layer at most. None ends them.
+Marks = SimpleQueue[tuple[int, Any] | None]
+
+
+class CudaEngine:
+    def __init__(self, model: Architecture, whole: Backend, own: CudaBackend) -> None:
+        """`whole` drives every rank, and `own` is this one's."""
+        self.kv = whole.kv
+        self.exact = whole.exact
+        self.fingerprint = whole.fingerprint
+        self._whole, self._own = whole, own
+        ops = describe(model)
+        self._vocabulary = model.vocabulary
+        self._op_count = len(ops)
+        self._kv_stored_at = kv_stored_at(ops, whole.ranks)
+        self._runtime = torch.get_device_module(own.sampled_ids.device)
+        self._launcher = ThreadPoolExecutor(max_workers=1, thread_name_prefix="launcher")
+        self._collector = ThreadPoolExecutor(max_workers=1, thread_name_prefix="collector")
+        self._draws: Draws | None = None  # Of the last step.
+
+    def warm_up(self, max_context: int) -> None:
+        """Runs the largest step that a worker may plan, with all that a request can ask for.
+
+        CUDA loads a kernel, and NCCL connects, only at its first use, which could stall a worker
+        until the router drops it. And if the step does not fit in memory, it fails here. It writes
+        to the pool, so it must come before any request.
+        """
+        tokens = min(WARM_UP_TOKENS // WARM_UP_SEQUENCES, max_context, BLOCK_TOKENS)
+        span = Span(start=0, token_ids=[0] * tokens, blocks=[0], sampling=Sampling())
+        adjustment = Adjustment(
+            repeated_ids=np.arange(2),
+            repetition_penalty=2.0,
+            added_ids=np.arange(2),
+            added=np.ones(2, np.float32),
+            allowed=np.full(-(-self._vocabulary // 32), -1, np.int32),
+        )
+        row = Row(Sampling(temperature=1, top_p=1, logprobs=1), adjustment=adjustment)
+
+        def run(sequences: int) -> None:
+            self._whole.begin(flatten([span] * sequences, previous_samples=[]))
+            self._whole.run(range(self._op_count))
+            Draws(self._own.device_logits(), [row] * sequences, self._own.sampled_ids).wait()
+
+        # cuBLAS has a handle for each thread. The small step frees the large one's activations.
+        for sequences in (WARM_UP_SEQUENCES, 1):
+            self._launcher.submit(run, sequences).result()
+
+    def submit(self, step: Step, on_layers: Callable[[int], None]) -> Future[list[Sample]]:
+        marks: Marks = SimpleQueue()
+        launched = self._launcher.submit(self._launch, step, marks)
+        launched.add_done_callback(lambda _: marks.put(None))
+        return self._collector.submit(_collect, launched, marks, on_layers)
+
+    def _launch(self, step: Step, marks: Marks) -> Draws:
+        self._whole.begin(flatten(step.spans, ON_DEVICE))
+        next_op = 0
+        # A graph cannot pause to report, and a step that fits one is over soon anyway.
+        if (stride := step.layers_per_report) and not self._own.has_graph:
+            for layers in range(stride, len(self._kv_stored_at) + 1, stride):
+                stop = self._kv_stored_at[layers - 1]
+                self._whole.run(range(next_op, stop))
+                stored = self._runtime.Event()
+                stored.record()
+                marks.put((layers, stored))
+                next_op = stop
+        self._whole.run(range(next_op, self._op_count))
+
+        # A grammar or a penalty needs the last token here. The device has this step to go on with.
+        awaits_token = any(span.awaits_token for span in step.spans)
+        previous = self._draws.wait() if self._draws and awaits_token else []
+        rows = rows_of(step.spans, previous)
+        self._draws = Draws(self._own.device_logits(), rows, self._own.sampled_ids)
+        return self._draws
+
+
+def _collect(
+    launched: Future[Draws], marks: Marks, on_layers: Callable[[int], None]
+) -> list[Sample]:
+    for layers, stored in iter(marks.get, None):
+        stored.synchronize()
+        on_layers(layers)
+    return launched.result().wait()

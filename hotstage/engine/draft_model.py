@@ -1,0 +1,76 @@
+"""Puts a small model in front of the real one, to fill in each step's guesses.
+
+It samples with the request's own seed, and so with the same noise as the real model. That is why
+it guesses sampled tokens almost as well as greedy ones.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+from hotstage.engine.interface import Engine
+from hotstage.step import Drafting, Sample, Span, Step
+
+Samples = Future[list[Sample]]
+
+
+class DraftingEngine:
+    def __init__(self, model: Engine, draft_model: Engine, cost: float) -> None:
+        """`cost` is a step of the draft model, as a part of one of the model."""
+        self.kv, self.exact, self.fingerprint = model.kv, model.exact, model.fingerprint
+        self.cost = cost
+        self._model = model
+        self._draft_model = draft_model
+        self._last: Samples = Future()
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="drafting")
+
+    def submit(self, step: Step, on_layers: Callable[[int], None]) -> Samples:
+        samples: Samples = Future()
+        self._thread.submit(self._launch, step, on_layers, samples)
+        return samples
+
+    def _launch(self, step: Step, on_layers: Callable[[int], None], samples: Samples) -> None:
+        try:
+            if step.draftings:
+                self._fill_in(step.draftings)
+            self._last = self._model.submit(step, on_layers)
+        except Exception as error:
+            samples.set_exception(error)
+        else:
+            self._last.add_done_callback(partial(_pass_on, to=samples))
+
+    def _fill_in(self, draftings: list[Drafting]) -> None:
+        # Deepest first, so that a sequence's sample has the same index in every step.
+        draftings = sorted(draftings, key=lambda drafting: len(drafting.guesses), reverse=True)
+        steps = [[self._with_last_token(drafting.unread) for drafting in draftings]]
+        for depth in range(1, len(draftings[0].guesses)):
+            guesses = [one.guesses[depth - 1] for one in draftings if len(one.guesses) > depth]
+            steps.append([_awaiting(guess, index) for index, guess in enumerate(guesses)])
+
+        drafted = [self._draft_model.submit(Step(spans=spans), lambda _: None) for spans in steps]
+        for depth, samples in enumerate(drafted):
+            for drafting, sample in zip(draftings, samples.result(), strict=False):
+                drafting.guesses[depth].token_ids = [sample.token_id]
+
+    def _with_last_token(self, unread: Span) -> Span:
+        if unread.pending_sample is None:
+            return unread
+        last_id = self._last.result()[unread.pending_sample].token_id
+        return replace(unread, token_ids=[*unread.token_ids, last_id], pending_sample=None)
+
+
+def draft_cost_of(engine: Engine) -> float:
+    """0 if it has no draft model."""
+    return engine.cost if isinstance(engine, DraftingEngine) else 0.0
+
+
+def _awaiting(guess: Span, sample: int) -> Span:
+    return replace(guess, token_ids=[], pending_sample=sample, steering=None)
+
+
+def _pass_on(done: Samples, to: Samples) -> None:
+    if error := done.exception():
+        to.set_exception(error)
+    else:
+        to.set_result(done.result())

@@ -1,0 +1,50 @@
+"""Runs a model's steps one after another, on a thread of its own."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from hotstage.engine.batch import flatten
+from hotstage.engine.interface import Backend
+from hotstage.engine.sampling import sample, score
+from hotstage.models.architecture import Architecture
+from hotstage.models.spec import describe, kv_stored_at
+from hotstage.step import Sample, Step
+
+
+class ModelEngine:
+    def __init__(self, model: Architecture, backend: Backend) -> None:
+        self.kv = backend.kv
+        self.exact = backend.exact
+        self.fingerprint = backend.fingerprint
+        self._backend = backend
+        ops = describe(model)
+        self._op_count = len(ops)
+        self._kv_stored_at = kv_stored_at(ops, backend.ranks)
+        self._samples: list[Sample] = []
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="engine")
+
+    def submit(self, step: Step, on_layers: Callable[[int], None]) -> Future[list[Sample]]:
+        return self._thread.submit(self._run, step, on_layers)
+
+    def _run(self, step: Step, on_layers: Callable[[int], None]) -> list[Sample]:
+        batch = flatten(step.spans, self._samples)
+        self._backend.begin(batch)
+
+        next_op = 0
+        if stride := step.layers_per_report:
+            for layers in range(stride, len(self._kv_stored_at) + 1, stride):
+                stop = self._kv_stored_at[layers - 1]
+                self._backend.run(range(next_op, stop))
+                on_layers(layers)
+                next_op = stop
+        self._backend.run(range(next_op, self._op_count))
+
+        rows, samples = iter(self._backend.logits()), []
+        for span in step.spans:
+            for token_id in span.scored_ids:
+                samples.append(score(next(rows), token_id, span.scored_alternatives))
+            if span.sampling is not None:
+                adjustment = span.adjustment(self._samples)
+                samples.append(sample(next(rows), span.sampling, span.end, adjustment))
+        self._samples = samples
+        return samples

@@ -1,0 +1,1 @@
+"""One worker as several processes, each with a shard of the model."""

@@ -1,0 +1,103 @@
+"""A tensor-parallel worker's processes. The first rank leads, and the others follow its orders.
+
+Only the leader plans, samples and hands off. It maps the other ranks' shards of the KV pool, so
+the rest of the worker sees one back end with one pool.
+"""
+
+import contextlib
+import socket
+from dataclasses import fields
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotstage.engine.batch import Batch
+from hotstage.engine.interface import Backend, EngineSettings
+from hotstage.engine.tensor_parallel.group import PATIENCE, Group
+from hotstage.errors import SetupError
+from hotstage.kv_transfer.handles import receive_handle, send_handle
+
+BEGIN, RUN = range(2)
+BATCH_FIELDS = [field.name for field in fields(Batch)]
+
+
+class Leader:
+    def __init__(self, own: Backend, followers: list[socket.socket]) -> None:
+        handles = list(map(receive_handle, followers))
+        try:
+            self.kv = own.kv.joined(handles)
+        except RuntimeError as error:
+            raise SetupError(
+                f"A worker's GPUs cannot reach each other's memory ({error}). Tensor parallelism "
+                "needs NVLink or PCIe peer access: remove workers.tensor_parallel."
+            ) from None
+        self.ranks, self.exact = own.ranks, own.exact
+        self.fingerprint = f"{own.fingerprint}, {own.ranks} ranks"
+        self._own = own
+        self._followers = list(map(_framed, followers))
+
+    def begin(self, batch: Batch) -> None:
+        arrays = [getattr(batch, name) for name in BATCH_FIELDS]
+        self._order(np.concatenate([[BEGIN], np.cumsum(list(map(len, arrays))), *arrays]))
+        self._own.begin(batch)
+
+    def run(self, ops: range) -> None:
+        self._order(np.array([RUN, ops.start, ops.stop]))
+        self._own.run(ops)
+
+    def logits(self) -> NDArray[np.float32]:
+        return self._own.logits()
+
+    def _order(self, numbers: NDArray[np.int64]) -> None:
+        for follower in self._followers:
+            follower.send_bytes(numbers.data)
+
+
+def follow(leader: socket.socket, own: Backend) -> None:
+    """Returns when the leader has gone."""
+    send_handle(leader, own.kv.handle())
+    with contextlib.suppress(EOFError, ConnectionError), _framed(leader) as orders:
+        while True:
+            numbers = np.frombuffer(bytearray(orders.recv_bytes()), np.int64)
+            if numbers[0] == RUN:
+                own.run(range(*numbers[1:]))
+            else:
+                ends, values = np.split(numbers[1:], [len(BATCH_FIELDS)])
+                own.begin(
+                    Batch(**dict(zip(BATCH_FIELDS, np.split(values, ends[:-1]), strict=True)))
+                )
+
+
+def meet_followers(settings: EngineSettings) -> tuple[Group, list[socket.socket]]:
+    with contextlib.ExitStack() as stack:
+        listeners = [
+            stack.enter_context(socket.create_server(_path(settings, rank), family=socket.AF_UNIX))
+            for rank in range(1, settings.ranks)
+        ]
+        group = Group.join(settings, rank=0)
+        return group, list(map(_accept, listeners))
+
+
+def meet_leader(settings: EngineSettings, rank: int) -> tuple[Group, socket.socket]:
+    group = Group.join(settings, rank)
+    leader = socket.socket(socket.AF_UNIX)
+    leader.connect(_path(settings, rank))
+    return group, leader
+
+
+def _path(settings: EngineSettings, rank: int) -> str:
+    return str(Path(settings.meeting_place, f"rank-{rank}"))
+
+
+def _accept(listener: socket.socket) -> socket.socket:
+    listener.settimeout(PATIENCE.total_seconds())
+    follower, _ = listener.accept()
+    follower.settimeout(PATIENCE.total_seconds())
+    return follower
+
+
+def _framed(connection: socket.socket) -> Connection:
+    connection.setblocking(True)
+    return Connection(connection.detach())

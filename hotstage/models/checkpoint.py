@@ -1,0 +1,142 @@
+"""A model's folder: what is in it, and whether it is whole."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from tokenizers import Tokenizer
+
+from hotstage.errors import SetupError
+from hotstage.models.architecture import SUPPORTED, Architecture, read_architecture
+from hotstage.models.quantization import FP8_BLOCK, fp8_block
+from hotstage.models.spec import all_weights
+
+SHARD_INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+TOKENIZER = "tokenizer.json"
+ADAPTER = "adapter_config.json"
+SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16", "F8_")  # How safetensors' names for them begin.
+SCALE_SUFFIXES = ("_scale", "_scale_inv")  # After the name of an FP8 matrix.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Checkpoint:
+    name: str  # As the user gave it.
+    folder: Path
+    architecture: Architecture
+    eos_ids: tuple[int, ...]
+    weight_files: tuple[str, ...]
+    # For what a caller omits.
+    sampling_defaults: dict[str, float] = field(default_factory=dict, hash=False)
+    fp8_block: tuple[int, int] = FP8_BLOCK  # The part of a matrix that shares a scale.
+    # What the launcher found. A worker that finds other weights in the folder does not load them.
+    pinned_identity: str | None = None
+
+    @property
+    def weight_paths(self) -> list[Path]:
+        return [self.folder / name for name in self.weight_files]
+
+
+def open_checkpoint(folder: Path, name: str) -> Checkpoint:
+    """Read a model's description. The weights need not be there yet."""
+    if (folder / ADAPTER).is_file():
+        raise SetupError(
+            f"{name} is an adapter (such as LoRA), which Hotstage cannot run. Merge it into its "
+            f"base model with PEFT's merge_and_unload, and serve the result. {SUPPORTED}"
+        )
+    if not (folder / "config.json").is_file():
+        raise SetupError(f"{name} has no config.json. Give a model in the Hugging Face format.")
+    config = _read_json(folder / "config.json")
+    architecture = read_architecture(config, name)
+    generation = _read_json(folder / "generation_config.json")
+    return Checkpoint(
+        name=name,
+        folder=folder,
+        architecture=_without_padding(architecture, folder),
+        eos_ids=tuple(sorted(_eos_ids(config) | _eos_ids(generation))),
+        weight_files=_weight_files(folder),
+        sampling_defaults=_sampling_defaults(generation),
+        fp8_block=fp8_block(config),
+    )
+
+
+def check_weights(checkpoint: Checkpoint) -> None:
+    """Check, from the files' headers, that every weight is there and has the right form."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    types: dict[str, str] = {}
+    for name in checkpoint.weight_files:
+        try:
+            with safe_open(checkpoint.folder / name, framework="numpy") as file:
+                for key in file.offset_keys():
+                    shapes[key] = tuple(file.get_slice(key).get_shape())
+                    types[key] = file.get_slice(key).get_dtype()
+        except (OSError, SafetensorError) as error:
+            raise SetupError(
+                f"Cannot read {name} of {checkpoint.name} ({error}). Hotstage needs weights in "
+                "safetensors: download them again, or save them with transformers."
+            ) from None
+    vocabulary = checkpoint.architecture.vocabulary
+    for weight in all_weights(checkpoint.architecture):
+        for key in (weight.name + suffix for suffix in ("", *SCALE_SUFFIXES)):
+            if key in types and not types[key].startswith(FLOAT_TYPES):
+                raise SetupError(
+                    f"{checkpoint.name} has quantized weights ({key} is of the type "
+                    f"{types[key]}), which Hotstage cannot run. {SUPPORTED}"
+                )
+        shape = shapes.get(weight.name, (0,))
+        if weight.shape[0] == vocabulary <= shape[0]:
+            shape = (vocabulary, *shape[1:])  # The rest is padding.
+        if shape != weight.shape:
+            raise SetupError(
+                f"{checkpoint.name} lacks the weight {weight.name} of shape {weight.shape} that "
+                "its config.json calls for. Check that both come from the same model."
+            )
+
+
+def vocabulary_in(folder: Path) -> dict[str, int]:
+    try:
+        return dict(Tokenizer.from_file(str(folder / TOKENIZER)).get_vocab())
+    except Exception as error:  # The library raises nothing narrower.
+        raise _unreadable(folder / TOKENIZER, error) from None
+
+
+def _without_padding(model: Architecture, folder: Path) -> Architecture:
+    """Rows of the embeddings that no token has are never loaded, and so never sampled."""
+    if not (folder / TOKENIZER).is_file():
+        return model
+    tokens = max(vocabulary_in(folder).values()) + 1
+    return replace(model, vocabulary=min(model.vocabulary, tokens))
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+    defaults = {key: generation[key] for key in SAMPLING_KEYS if generation.get(key) is not None}
+    return defaults | {"temperature": 0.0} if generation.get("do_sample") is False else defaults
+
+
+def _weight_files(folder: Path) -> tuple[str, ...]:
+    """A single file comes before shards, as it does for transformers."""
+    if (folder / SINGLE_FILE).is_file():
+        return (SINGLE_FILE,)
+    shards = _read_json(folder / SHARD_INDEX).get("weight_map", {})
+    return tuple(sorted(set(shards.values()))) or (SINGLE_FILE,)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: Exception) -> SetupError:
+    return SetupError(f"Cannot read {path} ({error}). Mend it or download it again.")
+
+
+def _eos_ids(config: dict[str, Any]) -> set[int]:
+    ids = config.get("eos_token_id")
+    return {ids} if isinstance(ids, int) else set(ids or ())

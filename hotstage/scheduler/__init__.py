@@ -1,0 +1,1 @@
+"""Continuous batching: decides which sequences a worker computes in each step."""

@@ -1,0 +1,1 @@
+"""Speculative decoding: proposes draft tokens for a step to verify."""

@@ -1,0 +1,73 @@
+"""What a worker asks of its engine, and what it gets back."""
+
+from dataclasses import dataclass, field
+
+from hotstage.logits_processors import Adjustment, Steering
+from hotstage.protos.worker_pb2 import Sampling
+
+# An engine sets memory aside for a step of this size, whatever the policy says.
+MAX_STEP_TOKENS = 8192
+MAX_STEP_SAMPLES = 1024  # Rows of logits: those that are sampled, and those that are scored.
+
+
+@dataclass(slots=True, kw_only=True)
+class Span:
+    """Consecutive tokens of one sequence: a chunk of a prompt, or the one token of a decode."""
+
+    start: int
+    token_ids: list[int]
+    blocks: list[int]  # The sequence's block table. It may grow, but never changes otherwise.
+    sampling: Sampling | None  # None if the token that follows is known already.
+    # A step is planned while the one before it runs, so a decode's token may not exist yet.
+    # `token_ids` is then empty, and this is the index of that token among that step's samples.
+    pending_sample: int | None = None
+    steering: Steering | None = None  # Only if it is sampled.
+    # To score a prompt: the token that follows each of its first rows. A sampled row has none.
+    scored_ids: tuple[int, ...] = ()
+    scored_alternatives: int = 0
+    is_guess: bool = False  # Its sample counts only if the span before it samples its token.
+
+    @property
+    def end(self) -> int:
+        """The position of the token that follows it."""
+        return self.start + (len(self.token_ids) or 1)
+
+    @property
+    def awaits_token(self) -> bool:
+        """Whether its adjustment depends on a token that the step before it samples."""
+        is_pending = self.pending_sample is not None
+        return is_pending and self.steering is not None and self.steering.follows_output
+
+    def adjustment(self, previous_samples: "list[Sample]") -> Adjustment | None:
+        """For its sampled row. `previous_samples` is read only if it awaits a token."""
+        if self.steering is None:
+            return None
+        if self.pending_sample is None or not self.awaits_token:
+            return self.steering.adjustment(self.end)
+        return self.steering.adjustment(self.end, previous_samples[self.pending_sample].token_id)
+
+
+@dataclass(frozen=True, slots=True)
+class Drafting:
+    """What the draft model does for one sequence, before the step runs."""
+
+    unread: Span  # If it has a pending sample, that token follows its `token_ids`.
+    guesses: list[Span]  # The step's own spans, whose tokens it is to fill in.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    spans: list[Span]
+    draftings: list[Drafting] = field(default_factory=list)
+    # Report progress after every so many layers, as a hand-off waits for them. 0 is never.
+    layers_per_report: int = 0
+
+
+@dataclass(slots=True)
+class Sample:
+    """A step gives one for each row of logits: a span's scored rows, then its sampled one."""
+
+    token_id: int
+    logprob: float | None = None
+    top_ids: tuple[int, ...] = ()
+    top_logprobs: tuple[float, ...] = ()

@@ -1,0 +1,91 @@
+"""The engine alone: beside the card's limits, cuBLAS and transformers."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from hotstage.engine.interface import EngineSettings
+from hotstage.engine.load import load_engine
+from hotstage.models.checkpoint import Checkpoint
+from hotstage.tools.gpu_check.findings import Figure, Figures
+from hotstage.tools.gpu_check.processes import in_child
+from hotstage.tools.gpu_check.scale import Scale
+from hotstage.tools.gpu_check.shapes import CONFIGS, random_model
+from hotstage.tools.gpu_check.steps import Shape, time_step
+
+LARGEST_TARGET_BATCH = 64
+OF_BANDWIDTH, OF_FLOPS, OVER_TRANSFORMERS, OVER_CUBLAS = 0.8, 0.7, 3.0, 1.1
+Times = dict[Shape, float]
+
+
+async def time_engine(scale: Scale) -> Figures:
+    bandwidth, flops = await in_child(_limits, scale)
+    yield Figure("limit, GB/s", bandwidth / 1e9)
+    yield Figure("limit, TFLOP/s", flops / 1e12)
+
+    model, prompt = random_model(scale.model), Shape.prefill(scale.prompt_tokens)
+    frontier = [Shape.decode(size, scale.context) for size in scale.batch_sizes]
+    with_targets = [prompt, *(s for s in frontier if s.sequences <= LARGEST_TARGET_BATCH)]
+    shapes = [*frontier, prompt]
+    for context in scale.long_contexts:
+        shapes += [Shape.decode(1, context), Shape.prefill(context)]
+
+    ours = await in_child(time_steps, model, scale.settings(shapes), shapes)
+    for shape, seconds in ours.items():
+        yield Figure(f"{shape}, ms", seconds * 1000)
+        yield Figure(f"{shape}, tokens/s", shape.rows / seconds)
+        if shape.is_prefill:
+            name, target = "FLOP/s", OF_FLOPS
+            share = shape.least_flops(model.architecture) / seconds / flops
+        else:
+            name, target = "bandwidth", OF_BANDWIDTH
+            share = shape.least_bytes(model.architecture) / seconds / bandwidth
+        yield Figure(f"{shape}, share of {name}", share, target if shape in with_targets else None)
+
+    cublas = replace(scale.settings(with_targets), products="cublas")
+    for shape, seconds in (await in_child(time_steps, model, cublas, with_targets)).items():
+        yield Figure(f"{shape}, time over cuBLAS's", ours[shape] / seconds, at_most=OVER_CUBLAS)
+
+    decodes = [with_targets[1], with_targets[-1]]
+    for shape, seconds in (await in_child(_time_transformers, scale, decodes)).items():
+        yield Figure(f"{shape}, speed over transformers'", seconds / ours[shape], OVER_TRANSFORMERS)
+
+
+def time_steps(model: Checkpoint, settings: EngineSettings, shapes: list[Shape]) -> Times:
+    engine = load_engine(model, settings)
+    return {
+        shape: min(time_step(engine, model.architecture, shape) for _ in range(3))
+        for shape in shapes
+    }
+
+
+def _time_transformers(scale: Scale, shapes: list[Shape]) -> Times:
+    from hotstage.tools.gpu_check.baseline import (
+        Baseline,
+    )  # Only this child waits for transformers.
+
+    baseline = Baseline.random(CONFIGS[scale.model], scale.device)
+    return {shape: min(baseline.time_step(shape) for _ in range(2)) for shape in shapes}
+
+
+def _limits(scale: Scale) -> tuple[float, float]:
+    """Bytes and floating-point operations a second. A copy moves each byte twice."""
+    source, target = torch.ones(2, scale.copy_bytes, dtype=torch.uint8, device=scale.device)
+    size = scale.product_size
+    left, right = torch.randn(2, size, size, dtype=torch.bfloat16, device=scale.device)
+    copy_s = _best_seconds(lambda: target.copy_(source), scale.device)
+    product_s = _best_seconds(lambda: left @ right.T, scale.device)
+    return 2 * scale.copy_bytes / copy_s, 2 * size**3 / product_s
+
+
+def _best_seconds(work: Callable[[], object], device: str, repeats: int = 10) -> float:
+    times = []
+    for _ in range(3):
+        began_at = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        torch.get_device_module(device).synchronize()
+        times.append((time.perf_counter() - began_at) / repeats)
+    return min(times)

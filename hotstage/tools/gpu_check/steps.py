@@ -1,0 +1,135 @@
+"""Times an engine's steps, and says how much work each of them must do."""
+
+import random
+import time
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from hotstage.engine.interface import DTYPE_BYTES, Engine, EngineSettings
+from hotstage.kv_cache.block_pool import blocks_for
+from hotstage.models.architecture import Architecture
+from hotstage.models.spec import layer_and_head_parameters
+from hotstage.protos.worker_pb2 import Sampling
+from hotstage.slo.step_time import attended_pairs
+from hotstage.step import MAX_STEP_TOKENS, Sample, Span, Step
+
+DECODE_STEPS = 8
+
+
+class Shape(NamedTuple):
+    """Each sequence has the KV of `context` tokens, and computes `tokens` more."""
+
+    sequences: int
+    context: int
+    tokens: int
+
+    @classmethod
+    def prefill(cls, tokens: int) -> Self:
+        return cls(sequences=1, context=0, tokens=tokens)
+
+    @classmethod
+    def decode(cls, sequences: int, context: int) -> Self:
+        return cls(sequences, context, tokens=1)
+
+    def __str__(self) -> str:
+        if self.is_prefill:
+            return f"prefill of {self.tokens}"
+        return f"decode of {self.sequences} at {self.context}"
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.context == 0
+
+    @property
+    def rows(self) -> int:
+        return self.sequences * self.tokens
+
+    @property
+    def length(self) -> int:
+        """That a sequence reaches while it is timed."""
+        return self.context + self.tokens + DECODE_STEPS
+
+    @property
+    def kv_blocks(self) -> int:
+        return self.sequences * blocks_for(self.length)
+
+    def table(self, sequence: int) -> list[int]:
+        each = blocks_for(self.length)
+        return list(range(sequence * each, (sequence + 1) * each))
+
+    def least_bytes(self, model: Architecture) -> int:
+        """That a step must read, in bf16."""
+        layers, head = layer_and_head_parameters(model)
+        kv = model.layers * model.kv_numbers * self.sequences * (self.context + self.tokens)
+        return (layers + head + kv) * DTYPE_BYTES["bfloat16"]
+
+    def least_flops(self, model: Architecture) -> float:
+        layers, head = layer_and_head_parameters(model)
+        each_pair = 2 * model.layers * model.heads * model.head_dim
+        attention = each_pair * attended_pairs(self.context, self.tokens)
+        return 2 * self.sequences * (self.tokens * layers + attention + head)
+
+
+def cpu_settings(shapes: Sequence[Shape], threads: int) -> EngineSettings:
+    """With room for any of these."""
+    return EngineSettings(
+        backend="cpu",
+        device="cpu",
+        dtype="bfloat16",
+        threads=threads,
+        kv_blocks=max(shape.kv_blocks for shape in shapes),
+        max_context=max(shape.length for shape in shapes),
+    )
+
+
+def random_prompt(model: Architecture, tokens: int) -> list[int]:
+    return random.choices(range(model.vocabulary), k=tokens)
+
+
+def run_spans(engine: Engine, spans: list[Span]) -> list[Sample]:
+    return engine.submit(Step(spans=spans), lambda layers: None).result()
+
+
+def time_step(engine: Engine, model: Architecture, shape: Shape) -> float:
+    """Seconds from submission to sampled tokens. Decodes overlap, as they do in a worker."""
+    prompt = _prompt_steps(random_prompt(model, shape.context or shape.tokens), shape.table(0))
+    prompt_s = time_in_order(engine, prompt)
+    if shape.is_prefill:
+        return prompt_s
+    every_layer = slice(None)
+    kv = engine.kv.gather(every_layer, shape.table(0))
+    for sequence in range(1, shape.sequences):
+        engine.kv.scatter(every_layer, shape.table(sequence), kv)
+    decodes = _decode_steps(shape, random_prompt(model, shape.sequences))
+    return min(time_in_order(engine, decodes) for _ in range(2)) / DECODE_STEPS
+
+
+def _prompt_steps(token_ids: list[int], table: list[int]) -> list[Step]:
+    steps = []
+    for start in range(0, len(token_ids), MAX_STEP_TOKENS):
+        chunk = token_ids[start : start + MAX_STEP_TOKENS]
+        steps.append(
+            Step(spans=[Span(start=start, token_ids=chunk, blocks=table, sampling=Sampling())])
+        )
+    return steps
+
+
+def _decode_steps(shape: Shape, first_ids: list[int]) -> list[Step]:
+    def span(step: int, sequence: int) -> Span:
+        return Span(
+            start=shape.context + step,
+            token_ids=[] if step else [first_ids[sequence]],
+            pending_sample=sequence if step else None,
+            blocks=shape.table(sequence),
+            sampling=Sampling(),
+        )
+
+    sequences = range(shape.sequences)
+    return [Step(spans=[span(step, one) for one in sequences]) for step in range(DECODE_STEPS)]
+
+
+def time_in_order(engine: Engine, steps: list[Step]) -> float:
+    began_at = time.perf_counter()
+    for samples in [engine.submit(step, lambda layers: None) for step in steps]:
+        samples.result()
+    return time.perf_counter() - began_at

@@ -1,0 +1,111 @@
+"""Estimates a profile from a model's shape and a GPU's data sheet."""
+
+from dataclasses import dataclass
+
+from hotstage.engine.interface import DTYPE_BYTES, Quantization
+from hotstage.errors import SetupError
+from hotstage.launch.footprint import GB, Footprint
+from hotstage.launch.sizing import MIN_CONTEXT
+from hotstage.models.architecture import Architecture
+from hotstage.models.spec import layer_and_head_parameters
+from hotstage.tools.plan.profile import (
+    Positive,
+    Profile,
+    StepTime,
+    Version,
+    WorkerKind,
+    only_known_keys,
+)
+
+DEGREES = (1, 2, 4, 8)
+NUMBER_BYTES = DTYPE_BYTES["bfloat16"]
+# Assumptions: the parts of a data sheet's peaks that good kernels reach, and fixed delays.
+BANDWIDTH_REACHED, FLOPS_REACHED = 0.75, 0.6
+LAYER_S, ALL_REDUCE_S = 40e-6, 15e-6
+SPREAD = 0.03
+NETWORK_BYTES_PER_S = 25 * GB  # 200 Gb/s.
+
+
+@only_known_keys
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DataSheet:
+    version: Version = 1
+    name: str
+    memory_gb: Positive
+    memory_gb_per_s: Positive
+    bf16_tflops: Positive  # Dense.
+    peer_gb_per_s: Positive  # To another GPU of the same worker, one way.
+
+
+GPUS = {
+    "a100": DataSheet(
+        name="A100 SXM", memory_gb=85, memory_gb_per_s=2039, bf16_tflops=312, peer_gb_per_s=300
+    ),
+    "h100": DataSheet(
+        name="H100 SXM", memory_gb=85, memory_gb_per_s=3350, bf16_tflops=989, peer_gb_per_s=450
+    ),
+    "h200": DataSheet(
+        name="H200 SXM", memory_gb=150, memory_gb_per_s=4800, bf16_tflops=989, peer_gb_per_s=450
+    ),
+}
+
+
+def estimate(
+    model: Architecture, model_name: str, gpu: DataSheet, quantization: Quantization = "none"
+) -> Profile:
+    footprint = Footprint(model, quantization=quantization)
+    pools = {
+        degree: footprint.kv_tokens_on_gpu(gpu.memory_gb * GB, degree)
+        for degree in DEGREES
+        if model.divides_by(degree)
+    }
+    workers = [
+        WorkerKind(
+            tensor_parallel=degree,
+            kv_tokens=tokens,
+            step_time=_step_time(footprint, gpu, degree),
+        )
+        for degree, tokens in pools.items()
+        if tokens >= MIN_CONTEXT
+    ]
+    if not workers:
+        raise SetupError(f"{model_name} fits no worker of up to 8 of {gpu.name}. Try another GPU.")
+    weights = "int8" if quantization == "int8" else "bf16"
+    return Profile(
+        version=1,
+        name=f"{model_name} in {weights} on {gpu.name}",
+        source="estimated",
+        notes=(
+            f"It assumes {weights} weights, {BANDWIDTH_REACHED:.0%} of the memory bandwidth and "
+            f"{FLOPS_REACHED:.0%} of the arithmetic. Check it against a running cluster."
+        ),
+        kv_bytes_per_token=kv_bytes_per_token(model),
+        max_context=model.max_positions,
+        link_bytes_per_s=NETWORK_BYTES_PER_S,
+        workers=workers,
+    )
+
+
+def kv_bytes_per_token(model: Architecture) -> int:
+    return Footprint(model).token_bytes(ranks=1)
+
+
+def _step_time(footprint: Footprint, gpu: DataSheet, degree: int) -> StepTime:
+    """Weights in int8 are quicker to read, but are still multiplied in bf16."""
+    model = footprint.model
+    weight_bytes = 1 if footprint.quantization == "int8" else NUMBER_BYTES
+    bytes_per_s = degree * gpu.memory_gb_per_s * GB * BANDWIDTH_REACHED
+    flops = degree * gpu.bf16_tflops * 1e12 * FLOPS_REACHED
+    in_layers, head = layer_and_head_parameters(model)
+    all_reduces = 2 * model.layers if degree > 1 else 0
+    # A ring sends each row twice, less the rank's own part.
+    ring_bytes = 2 * (degree - 1) / degree * model.hidden * NUMBER_BYTES
+    delays_s = model.layers * LAYER_S + all_reduces * ALL_REDUCE_S
+    return StepTime(
+        step_s=(in_layers + head) * weight_bytes / bytes_per_s + delays_s,
+        token_s=2 * in_layers / flops + all_reduces * ring_bytes / (gpu.peer_gb_per_s * GB),
+        sample_s=2 * head / flops,
+        context_s=kv_bytes_per_token(model) / bytes_per_s,
+        pair_s=4 * model.layers * model.heads * model.head_dim / flops,
+        spread=SPREAD,
+    )

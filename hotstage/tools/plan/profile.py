@@ -1,0 +1,66 @@
+"""A profile: how long one model's steps take on one kind of hardware. Its file has these keys."""
+
+from dataclasses import asdict, dataclass
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field, with_config
+
+from hotstage.slo.step_time import StepCosts
+
+Version = Annotated[int, Field(ge=1, le=1)]
+Count = Annotated[int, Field(gt=0, le=10**9)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Cost = Annotated[float, Field(ge=0, le=60)]
+Source = Literal["measured", "fitted", "estimated"]
+
+only_known_keys = with_config(ConfigDict(extra="forbid"))
+
+SOURCES: dict[Source, str] = {
+    "measured": "measured on a running cluster",
+    "fitted": "fitted to published measurements",
+    "estimated": "estimated from a data sheet, not measured",
+}
+
+
+@only_known_keys
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StepTime:
+    """As `/status` gives it."""
+
+    step_s: Annotated[Cost, Field(ge=1e-4)]
+    token_s: Annotated[Cost, Field(gt=0)]
+    sample_s: Cost = 0
+    context_s: Cost = 0
+    pair_s: Cost = 0
+    spread: Annotated[float, Field(ge=0, le=1)] = 0
+
+
+@only_known_keys
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerKind:
+    tensor_parallel: Count
+    kv_tokens: Count
+    step_time: StepTime
+    held_out_error: dict[str, float] | None = None
+
+    @property
+    def costs(self) -> StepCosts:
+        return StepCosts(**asdict(self.step_time))
+
+
+@only_known_keys
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Profile:
+    version: Version
+    name: str
+    source: Source
+    notes: str = ""
+    kv_bytes_per_token: Count
+    max_context: Count | None = None  # Unless the policy sets one. None leaves it to the pools.
+    link_bytes_per_s: Positive | None = None  # From one worker to another. None takes no time.
+    workers: Annotated[list[WorkerKind], Field(min_length=1)]
+
+    @property
+    def devices(self) -> str:
+        """What a fleet is counted in. A running cluster's workers may be on CPUs."""
+        return "devices" if self.source == "measured" else "GPUs"

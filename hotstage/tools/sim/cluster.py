@@ -1,0 +1,213 @@
+"""A whole cluster in one process: the real cores, with a fake clock and fake links."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from hotstage.config.policy.types import DECODE, INTERACTIVE, PREFILL, Placement, Policy
+from hotstage.engine.interface import Engine
+from hotstage.protos.worker_pb2 import Address, Identity, Sampling, Token
+from hotstage.router.control.core import RouterCore
+from hotstage.router.control.events import (
+    Abandoned,
+    Drained,
+    Ended,
+    Event,
+    Failed,
+    Output,
+    PolicyEdited,
+    Send,
+    Submitted,
+    Ticked,
+    Warn,
+    WorkerLost,
+    WorkerStarting,
+)
+from hotstage.router.outcome import Outcome
+from hotstage.router.request import ApiError, Request, TextStream
+from hotstage.slo.step_time import StepCosts
+from hotstage.tools.sim.toy import ToyEngine, ToyText
+from hotstage.tools.sim.worker import QUICK, Fabric, SimWorker
+
+MAX_TICKS = 1_000_000
+
+
+@dataclass(slots=True)
+class Caller:
+    """What the sender of a request sees."""
+
+    request: Request
+    tokens: list[Token] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)
+    text: str = ""
+    outcome: str = ""  # A finish reason, "cancelled", "refused" or "failed".
+    error: ApiError | None = None
+    record: Outcome | None = None
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+
+class SimCluster:
+    def __init__(
+        self,
+        *,
+        prefill: int = 1,
+        decode: int = 1,
+        placement: Placement = "split",
+        policy: Policy | None = None,
+        hardware: StepCosts = QUICK,
+        make_engine: Callable[[str], Engine] = lambda role: ToyEngine(kv_blocks=256),
+        seed: int = 0,
+        on_end: Callable[[Caller], None] | None = None,
+    ) -> None:
+        """With `on_end` it keeps no history, so that hours of traffic fit in memory."""
+        self.fabric = Fabric(seed, keeps_history=on_end is None)
+        self.clock = self.fabric.clock
+        self.policy = policy or Policy()
+        self.router = RouterCore(self.policy, placement)
+        self.callers: dict[str, Caller] = {}
+        self.warnings: list[str] = []
+        self._numbers = itertools.count()
+        self._on_end = on_end
+        self._hardware = hardware
+        self._make_engine = make_engine
+        self.prefill = [self.add_worker(PREFILL) for _ in range(prefill)]
+        self.decode = [self.add_worker(DECODE) for _ in range(decode)]
+        self.run_until_idle()
+
+    def add_worker(
+        self, role: str, engine: Engine | None = None, hardware: StepCosts | None = None
+    ) -> SimWorker:
+        engine = engine or self._make_engine(role)
+        worker_id = f"{role}-{len(self.fabric.workers)}"
+        identity = Identity(
+            id=worker_id,
+            role=role,
+            fingerprint=engine.fingerprint,
+            exact=engine.exact,
+            kv_layout=str(engine.kv.layout),
+            kv_address=Address(worker_id=worker_id),
+        )
+        worker = SimWorker(identity, engine, hardware or self._hardware, self.fabric, self.dispatch)
+        self.fabric.workers[worker_id] = worker
+        if self.clock.now > 0:
+            worker.connect()
+        else:
+            self.clock.call_at(0, partial(self._connect_as_founder, worker))
+        return worker
+
+    def submit(
+        self,
+        prompt_ids: list[int],
+        *,
+        max_tokens: int = 8,
+        route: str = INTERACTIVE,
+        tenant: str = "anonymous",
+        stop_ids: tuple[int, ...] = (),
+        sampling: Sampling | None = None,
+        text: TextStream | None = None,
+        prompt_logprobs: int | None = None,
+        family: str = "",
+    ) -> Caller:
+        request = Request(
+            id=f"request-{next(self._numbers)}",
+            arrived_at=self.clock.now,
+            route=next(r for r in self.policy.all_routes() if r.name == route),
+            tenant=tenant,
+            prompt_ids=prompt_ids,
+            max_tokens=max_tokens,
+            stop_ids=stop_ids,
+            sampling=sampling or Sampling(),
+            text=text or ToyText(),
+            prompt_logprobs=prompt_logprobs,
+            family=family,
+        )
+        self.callers[request.id] = Caller(request)
+        self.dispatch(Submitted(request))
+        return self.callers[request.id]
+
+    def cancel(self, caller: Caller) -> None:
+        self.dispatch(Abandoned(caller.request.id))
+
+    def edit_policy(self, policy: Policy) -> None:
+        self.policy = policy
+        self.dispatch(PolicyEdited(policy))
+
+    def drain(self, worker: SimWorker, *, undo: bool = False) -> None:
+        self.dispatch(Drained(worker.id, is_draining=not undo))
+
+    def run_until(self, condition: Callable[[], object]) -> None:
+        for _ in range(MAX_TICKS):
+            if condition():
+                return
+            assert not self.clock.is_idle, "The cluster went idle before the condition held."
+            self.clock.tick()
+        raise AssertionError("The cluster is busy, but gets nowhere.")
+
+    def run_for(self, seconds: float) -> None:
+        end = self.clock.now + seconds
+        self.clock.call_at(end, lambda: None)
+        self.run_until(lambda: self.clock.now >= end)
+
+    def run_until_idle(self) -> None:
+        self.run_until(lambda: self.clock.is_idle)
+
+    def assert_no_leaks(self) -> None:
+        """Every request has ended, and nothing is held anywhere."""
+        assert all(caller.outcome for caller in self.callers.values()), "A request never ended."
+        assert not self.router.entries
+        for state in self.router.dispatcher.classes.values():
+            assert not any((state.open.by_tenant, state.backlog.queue, state.backlog.waiting))
+        alive = {name: worker for name, worker in self.fabric.workers.items() if worker.is_alive}
+        assert alive.keys() == self.router.workers.keys()
+        for worker_id, record in self.router.workers.items():
+            core = alive[worker_id].core
+            held = {
+                "placements": record.prompts.groups or record.decodes.groups,
+                "reported blocks": record.load.kv_blocks_used,
+                "blocks": core.pool.total - core.pool.free,
+                "sequences": core.scheduler.sequences,
+                "steps": core.scheduler.in_flight,
+                "leases": core.holder.leases,
+                "pulls": core.receiver.pulls,
+            }
+            assert not any(held.values()), f"{worker_id} still has {held}"
+
+    def _connect_as_founder(self, worker: SimWorker) -> None:
+        """The first workers have met already. That spares a large fleet a message for each pair."""
+        worker.core.receiver.proven_holders = self.fabric.workers.keys() - {worker.id}
+        worker.connect()
+
+    def _hand_over(self, caller: Caller) -> None:
+        assert self._on_end
+        self._on_end(self.callers.pop(caller.request.id))
+
+    def dispatch(self, event: Event) -> None:
+        for action in self.router.handle(event, self.clock.now):
+            match action:
+                case Send(worker_id, command):
+                    self.fabric.workers[worker_id].connections[-1].command(command)
+                case Output(request_id, token, text):
+                    caller = self.callers[request_id]
+                    assert not caller.outcome, f"{request_id} got a token after it had ended."
+                    caller.times.append(self.clock.now)
+                    if self.fabric.keeps_history:
+                        caller.tokens.append(token)
+                        caller.text += text
+                case Failed(request_id, error):
+                    self.callers[request_id].error = error
+                case Ended(record):
+                    caller = self.callers[record.request.id]
+                    assert caller.record is None, f"{record.request.id} ended twice."
+                    caller.record, caller.outcome = record, record.ending
+                    if self._on_end:
+                        self.clock.call_at(self.clock.now, partial(self._hand_over, caller))
+                case Warn(message):
+                    self.warnings.append(message)
+        if isinstance(event, WorkerLost | WorkerStarting) and not self.router.workers:
+            # Time does not tick here unless it matters, so that the cluster can go idle.
+            give_up_at = max(self.router.starts.give_up_at, self.clock.now)
+            self.clock.call_at(give_up_at, partial(self.dispatch, Ticked()))

@@ -1,0 +1,76 @@
+"""One pull's connection: what the sender and the puller do, over simulated links."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hotstage.kv_transfer.handoff import (
+    HandoffEvent,
+    PullFailed,
+    PullSucceeded,
+    ReadEnded,
+    ReadRequested,
+    SendLayers,
+    StartPull,
+)
+from hotstage.kv_transfer.layout import Bytes, KVMemory
+from hotstage.scheduler.sequence import Key
+from hotstage.tools.sim.clock import Clock, Link
+
+
+@dataclass(slots=True)
+class End:
+    kv: KVMemory
+    notify: Callable[[HandoffEvent], None]
+    inbound: Link
+    is_open: bool = True
+
+
+class SimTransfer:
+    def __init__(self, clock: Clock, read_id: int, order: StartPull, holder: End, receiver: End):
+        self.key = Key.of(order.offer)
+        self.holder, self.receiver = holder, receiver
+        self._clock = clock
+        self._began_at = clock.now
+        self._read_id = read_id
+        self._blocks = order.blocks
+        request = order.request(receiver.kv.layout, "sim")
+        holder.inbound.send(lambda: self._tell_holder(ReadRequested(read_id, request)))
+
+    def send(self, order: SendLayers, takes_s: float) -> None:
+        layers = slice(order.layers.start, order.layers.stop)
+        data = self.holder.kv.read(layers, order.blocks)
+        self.receiver.inbound.send(lambda: self._receive(layers, data), takes_s)
+
+    def stop_read(self, reason: str) -> None:
+        self._clock.call_at(self._clock.now, self._close_read)
+        self.receiver.inbound.send(lambda: self._close_pull(PullFailed(self.key, reason)))
+
+    def stop_pull(self) -> None:
+        stopped = PullFailed(self.key, "the pull was stopped")
+        self._clock.call_at(self._clock.now, lambda: self._close_pull(stopped))
+        self.holder.inbound.send(self._close_read)
+
+    def _receive(self, layers: slice, data: Bytes) -> None:
+        if self.receiver.is_open:
+            self.receiver.kv.write(layers, self._blocks, data)
+            if layers.stop == self.receiver.kv.layout.layers:
+                self.holder.inbound.send(self._confirm)
+
+    def _confirm(self) -> None:
+        if self.holder.is_open:
+            succeeded = PullSucceeded(self.key, "sim", self._clock.now - self._began_at)
+            self.receiver.inbound.send(lambda: self._close_pull(succeeded))
+            self._close_read()
+
+    def _tell_holder(self, event: HandoffEvent) -> None:
+        if self.holder.is_open:
+            self.holder.notify(event)
+
+    def _close_read(self) -> None:
+        self._tell_holder(ReadEnded(self._read_id))
+        self.holder.is_open = False
+
+    def _close_pull(self, outcome: PullSucceeded | PullFailed) -> None:
+        if self.receiver.is_open:
+            self.receiver.is_open = False
+            self.receiver.notify(outcome)

@@ -1,0 +1,185 @@
+"""A worker's loop, on the simulated clock."""
+
+from collections.abc import Callable
+from functools import partial
+
+from hotstage.engine.draft_model import draft_cost_of
+from hotstage.engine.interface import Engine
+from hotstage.kv_transfer.handoff import (
+    MeetPeer,
+    PeerMet,
+    SendLayers,
+    StartPull,
+    StopPull,
+    StopRead,
+)
+from hotstage.protos.worker_pb2 import Identity, Meeting
+from hotstage.router.control.events import Event as RouterEvent
+from hotstage.scheduler.sequence import Key
+from hotstage.slo.step_time import StepCosts, Work
+from hotstage.step import Step
+from hotstage.tools.sim.clock import Clock, Link, Wire
+from hotstage.tools.sim.connection import SimConnection
+from hotstage.tools.sim.transfer import End, SimTransfer
+from hotstage.worker.calibration import SHORT_CONTEXT, calibrate
+from hotstage.worker.core import WorkerCore
+from hotstage.worker.events import (
+    Action,
+    Event,
+    LayersStored,
+    RouterJoined,
+    StepDone,
+    Submit,
+    Tell,
+    WakeAt,
+    Woken,
+)
+
+# With no spread, every step takes exactly the time that these give.
+QUICK = StepCosts(step_s=0.01, token_s=0.0002, sample_s=0, context_s=0, pair_s=0, spread=0)
+
+
+class Fabric:
+    """What workers share: the clock, and a way to reach each other."""
+
+    def __init__(self, seed: int, *, keeps_history: bool) -> None:
+        self.clock = Clock(seed)
+        self.keeps_history = keeps_history
+        self.block_copy_s = 0.0  # For a block of KV to go from one worker to another.
+        self.meeting_s = 0.001  # For a worker to prove a hand-off from another.
+        self.failed_meetings: dict[tuple[str, str], Meeting] = {}  # By receiver and holder.
+        self.workers: dict[str, SimWorker] = {}
+        self.transfers: list[SimTransfer] = []  # By read id.
+
+
+class SimWorker:
+    def __init__(
+        self,
+        identity: Identity,
+        engine: Engine,
+        hardware: StepCosts,
+        fabric: Fabric,
+        tell_router: Callable[[RouterEvent], None],
+    ) -> None:
+        self.id = identity.id
+        self.is_alive = True
+        self.hardware = hardware  # The truth, which the worker's core has to learn.
+        self.busy_s = 0.0
+        self.steps: list[Step] = []  # Every one submitted.
+        self.connections: list[SimConnection] = []  # All that it has had; the last is current.
+        self.crashes_on: Callable[[Step], bool] = lambda step: False
+        self._wire = Wire(fabric.clock)
+        self._clock = fabric.clock
+        self._draft_cost = draft_cost_of(engine)
+        self.core = WorkerCore(
+            identity=identity,
+            model=calibrate(self._duration_s, engine.kv.blocks, SHORT_CONTEXT),
+            layout=engine.kv.layout,
+            kv_blocks=engine.kv.blocks,
+            draft_cost=self._draft_cost,
+        )
+        self._engine = engine
+        self._fabric = fabric
+        self._tell_router = tell_router
+        self._unhandled: list[Event] | None = None  # While it is frozen.
+        self._pulls: dict[Key, SimTransfer] = {}
+        self._busy_until = 0.0
+
+    def connect(self) -> None:
+        if self.is_alive:
+            number = len(self.connections)
+            self.connections.append(
+                SimConnection(self._clock, number, self.id, self._tell_router, self.dispatch)
+            )
+            self.dispatch(RouterJoined(number))
+
+    def dispatch(self, event: Event) -> None:
+        if self._unhandled is not None:
+            self._unhandled.append(event)
+        elif self.is_alive:
+            for action in self.core.handle(event, self._clock.now):
+                if self.is_alive:
+                    self._perform(action)
+
+    def freeze(self) -> None:
+        self._unhandled = []
+
+    def thaw(self) -> None:
+        events, self._unhandled = self._unhandled or [], None
+        for event in events:
+            self.dispatch(event)
+
+    def kill(self) -> None:
+        self.is_alive = False
+        connection = self.connections[-1]
+        if not connection.is_cut:
+            connection.up.send(connection.close_at_router)
+        for transfer in self._fabric.transfers:
+            if not (transfer.holder.is_open or transfer.receiver.is_open):
+                continue
+            if transfer.holder.kv is self._engine.kv:
+                transfer.stop_read("the peer hung up")
+            if transfer.receiver.kv is self._engine.kv:
+                transfer.stop_pull()
+
+    def _perform(self, action: Action) -> None:
+        match action:
+            case Tell(router, report):
+                self.connections[router].report(report)
+            case Submit(step) if self.crashes_on(step):
+                self.kill()
+            case Submit(step):
+                self._submit(step)
+            case SendLayers(read_id):
+                blocks = len(action.blocks) * len(action.layers) / self._engine.kv.layout.layers
+                send = self._fabric.transfers[read_id].send
+                send(action, self._wire.occupy(blocks * self._fabric.block_copy_s))
+            case StopRead(read_id, reason):
+                self._fabric.transfers[read_id].stop_read(reason)
+            case MeetPeer(holder):
+                met_at = self._clock.now + self._fabric.meeting_s
+                self._clock.call_at(met_at, partial(self._end_meeting, holder.worker_id))
+            case StartPull():
+                self._pull(action)
+            case StopPull(key):
+                self._pulls[key].stop_pull()
+            case WakeAt(time):
+                self._clock.call_at(time, partial(self.dispatch, Woken()))
+
+    def _end_meeting(self, holder_id: str) -> None:
+        failed = self._fabric.failed_meetings.get((self.id, holder_id))
+        self.dispatch(PeerMet(failed or Meeting(holder_id=holder_id)))
+
+    def _pull(self, order: StartPull) -> None:
+        holder = self._fabric.workers[order.offer.holder.worker_id]
+        read_id = len(self._fabric.transfers)
+        transfer = SimTransfer(self._clock, read_id, order, holder._end(), self._end())
+        self._fabric.transfers.append(transfer)
+        self._pulls[transfer.key] = transfer
+        if not holder.is_alive:
+            transfer.stop_read("the connection was refused")
+
+    def _end(self) -> End:
+        return End(self._engine.kv, self.dispatch, Link(self._clock))
+
+    def _submit(self, step: Step) -> None:
+        if self._fabric.keeps_history:
+            self.steps.append(step)
+        duration = self._duration_s(step)
+        self.busy_s += duration
+        self._busy_until = max(self._busy_until, self._clock.now) + duration
+        # The engine runs halfway through, so that touching its blocks early or late is noticed.
+        halfway = self._busy_until - duration / 2
+        self._clock.call_at(halfway, partial(self._run, step, self._busy_until))
+
+    def _duration_s(self, step: Step) -> float:
+        noise = self._clock.random.lognormvariate(0, self.hardware.spread)
+        return self.hardware.total_s(Work.of_step(step, self._draft_cost)) * noise
+
+    def _run(self, step: Step, done_at: float) -> None:
+        stored: list[int] = []
+        samples = self._engine.submit(step, stored.append).result()
+        events: list[Event] = [*map(LayersStored, stored), StepDone(samples)]
+        interval = (done_at - self._clock.now) / len(events)
+        for count, event in enumerate(events, start=1):
+            self._clock.call_at(self._clock.now + count * interval, partial(self.dispatch, event))

@@ -1,0 +1,1 @@
+"""The router's front ends, with one adapter for each protocol."""

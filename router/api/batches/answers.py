@@ -1,0 +1,120 @@
+"""Serves one line of a batch, and words its result."""
+
+import asyncio
+import random
+import secrets
+from dataclasses import replace
+
+from hotstage.config.policy.types import BATCH, ENDPOINT_PATHS, Slo
+from hotstage.router.api.batches.lines import BadLine, Line
+from hotstage.router.api.faults import our_fault
+from hotstage.router.api.json_lines import json_line
+from hotstage.router.api.limits import AnyBody, Hold, parse_json
+from hotstage.router.api.openai.endpoints import BODIES, reply_to
+from hotstage.router.embeddings.inputs import EmbeddingsBody
+from hotstage.router.embeddings.service import Embeddings, embeddings_envelope
+from hotstage.router.processing.preprocessor import envelope_of
+from hotstage.router.request import ApiError, Json
+from hotstage.router.runtime.classify import Job
+from hotstage.router.runtime.service import Router
+from hotstage.slo.deadlines import PRESSING_S
+from hotstage.store.batches import Result
+from hotstage.store.records import Batch
+
+MAX_FAILURES = 3  # While workers run. Such a line may be what stops them.
+
+
+def line_target_s(batch: Batch, lines_at_once: int, now: float) -> float:
+    """A line's share of the time that is left. The shorter, the sooner a scheduler takes it."""
+    rounds_left = max(batch.lines_left / lines_at_once, 1)
+    return max((batch.expires_at - now) / rounds_left, PRESSING_S)
+
+
+def error_result(line: BadLine) -> Result:
+    json = _row(line.custom_id, response=None, error=line.error())
+    return Result(line=line.number, is_error=True, json=json)
+
+
+class Answerer:
+    def __init__(self, router: Router, embeddings: Embeddings) -> None:
+        self._router = router
+        self._embeddings = embeddings
+
+    async def answer(self, batch: Batch, line: Line, target_s: float) -> Result:
+        """Waits out overload and the loss of every worker. The batch's expiry ends the wait."""
+        failures = 0
+        while True:
+            try:
+                reply, headers = await self._call(batch, line, self._job(batch, target_s))
+            except ApiError as error:
+                failures += error.status == 503 and not self._router.outage
+                if error.status not in (429, 503) or failures == MAX_FAILURES:
+                    return _refusal(line, error)
+                await asyncio.sleep(int(error.headers["retry-after"]) * random.uniform(1, 2))
+            except Exception as error:  # One line must not put an end to the rest.
+                return _refusal(line, our_fault(error, f"Line {line.number} of {batch.id}"))
+            else:
+                return _success(line, reply, headers["x-request-id"])
+
+    async def _call(self, batch: Batch, line: Line, job: Job) -> tuple[Json, dict[str, str]]:
+        with self._router.memory.holding(batch.tenant) as hold:
+            if ENDPOINT_PATHS[batch.endpoint] == "embeddings":
+                inputs = await _body_of(line, EmbeddingsBody, hold)
+                envelope = replace(embeddings_envelope({}, None), job=job)
+                return await self._embeddings.answer(inputs, envelope, hold)
+            body = await _body_of(line, BODIES[batch.endpoint], hold)
+            envelope = replace(envelope_of(body, {}, None), job=job)
+            async with self._router.generate(body, envelope) as generation:
+                hold.excuse(generation.prompt_tokens)
+                return await reply_to(self._router, body, generation).whole(), generation.headers
+
+    def _job(self, batch: Batch, target_s: float) -> Job:
+        policy = self._router.core.dispatcher.rules.policy
+        named = (route for route in policy.routes if route.name == batch.route)
+        route = next(named, policy.class_route(BATCH))
+        slo = Slo(completion_s=target_s)
+        return Job(batch.tenant, replace(route, traffic_class=BATCH, slo=slo, on_overload="queue"))
+
+
+async def _body_of(line: Line, body_type: type[AnyBody], hold: Hold) -> AnyBody:
+    hold.grow(len(line.encoded))
+    return await parse_json(line.encoded, lambda fields: body_type.parse(fields["body"]), hold)
+
+
+def _success(line: Line, reply: Json, request_id: str) -> Result:
+    response = {"status_code": 200, "request_id": request_id, "body": reply}
+    json = _row(line.custom_id, response=response, error=None)
+    return Result(
+        line=line.number,
+        is_error=False,
+        json=json,
+        system_fingerprint=reply.get("system_fingerprint"),
+        tokens=_tokens(reply["usage"]),
+    )
+
+
+def _tokens(usage: Json) -> dict[str, int]:
+    """A response's usage has other names than a completion's."""
+    taken, given = ("input", "output") if "input_tokens" in usage else ("prompt", "completion")
+    return {
+        "input": usage[f"{taken}_tokens"],
+        "cached": usage.get(f"{taken}_tokens_details", {}).get("cached_tokens", 0),
+        "output": usage.get(f"{given}_tokens", 0),
+        "reasoning": usage.get(f"{given}_tokens_details", {}).get("reasoning_tokens", 0),
+    }
+
+
+def _refusal(line: Line, error: ApiError) -> Result:
+    response = {
+        "status_code": error.status,
+        "request_id": error.headers.get("x-request-id", secrets.token_hex(12)),
+        "body": error.reply(),
+    }
+    fault = BadLine(line.number, error.code or "invalid_request", str(error))
+    json = _row(line.custom_id, response=response, error=fault.error())
+    return Result(line=line.number, is_error=True, json=json)
+
+
+def _row(custom_id: str | None, *, response: Json | None, error: Json | None) -> bytes:
+    row_id = f"batch_req_{secrets.token_hex(12)}"
+    return json_line({"id": row_id, "custom_id": custom_id, "response": response, "error": error})

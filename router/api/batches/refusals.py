@@ -1,0 +1,32 @@
+"""How Files and Batches say that something is missing, or that the store is."""
+
+import logging
+from collections.abc import AsyncIterator
+
+from hotstage.router.api.batches.quota import OverQuotaError
+from hotstage.router.request import ApiError
+from hotstage.store.backend import LostContentError, NoRoomError, StoreError
+
+log = logging.getLogger(__name__)
+
+
+def no_such(kind: str, given_id: str, param: str) -> ApiError:
+    message = f"{param}: you have no {kind} {given_id!r:.100}. Check the id, and your API key."
+    return ApiError(message, status=404, param=param, code="not_found")
+
+
+async def explain_store_errors() -> AsyncIterator[None]:
+    """A dependency of each route. Where the store is, only the operator is told."""
+    try:
+        yield
+    except LostContentError as error:
+        raise ApiError(str(error), status=404, code="lost_file") from None
+    except OverQuotaError as error:
+        raise ApiError(str(error), status=413, code=error.code) from None
+    except NoRoomError as error:
+        log.warning("%s", error)
+        raise ApiError(str(error), status=503, code=error.code, retry_after_s=60) from None
+    except StoreError as error:
+        log.warning("%s", error)
+        message = "The store of files and batches failed; the server's log says why. Try again."
+        raise ApiError(message, status=503, code="unavailable", retry_after_s=5) from None

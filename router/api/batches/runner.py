@@ -1,0 +1,180 @@
+"""Keeps each open batch at the stage that the store says it is at.
+
+Nothing here outlives a look at the store. So a cancel, an expiry, a more urgent batch and a
+restart are all one thing: the stage that is wanted differs from the one that runs.
+"""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from hotstage.config.policy.types import BATCH
+from hotstage.router.api.batches import stages
+from hotstage.router.api.batches.answers import Answerer
+from hotstage.router.api.batches.models import awaited_model
+from hotstage.router.api.batches.quota import Quotas
+from hotstage.router.embeddings.service import Embeddings
+from hotstage.router.runtime.service import Router
+from hotstage.store.backend import LostContentError, StoreError
+from hotstage.store.open import Store
+from hotstage.store.records import Batch
+
+log = logging.getLogger(__name__)
+
+REVIEW_INTERVAL_S = 1.0
+SWEEP_INTERVAL_S = 60.0
+MAX_IN_PROGRESS = 16
+MAX_CHORES = 4  # Batches at any other stage.
+LINES_PER_WORKER = 256
+
+Stage = Callable[[Store, Batch], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Work:
+    stage: Stage
+    task: asyncio.Task[None]
+
+
+class BatchRunner:
+    def __init__(
+        self, router: Router, embeddings: Embeddings, store: Store, quotas: Quotas
+    ) -> None:
+        self._router = router
+        self._store = store
+        self._quotas = quotas
+        self._answerer = Answerer(router, embeddings)
+        self._name = secrets.token_hex(8)
+        self.waiting: dict[str, str] = {}  # By batch: the model that it waits for, in a sentence.
+        self._work: dict[str, _Work] = {}  # By batch.
+        self._news = asyncio.Event()
+        self._last_complaint = ""
+
+    def wake(self) -> None:
+        self._news.set()
+
+    async def run(self) -> None:
+        sweep_at = 0.0
+        try:
+            while True:
+                self._news.clear()
+                try:
+                    await self._review()
+                    if time.monotonic() >= sweep_at:
+                        sweep_at = time.monotonic() + SWEEP_INTERVAL_S
+                        await self._store.sweep()
+                except Exception as error:  # Whatever is wrong with the store, chat goes on.
+                    self._complain(error)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(REVIEW_INTERVAL_S):
+                        await self._news.wait()
+        finally:
+            await self._stop(list(self._work))
+
+    async def _review(self) -> None:
+        # Before the look, so that it shows what these have done.
+        await self._stop([name for name, work in self._work.items() if work.task.done()])
+        wanted = await self._wanted()
+        stages_wanted = {batch.id: stage for batch, stage in wanted}
+        await self._stop(
+            [n for n, work in self._work.items() if work.stage != stages_wanted.get(n)]
+        )
+        for batch, stage in wanted:
+            if batch.id not in self._work:
+                self._work[batch.id] = _Work(stage, asyncio.create_task(self._do(stage, batch)))
+
+    async def _wanted(self) -> list[tuple[Batch, Stage]]:
+        wanted = []
+        places = Counter({True: MAX_IN_PROGRESS, False: MAX_CHORES})
+        batches = await self._store.batches.open()
+        await self._note_waiting(batches)
+        for batch, stage in _in_turn(self._with_stages(batches)):
+            runs_lines = stage == self._progress
+            if places[runs_lines] and await self._store.batches.claim(batch, self._name):
+                places[runs_lines] -= 1
+                wanted.append((batch, stage))
+        return wanted
+
+    async def _note_waiting(self, batches: list[Batch]) -> None:
+        """A batch that another router holds is not waiting: that one has its model."""
+        waiting = {}
+        for batch in batches:
+            reason = batch.status == "in_progress" and awaited_model(batch, self._router)
+            if reason and not await self._store.batches.is_claimed(batch):
+                waiting[batch.id] = reason
+                if self.waiting.get(batch.id) != reason:
+                    log.warning("%s", reason)
+        self.waiting = waiting
+
+    def _with_stages(self, batches: list[Batch]) -> list[tuple[Batch, Stage]]:
+        return [(batch, stage) for batch in batches if (stage := self._stage(batch))]
+
+    def _stage(self, batch: Batch) -> Stage | None:
+        match batch.status:
+            case "validating":
+                return stages.validate
+            case "in_progress" if self._store.clock() >= batch.expires_at:
+                return stages.expire
+            case "in_progress":
+                return None if awaited_model(batch, self._router) else self._progress
+            case "finalizing" | "cancelling":
+                return stages.conclude
+            case _:
+                return stages.tidy
+
+    async def _do(self, stage: Stage, batch: Batch) -> None:
+        try:
+            try:
+                await stage(self._store, batch)
+            except LostContentError as error:
+                await stages.fail(
+                    self._store, batch, [{"code": "lost_file", "message": str(error)}]
+                )
+        except Exception as error:  # The next review begins the stage again.
+            self._complain(error)
+        else:
+            self._last_complaint = ""
+            self.wake()
+
+    async def _progress(self, store: Store, batch: Batch) -> None:
+        rates = self._router.rates
+        await stages.Progress(
+            store, batch, self._answerer, rates, self._quotas, self._lines_at_once
+        ).run()
+
+    def _lines_at_once(self) -> int:
+        """For each batch. Half of the class's places stay free for its other callers."""
+        core = self._router.core
+        if self._router.outage or BATCH in core.dispatcher.paused:
+            return 0
+        places = core.dispatcher.rules.of(BATCH).max_requests // 2
+        sharing = sum(work.stage == self._progress for work in self._work.values())
+        return max(min(LINES_PER_WORKER * len(core.workers), places) // max(sharing, 1), 1)
+
+    async def _stop(self, batch_ids: list[str]) -> None:
+        tasks = [self._work.pop(batch_id).task for batch_id in batch_ids]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _complain(self, error: Exception) -> None:
+        if repr(error) != self._last_complaint:
+            self._last_complaint = repr(error)
+            is_ours = not isinstance(error, StoreError)
+            log.warning("Batches are held up. %s", error, exc_info=is_ours)
+
+
+def _in_turn(staged: list[tuple[Batch, Stage]]) -> list[tuple[Batch, Stage]]:
+    """Each tenant's most urgent batch, then each one's second, and so on."""
+    by_urgency = sorted(staged, key=lambda pair: (pair[0].expires_at, pair[0].id))
+    seen: Counter[str] = Counter()
+    turns = {}
+    for batch, _ in by_urgency:
+        turns[batch.id] = seen[batch.tenant]
+        seen[batch.tenant] += 1
+    return sorted(by_urgency, key=lambda pair: turns[pair[0].id])

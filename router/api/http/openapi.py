@@ -1,0 +1,23 @@
+"""Describes bodies in /openapi.json. Handlers read their own, so FastAPI cannot."""
+
+from hotstage.router.api.openai.schemas.base import Schema
+from hotstage.router.request import Json
+
+
+def takes(body_type: type[Schema]) -> Json:
+    """For a route's `openapi_extra`."""
+    schema = body_type.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inlined(node: object) -> object:
+        if isinstance(node, list):
+            return list(map(inlined, node))
+        if not isinstance(node, dict):
+            return node
+        fields = {name: inlined(value) for name, value in node.items() if name != "$ref"}
+        if reference := node.get("$ref"):
+            return inlined(definitions[reference.rpartition("/")[2]] | fields)
+        return fields
+
+    content = {"application/json": {"schema": inlined(schema)}}
+    return {"requestBody": {"required": True, "content": content}}

@@ -1,0 +1,1 @@
+"""The adapter for OpenAI's API: chat, completions, Responses and embeddings."""

@@ -1,0 +1,143 @@
+"""The reply of the Responses API."""
+
+import itertools
+
+from orjson import Fragment
+
+from hotstage.router.api.json_lines import json_line
+from hotstage.router.api.openai.replies.base import Reply
+from hotstage.router.api.openai.replies.items import CallItem, Item, MessageItem, ReasoningItem
+from hotstage.router.api.openai.replies.logprobs import chat_logprob
+from hotstage.router.api.openai.schemas.responses import ResponsesBody
+from hotstage.router.control.events import Output
+from hotstage.router.processing.output_parser import Kind, Piece, Reader
+from hotstage.router.processing.tokenizer import Text
+from hotstage.router.request import ApiError, Json
+from hotstage.router.runtime.generation import Generation
+
+
+class ResponsesReply(Reply):
+    def __init__(self, generation: Generation, body: ResponsesBody, model: str, text: Text) -> None:
+        super().__init__(generation)
+        self._body = body
+        self._model = model
+        self._text = text
+        self._reader = Reader(generation.call.layout)
+        self._items: list[Item] = []  # Only the last is open.
+        self._logprobs: list[Fragment] = []  # Of tokens whose text is yet to come.
+        self._status = "in_progress"
+        self._sequence_numbers = itertools.count()
+
+    def first_events(self) -> bytes:
+        response = self._as_whole()
+        names = ("response.created", "response.in_progress")
+        return self._encode([{"type": name, "response": response} for name in names])
+
+    def events(self, output: Output) -> bytes:
+        return self._encode(self._read(output))
+
+    def last_events(self) -> bytes:
+        return self._encode([{"type": f"response.{self._status}", "response": self._as_whole()}])
+
+    def error_events(self, error: ApiError) -> bytes:
+        closing = self._close_item("incomplete")
+        self._status = "failed"
+        response = self._as_whole() | {"error": {"code": "server_error", "message": str(error)}}
+        # OpenAI's spec has the error's fields in the event, but its clients look under "error".
+        reply = error.reply()
+        last = reply["error"] | reply | {"type": "error"}
+        return self._encode([*closing, {"type": "response.failed", "response": response}, last])
+
+    def _keep(self, output: Output) -> None:
+        self._read(output)
+
+    def _read(self, output: Output) -> list[Json]:
+        if self._body.alternatives is not None:
+            self._logprobs.append(self._encoded(chat_logprob(output.token, self._text)))
+        events = []
+        for piece in self._reader.read(output.text, output.finish_reason):
+            events += self._add(piece)
+        if output.finish_reason:
+            if not self._items:
+                events += self._open_item(MessageItem(0))
+            self._status = "incomplete" if output.finish_reason == "length" else "completed"
+            events += self._close_item("incomplete" if self._reader.is_in_a_call else self._status)
+        return events
+
+    def _add(self, piece: Piece) -> list[Json]:
+        logprobs, self._logprobs = self._logprobs, []
+        index, events = len(self._items), []
+        if piece.kind is Kind.CALL:
+            return self._open_item(CallItem(index, name=piece.text))
+        if piece.kind is not Kind.ARGUMENTS:
+            item_type = MessageItem if piece.kind is Kind.CONTENT else ReasoningItem
+            if not (self._items and isinstance(self._items[-1], item_type)):
+                events = self._open_item(item_type(index))
+        return events + self._items[-1].add(piece.text, logprobs)
+
+    def _open_item(self, item: Item) -> list[Json]:
+        closing = self._close_item("completed")
+        self._items.append(item)
+        return closing + item.open()
+
+    def _close_item(self, status: str) -> list[Json]:
+        return self._items[-1].close(status) if self._items else []
+
+    def _encode(self, events: list[Json]) -> bytes:
+        encoded = b""
+        for event in events:
+            data = json_line(event | {"sequence_number": next(self._sequence_numbers)})
+            encoded += b"event: %s\ndata: %s\n\n" % (event["type"].encode(), data)
+        return encoded
+
+    def _as_whole(self) -> Json:
+        is_cut_short = self._status == "incomplete"
+        response = {
+            "id": f"resp_{self._generation.id}",
+            "object": "response",
+            "created_at": self._created_at,
+            "model": self._model,
+            **self._generation.about_model,
+            "status": self._status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
+            "output": [item.as_json() for item in self._items],
+        }
+        usage = {} if self._status == "in_progress" else {"usage": self._usage()}
+        sampling = self._generation.call.requests[0].sampling  # With the model's defaults.
+        used: Json = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+        if self._body.service_tier:
+            used["service_tier"] = self._generation.service_tier
+        return response | usage | used | _settings(self._body)
+
+    def _usage(self) -> Json:
+        generation = self._generation
+        return {
+            "input_tokens": generation.prompt_tokens,
+            "input_tokens_details": {
+                "cached_tokens": generation.cached_tokens,
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": generation.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._reader.thinking_tokens},
+            "total_tokens": generation.prompt_tokens + generation.output_tokens,
+        }
+
+
+def _settings(body: ResponsesBody) -> Json:
+    """A response repeats what was asked for."""
+    repeated = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
+    repeated |= {"reasoning", "tools"}
+    text = body.text.model_dump(by_alias=True, exclude_none=True)
+    rest = {"text": text, "tool_choice": _tool_choice(body), "store": False}
+    return body.model_dump(include=repeated) | rest
+
+
+def _tool_choice(body: ResponsesBody) -> str | Json:
+    choice = body.tool_choice
+    if choice is None or choice.names is None:
+        return choice.mode if choice else "auto"
+    tools = [{"type": "function", "name": name} for name in choice.names]
+    if choice.is_one_call:
+        return tools[0]
+    return {"type": "allowed_tools", "mode": choice.mode, "tools": tools}

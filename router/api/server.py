@@ -1,0 +1,124 @@
+"""Opens the router's two ports, and the store and the batches behind them.
+
+The ports are the replica's own, not Serve's proxy: that would cost each token many times the CPU,
+and its gRPC side ignores the host setting.
+"""
+
+import asyncio
+import contextlib
+import errno
+import tempfile
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+
+from hotstage.config.settings import STOP_LIMIT_S, STORE_FOLDER, ClusterSettings
+from hotstage.net import listen
+from hotstage.router.api.batches.files_http import file_routes
+from hotstage.router.api.batches.http import batch_routes
+from hotstage.router.api.batches.quota import Quotas
+from hotstage.router.api.batches.runner import BatchRunner
+from hotstage.router.api.grpc.server import grpc_server
+from hotstage.router.api.http.app import build_app
+from hotstage.router.api.http.connection import Connection
+from hotstage.router.api.openai.embeddings import embedding_routes
+from hotstage.router.embeddings.batcher import Encode
+from hotstage.router.embeddings.service import Embeddings
+from hotstage.router.runtime.service import Router
+from hotstage.store.open import Store, open_store
+from hotstage.store.redis import RedisBackend
+
+
+class _GuestServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The process and its signals belong to whoever hosts the router.
+
+
+@contextlib.asynccontextmanager
+async def open_front_ends(
+    router: Router, encode: Encode | None = None
+) -> AsyncIterator[list[asyncio.Task[None]]]:
+    """Yields the tasks that serve, which end early only if they fail."""
+    embeddings = Embeddings(router, encode)
+    await _wait_for_port(router.settings)
+    async with _store(router.settings) as store:
+        quotas = Quotas(store, lambda: router.core.dispatcher.rules.policy)
+        runner = BatchRunner(router, embeddings, store, quotas)
+        more_routes = [
+            embedding_routes(embeddings),
+            file_routes(store, quotas),
+            batch_routes(router, embeddings, store, quotas, runner),
+        ]
+        async with (
+            _running(runner.run(), router.keep_time(), *_sharing(router, store)) as chores,
+            grpc_server(router, embeddings),
+            _http_server(build_app(router, more_routes), router.settings) as http,
+        ):
+            yield [*chores, http]
+
+
+async def _wait_for_port(settings: ClusterSettings) -> None:
+    """The router that this one replaces may still be finishing its streams."""
+    for _ in range(round(STOP_LIMIT_S)):
+        try:
+            listen(settings.host, settings.grpc_port).close()
+            return
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        await asyncio.sleep(1)
+
+
+def _sharing(router: Router, store: Store) -> Iterator[Coroutine[Any, Any, None]]:
+    if isinstance(store.backend, RedisBackend):
+        yield router.colleagues.keep_in_touch(store.backend)
+
+
+@contextlib.asynccontextmanager
+async def _running(*chores: Coroutine[Any, Any, None]) -> AsyncIterator[list[asyncio.Task[None]]]:
+    tasks = [asyncio.create_task(chore) for chore in chores]
+    try:
+        yield tasks
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+@contextlib.asynccontextmanager
+async def _store(settings: ClusterSettings) -> AsyncIterator[Store]:
+    with contextlib.ExitStack() as stack:
+        state_dir = settings.state_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        url, folder = settings.policy.store, state_dir / STORE_FOLDER
+        async with open_store(url, folder, files_folder=settings.files_dir) as store:
+            yield store
+
+
+@contextlib.asynccontextmanager
+async def _http_server(
+    app: FastAPI, settings: ClusterSettings
+) -> AsyncIterator[asyncio.Task[None]]:
+    config = uvicorn.Config(
+        app,
+        http=Connection,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=75,  # Longer than clients keep an idle connection, so they close first.
+        timeout_graceful_shutdown=1,
+        ssl_certfile=settings.tls.certificate if settings.tls else None,
+        ssl_keyfile=settings.tls.key if settings.tls else None,
+    )
+    server = _GuestServer(config)
+    serving = asyncio.create_task(server.serve(sockets=[listen(settings.host, settings.port)]))
+    try:
+        yield serving
+    finally:
+        server.should_exit = True
+        await serving

@@ -1,0 +1,1 @@
+"""The router's state machine, which does no I/O."""

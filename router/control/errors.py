@@ -1,0 +1,50 @@
+"""What the router says when it cannot serve a request, or cannot serve it in time."""
+
+from hotstage.config.policy.types import Route
+from hotstage.router.control.quarantine import MAX_DROPS
+from hotstage.router.request import ApiError
+from hotstage.router.scheduling.admission import Refusal
+from hotstage.router.scheduling.request_state import Entry
+
+
+def overloaded(route: Route, refusal: Refusal) -> ApiError:
+    return ApiError(
+        f"The route {route.name} is overloaded: {refusal.reason}. "
+        f"Try again in {refusal.retry_after_s} s.",
+        status=429,
+        code="rate_limit_exceeded",
+        retry_after_s=refusal.retry_after_s,
+    )
+
+
+def schema_too_hard(reason: str) -> ApiError:
+    message = f"The answer could not follow the schema ({reason}). Simplify it."
+    return ApiError(message, code="invalid_schema")
+
+
+def unavailable(cause: str) -> ApiError:
+    return ApiError(f"{cause}. Try again when /health answers 200.", status=503, code="unavailable")
+
+
+def dropped_too_often(reason: str) -> ApiError:
+    message = f"The request failed {MAX_DROPS} times. The last time, {reason}."
+    return ApiError(message, status=503, code="unavailable")
+
+
+def kills_workers() -> ApiError:
+    error = ApiError(
+        "Each worker that ran this request stopped. Do not send it again; report it as a bug.",
+        status=500,
+        code="request_kills_workers",
+    )
+    error.headers["x-should-retry"] = "false"  # OpenAI's clients obey it.
+    return error
+
+
+def unreachable(entry: Entry, target: str, alone_s: float) -> str:
+    """For the operator's log."""
+    return (
+        f"Route {entry.route.name}: this hardware cannot meet the {target} target for a "
+        f"{entry.length}-token prompt; alone it would take {alone_s:.3g} s. Such "
+        "requests are served as fast as they can be. Loosen the target in the policy file."
+    )

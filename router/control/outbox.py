@@ -1,0 +1,27 @@
+"""Collects what the router's core asks for while it handles one event."""
+
+from collections.abc import Mapping
+
+from hotstage.protos.worker_pb2 import Command
+from hotstage.router.control.events import Action, Send, Warn
+from hotstage.router.scheduling.ledger import WorkerRecord
+
+
+class Outbox:
+    def __init__(self, workers: Mapping[str, WorkerRecord]) -> None:
+        self._workers = workers
+        self._actions: list[Action] = []
+
+    def add(self, action: Action) -> None:
+        self._actions.append(action)
+
+    def send(self, worker: WorkerRecord, command: Command) -> None:
+        if self._workers.get(worker.identity.id) is worker:  # It may have been lost since.
+            self._actions.append(Send(worker.identity.id, command))
+
+    def warn(self, message: str) -> None:
+        self._actions.append(Warn(message))
+
+    def take(self) -> list[Action]:
+        actions, self._actions = self._actions, []
+        return actions

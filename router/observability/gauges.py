@@ -1,0 +1,142 @@
+"""What /metrics says of the cluster. It is read from the router's ledger at each scrape."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from hotstage.config.settings import ClusterSettings
+from hotstage.engine.interface import DTYPE_BYTES
+from hotstage.models.spec import layer_and_head_parameters
+from hotstage.router.control.core import RouterCore
+from hotstage.router.observability.frontier import knee
+from hotstage.router.observability.recent import RecentOutcomes
+from hotstage.router.scheduling.ledger import WorkerRecord
+
+Family = type[GaugeMetricFamily] | type[CounterMetricFamily]
+Gauge, Total = GaugeMetricFamily, CounterMetricFamily
+
+WORKER_FIGURES: list[tuple[Family, str, str, str]] = [
+    (Gauge, "running", "load.running", "Sequences that hold KV blocks."),
+    (Gauge, "waiting", "load.waiting", "Sequences that wait for a place or for blocks."),
+    (Gauge, "kv_blocks_used", "load.kv_blocks_used", "KV blocks that live requests hold."),
+    (Gauge, "kv_blocks_total", "load.kv_blocks_total", "KV blocks in the pool."),
+    (Total, "preemptions", "load.preemptions", "Sequences whose KV was dropped."),
+    (Total, "steps", "activity.steps", "Forward passes."),
+    (Total, "step_sequences", "activity.sequences", "Over steps, this is the batch size."),
+    (Total, "step_tokens", "activity.tokens", "Tokens computed."),
+    (Total, "step_seconds", "activity.busy_s", "Time spent in steps."),
+    (Total, "predicted_step_seconds", "activity.predicted_s", "What they were expected to take."),
+]
+TARGETS = ("ttft", "tpot", "max_gap", "completion")
+RESTART_CAUSES = ("lost", "dropped", "drained")
+
+
+class ClusterGauges(Collector):
+    def __init__(self, core: RouterCore, settings: ClusterSettings, recent: RecentOutcomes) -> None:
+        self._core = core
+        self._recent = recent
+        self._model = settings.served_name
+        self._roles = list(settings.pools)
+        engine = next(iter(settings.pools.values())).engine
+        number_bytes = 1 if engine.quantization == "int8" else DTYPE_BYTES[engine.dtype]
+        parameters = sum(layer_and_head_parameters(settings.checkpoint.architecture))
+        self._weight_bytes = parameters * number_bytes
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_workers()
+        yield from self._of_pools()
+        yield from self._of_policy()
+        yield from self._of_transfers_and_setbacks()
+        yield from self._for_the_gateway()
+
+    def _of_workers(self) -> Iterator[Metric]:
+        def of_each(kind: Family, name: str, read: Callable[[Any], float], meaning: str) -> Metric:
+            values = {
+                (w.identity.id, w.identity.role): read(w) for w in self._core.workers.values()
+            }
+            return _family(kind, f"worker_{name}", meaning, ("worker", "role"), values)
+
+        for kind, name, source, meaning in WORKER_FIGURES:
+            yield of_each(kind, name, attrgetter(source), meaning)
+        meaning = "Weights and KV that steps had to read. Over step seconds, it is the bandwidth."
+        yield of_each(Total, "read_bytes", self._read_bytes, meaning)
+
+    def _read_bytes(self, worker: WorkerRecord) -> float:
+        kv_bytes = worker.activity.context_tokens * worker.identity.kv_bytes_per_token
+        return worker.activity.steps * self._weight_bytes + kv_bytes
+
+    def _of_pools(self) -> Iterator[Metric]:
+        core, label = self._core, ("role",)
+        pools = {role: core.pool(role) for role in self._roles}
+        sizes = {role: len(workers) for role, workers in pools.items()}
+        demands = {role: core.demand.workers[role] for role in pools}
+        knees = {role: knee(pool, core.dispatcher.rules) for role, pool in pools.items() if pool}
+        yield _family(Gauge, "pool_workers", "Workers that are linked.", label, sizes)
+        yield _family(Gauge, "pool_demand", "Workers that this router needs.", label, demands)
+        yield _family(
+            Gauge, "pool_knee", "The largest batch within the tightest tpot.", label, knees
+        )
+
+    def _of_policy(self) -> Iterator[Metric]:
+        dispatcher = self._core.dispatcher
+        policy = dispatcher.rules.policy
+        targets = {
+            (route.name, target): seconds
+            for route in policy.all_routes()
+            for target in TARGETS
+            if (seconds := getattr(route.slo, f"{target}_s")) < math.inf
+        }
+        enforced = {
+            (route.name, name.removesuffix("_s")): seconds
+            for route in policy.all_routes()
+            for name, seconds in self._recent.summary(route, time.monotonic())["targets"].items()
+        }
+        shares = {route.name: route.slo.percentile / 100 for route in policy.all_routes()}
+        waiting = {name: len(dispatcher.classes[name].backlog.queue) for name in policy.classes}
+        yield _family(Gauge, "target_seconds", "A route's targets.", ("route", "target"), targets)
+        meaning = "The targets of the last minute's requests, with what their prompts' length adds."
+        yield _family(Gauge, "enforced_target_seconds", meaning, ("route", "target"), enforced)
+        yield _family(Gauge, "target_ratio", "The share that should be good.", ("route",), shares)
+        meaning = "Requests that wait for a worker."
+        yield _family(Gauge, "router_waiting", meaning, ("traffic_class",), waiting)
+
+    def _of_transfers_and_setbacks(self) -> Iterator[Metric]:
+        core, setbacks, way = self._core, self._core.setbacks, ("transport",)
+        restarts = {cause: setbacks.restarts[cause] for cause in RESTART_CAUSES}
+        yield _family(Total, "kv_transfers", "Committed transfers.", way, core.transfers)
+        yield _family(Total, "kv_transfer_bytes", "Their KV.", way, core.transfer_bytes)
+        yield _family(Total, "restarts", "Requests that went on elsewhere.", ("cause",), restarts)
+        yield Total(
+            "hotstage_kv_fallbacks", "Transfers that took a slower way.", setbacks.fallbacks
+        )
+        yield Total("hotstage_workers_lost", "Workers that died or hung.", setbacks.workers_lost)
+
+    def _for_the_gateway(self) -> Iterator[Metric]:
+        """Under the names that the Kubernetes inference gateway reads by default."""
+        loads = [worker.load for worker in self._core.workers.values()]
+        held = sum(len(state.backlog.queue) for state in self._core.dispatcher.classes.values())
+        blocks = sum(load.kv_blocks_total for load in loads)
+        figures = {
+            "num_requests_waiting": held + sum(load.waiting for load in loads),
+            "num_requests_running": sum(load.running for load in loads),
+            "kv_cache_usage_perc": sum(load.kv_blocks_used for load in loads) / max(blocks, 1),
+        }
+        for name, value in figures.items():
+            family = Gauge(f"vllm:{name}", "Over the whole cluster.", labels=["model_name"])
+            family.add_metric([self._model], value)
+            yield family
+
+
+def _family(
+    kind: Family, name: str, meaning: str, labels: tuple[str, ...], values: Mapping[Any, float]
+) -> Metric:
+    """With one label, a key is its value; with more, a tuple of them."""
+    family = kind(f"hotstage_{name}", meaning, labels=labels)
+    for key, value in values.items():
+        family.add_metric(key if len(labels) > 1 else [key], value)
+    return family

@@ -1,0 +1,130 @@
+"""What /metrics says of requests. No label is ever a caller's text."""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from hotstage.config.policy.types import Policy
+from hotstage.config.settings import ClusterSettings
+from hotstage.router.control.core import RouterCore
+from hotstage.router.embeddings.outcome import EmbeddingsOutcome
+from hotstage.router.observability.gauges import ClusterGauges
+from hotstage.router.observability.recent import RecentOutcomes
+from hotstage.router.outcome import FINISHED, Outcome
+
+SECONDS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 3, 6, 12, 30, 60, 150, 600)
+# By the target that each is held to.
+LATENCIES = {
+    "ttft_s": ("first_token", "Time to the first token."),
+    "tpot_s": ("per_token", "A request's mean time for each later token."),
+    "max_gap_s": ("worst_gap", "A request's longest wait between tokens."),
+    "completion_s": ("completion", "Time to the last token."),
+}
+REFUSALS = ("overload", "quota", "paused", "stopping", "unavailable")
+
+
+class _SomeRoutes(Collector):
+    def __init__(self, registry: CollectorRegistry, routes: Collection[str]) -> None:
+        self._registry = registry
+        self._shown = {None, *routes}  # None is for a series that has no route.
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            family.samples = [s for s in family.samples if s.labels.get("route") in self._shown]
+            yield family
+
+
+class Metrics:
+    def __init__(self, core: RouterCore, settings: ClusterSettings, recent: RecentOutcomes) -> None:
+        self._registry = CollectorRegistry()
+        self._registry.register(ClusterGauges(core, settings, recent))
+        self._common: dict[str, Any] = {"namespace": "hotstage", "registry": self._registry}
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, ["route", *labels], **self._common)
+
+        self._requests = counter("requests", "Ended requests.", "traffic_class", "outcome", "path")
+        self._good = counter("good_requests", "Requests that finished within their targets.")
+        self._bad = counter("bad_requests", "Requests that were late, failed or met overload.")
+        self._missed = counter("missed_targets", "Targets that requests exceeded.", "target")
+        self._refusals = counter("refusals", "Requests that were turned away.", "reason")
+        self._prompt_tokens = counter("prompt_tokens", "Of ended requests that reached a worker.")
+        self._output_tokens = counter("output_tokens", "Of ended requests.")
+        self._good_tokens = counter("good_output_tokens", "Of good requests: the goodput.")
+        self._embedded = counter("embedded_inputs", "Inputs that were given a vector.")
+        self._phases = self._histogram("phase", "Where a request's time went.", SECONDS, "phase")
+        self._latencies: dict[str, Histogram] = {}
+        self._edges: dict[str, tuple[float, ...]] = {}
+        self.follow(settings.policy)
+
+    def follow(self, policy: Policy) -> None:
+        """Every route's target is a bucket's edge. A histogram whose edges change starts anew."""
+        routes = policy.all_routes()
+        for target, (name, meaning) in LATENCIES.items():
+            targets = {getattr(route.slo, target) for route in routes} - {math.inf}
+            edges = tuple(sorted(targets.union(SECONDS)))
+            if edges != self._edges.get(target):
+                if target in self._latencies:
+                    self._registry.unregister(self._latencies[target])
+                self._latencies[target] = self._histogram(name, meaning, edges)
+                self._edges[target] = edges
+        for route in routes:  # A rate misses the first event of a series that did not start at 0.
+            for counter in (self._good, self._bad, self._good_tokens):
+                counter.labels(route.name)
+            for reason in REFUSALS:
+                self._refusals.labels(route.name, reason)
+
+    def record(self, ended: Outcome) -> None:
+        route, timings = ended.request.route.name, ended.timings
+        self._requests.labels(route, ended.traffic_class, ended.ending, ended.path).inc()
+        if ended.is_good:
+            self._good.labels(route).inc()
+            self._good_tokens.labels(route).inc(ended.output_tokens)
+        elif ended.ending != "cancelled" or ended.missed:
+            self._bad.labels(route).inc()
+        for target in ended.missed:
+            self._missed.labels(route, target).inc()
+        if ended.workers:
+            self._prompt_tokens.labels(route).inc(len(ended.request.prompt_ids))
+        elif ended.ending != "cancelled":
+            self.record_refusal(route, "overload" if ended.ending == "refused" else "unavailable")
+        if timings is None:
+            return
+        self._output_tokens.labels(route).inc(ended.output_tokens)
+        observed = ["ttft_s", *(["tpot_s", "max_gap_s"] if ended.output_tokens > 1 else [])]
+        if ended.ending in FINISHED:
+            observed.append("completion_s")
+            for phase, seconds in timings.phases().items():
+                self._phases.labels(route, phase).observe(seconds)
+        for target in observed:
+            self._latencies[target].labels(route).observe(getattr(timings, target))
+
+    def record_refusal(self, route: str, reason: str) -> None:
+        self._refusals.labels(route, reason).inc()
+
+    def record_embeddings(self, ended: EmbeddingsOutcome) -> None:
+        route = ended.call.route
+        self._requests.labels(route.name, route.traffic_class, ended.ending, "none").inc()
+        if ended.is_good:
+            self._good.labels(route.name).inc()
+            self._embedded.labels(route.name).inc(ended.call.inputs)
+            self._prompt_tokens.labels(route.name).inc(ended.call.prompt_tokens)
+        elif ended.ending != "cancelled":
+            self._bad.labels(route.name).inc()
+        if ended.ending == "refused":
+            self.record_refusal(route.name, "overload")
+
+    def render(self, routes: Collection[str] | None = None) -> bytes:
+        """With `routes`, the series of every other route are left out."""
+        shown = self._registry if routes is None else _SomeRoutes(self._registry, routes)
+        return generate_latest(shown)
+
+    def _histogram(
+        self, name: str, meaning: str, edges: tuple[float, ...], *labels: str
+    ) -> Histogram:
+        labelled = ["route", *labels]
+        return Histogram(f"{name}_seconds", meaning, labelled, buckets=edges, **self._common)

@@ -1,0 +1,65 @@
+"""Streams a request's text, holding back what is not yet certain.
+
+That is the bytes of an incomplete character, and whatever could be the start of a stop string.
+It works on each token's bytes, since the tokenizer's own stream decodes several tokens for
+each new one, and fails on some invalid bytes that a model can sample.
+"""
+
+import codecs
+from collections.abc import Callable
+
+from hotstage.router.processing.stop_strings import Stops
+
+
+class Detokenizer:
+    def __init__(
+        self,
+        bytes_of: Callable[[int], bytes],
+        stops: Stops | None,
+        drops_leading_space: bool,
+        min_tokens: int,
+    ) -> None:
+        """No stop string that begins in the first `min_tokens` tokens counts."""
+        self.stopped = False
+        self._bytes_of = bytes_of
+        self._stops = stops
+        self._drops_space = drops_leading_space
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unstoppable_tokens = min_tokens
+
+    def push(self, token_id: int) -> str:
+        piece = self._decoder.decode(self._bytes_of(token_id))
+        if self._drops_space and piece:
+            self._drops_space = False
+            piece = piece.removeprefix(" ")
+        if self._stops is None:
+            return piece
+        self._unstoppable_tokens -= 1
+        text = self._stops.release(piece, may_stop=self._unstoppable_tokens < 0)
+        self.stopped = self._stops.stopped
+        return text
+
+    def flush(self) -> str:
+        text = self._decoder.decode(b"", final=True)
+        if self._stops is None:
+            return text
+        text = self._stops.release(text)
+        if not self._stops.stopped:
+            text += self._stops.flush()
+        self.stopped = self._stops.stopped
+        return text
+
+
+class Offsets:
+    """Counts the characters of a text that comes as the bytes of its tokens."""
+
+    def __init__(self, start: int = 0) -> None:
+        self._decoded = start
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def advance(self, piece: bytes) -> int:
+        """The offset of this token. A character belongs to the token in which it begins."""
+        unfinished, _ = self._decoder.getstate()
+        offset = self._decoded + bool(unfinished)
+        self._decoded += len(self._decoder.decode(piece))
+        return offset

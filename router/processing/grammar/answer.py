@@ -1,0 +1,136 @@
+"""Writes the grammar that holds an answer to its layout, in llguidance's Lark syntax."""
+
+import itertools
+import json
+from collections.abc import Sequence
+
+from llguidance import LLMatcher, LLParserLimits
+
+from hotstage.logits_processors import GRAMMAR_FUEL
+from hotstage.router.processing.chat.conversation import Tool
+from hotstage.router.processing.chat.layout import Layout, Thinking
+from hotstage.router.processing.chat.tool_formats import (
+    END_THINK,
+    GAP,
+    TAGS,
+    THINK,
+    Markup,
+    as_regex,
+    escape,
+)
+from hotstage.router.processing.grammar.json_schema.faults import Budget, Rigor, SchemaError
+from hotstage.router.processing.grammar.json_schema.writer import write_schema
+from hotstage.router.processing.grammar.lark import Rules
+from hotstage.router.processing.tokenizer import Text
+from hotstage.router.request import ApiError
+
+ANY_TEXT = "/(?s:.*)/"
+
+
+class GrammarWriter:
+    """For one grammar. Each method returns an expression, and adds the rules that it refers to."""
+
+    def __init__(self, layout: Layout, text: Text) -> None:
+        self._layout = layout
+        self._text = text
+        self._rules = Rules()
+        self._budget = Budget()
+
+    def write(self, schema_field: str, stop_ids: Sequence[int]) -> str:
+        """The grammar has been checked, so a worker can compile it."""
+        # A SentencePiece model begins with a space. And the workers know only the EOS ids
+        # of the model's configuration, so all those that end this request are named.
+        space = "" if self._text.is_byte_level else '" "?'
+        ending = " | ".join(f"<[{token_id}]>" for token_id in stop_ids)
+        parts = [space, self._thinking(), f"({self._answer(schema_field)})"]
+        grammar = self._rules.grammar(" ".join([*parts, f"({ending})?" if ending else ""]))
+        limits = LLParserLimits(initial_lexer_fuel=GRAMMAR_FUEL)
+        if report := LLMatcher.validate_grammar(grammar, limits=limits):  # This releases the GIL.
+            field = "tools" if self._layout.schema is None else schema_field
+            raise _refusal(field, "the schema", report.partition("\n")[0])
+        return grammar
+
+    def _thinking(self) -> str:
+        if self._layout.thinking is Thinking.NEVER:
+            return ""
+        thought = self._text_until(END_THINK) + r" /\n{1,2}/?"
+        if self._layout.thinking is Thinking.BEGUN:
+            return thought
+        return f"({self._markup((THINK,))} {thought})?"
+
+    def _answer(self, schema_field: str) -> str:
+        layout, call_format = self._layout, self._layout.call_format
+        in_json = None
+        if layout.schema is not None:
+            rigor = Rigor.STRICT if layout.schema.strict else Rigor.LOOSE
+            try:
+                in_json = write_schema(layout.schema.json, rigor, self._rules, self._budget)
+            except SchemaError as error:
+                raise _refusal(schema_field, "the schema", str(error)) from None
+            if not layout.tools.allowed:
+                return in_json
+
+        calls = self._calls()
+        tag = self._markup((call_format.marker or call_format.hidden_tag,))
+        opened_calls = f"{tag} {calls}" if call_format.marker else f"{tag}? {calls}"
+        if layout.tools.is_required:
+            return opened_calls
+        if in_json:
+            return f"{in_json} | {tag} {calls}"  # Only the tag tells Llama's call from JSON.
+        if layout.calls_follow_text:
+            return f"{ANY_TEXT} | {self._text_until(call_format.marker)} {calls}"
+        head = call_format.first_head([tool.name for tool in layout.tools.allowed])
+        no_call = self._rules.terminal(f"{ANY_TEXT} & ~(/{GAP}{head}/ {ANY_TEXT})")
+        return f"{no_call} | {opened_calls}"
+
+    def _calls(self) -> str:
+        """All that follows the marker."""
+        tools, call_format = self._layout.tools, self._layout.call_format
+        arguments = {tool.name: self._arguments(tool) for tool in tools.allowed}
+
+        def any_call(before_name: Markup) -> str:
+            heads = ((*before_name, escape(name), *call_format.after_name) for name in arguments)
+            calls = zip(map(self._markup, heads), arguments.values(), strict=True)
+            return self._rules.named(" | ".join(map(" ".join, calls)))
+
+        calls = any_call(call_format.before_name)
+        if tools.allows_several and call_format.between is not None:
+            calls += f" {any_call(call_format.between)}*"
+        return f"{calls} {self._markup(call_format.closing)}"
+
+    def _arguments(self, tool: Tool) -> str:
+        rigor = Rigor.STRICT if tool.strict else Rigor.FORGIVING
+        try:
+            schema = tool.parameters | {"type": "object"}
+            return write_schema(schema, rigor, self._rules, self._budget)
+        except SchemaError as error:
+            if tool.strict:
+                raise _refusal("tools", f"the parameters of {tool.name}", str(error)) from None
+        # No one keyword is at fault: they contradict each other, or are too many.
+        return write_schema({"type": "object"}, rigor, self._rules, Budget())
+
+    def _text_until(self, tag: str) -> str:
+        """The reader sees only text, so a tag that is spelled out must count as its token does."""
+        spelled = self._rules.named(f"{ANY_TEXT} {json.dumps(tag)}", attribute="[lazy]")
+        if self._text.added_id(tag) is None:
+            return spelled
+        return f"({spelled} | {ANY_TEXT} {self._markup((tag,))})"
+
+    def _markup(self, markup: Markup) -> str:
+        """With each tag as its token, if it has one. No text can match such a token."""
+
+        def token_of(part: str) -> int | None:
+            return self._text.added_id(part) if part in TAGS else None
+
+        symbols = []
+        for token_id, parts in itertools.groupby(markup, key=token_of):
+            if token_id is None:
+                symbols.append(self._rules.terminal(f"/{''.join(map(as_regex, parts))}/"))
+            else:
+                symbols.append(f"<[{token_id}]>")
+        return " ".join(symbols)
+
+
+def _refusal(field: str, what: str, fault: str) -> ApiError:
+    message = f"{field}: {what} cannot be enforced ({fault:.300}). Change or drop that part."
+    return ApiError(message, param=field, code="invalid_schema")

@@ -1,0 +1,193 @@
+"""Translates a schema's `pattern`, which is about a string's value, into one about its JSON.
+
+Groups, choices and repeats stay as they are. Whatever stands for one character becomes the regex
+for every way to write such a character.
+
+The syntax is JavaScript's. Patterns from pydantic are in Python's or Rust's, so what JavaScript
+would refuse, such as `[^]]` or `(?i)`, is read as they read it.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import regex
+
+from hotstage.router.processing.grammar.json_schema import strings
+from hotstage.router.processing.grammar.json_schema.faults import (
+    Budget,
+    MalformedError,
+    UnenforceableError,
+)
+
+PART = regex.compile(
+    r"""
+      (?P<start> \^ | \\A )
+    | (?P<end> \$ | \\[zZ] )
+    | (?P<flags> \(\? (?P<on> [isux]* ) (?: - (?P<off> [imsux]+ ) )? (?<! \? ) [:)] )
+    | (?P<unenforceable> \\[bBk1-9] | \(\?(?! : | P?<\w+> ) | [*+?]\+ )
+    | (?P<open> \( (?: \?: | \?P?<\w+> )? )
+    | (?P<close> \) )
+    | (?P<bar> \| )
+    | (?P<repeat> (?: [*+?] | \{\d+(?:,\d*)?\} | \{,\d+\} ) \?? )
+    | (?P<set_of_sets> \[ (?&members) (?: \[ (?!\]) (?&members) \] (?&members) )+ \] )
+    | (?P<set> \[ \^? \] (?&members) \[? \]
+        | \[ \^? (?: \[:\w+:\] | \\. | [^\]\\] )* \] | \.
+        | \\[pPux]\{[^}]*\} | \\[pP]\w | \\u\w{4} | \\U\w{8} | \\x\w\w | \\\w )
+    | \\? (?P<literal> . )
+    (?(DEFINE) (?P<members> (?: \\. | [^][\\] )*+ ) )
+    """,
+    regex.VERBOSE | regex.DOTALL,
+)
+COMMENTS = regex.compile(r"(?:\s|#.*)*")  # These mean nothing under the flag x.
+# In JSON Schema, as in JavaScript, these know only ASCII.
+ASCII_CLASSES = {
+    "d": "0-9",
+    "D": r"\x00-/:-\U0010ffff",
+    "w": "_0-9A-Za-z",
+    "W": r"\x00-/:-@\[-^`{-\U0010ffff",
+}
+BEYOND_ASCII = regex.compile(r"\\[pPsSuUx]|\[:|\(\?\w*i|[^\x00-\x7f]")
+STEPS_PER_SEARCH = 1000  # Of all of Unicode, for the characters in a set.
+ANYTHING = strings.ANY_CHARACTER + "*"
+
+
+@dataclass(frozen=True, slots=True)
+class _Part:
+    kind: str  # "start", "end", "group" or "regex".
+    regex: str = ""
+    branches: tuple[tuple["_Part", ...], ...] = ()
+
+
+def translate(pattern: str, budget: Budget) -> str:
+    """A terminal for the JSON strings in whose value the pattern is found."""
+    whole = _Parser(pattern, budget).group(flags=set(), is_outermost=True)
+    return strings.quoted(_regex_of(whole, before=ANYTHING, after=ANYTHING))
+
+
+class _Parser:
+    def __init__(self, pattern: str, budget: Budget) -> None:
+        self._pattern = pattern
+        self._position = 0
+        self._budget = budget
+        self._sets: dict[str, str] = {}
+
+    def group(self, flags: set[str], is_outermost: bool = False) -> _Part:
+        branches: list[list[_Part]] = [[]]
+        while (match := self._next(flags)) and match.lastgroup != "close":
+            if match.lastgroup == "bar":
+                branches.append([])
+            elif match.lastgroup == "repeat":
+                branches[-1].append(_repeated(branches[-1], match[0]))
+            elif match.lastgroup == "flags" and match[0].endswith(")"):
+                flags = _changed(flags, match)
+            else:
+                branches[-1].append(self._part(match, flags))
+        if bool(match) == is_outermost:
+            raise MalformedError("a pattern's brackets do not match")
+        return _Part("group", branches=tuple(map(tuple, branches)))
+
+    def _next(self, flags: set[str]) -> regex.Match[str] | None:
+        if "x" in flags and (comments := COMMENTS.match(self._pattern, self._position)):
+            self._position = comments.end()
+        if match := PART.match(self._pattern, self._position):
+            self._position = match.end()
+        return match
+
+    def _part(self, match: regex.Match[str], flags: set[str]) -> _Part:
+        match match.lastgroup:
+            case "start" | "end" as anchor:
+                return _Part(anchor)
+            case "open":
+                return self.group(flags)
+            case "flags":
+                return self.group(_changed(flags, match))
+            case "unenforceable":
+                raise UnenforceableError(f"a pattern has {match[0]}, which a grammar cannot match")
+            case "literal" if match[0] in ("[", "\\"):
+                raise MalformedError(f"a pattern has a stray {match[0]}")
+            case "literal" if "i" not in flags:
+                return _Part("regex", strings.spelled(match["literal"]))
+            case "set_of_sets":
+                flags = flags | {"V1"}  # The regex module's syntax for these.
+        return _Part("regex", self._one_character(match[0], flags))
+
+    def _one_character(self, source: str, flags: set[str]) -> str:
+        prefix = "".join(f"(?{flag})" for flag in ("V1", "i", "s") if flag in flags)
+        expression = prefix + _in_pythons_syntax(source)
+        if expression not in self._sets:
+            self._budget.spend(STEPS_PER_SEARCH if BEYOND_ASCII.search(expression) else 1)
+            self._sets[expression] = strings.one_of(_spans_of(expression))
+        return self._budget.spend_on(self._sets[expression])
+
+
+def _changed(flags: set[str], match: regex.Match[str]) -> set[str]:
+    return flags.union(match["on"]).difference(match["off"] or "")
+
+
+def _repeated(branch: list[_Part], repeat: str) -> _Part:
+    """Takes the last part off the branch. Whether a repeat is lazy changes no match's existence."""
+    if not branch:
+        raise MalformedError(f"a pattern has nothing before {repeat}")
+    greedy = repeat[0] + repeat[1:].removesuffix("?")
+    repeated = _regex_of(branch.pop(), before=None, after=None)
+    return _Part("regex", f"(?:{repeated}){greedy.replace('{,', '{0,')}")
+
+
+def _regex_of(part: _Part, before: str | None, after: str | None) -> str:
+    """`before` and `after` are the regexes for the text out to each end of the string.
+
+    An anchor takes that text away. They are None where other parts of the pattern lie between.
+    """
+    if part.kind == "group":
+        branches = (branch or (_Part("regex"),) for branch in part.branches)
+        return f"(?:{'|'.join(_joined(branch, before, after) for branch in branches)})"
+    if (part.kind == "start" and before is None) or (part.kind == "end" and after is None):
+        raise UnenforceableError("a pattern has an anchor in its middle")
+    if part.kind == "start":
+        return after or ""
+    if part.kind == "end":
+        return before or ""
+    return (before or "") + part.regex + (after or "")
+
+
+def _joined(branch: tuple[_Part, ...], before: str | None, after: str | None) -> str:
+    befores = _margins(branch, before, anchor="start")
+    afters = _margins(branch[::-1], after, anchor="end")[::-1]
+    return "".join(map(_regex_of, branch, befores, afters))
+
+
+def _margins(parts: tuple[_Part, ...], margin: str | None, anchor: str) -> list[str | None]:
+    """For each part, going inward from one end of a branch."""
+    margins = []
+    for part in parts:
+        margins.append(margin)
+        margin = "" if part.kind == anchor else None
+    return margins
+
+
+def _in_pythons_syntax(source: str) -> str:
+    def rewrite(escape: regex.Match[str]) -> str:
+        dash = r"\-" if escape["dash"] else ""  # Next to a class, a dash makes no range.
+        if escape["letter"] in ASCII_CLASSES:
+            return dash + ASCII_CLASSES[escape["letter"]]
+        return rf"{escape['dash']}\U{escape['code']:0>8}" if escape["code"] else escape[0]
+
+    if source in ("[^]", "[]"):
+        return "(?s:.)" if source == "[^]" else strings.NOTHING
+    if source.startswith("\\"):
+        source = f"[{source}]"
+    return regex.sub(r"(?P<dash>-?)\\(?:[ux]\{(?P<code>\w+)\}|(?P<letter>.))", rewrite, source)
+
+
+@functools.lru_cache(256)
+def _spans_of(expression: str) -> list[strings.Span]:
+    try:
+        runs = regex.compile(f"{expression}+", cache_pattern=False)
+    except regex.error as error:
+        raise MalformedError(f"a pattern has a bad set of characters: {error}") from None
+    # Most sets treat all that is beyond ASCII alike, and then one such character stands for all.
+    last = strings.LAST_CODE_POINT if BEYOND_ASCII.search(expression) else 0x80
+    characters = np.arange(last + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+    spans = [(run.start(), run.end() - 1) for run in runs.finditer(characters, concurrent=True)]
+    return [(low, strings.LAST_CODE_POINT if high == last else high) for low, high in spans]

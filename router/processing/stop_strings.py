@@ -1,0 +1,55 @@
+"""Finds stop strings in a stream of text, holding back whatever could be the start of one."""
+
+from collections.abc import Sequence
+
+from hotstage.router.processing.chat.layout import Layout
+from hotstage.router.processing.output_parser import Kind, Reader
+
+
+class Stops:
+    """For an answer that is only text."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._held = ""
+
+    def release(self, piece: str, may_stop: bool = True) -> str:
+        """The text that is now certain to come before any stop string."""
+        text, self._held = self._held + piece, ""
+        if not may_stop:
+            return text
+        found = [index for stop in self._stops if (index := text.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            return text[: min(found)]
+        certain = next(index for index in range(len(text) + 1) if self._may_begin(text[index:]))
+        self._held = text[certain:]
+        return text[:certain]
+
+    def flush(self) -> str:
+        return self._held
+
+    def _may_begin(self, tail: str) -> bool:
+        return not tail or any(stop.startswith(tail) for stop in self._stops)
+
+
+class ContentStops(Stops):
+    """Looks only in an answer's content. Its thinking, its calls and their markup pass through."""
+
+    def __init__(self, stops: Sequence[str], layout: Layout) -> None:
+        super().__init__(stops)
+        self._reader = Reader(layout, keeps_markup=True)
+
+    def release(self, piece: str, may_stop: bool = True) -> str:
+        released = ""
+        for kind, text in self._reader.read(piece):
+            if not self.stopped and kind is not Kind.CALL:  # A name is part of the markup too.
+                released += super().release(text, may_stop and kind is Kind.CONTENT)
+        return released
+
+    def flush(self) -> str:
+        # What the reader holds could be the start of a tag. Without a whole tag, it is content.
+        unread = self._reader.unread
+        released = super().release(unread, may_stop=self._reader.could_be_content)
+        return released + super().flush()

@@ -1,0 +1,164 @@
+"""The model's tokenizer and chat template."""
+
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from hotstage.router.processing.chat.control_tokens import ESCAPED_MARK, MARK, ControlTokens
+from hotstage.router.processing.chat.layout import ONLY_TEXT, Layout
+from hotstage.router.processing.class_threads import stop_if_abandoned
+from hotstage.router.processing.detokenizer import Detokenizer, Offsets
+from hotstage.router.processing.stop_strings import ContentStops, Stops
+from hotstage.router.processing.tokenizer_files import load_tokenizer
+from hotstage.router.request import ApiError, Echo, Json
+
+BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
+FIRST_PREFIX_CHARACTERS = 1 << 16
+# As variables, these would be taken for transformers' own arguments, such as another template.
+RESERVED_VARIABLES = {
+    *inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters,
+    "conversations",
+    "messages",
+}
+
+
+class Text:
+    def __init__(self, folder: Path, chat_template: str | None) -> None:
+        self._templates = load_tokenizer(folder)
+        self._templates.chat_template = chat_template or self._templates.chat_template
+        self._tokenizer: Tokenizer = self._templates.backend_tokenizer
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self._added_ids = {token.content: token_id for token_id, token in self._added.items()}
+        self._controls = ControlTokens(self._tokenizer)
+        self.mark = self._controls.mark
+        self.control_ids = self._controls.ids
+        self._bytes_showing = functools.cache(self._find_bytes_showing)
+        self.is_byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
+        self.eos_id: int | None = self._templates.eos_token_id
+        self.template_source = str(self._templates.chat_template)  # Some models have several.
+        self.token_bytes = functools.cache(self._token_bytes)
+        self.token_text = functools.cache(self._token_text)
+        self.visible_bytes = self._bytes_showing(())
+
+    def encode_prompt(
+        self, prompt: str, add_special_tokens: bool = True, too_many: float = math.inf
+    ) -> list[int]:
+        """It is encoded only in part once that part is known to have too many tokens."""
+        return _encode(self._tokenizer, prompt, add_special_tokens, too_many)
+
+    def encode_rendered(self, prompt: str, too_many: float = math.inf) -> list[int]:
+        """For a prompt from the template, which has written any BOS. What is marked stays text."""
+        tokenizer = self._controls.tokenizer_for(prompt)
+        return _encode(tokenizer, prompt, add_special_tokens=False, too_many=too_many)
+
+    def encode_chat(self, messages: list[Json]) -> list[int]:
+        return self.encode_rendered(self.render_chat(self.mark(messages), None, variables={}))
+
+    def echo(self, prompt: str | list[int], with_offsets: bool) -> Echo:
+        stop_if_abandoned()
+        if isinstance(prompt, str):
+            return Echo(text=prompt, offsets=self._offsets_in(prompt) if with_offsets else [])
+        pieces = list(map(self.token_bytes, prompt))
+        if not self.is_byte_level:
+            pieces[0] = pieces[0].removeprefix(b" ")
+        offsets = list(map(Offsets().advance, pieces)) if with_offsets else []
+        return Echo(text=b"".join(pieces).decode(errors="replace"), offsets=offsets)
+
+    def _offsets_in(self, prompt: str) -> list[int]:
+        """Only the tokenizer knows them, since it may drop or replace characters."""
+        (encoding,) = self._tokenizer.encode_batch([prompt])
+        starts, previous_end = [], 0
+        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if self.token_bytes(token_id).startswith(b" "):
+                # Some tokenizers leave a token's leading spaces out of its span.
+                start = previous_end + len(prompt[previous_end:start].rstrip(" "))
+            starts.append(max(start, previous_end))
+            previous_end = max(end, previous_end)
+        return starts
+
+    def render_chat(self, messages: list[Json], tools: list[Any] | None, variables: Json) -> str:
+        if not self._templates.chat_template:
+            raise ApiError(
+                "messages: this model has no chat template. Use /v1/completions, or set "
+                "model.chat_template in the policy file.",
+                param="messages",
+            )
+        if reserved := RESERVED_VARIABLES.intersection(variables):
+            message = f"chat_template_kwargs: {min(reserved)!r} is not yours to set. Leave it out."
+            raise ApiError(message, param="chat_template_kwargs", code="invalid_value")
+        try:
+            rendered = self._templates.apply_chat_template(
+                messages, tools, add_generation_prompt=True, tokenize=False, **variables
+            )
+        except Exception as error:  # A template is a program, and may fail in any way.
+            message = f"messages: the chat template refused them: {error!s:.500}"
+            raise ApiError(message, param="messages") from None
+        return str(rendered).replace(ESCAPED_MARK, MARK)
+
+    def decode(self, token_ids: list[int]) -> str:
+        (text,) = self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)
+        return str(text)
+
+    def detokenizer(
+        self,
+        stops: Sequence[str],
+        continues_text: bool,
+        layout: Layout = ONLY_TEXT,
+        min_tokens: int = 0,
+    ) -> Detokenizer:
+        """It hides every special token but the layout's tags."""
+        # SentencePiece puts a space before the first word of a text, which is no part of it.
+        drops_leading_space = not (continues_text or self.is_byte_level)
+        finder = None
+        if stops:
+            finder = Stops(stops) if layout.is_only_text else ContentStops(stops, layout)
+        return Detokenizer(
+            self._bytes_showing(layout.tags), finder, drops_leading_space, min_tokens
+        )
+
+    def added_id(self, tag: str) -> int | None:
+        return self._added_ids.get(tag)
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        """What a token stands for, which may be part of a character."""
+        piece: str = self._tokenizer.id_to_token(token_id) or ""
+        if token_id in self._added:
+            return piece.encode()
+        if self.is_byte_level:
+            return b"".join(BYTE_OF.get(character) or character.encode() for character in piece)
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def _token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="backslashreplace")
+
+    def _find_bytes_showing(self, tags: tuple[str, ...]) -> Callable[[int], bytes]:
+        hidden = {i for i, t in self._added.items() if t.special and t.content not in tags}
+        return functools.cache(lambda i: b"" if i in hidden else self.token_bytes(i))
+
+
+def _encode(
+    tokenizer: Tokenizer, prompt: str, add_special_tokens: bool, too_many: float
+) -> list[int]:
+    # Megabytes of text would take seconds and gigabytes, so try ever longer prefixes.
+    length = FIRST_PREFIX_CHARACTERS
+    while True:
+        stop_if_abandoned()
+        # Unlike `encode`, the batch call releases the GIL.
+        (encoding,) = tokenizer.encode_batch_fast(
+            [prompt[:length]], add_special_tokens=add_special_tokens
+        )
+        if length >= len(prompt) or len(encoding) >= too_many:
+            return list(encoding.ids)
+        length *= 4

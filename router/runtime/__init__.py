@@ -1,0 +1,1 @@
+"""Connects the router's state machine to callers, workers and other routers."""

@@ -1,0 +1,102 @@
+"""The router as a Ray Serve replica."""
+
+import asyncio
+import contextlib
+import gc
+import itertools
+import logging
+from typing import Any
+
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from hotstage.config.policy.types import Policy
+from hotstage.config.settings import (
+    LAST_GOOD_POLICY,
+    ROUTER,
+    STOP_LIMIT_S,
+    ClusterSettings,
+    WatchedFile,
+)
+from hotstage.logs import log_as
+
+log = logging.getLogger(__name__)
+
+WATCH_INTERVAL_S = 0.25
+
+
+@serve.deployment(name=ROUTER)
+class RouterActor:
+    async def __init__(  # type: ignore[misc]
+        self,
+        settings: ClusterSettings,
+        pools: list[DeploymentHandle[Any]],  # Never called. They make the pools part of the app.
+        embedder: DeploymentHandle[Any] | None,
+    ) -> None:
+        # Imported here, since the launcher imports this file but needs no tokenizer or server.
+        from hotstage.router.api.server import open_front_ends
+        from hotstage.router.runtime.service import Router
+
+        log_as(settings.log_format)
+        self._router = Router(await asyncio.to_thread(settings.for_replica, ROUTER))
+        self._front_ends = contextlib.AsyncExitStack()
+        self._tasks = [asyncio.create_task(self._watch(role)) for role in settings.pools]
+        if settings.policy_file:
+            await self._follow(settings.policy_file)
+        encode: Any = embedder.encode.remote if embedder else None
+        serving = await self._front_ends.enter_async_context(open_front_ends(self._router, encode))
+        self._tasks += serving
+        gc.freeze()  # A full collection would walk every library, and stall every stream.
+
+    async def meet(self, worker: tuple[str, int]) -> None:
+        self._router.links.open(worker)
+
+    async def until_complete(self) -> None:
+        """Returns once every worker is linked."""
+        while not all(map(self._is_complete, self._router.settings.pools)):
+            await asyncio.sleep(0.02)
+
+    async def finish(self) -> None:
+        await self._router.finish(STOP_LIMIT_S)
+
+    async def check_health(self) -> None:
+        for task in self._tasks:
+            if task.done():
+                raise RuntimeError("A part of the router has stopped.") from task.exception()
+
+    async def __del__(self) -> None:
+        """Serve calls it to update, and when the node drains."""
+        if hasattr(self, "_front_ends"):
+            await self.finish()
+            await self._front_ends.aclose()
+
+    async def _follow(self, file: WatchedFile) -> None:
+        """Returns once the edits since start-up apply: one of them may have revoked a key."""
+        from hotstage.router.runtime.reload import follow_policy
+
+        state_dir, is_current = self._router.settings.state_dir, asyncio.Event()
+        edits = follow_policy(
+            file.path,
+            file.policy,
+            self._apply,
+            self._router.refuse_edit,
+            last_good=state_dir and state_dir / LAST_GOOD_POLICY,
+            on_look=is_current.set,
+        )
+        self._tasks.append(asyncio.create_task(edits))
+        await is_current.wait()
+
+    def _apply(self, policy: Policy) -> None:
+        self._router.apply_policy(self._router.settings.access.applied_to(policy))
+
+    async def _watch(self, role: str) -> None:
+        for losses in itertools.count():
+            while not self._is_complete(role):
+                await asyncio.sleep(WATCH_INTERVAL_S)
+            if losses:
+                log.warning("The %s pool is whole again.", role)
+            while self._is_complete(role):
+                await asyncio.sleep(WATCH_INTERVAL_S)
+
+    def _is_complete(self, role: str) -> bool:
+        return len(self._router.core.pool(role)) >= self._router.settings.pools[role].workers

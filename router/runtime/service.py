@@ -1,0 +1,200 @@
+"""Connects the router's core to its callers and its workers: the one path of every request."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+from collections.abc import AsyncIterator, Iterator
+
+from hotstage.config.policy.types import Policy, Route
+from hotstage.config.settings import ClusterSettings
+from hotstage.router.api.limits import MemoryBudget
+from hotstage.router.control.core import RouterCore
+from hotstage.router.control.errors import unavailable
+from hotstage.router.control.events import (
+    Abandoned,
+    Ended,
+    Event,
+    Failed,
+    Output,
+    PolicyEdited,
+    Send,
+    Submitted,
+    Ticked,
+    Warn,
+)
+from hotstage.router.observability.metrics import Metrics
+from hotstage.router.observability.recent import RecentOutcomes
+from hotstage.router.observability.request_log import RequestLog
+from hotstage.router.observability.tracing import tracer_from_environment
+from hotstage.router.outcome import Outcome
+from hotstage.router.processing.preprocessor import Intake
+from hotstage.router.processing.prompts import Body
+from hotstage.router.request import ApiError
+from hotstage.router.runtime.classify import Envelope
+from hotstage.router.runtime.generation import Generation
+from hotstage.router.runtime.links import Links
+from hotstage.router.runtime.peer_routers import Colleagues
+from hotstage.router.runtime.quotas import TokenRates, tokens_to_reserve
+
+log = logging.getLogger(__name__)
+
+TICK_S = 1.0
+STOPPING = "This router is stopping"
+
+
+class Router:
+    def __init__(self, settings: ClusterSettings) -> None:
+        self.settings = settings
+        self.core = RouterCore(
+            settings.policy, settings.placement, settings.checkpoint.pinned_identity
+        )
+        self.links = Links(settings.network(), self.dispatch)
+        self.intake = Intake(settings)
+        self.recent = RecentOutcomes()
+        self.metrics = Metrics(self.core, settings, self.recent)
+        self.rates = TokenRates(settings.policy)
+        self.memory = MemoryBudget()
+        self.colleagues = Colleagues(self.core, self.rates, self.dispatch)
+        self.refused_edit: str | None = None  # Why the policy file is not the policy in force.
+        self.request_log = _open_request_log(settings)
+        self._tracer = tracer_from_environment()
+        self._generations: dict[str, Generation] = {}
+        self._open_calls = 0  # Besides the lines of batches, which any router can begin again.
+        self._is_stopping = False
+
+    @property
+    def outage(self) -> str | None:
+        """Why no new request can be served."""
+        return STOPPING if self._is_stopping else self.core.outage
+
+    @property
+    def system_fingerprint(self) -> str | None:
+        """Names the weights as they are served. On a joined cluster it may await a worker."""
+        if self.core.weights is None:
+            return None
+        quantization = self.settings.policy.model.quantization
+        return f"fp_{self.core.weights}" + ("" if quantization == "none" else f"_{quantization}")
+
+    @contextlib.asynccontextmanager
+    async def generate(self, body: Body, envelope: Envelope) -> AsyncIterator[Generation]:
+        """Start a call. Leaving the block, for any reason, stops it and frees its KV."""
+        self._check_rate(body, envelope)
+        call = await self.intake.prepare(body, envelope, arrived_at=time.monotonic())
+        first, generation = call.requests[0], Generation(call, self.system_fingerprint)
+        with self.taking(envelope, first.route, first.tenant), contextlib.ExitStack() as submitted:
+            answer_tokens = tokens_to_reserve(body, envelope)
+            with self._counting_refusal(first.route):
+                self.rates.check_choices(call.requests, answer_tokens)
+            for request in call.requests:
+                self._generations[request.id] = generation
+                submitted.callback(self._forget, request.id)
+                self.rates.charge(request, answer_tokens)
+                self.dispatch(Submitted(request))
+                if generation.error:
+                    raise generation.error
+            generation.traffic_class = self.core.entries[generation.id].route.traffic_class
+            yield generation
+
+    @contextlib.contextmanager
+    def taking(
+        self, envelope: Envelope, route: Route, tenant: str, tokens: int = 0
+    ) -> Iterator[None]:
+        """Refuses a call that may not start. A router that stops waits for the block to end."""
+        if self._is_stopping:
+            raise self._refusal(route, "stopping", unavailable(STOPPING))
+        if route.traffic_class in self.core.dispatcher.paused and not envelope.job:
+            message = f"The operator has paused the class {route.traffic_class}. Try again later."
+            raise self._refusal(route, "paused", ApiError(message, status=503, code="unavailable"))
+        with self._counting_refusal(route):
+            self.rates.admit(tenant, tokens)
+        self._open_calls += not envelope.job
+        try:
+            yield
+        finally:
+            self._open_calls -= not envelope.job
+
+    async def keep_time(self) -> None:
+        while True:
+            self.dispatch(Ticked())
+            await asyncio.sleep(TICK_S)
+
+    async def finish(self, limit_s: float) -> None:
+        """Takes no more calls, and waits for the open ones."""
+        self._is_stopping = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(limit_s):
+                while self._open_calls:
+                    await asyncio.sleep(0.05)
+        for generation in self._generations.values():
+            generation.fail(unavailable(STOPPING))
+
+    def apply_policy(self, policy: Policy) -> None:
+        """Open requests keep their routes and targets."""
+        self.intake.follow(policy)
+        self.rates.follow(policy)
+        self.dispatch(PolicyEdited(policy))
+        self.metrics.follow(policy)
+        self.refused_edit = None
+        log.warning("The edited policy is in force.")
+
+    def refuse_edit(self, reason: str) -> None:
+        self.refused_edit = reason
+        log.warning("The policy stays as it was. %s", reason)
+
+    def dispatch(self, event: Event) -> None:
+        for action in self.core.handle(event, time.monotonic()):
+            match action:
+                case Output():
+                    self.rates.count_token(action.request_id)
+                    self._generations[action.request_id].deliver(action)
+                case Send():
+                    self.links.send(action)
+                case Failed(request_id, error):
+                    self._generations[request_id].fail(error)
+                case Ended(outcome):
+                    self._record(outcome)
+                case Warn(message):
+                    log.warning("%s", message)
+
+    def _record(self, outcome: Outcome) -> None:
+        self.rates.settle(outcome)
+        self.colleagues.note(outcome)
+        self.metrics.record(outcome)
+        self.recent.add(outcome, time.monotonic())
+        if self.request_log:
+            self.request_log.write(outcome)
+        if self._tracer:
+            self._tracer.record(outcome)
+
+    @contextlib.contextmanager
+    def _counting_refusal(self, route: Route) -> Iterator[None]:
+        try:
+            yield
+        except ApiError as error:
+            raise self._refusal(route, "quota", error) from None
+
+    def _check_rate(self, body: Body, envelope: Envelope) -> None:
+        """A tenant that is over its rate is refused before its prompt is tokenized."""
+        try:
+            self.rates.admit(self.intake.classifier.tenant(envelope), 0)
+        except ApiError as error:
+            route = self.intake.likely_route(envelope, body.prompt_characters)
+            raise self._refusal(route, "quota", error) from None
+
+    def _refusal(self, route: Route, reason: str, error: ApiError) -> ApiError:
+        self.metrics.record_refusal(route.name, reason)
+        return error
+
+    def _forget(self, request_id: str) -> None:
+        self.dispatch(Abandoned(request_id))
+        del self._generations[request_id]
+
+
+def _open_request_log(settings: ClusterSettings) -> RequestLog | None:
+    if settings.state_dir is None:
+        return None
+    # On several hosts the folder may be shared.
+    name = f"requests-{socket.gethostname()}" if settings.has_joined_a_cluster else "requests"
+    return RequestLog(settings.state_dir / f"{name}.jsonl")

@@ -1,0 +1,168 @@
+"""All that the router keeps about one open request."""
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from hotstage.config.policy.types import Route
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS, Digest, reusable_blocks
+from hotstage.kv_cache.hashes import Prefixes
+from hotstage.protos.worker_pb2 import Offer, Run, Terms
+from hotstage.router.control.quarantine import Blame
+from hotstage.router.outcome import Outcome, Timeline
+from hotstage.router.request import Request
+from hotstage.router.scheduling.ledger import Amount, Group, WorkerRecord
+from hotstage.router.scheduling.shortlist import Shortlist
+from hotstage.slo.deadlines import Ticket
+from hotstage.slo.step_time import StepCosts, attended_pairs
+
+
+@dataclass(slots=True)
+class Move:
+    source: WorkerRecord
+    attempt: int  # Of the offer and the pull. The request itself runs on under its own.
+    target: WorkerRecord | None = None  # Chosen when the offer comes.
+    tokens: int = 0
+    round: int = 1
+
+
+class Entry:
+    def __init__(
+        self, request: Request, weight: float, expected_tokens: int, cache_scope: str
+    ) -> None:
+        self.request = request
+        self.cache_scope = cache_scope
+        self.cached: dict[WorkerRecord, int] = {}  # Tokens of the prompt.
+        self.cached_tokens = 0  # Those that the worker of its first token did find.
+        self.expected_tokens = expected_tokens
+        self.output_ids: list[int] = []
+        self.timeline = Timeline(request.arrived_at)
+        self.attempt = self._last_attempt = 0
+        self.blame = Blame()
+        self.move: Move | None = None
+        self.prefiller: WorkerRecord | None = None  # Until the attempt's first token.
+        self.holder: WorkerRecord | None = None  # Of KV that is handed off, until the commit.
+        self.decoder: WorkerRecord | None = None  # Chosen at once, but told only with the offer.
+        self.runs_on: list[WorkerRecord] = []  # Those that were told of this attempt.
+        self._weight = weight
+        self._token_ids = list(request.prompt_ids)
+        self._prefixes = Prefixes(cache_scope, self._token_ids)
+        self.serve_by(request.route)
+
+    def serve_by(self, route: Route) -> None:
+        """At first the request's own route; another if it is demoted."""
+        request = self.request
+        self.route = route
+        self.ttft_s = route.slo.first_token_s(len(request.prompt_ids))
+        self.ticket = Ticket(self.terms(request.arrived_at), self.length, request.arrived_at)
+        self.group = Group(
+            route.traffic_class, request.tenant, self._weight, route.slo.ttft_s, self.ticket.pace_s
+        )
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt_ids) + len(self.output_ids)
+
+    @property
+    def is_paced(self) -> bool:
+        return self.ticket.pace_s < math.inf
+
+    @property
+    def has_token_targets(self) -> bool:
+        return self.is_paced or self.ttft_s < math.inf
+
+    def new_attempt(self) -> int:
+        self._last_attempt += 1
+        return self._last_attempt
+
+    def run(self, now: float, source: Offer | None = None) -> Run:
+        """Tells a worker to go on from the tokens so far."""
+        request = self.request
+        return Run(
+            request_id=request.id,
+            attempt=self.attempt,
+            traffic_class=self.route.traffic_class,
+            prompt_ids=request.prompt_ids,
+            output_ids=self.output_ids,
+            max_tokens=request.max_tokens,
+            stop_ids=request.stop_ids,
+            sampling=request.sampling,
+            source=source,
+            terms=self.terms(now),
+            steering=request.steering,
+            prompt_logprobs=None if self.output_ids or source else request.prompt_logprobs,
+            cache_scope=self.cache_scope,
+            speculation=request.route.speculation,
+            trial_tokens=self.blame.trial_tokens,
+        )
+
+    def terms(self, now: float) -> Terms:
+        slo, age_s = self.route.slo, now - self.request.arrived_at
+        return Terms(
+            age_s=age_s,
+            # A resumed stream's next token has as long again as its first had.
+            ttft_s=self.ttft_s + age_s if self.output_ids else self.ttft_s,
+            tpot_s=slo.tpot_s,
+            max_gap_s=slo.max_gap_s,
+            completion_s=slo.completion_s,
+            headroom=NormalDist().inv_cdf(slo.percentile / 100),
+            expected_tokens=max(self.expected_tokens - len(self.output_ids), 1),
+            tenant=self.request.tenant,
+            weight=self._weight,
+            is_resumed=bool(self.output_ids),
+        )
+
+    def claim_prompt(self, worker: WorkerRecord | None) -> None:
+        """Count the prompt against this worker, and no longer against any other."""
+        if self.prefiller:
+            self.prefiller.prompts.drop(self.request.id)
+        self.prefiller = worker
+        if worker:
+            worker.prompts.put(self.request.id, self.group, self.prompt_amount(worker))
+
+    def claim_decode(self, worker: WorkerRecord | None) -> None:
+        if self.decoder:
+            self.decoder.decodes.drop(self.request.id)
+        self.decoder = worker
+        if worker:
+            worker.decodes.put(self.request.id, self.group, self.decode_amount())
+
+    def look_in(self, shortlist: Shortlist) -> None:
+        prefix = self._prefixes.up_to(reusable_blocks(len(self.request.prompt_ids)))
+        if self.request.prompt_logprobs is None:
+            self.cached = {w: w.cache.tokens_of(prefix) for w in shortlist.holders(prefix)}
+
+    def computed_prefix(self) -> list[Digest]:
+        """What the worker that gave its last token has KV for."""
+        self._token_ids[len(self.request.prompt_ids) :] = self.output_ids
+        return self._prefixes.up_to(reusable_blocks(self.length))
+
+    def conclude(self, ending: str) -> Outcome:
+        timeline = self.timeline
+        path = "colocated" if timeline.transfer_s is None else "split"
+        return Outcome(
+            request=self.request,
+            ending=ending,
+            traffic_class=self.route.traffic_class,
+            cached_tokens=self.cached_tokens,
+            output_tokens=len(self.output_ids),
+            path=path if timeline.workers else "none",
+            workers=timeline.workers,
+            timings=timeline.timings(len(self.output_ids)),
+        )
+
+    def prompt_amount(self, worker: WorkerRecord | None = None, computed: int = 0) -> Amount:
+        """What is left to compute on this worker, or on the one that has the most of it."""
+        request = self.request
+        cached = self.cached.get(worker, 0) if worker else max(self.cached.values(), default=0)
+        if request.follows_a_sibling:
+            cached = reusable_blocks(len(request.prompt_ids)) * BLOCK_TOKENS
+        computed = max(computed, cached)
+        tokens = self.length - computed
+        return Amount(1, tokens, pairs=attended_pairs(computed, tokens))
+
+    def first_token_alone_s(self, costs: StepCosts) -> float:
+        return costs.step_s + self.prompt_amount().prompts_s(costs)
+
+    def decode_amount(self) -> Amount:
+        return Amount(1, self.expected_tokens, context=self.length + self.expected_tokens // 2)

@@ -1,0 +1,124 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import RepetitionPenaltyLogitsProcessor
+
+from hotstage.engine.grammar import Grammars
+from hotstage.engine.sampling import adjust, sample
+from hotstage.logits_processors import Steering
+from hotstage.protos.worker_pb2 import Sampling, SteeringRules
+from hotstage.router.processing.chat.conversation import Tool, ToolUse
+from hotstage.router.processing.chat.layout import AnswerSchema, Layout
+from hotstage.router.processing.grammar.answer import GrammarWriter
+from hotstage.router.processing.tokenizer import Text
+from hotstage.step import Sample, Span
+from tests.support.models import EOS, SECOND_EOS
+
+LOGITS = np.array([3, -2, 0.5, 1, -1], np.float32)
+
+
+def adjusted(prompt, output, **rules):
+    token_ids = prompt + output
+    steering = Steering(SteeringRules(**rules), token_ids, len(prompt), stop_ids=[4])
+    return adjust(LOGITS, steering.adjustment(len(token_ids))).tolist()
+
+
+def test_presence_and_frequency_count_the_output_only():
+    rules = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "logit_bias": {1: 4, 3: -1}}
+    assert adjusted([0, 0], [1, 1, 2], **rules) == [3, -2 + 4 - 1, 0.5 - 0.75, 0, -1]
+
+
+def test_the_repetition_penalty_is_that_of_transformers():
+    processor = RepetitionPenaltyLogitsProcessor(1.3)
+    expected = processor(torch.tensor([[0, 1, 1, 3]]), torch.tensor(LOGITS)[None])
+    assert adjusted([0, 1], [1, 3], repetition_penalty=1.3) == expected[0].tolist()
+
+
+@pytest.mark.parametrize(("output", "expected"), [([1], -np.inf), ([1, 1], 99)])
+def test_no_bias_ends_an_answer_before_min_tokens(output, expected):
+    assert adjusted([0], output, min_tokens=2, logit_bias={4: 100})[4] == expected
+
+
+def test_logprobs_ignore_the_adjustment():
+    steering = Steering(SteeringRules(logit_bias={1: 100}), [0], 1, [])
+    steered = sample(LOGITS, Sampling(logprobs=5), 1, steering.adjustment(1))
+    plain = sample(LOGITS, Sampling(logprobs=5), 1)
+    assert (steered.token_id, steered.top_logprobs) == (1, plain.top_logprobs)
+    assert steered.logprob == plain.top_logprobs[-1]
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.booleans()), max_size=12))
+def test_following_pending_tokens_equals_replaying_them(steps):
+    rules = {"presence_penalty": 0.3, "frequency_penalty": 0.1, "repetition_penalty": 1.2}
+    token_ids = [0, 1]
+    steering = Steering(SteeringRules(**rules), token_ids, 2, [4])
+    for token_id, is_pending in steps:
+        span = Span(start=len(token_ids), token_ids=[], blocks=[], sampling=Sampling())
+        span.steering = steering
+        span.pending_sample = 0 if is_pending else None
+        if not is_pending:
+            token_ids.append(token_id)
+        assert span.awaits_token == is_pending
+        followed = adjust(LOGITS, span.adjustment([Sample(token_id)])).tolist()
+        if is_pending:
+            token_ids.append(token_id)
+        assert followed == adjusted([0, 1], token_ids[2:], **rules)
+
+
+def test_a_bias_does_not_wait_for_a_pending_token():
+    steering = Steering(SteeringRules(logit_bias={1: 2}, min_tokens=3), [0], 1, [4])
+    span = Span(
+        start=1, token_ids=[], blocks=[], sampling=Sampling(), pending_sample=0, steering=steering
+    )
+    assert not span.awaits_token
+    assert span.adjustment([]).added_ids.tolist() == [1, 4]
+
+
+def test_a_grammar_resumes_from_the_output_so_far_and_ends_with_any_eos(tiny):
+    a, b, c = Text(tiny.folder, None).encode_prompt("abc")[1:]
+    rules, token_ids = SteeringRules(grammar='start: "a" ("b" | "c")'), [7, a]
+    steering = Steering(rules, token_ids, 1, [])
+    assert not steering.is_ready
+    steering.matcher = Grammars(tiny).match(rules.grammar, [a]).result()
+
+    def allowed(*arguments):
+        logits = adjust(np.zeros(259, np.float32), steering.adjustment(*arguments))
+        return np.flatnonzero(logits == 0).tolist()
+
+    assert allowed(2) == [b, c]
+    assert allowed(3, c) == [EOS, SECOND_EOS]
+    assert not steering.errors
+
+
+def test_a_mask_is_found_for_an_enum_that_nearly_fills_a_schema(smollm):
+    text, rng = Text(smollm.folder, None), random.Random(0)
+    words = [word for n in range(3000, 12000) if (word := text.decode([n]).strip()).isalpha()]
+    names = ["_".join(rng.sample(words, 2)) for _ in range(3500)]
+    schema = AnswerSchema({"type": "array", "items": {"enum": names}}, strict=True)
+    grammar = GrammarWriter(Layout(schema=schema), text).write("response_format", smollm.eos_ids)
+    matcher = Grammars(smollm).match(grammar, text.encode_prompt('["')).result()
+    assert matcher.allowed().any()
+    assert not matcher.error()
+
+
+def test_the_last_of_the_longest_list_of_tools_is_held_to_its_schema(tiny):
+    text, rng = Text(tiny.folder, None), random.Random(0)
+
+    def tool(name):
+        keys = [rng.randbytes(10).hex() for _ in range(44)]
+        properties = {key: {"type": "string"} for key in keys}
+        properties |= {key: {"type": "string", "format": "uri"} for key in keys[:4]}
+        parameters = {"properties": properties, "required": keys[:1]}
+        return Tool(name=name, description="", parameters=parameters, strict=False)
+
+    tools = ToolUse(allowed=tuple(tool(f"tool{n}") for n in range(128)), is_required=True)
+    grammar = GrammarWriter(Layout(tools=tools), text).write("tools", tiny.eos_ids)
+    start = text.encode_prompt('<tool_call>{"name": "tool127", "arguments": {', False)
+    matcher = Grammars(tiny).match(grammar, start).result()
+    assert not matcher.error()
+    matcher.consume(text.encode_prompt("}", False))
+    assert matcher.error()
