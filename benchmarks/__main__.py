@@ -30,8 +30,8 @@ def bench_peers(
     report(model, urls)
 
 
-@bench.command("shortcuts")
-def bench_shortcuts(
+@bench.command("optimizations")
+def bench_optimizations(
     model: Model = None,
     draft: Annotated[str | None, typer.Option(metavar="ID_OR_DIR", help="A draft model.")] = None,
 ) -> None:

@@ -1,4 +1,4 @@
-"""`python -m benchmarks shortcuts`: what the prefix cache and speculation gain, on a real cluster."""
+"""`python -m benchmarks optimizations`: what the prefix cache and speculation gain."""
 
 import asyncio
 import statistics

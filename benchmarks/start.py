@@ -1,4 +1,4 @@
-"""`python -m benchmarks start`: from the command to a cluster that serves, with everything cached."""
+"""`python -m benchmarks start`: the time from the command to a cluster that serves."""
 
 import signal
 import statistics

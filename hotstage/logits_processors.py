@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from hotstage.protos.worker_pb2 import SteeringRules
+from hotstage.protos.worker_pb2 import LogitsRules
 
 DISCOURAGEMENT = 30.0  # Off a logit. A caller's bias can outweigh it.
 # The work that llguidance may spend on compiling a grammar, and on one mask. Its defaults are too
@@ -48,11 +48,11 @@ class Matcher(Protocol):
         """Why it can go no further. Empty while it can."""
 
 
-class Steering:
+class LogitsProcessors:
     """One sequence's. Once its matcher is set, only the engine's thread changes it."""
 
     def __init__(
-        self, rules: SteeringRules, token_ids: list[int], prompt_tokens: int, stop_ids: list[int]
+        self, rules: LogitsRules, token_ids: list[int], prompt_tokens: int, stop_ids: list[int]
     ) -> None:
         """`token_ids` is the sequence's own list, which only ever grows."""
         self.grammar = rules.grammar

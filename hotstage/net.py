@@ -52,7 +52,7 @@ class Connection:
         self._sent_at = 0.0
         self._has_heard = False  # Since the last beat.
 
-    def keep_alive(self, heartbeat: Message, patience_s: float) -> None:
+    def keep_alive(self, heartbeat: Message, timeout_s: float) -> None:
         """From now on never be silent, and hang up on a peer that is for this long."""
         self._heartbeat = heartbeat
         call_later = asyncio.get_running_loop().call_later
@@ -60,7 +60,7 @@ class Connection:
         # Silence is counted in our own beats, so a stall of ours is not blamed on the peer.
         def beat(silent_s: float) -> None:
             silent_s = 0.0 if self._has_heard else silent_s + BEAT_S
-            if silent_s >= max(patience_s, self.announced_silence_s):
+            if silent_s >= max(timeout_s, self.announced_silence_s):
                 self._writer.transport.abort()
             self.show_life()
             self._has_heard = False
@@ -184,10 +184,10 @@ def port_of(server: asyncio.Server) -> int:
 
 
 @contextlib.asynccontextmanager
-async def deadline(patience_s: float | None = None) -> AsyncIterator[None]:
-    patience_s = patience_s or SILENCE_LIMIT_S
+async def deadline(timeout_s: float | None = None) -> AsyncIterator[None]:
+    timeout_s = timeout_s or SILENCE_LIMIT_S
     try:
-        async with asyncio.timeout(patience_s):
+        async with asyncio.timeout(timeout_s):
             yield
     except TimeoutError:
-        raise PeerError(f"the peer was silent for {patience_s:g} s") from None
+        raise PeerError(f"the peer was silent for {timeout_s:g} s") from None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from hotstage.logits_processors import Adjustment, Steering
+from hotstage.logits_processors import Adjustment, LogitsProcessors
 from hotstage.protos.worker_pb2 import Sampling
 
 # An engine sets memory aside for a step of this size, whatever the policy says.
@@ -21,11 +21,11 @@ class Span:
     # A step is planned while the one before it runs, so a decode's token may not exist yet.
     # `token_ids` is then empty, and this is the index of that token among that step's samples.
     pending_sample: int | None = None
-    steering: Steering | None = None  # Only if it is sampled.
+    processors: LogitsProcessors | None = None  # Only if it is sampled.
     # To score a prompt: the token that follows each of its first rows. A sampled row has none.
     scored_ids: tuple[int, ...] = ()
-    scored_alternatives: int = 0
-    is_guess: bool = False  # Its sample counts only if the span before it samples its token.
+    prompt_top_logprobs: int = 0
+    is_draft: bool = False  # Its sample counts only if the span before it samples its token.
 
     @property
     def end(self) -> int:
@@ -36,15 +36,15 @@ class Span:
     def awaits_token(self) -> bool:
         """Whether its adjustment depends on a token that the step before it samples."""
         is_pending = self.pending_sample is not None
-        return is_pending and self.steering is not None and self.steering.follows_output
+        return is_pending and self.processors is not None and self.processors.follows_output
 
     def adjustment(self, previous_samples: "list[Sample]") -> Adjustment | None:
         """For its sampled row. `previous_samples` is read only if it awaits a token."""
-        if self.steering is None:
+        if self.processors is None:
             return None
         if self.pending_sample is None or not self.awaits_token:
-            return self.steering.adjustment(self.end)
-        return self.steering.adjustment(self.end, previous_samples[self.pending_sample].token_id)
+            return self.processors.adjustment(self.end)
+        return self.processors.adjustment(self.end, previous_samples[self.pending_sample].token_id)
 
 
 @dataclass(frozen=True, slots=True)

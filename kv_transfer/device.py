@@ -125,7 +125,7 @@ def _map(memory: DeviceMemory) -> Tensor:
         memory.offset_bytes,
         memory.counter_handle,
         memory.counter_offset,
-        b"",  # No event to wait for: the holder says when each layer is stored.
+        b"",  # No event to wait for: the producer says when each layer is stored.
         False,
     )
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

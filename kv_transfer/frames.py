@@ -5,17 +5,17 @@ from hotstage.protos.transfer_pb2 import Frame
 
 
 class RefusalError(PeerError):
-    """The holder said no, and why."""
+    """The producer said no, and why."""
 
 
 class MismatchError(PeerError):
     """These two workers can exchange no KV, by any transport."""
 
 
-async def expect(connection: Connection, *kinds: str, patience_s: float | None = None) -> Frame:
+async def expect(connection: Connection, *kinds: str, timeout_s: float | None = None) -> Frame:
     """The next frame other than a heartbeat, which must be of one of these kinds."""
     while True:
-        async with deadline(patience_s):
+        async with deadline(timeout_s):
             frame = await connection.receive(Frame)
         received = frame.WhichOneof("kind")
         if received in kinds:

@@ -1,8 +1,8 @@
 """The hand-off's rules, with no I/O.
 
-The holder offers a request's KV under a lease, as soon as the step that completes it is
-submitted. The receiver reserves blocks, pulls each layer once it is stored, checks it, and has
-the holder confirm that the lease still held. Only then may it commit. Nobody writes into
+The producer offers a request's KV under a lease, as soon as the step that completes it is
+submitted. The consumer reserves blocks, pulls each layer once it is stored, checks it, and has
+the producer confirm that the lease still held. Only then may it commit. Nobody writes into
 another worker's pool, so a late sender can corrupt nothing.
 
 A lease has no timer. It lives by the router's link until a read begins, and by the read's
@@ -49,14 +49,14 @@ class PullFailed:
 
 @dataclass(frozen=True, slots=True)
 class PeerMet:
-    """A trial hand-off from a holder has passed or failed, or that holder has gone."""
+    """A trial hand-off from a producer has passed or failed, or that producer has gone."""
 
     meeting: Meeting
 
 
 @dataclass(frozen=True, slots=True)
 class MeetPeer:
-    holder: Address
+    producer: Address
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +75,7 @@ class StopRead:
 @dataclass(frozen=True, slots=True)
 class StartPull:
     offer: Offer
-    blocks: list[int]  # For the offer's last so many. The receiver has the rest in its cache.
+    blocks: list[int]  # For the offer's last so many. The consumer has the rest in its cache.
 
     def request(self, layout: KVLayout, transport: str) -> PullRequest:
         cached = blocks_for(self.offer.tokens) - len(self.blocks)
@@ -127,7 +127,7 @@ class Lease:
     layers_stored: int = 0
 
 
-class Holder:
+class Producer:
     """The side that has the KV."""
 
     def __init__(self, address: Address, layout: KVLayout, pool: BlockPool) -> None:
@@ -138,7 +138,7 @@ class Holder:
         self._pool = pool
 
     def offer(self, key: Key, router: int, tokens: int, blocks: list[int]) -> Offer:
-        offer = Offer(**key._asdict(), tokens=tokens, holder=self._address)
+        offer = Offer(**key._asdict(), tokens=tokens, producer=self._address)
         self._pool.retain(blocks)
         self.leases[key] = Lease(offer=offer, router=router, blocks=blocks)
         return offer
@@ -187,19 +187,19 @@ def _send(lease: Lease, layers: range) -> list[HandoffAction]:
     return []
 
 
-class Receiver:
+class Consumer:
     """The side that wants the KV."""
 
     def __init__(self, pool: BlockPool) -> None:
         self.pulls: dict[Key, list[int]] = {}
-        self.proven_holders: set[str] = set()
+        self.proven_producers: set[str] = set()
         self._pool = pool
 
     def note(self, meeting: Meeting) -> None:
         if meeting.failure:
-            self.proven_holders.discard(meeting.holder_id)
+            self.proven_producers.discard(meeting.producer_id)
         else:
-            self.proven_holders.add(meeting.holder_id)
+            self.proven_producers.add(meeting.producer_id)
 
     def start(self, offer: Offer, blocks: list[int]) -> list[HandoffAction]:
         self._pool.retain(blocks)

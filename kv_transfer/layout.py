@@ -32,12 +32,12 @@ class KVLayout:
     def widened(self, shards: int) -> Self:
         return replace(self, block_bytes=self.block_bytes * shards)
 
-    def objection(self, receivers: str) -> str | None:
-        """Why a receiver with that layout can have no KV from a holder with this one."""
-        if receivers == str(self):
+    def objection(self, consumers: str) -> str | None:
+        """Why a consumer with that layout can have no KV from a producer with this one."""
+        if consumers == str(self):
             return None
         return (
-            f"the holder's KV is ({self}) and the receiver's is ({receivers}); "
+            f"the producer's KV is ({self}) and the consumer's is ({consumers}); "
             "start both with the same model, back end and dtype"
         )
 

@@ -1,4 +1,4 @@
-"""The transport within a host: the receiver maps the holder's pool, and copies from it."""
+"""The transport within a host: the consumer maps the producer's pool, and copies from it."""
 
 import asyncio
 import contextlib
@@ -39,11 +39,11 @@ class Mapped:
             try:
                 self._listen()
             except (OSError, RuntimeError) as error:
-                raise TransportError(f"the holder cannot share its pool ({error})") from None
+                raise TransportError(f"the producer cannot share its pool ({error})") from None
         return self._path
 
     async def send(self, piece: Piece, connection: Connection) -> None:
-        data = self._kv.gather(layers_of(piece), list(piece.holder_blocks))
+        data = self._kv.gather(layers_of(piece), list(piece.producer_blocks))
         seal(piece, self._kv.checksum(data))
         connection.send(Frame(piece=piece))
 
@@ -57,7 +57,7 @@ class Mapped:
         except (TimeoutError, ConnectionError) as error:  # That says nothing of this transport.
             raise PeerError(f"the peer did not pass its pool's handle ({error})") from None
         except (OSError, RuntimeError, ValueError) as error:
-            raise TransportError(f"the holder's pool cannot be mapped ({error})") from None
+            raise TransportError(f"the producer's pool cannot be mapped ({error})") from None
         return MappedSource(theirs, self._kv, self._stalls)
 
     def close(self) -> None:
@@ -97,7 +97,7 @@ class MappedSource:
     async def copy(self, piece: Piece, connection: Connection, blocks: list[int]) -> None:
         if self._theirs is None:
             raise PeerError("the peer hung up")
-        data = self._theirs.gather(layers_of(piece), list(piece.holder_blocks))
+        data = self._theirs.gather(layers_of(piece), list(piece.producer_blocks))
         verify(piece, self._ours.checksum(data))
         self._ours.scatter(layers_of(piece), blocks, data)
 

@@ -1,6 +1,6 @@
 """The transport between hosts: NIXL, which reads remote memory by RDMA where there is any.
 
-A piece goes from a slot on the holder to a slot on the receiver, not from pool to pool. So it is
+A piece goes from a slot on the producer to a slot on the consumer, not from pool to pool. So it is
 one long read whatever the blocks and shards, and a read that outlives its pull harms nothing.
 """
 
@@ -114,7 +114,7 @@ class Nixl:
     async def send(self, piece: Piece, connection: Connection) -> None:
         async with _borrowed((await self._agent()).outbound) as slot:
             data = _room_for(piece, slot, self._kv)
-            self._kv.gather(layers_of(piece), list(piece.holder_blocks), into=data)
+            self._kv.gather(layers_of(piece), list(piece.producer_blocks), into=data)
             seal(piece, self._kv.checksum(data))
             piece.staged_at = slot.address
             connection.send(Frame(piece=piece))

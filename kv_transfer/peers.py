@@ -1,6 +1,6 @@
-"""Which transport a receiver uses for each holder: the fastest that passes a trial hand-off.
+"""Which transport a consumer uses for each producer: the fastest that passes a trial hand-off.
 
-They agree on it over a connection that then stays open. When it closes the holder is gone, and
+They agree on it over a connection that then stays open. When it closes the producer is gone, and
 whatever was mapped of its memory is let go, so that its successor can have that memory.
 """
 
@@ -66,64 +66,64 @@ class Peers:
         self._peers: dict[str, _Peer] = {}  # By worker id.
         self._tasks: set[asyncio.Task[None]] = set()  # With those that are still unmapping.
 
-    def meet(self, holder: Address) -> None:
+    def meet(self, producer: Address) -> None:
         """`notify` hears how it went, and again whenever that changes."""
-        if holder.worker_id not in self._peers:
-            self._begin(holder, self._transports)
+        if producer.worker_id not in self._peers:
+            self._begin(producer, self._transports)
 
-    async def way_to(self, holder: Address) -> Way:
-        self.meet(holder)
-        way = await asyncio.shield(self._peers[holder.worker_id].way)
+    async def way_to(self, producer: Address) -> Way:
+        self.meet(producer)
+        way = await asyncio.shield(self._peers[producer.worker_id].way)
         if isinstance(way, PeerError):
             raise PeerError(str(way))
         return way
 
-    def give_up(self, holder: Address, way: Way, error: TransportError) -> None:
-        """Later pulls from this holder take a slower way."""
-        peer = self._peers.get(holder.worker_id)
+    def give_up(self, producer: Address, way: Way, error: TransportError) -> None:
+        """Later pulls from this producer take a slower way."""
+        peer = self._peers.get(producer.worker_id)
         if peer and peer.way.done() and peer.way.result() is way:
-            _warn(holder, way.transport, error)
+            _warn(producer, way.transport, error)
             peer.task.cancel()
-            self._begin(holder, self._transports[self._transports.index(way.transport) + 1 :])
+            self._begin(producer, self._transports[self._transports.index(way.transport) + 1 :])
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
 
-    def _begin(self, holder: Address, transports: list[Transport]) -> None:
-        peer = self._peers[holder.worker_id] = _Peer()
-        peer.task = asyncio.create_task(self._keep(peer, holder, transports))
+    def _begin(self, producer: Address, transports: list[Transport]) -> None:
+        peer = self._peers[producer.worker_id] = _Peer()
+        peer.task = asyncio.create_task(self._keep(peer, producer, transports))
         self._tasks.add(peer.task)
         peer.task.add_done_callback(self._tasks.discard)
 
-    async def _keep(self, peer: _Peer, holder: Address, transports: list[Transport]) -> None:
+    async def _keep(self, peer: _Peer, producer: Address, transports: list[Transport]) -> None:
         async with contextlib.AsyncExitStack() as held:
             try:
-                way, connection = await self._agree(holder, transports, held)
+                way, connection = await self._agree(producer, transports, held)
                 peer.way.set_result(way)
-                self._notify(PeerMet(Meeting(holder_id=holder.worker_id)))
-                await connection.read(1)  # Nothing more comes, so this ends with the holder.
+                self._notify(PeerMet(Meeting(producer_id=producer.worker_id)))
+                await connection.read(1)  # Nothing more comes, so this ends with the producer.
             except Exception as error:
                 reason = str(error) or repr(error)
                 if not peer.way.done():
                     peer.way.set_result(PeerError(reason))
                 is_final = isinstance(error, MismatchError)
-                meeting = Meeting(holder_id=holder.worker_id, failure=reason, is_final=is_final)
+                meeting = Meeting(producer_id=producer.worker_id, failure=reason, is_final=is_final)
                 self._notify(PeerMet(meeting))
             finally:
                 peer.way.cancel()
-                if self._peers.get(holder.worker_id) is peer:
-                    del self._peers[holder.worker_id]
+                if self._peers.get(producer.worker_id) is peer:
+                    del self._peers[producer.worker_id]
 
     async def _agree(
-        self, holder: Address, transports: list[Transport], held: contextlib.AsyncExitStack
+        self, producer: Address, transports: list[Transport], held: contextlib.AsyncExitStack
     ) -> tuple[Way, Connection]:
         """What the pair goes on using is closed with `held`."""
         failures: list[tuple[Transport, PeerError]] = []
         for transport in transports:
             async with contextlib.AsyncExitStack() as opened:
                 # A connection for each: a proof that fails may leave pieces unread.
-                connection = await self._network.connect(holder.host, holder.port)
+                connection = await self._network.connect(producer.host, producer.port)
                 opened.callback(connection.close)
                 try:
                     source = await self._try(transport, connection, opened)
@@ -134,7 +134,7 @@ class Peers:
                     continue
                 held.push_async_exit(opened.pop_all())
             for failed, cause in failures:
-                _warn(holder, failed, cause)
+                _warn(producer, failed, cause)
             is_fallback = bool(failures) or transports != self._transports
             return Way(transport, source, is_fallback), connection
         causes = " ".join(f"{one.name}: {cause}. {one.cure}" for one, cause in failures)
@@ -144,8 +144,8 @@ class Peers:
         self, transport: Transport, connection: Connection, opened: contextlib.AsyncExitStack
     ) -> Source:
         connection.send(Frame(knock=Knock(layout=str(self._layout), transport=transport.name)))
-        # The holder may be mapping this worker's pool just now.
-        welcome = (await expect(connection, "welcome", patience_s=STALL_LIMIT_S)).welcome
+        # The producer may be mapping this worker's pool just now.
+        welcome = (await expect(connection, "welcome", timeout_s=STALL_LIMIT_S)).welcome
         try:
             source = await transport.reach(welcome.door)
             opened.push_async_callback(source.close)
@@ -155,6 +155,6 @@ class Peers:
         return source
 
 
-def _warn(holder: Address, transport: Transport, error: PeerError) -> None:
+def _warn(producer: Address, transport: Transport, error: PeerError) -> None:
     message = "KV from %s will take a slower way than %s: %s. %s"
-    log.warning(message, holder.worker_id, transport.name, error, transport.cure)
+    log.warning(message, producer.worker_id, transport.name, error, transport.cure)

@@ -11,7 +11,7 @@ GPU_PIECE_BYTES = 16 << 20
 
 
 class ChecksumError(PeerError):
-    """A piece's bytes are not those that the holder sealed."""
+    """A piece's bytes are not those that the producer sealed."""
 
 
 def piece_bytes(layout: KVLayout, *, stays_on_gpu: bool) -> int:
@@ -27,7 +27,7 @@ def cut(layers: range, blocks: list[int], most_blocks: int) -> Iterator[Piece]:
                 first_layer=first_layer,
                 layers=min(most_layers, layers.stop - first_layer),
                 first_block=first_block,
-                holder_blocks=blocks[first_block : first_block + most_blocks],
+                producer_blocks=blocks[first_block : first_block + most_blocks],
             )
 
 
@@ -36,7 +36,7 @@ def layers_of(piece: Piece) -> slice:
 
 
 def shape_of(piece: Piece, layout: KVLayout) -> tuple[int, int, int]:
-    return piece.layers, len(piece.holder_blocks), layout.block_bytes
+    return piece.layers, len(piece.producer_blocks), layout.block_bytes
 
 
 def seal(piece: Piece, checksum: int) -> None:

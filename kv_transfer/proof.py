@@ -24,7 +24,7 @@ SEED_BYTES = 16
 
 
 class Pattern:
-    """The holder's side."""
+    """The producer's side."""
 
     def __init__(self, kv: KVMemory) -> None:
         self.seed = secrets.token_bytes(SEED_BYTES)
@@ -42,35 +42,35 @@ class Pattern:
 
 
 class Prover:
-    """The receiver's side."""
+    """The consumer's side."""
 
     def __init__(self, kv: KVMemory) -> None:
         self._kv = kv
         self._blocks = [kv.blocks - PROOF_BLOCKS]
         self._block_is_in_use = asyncio.Lock()
 
-    async def prove(self, source: Source, holder: Connection, seed: bytes) -> None:
-        """Raises TransportError unless the holder's pattern arrives in this pool, bit for bit."""
+    async def prove(self, source: Source, producer: Connection, seed: bytes) -> None:
+        """Raises TransportError unless the producer's pattern arrives in this pool, bit for bit."""
         layout, arrived = self._kv.layout, 0
         expected = _pattern(seed, layout)
-        holder.send(Frame(prove=True))
+        producer.send(Frame(prove=True))
         while arrived < layout.layers:
-            piece = (await expect(holder, "piece", patience_s=STALL_LIMIT_S)).piece
-            is_next = piece.first_layer == arrived and len(piece.holder_blocks) == 1
+            piece = (await expect(producer, "piece", timeout_s=STALL_LIMIT_S)).piece
+            is_next = piece.first_layer == arrived and len(piece.producer_blocks) == 1
             if not (is_next and 0 < piece.layers <= layout.layers - arrived):
                 raise PeerError("a piece is repeated or out of range")
             try:
-                copied = await self._copy(piece, source, holder)
+                copied = await self._copy(piece, source, producer)
             except ChecksumError as error:
                 raise TransportError(f"a known pattern arrived changed ({error})") from None
             if not np.array_equal(copied, expected[layers_of(piece)]):
                 raise TransportError("a known pattern arrived changed")
             arrived += piece.layers
 
-    async def _copy(self, piece: Piece, source: Source, holder: Connection) -> Bytes:
+    async def _copy(self, piece: Piece, source: Source, producer: Connection) -> Bytes:
         layers = layers_of(piece)
         async with self._block_is_in_use:
-            await source.copy(piece, holder, self._blocks)
+            await source.copy(piece, producer, self._blocks)
             copied = self._kv.read(layers, self._blocks)
             # Otherwise a later copy that writes nothing could pass on these bytes.
             self._kv.write(layers, self._blocks, np.zeros_like(copied))

@@ -1,4 +1,4 @@
-"""The receiver's I/O: copies offered KV into this worker's blocks."""
+"""The consumer's I/O: copies offered KV into this worker's blocks."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,7 @@ class Puller:
         self._tasks: dict[Key, asyncio.Task[PullSucceeded]] = {}
 
     def meet(self, order: MeetPeer) -> None:
-        self._peers.meet(order.holder)
+        self._peers.meet(order.producer)
 
     def start(self, order: StartPull) -> None:
         key = Key.of(order.offer)
@@ -65,34 +65,34 @@ class Puller:
     async def _pull(self, order: StartPull) -> PullSucceeded:
         """Writes nothing once it has returned or raised."""
         offer = order.offer
-        way = await self._peers.way_to(offer.holder)
-        connection = await self._network.connect(offer.holder.host, offer.holder.port)
+        way = await self._peers.way_to(offer.producer)
+        connection = await self._network.connect(offer.producer.host, offer.producer.port)
         with contextlib.closing(connection):
             connection.send(Frame(request=order.request(self._layout, way.transport.name)))
             try:
                 moving_s = await self._copy_pieces(connection, way.source, order.blocks)
             except TransportError as error:
-                self._peers.give_up(offer.holder, way, error)
+                self._peers.give_up(offer.producer, way, error)
                 raise
             connection.send(Frame(copied=True))
             await expect(connection, "confirmed")
         return PullSucceeded(Key.of(offer), way.transport.name, moving_s, way.is_fallback)
 
-    async def _copy_pieces(self, holder: Connection, source: Source, blocks: list[int]) -> float:
+    async def _copy_pieces(self, producer: Connection, source: Source, blocks: list[int]) -> float:
         """Returns the time that went on the bytes, and not on waiting for their layers."""
         moving_s = 0.0
         missing = np.ones((self._layout.layers, len(blocks)), dtype=bool)
         while missing.any():
-            piece = (await expect(holder, "piece")).piece
-            columns = slice(piece.first_block, piece.first_block + len(piece.holder_blocks))
+            piece = (await expect(producer, "piece")).piece
+            columns = slice(piece.first_block, piece.first_block + len(piece.producer_blocks))
             slots = missing[layers_of(piece), columns]
-            if slots.shape != (piece.layers, len(piece.holder_blocks)) or not slots.all():
+            if slots.shape != (piece.layers, len(piece.producer_blocks)) or not slots.all():
                 raise PeerError("a piece is repeated or out of range")
             began_at = time.perf_counter()
-            await source.copy(piece, holder, blocks[columns])
+            await source.copy(piece, producer, blocks[columns])
             moving_s += time.perf_counter() - began_at
             slots[:] = False
             if missing.any():
-                holder.send(Frame())  # It may have sent all, and be waiting.
+                producer.send(Frame())  # It may have sent all, and be waiting.
                 await asyncio.sleep(0)  # Let steps and other pulls in between pieces.
         return moving_s

@@ -1,4 +1,4 @@
-"""The holder's I/O: answers each pull on a connection of its own, as the core directs."""
+"""The producer's I/O: answers each pull on a connection of its own, as the core directs."""
 
 import asyncio
 import itertools
@@ -69,14 +69,14 @@ class Sender:
             else:
                 await self._serve_knock(read.connection, frame.knock)
         except PeerError as error:
-            log.debug("A read ended early: %s", error)  # The receiver reports it, if it matters.
+            log.debug("A read ended early: %s", error)  # The consumer reports it, if it matters.
         finally:
             read.connection.close()
             del self._reads[read_id]
             self._notify(ReadEnded(read_id))
 
     async def _serve_knock(self, connection: Connection, knock: Knock) -> None:
-        """Ends when the receiver does."""
+        """Ends when the consumer does."""
         if objection := self._layout.objection(knock.layout):
             connection.send(Frame(mismatch=objection))
             return
@@ -107,16 +107,16 @@ class Sender:
 
     def _transport(self, name: str) -> Transport:
         if name not in self._transports:
-            raise TransportError("the holder does not offer it")
+            raise TransportError("the producer does not offer it")
         return self._transports[name]
 
 
 async def _next_order(read: _Read) -> SendLayers:
-    """A layer takes as long as its step does; heartbeats tell the receiver to keep waiting."""
+    """A layer takes as long as its step does; heartbeats tell the consumer to keep waiting."""
     while True:
         try:
             async with asyncio.timeout(HEARTBEAT_S):
                 return await read.orders.get()
         except TimeoutError:
             read.connection.send(Frame())
-            await read.connection.drain()  # Notices a receiver that has gone.
+            await read.connection.drain()  # Notices a consumer that has gone.

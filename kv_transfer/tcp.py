@@ -23,7 +23,7 @@ class Tcp:
         return b""
 
     async def send(self, piece: Piece, connection: Connection) -> None:
-        data = self._kv.read(layers_of(piece), list(piece.holder_blocks))
+        data = self._kv.read(layers_of(piece), list(piece.producer_blocks))
         seal(piece, host_checksum(data))
         connection.send(Frame(piece=piece), data.ravel().data)
 

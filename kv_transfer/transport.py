@@ -15,13 +15,13 @@ class OtherHostError(TransportError):
 
 
 class Source(Protocol):
-    """One holder's KV, as a receiver reaches it."""
+    """One producer's KV, as a consumer reaches it."""
 
     async def copy(self, piece: Piece, connection: Connection, blocks: list[int]) -> None:
         """Check the piece's bytes, and put them into these blocks."""
 
     async def close(self) -> None:
-        """Let go of the holder's memory, even if a pull still refers to this."""
+        """Let go of the producer's memory, even if a pull still refers to this."""
 
 
 class Transport(Protocol):
@@ -30,10 +30,10 @@ class Transport(Protocol):
     piece_bytes: int
 
     async def door(self) -> bytes:
-        """As a holder: what a receiver must know in order to `reach` this worker."""
+        """As a producer: what a consumer must know in order to `reach` this worker."""
 
     async def send(self, piece: Piece, connection: Connection) -> None:
-        """As a holder: seal the piece, and send its frame."""
+        """As a producer: seal the piece, and send its frame."""
 
     async def reach(self, door: bytes) -> Source: ...
 

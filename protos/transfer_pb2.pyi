@@ -32,32 +32,32 @@ class Frame(google.protobuf.message.Message):
     REFUSAL_FIELD_NUMBER: builtins.int
     MISMATCH_FIELD_NUMBER: builtins.int
     prove: builtins.bool
-    """Receiver: send the pattern, as pieces of one block."""
+    """Consumer: send the pattern, as pieces of one block."""
     taken: builtins.bool
-    """Receiver: a staged piece's place may be used again."""
+    """Consumer: a staged piece's place may be used again."""
     copied: builtins.bool
-    """Receiver: every piece arrived whole."""
+    """Consumer: every piece arrived whole."""
     confirmed: builtins.bool
-    """Holder: the lease held until now."""
+    """Producer: the lease held until now."""
     refusal: builtins.str
-    """Holder: why there will be nothing more."""
+    """Producer: why there will be nothing more."""
     mismatch: builtins.str
-    """Holder: why these two can exchange no KV, by any transport."""
+    """Producer: why these two can exchange no KV, by any transport."""
     @property
     def knock(self) -> global___Knock:
-        """Receiver."""
+        """Consumer."""
 
     @property
     def welcome(self) -> global___Welcome:
-        """Holder."""
+        """Producer."""
 
     @property
     def request(self) -> global___PullRequest:
-        """Receiver."""
+        """Consumer."""
 
     @property
     def piece(self) -> global___Piece:
-        """Holder: over TCP, followed by its bytes."""
+        """Producer: over TCP, followed by its bytes."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class Knock(google.protobuf.message.Message):
     TRANSPORT_FIELD_NUMBER: builtins.int
     layout: builtins.str
     transport: builtins.str
-    """That the receiver would like to use."""
+    """That the consumer would like to use."""
     def __init__(
         self,
         *,
@@ -105,7 +105,7 @@ class Welcome(google.protobuf.message.Message):
     DOOR_FIELD_NUMBER: builtins.int
     PATTERN_SEED_FIELD_NUMBER: builtins.int
     door: builtins.bytes
-    """What that transport needs in order to reach the holder's KV."""
+    """What that transport needs in order to reach the producer's KV."""
     pattern_seed: builtins.bytes
     """See kv_transfer/proof.py."""
     def __init__(
@@ -129,7 +129,7 @@ class PullRequest(google.protobuf.message.Message):
     layout: builtins.str
     transport: builtins.str
     cached_blocks: builtins.int
-    """The receiver has the offer's first so many already."""
+    """The consumer has the offer's first so many already."""
     @property
     def offer(self) -> hotstage.protos.worker_pb2.Offer: ...
     def __init__(
@@ -154,7 +154,7 @@ class Piece(google.protobuf.message.Message):
     FIRST_LAYER_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
     FIRST_BLOCK_FIELD_NUMBER: builtins.int
-    HOLDER_BLOCKS_FIELD_NUMBER: builtins.int
+    PRODUCER_BLOCKS_FIELD_NUMBER: builtins.int
     CHECKSUM_FIELD_NUMBER: builtins.int
     STAGED_AT_FIELD_NUMBER: builtins.int
     first_layer: builtins.int
@@ -163,10 +163,10 @@ class Piece(google.protobuf.message.Message):
     """Counted within the pull."""
     checksum: builtins.int
     staged_at: builtins.int
-    """For NIXL: the address of a copy in the holder's memory."""
+    """For NIXL: the address of a copy in the producer's memory."""
     @property
-    def holder_blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Where they are in the holder's pool."""
+    def producer_blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Where they are in the producer's pool."""
 
     def __init__(
         self,
@@ -174,11 +174,11 @@ class Piece(google.protobuf.message.Message):
         first_layer: builtins.int = ...,
         layers: builtins.int = ...,
         first_block: builtins.int = ...,
-        holder_blocks: collections.abc.Iterable[builtins.int] | None = ...,
+        producer_blocks: collections.abc.Iterable[builtins.int] | None = ...,
         checksum: builtins.int = ...,
         staged_at: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "first_block", b"first_block", "first_layer", b"first_layer", "holder_blocks", b"holder_blocks", "layers", b"layers", "staged_at", b"staged_at"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "first_block", b"first_block", "first_layer", b"first_layer", "layers", b"layers", "producer_blocks", b"producer_blocks", "staged_at", b"staged_at"]) -> None: ...
 
 global___Piece = Piece
 

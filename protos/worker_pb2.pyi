@@ -144,8 +144,8 @@ class Run(google.protobuf.message.Message):
     SAMPLING_FIELD_NUMBER: builtins.int
     HAND_OFF_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
-    TERMS_FIELD_NUMBER: builtins.int
-    STEERING_FIELD_NUMBER: builtins.int
+    SLO_FIELD_NUMBER: builtins.int
+    PROCESSORS_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     CACHE_SCOPE_FIELD_NUMBER: builtins.int
     SPECULATION_FIELD_NUMBER: builtins.int
@@ -184,9 +184,9 @@ class Run(google.protobuf.message.Message):
         """Where to pull KV from instead of computing it."""
 
     @property
-    def terms(self) -> global___Terms: ...
+    def slo(self) -> global___RequestSlo: ...
     @property
-    def steering(self) -> global___SteeringRules:
+    def processors(self) -> global___LogitsRules:
         """Unset for a request that changes no logit."""
 
     def __init__(
@@ -202,22 +202,22 @@ class Run(google.protobuf.message.Message):
         sampling: global___Sampling | None = ...,
         hand_off: builtins.bool = ...,
         source: global___Offer | None = ...,
-        terms: global___Terms | None = ...,
-        steering: global___SteeringRules | None = ...,
+        slo: global___RequestSlo | None = ...,
+        processors: global___LogitsRules | None = ...,
         prompt_logprobs: builtins.int | None = ...,
         cache_scope: builtins.str = ...,
         speculation: builtins.str = ...,
         only_pull: builtins.bool = ...,
         trial_tokens: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "source", b"source", "steering", b"steering", "terms", b"terms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "attempt", b"attempt", "cache_scope", b"cache_scope", "hand_off", b"hand_off", "max_tokens", b"max_tokens", "only_pull", b"only_pull", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "source", b"source", "speculation", b"speculation", "steering", b"steering", "stop_ids", b"stop_ids", "terms", b"terms", "traffic_class", b"traffic_class", "trial_tokens", b"trial_tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "processors", b"processors", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "slo", b"slo", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "attempt", b"attempt", "cache_scope", b"cache_scope", "hand_off", b"hand_off", "max_tokens", b"max_tokens", "only_pull", b"only_pull", "output_ids", b"output_ids", "processors", b"processors", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "slo", b"slo", "source", b"source", "speculation", b"speculation", "stop_ids", b"stop_ids", "traffic_class", b"traffic_class", "trial_tokens", b"trial_tokens"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
 
 global___Run = Run
 
 @typing.final
-class Terms(google.protobuf.message.Message):
+class RequestSlo(google.protobuf.message.Message):
     """What a request is owed. Times are durations, since hosts share no clock; no target is infinity."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -262,7 +262,7 @@ class Terms(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["age_s", b"age_s", "completion_s", b"completion_s", "expected_tokens", b"expected_tokens", "headroom", b"headroom", "is_resumed", b"is_resumed", "max_gap_s", b"max_gap_s", "tenant", b"tenant", "tpot_s", b"tpot_s", "ttft_s", b"ttft_s", "weight", b"weight"]) -> None: ...
 
-global___Terms = Terms
+global___RequestSlo = RequestSlo
 
 @typing.final
 class Sampling(google.protobuf.message.Message):
@@ -301,7 +301,7 @@ class Sampling(google.protobuf.message.Message):
 global___Sampling = Sampling
 
 @typing.final
-class SteeringRules(google.protobuf.message.Message):
+class LogitsRules(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
@@ -348,11 +348,11 @@ class SteeringRules(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty"]) -> None: ...
 
-global___SteeringRules = SteeringRules
+global___LogitsRules = LogitsRules
 
 @typing.final
 class Proceed(google.protobuf.message.Message):
-    """The token that the holder sampled after making its offer. It did not end the request."""
+    """The token that the producer sampled after making its offer. It did not end the request."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -498,22 +498,22 @@ class Meeting(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    HOLDER_ID_FIELD_NUMBER: builtins.int
+    PRODUCER_ID_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     IS_FINAL_FIELD_NUMBER: builtins.int
-    holder_id: builtins.str
+    producer_id: builtins.str
     failure: builtins.str
     """Empty if a known pattern came through."""
     is_final: builtins.bool
-    """The holder answered, and no transport works. Trying again would not help."""
+    """The producer answered, and no transport works. Trying again would not help."""
     def __init__(
         self,
         *,
-        holder_id: builtins.str = ...,
+        producer_id: builtins.str = ...,
         failure: builtins.str = ...,
         is_final: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "holder_id", b"holder_id", "is_final", b"is_final"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "is_final", b"is_final", "producer_id", b"producer_id"]) -> None: ...
 
 global___Meeting = Meeting
 
@@ -552,7 +552,7 @@ global___Activity = Activity
 
 @typing.final
 class Costs(google.protobuf.message.Message):
-    """The step-time model; see hotstage/core/step_time.py."""
+    """The step-time model; see hotstage/slo/step_time.py."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -763,23 +763,23 @@ class Offer(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
-    HOLDER_FIELD_NUMBER: builtins.int
+    PRODUCER_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     attempt: builtins.int
     tokens: builtins.int
     """In answer to a Share, 0 says that there is none to move."""
     @property
-    def holder(self) -> global___Address: ...
+    def producer(self) -> global___Address: ...
     def __init__(
         self,
         *,
         request_id: builtins.str = ...,
         attempt: builtins.int = ...,
         tokens: builtins.int = ...,
-        holder: global___Address | None = ...,
+        producer: global___Address | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["holder", b"holder"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "holder", b"holder", "request_id", b"request_id", "tokens", b"tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["producer", b"producer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "producer", b"producer", "request_id", b"request_id", "tokens", b"tokens"]) -> None: ...
 
 global___Offer = Offer
 

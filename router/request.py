@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from hotstage.config.policy.types import Route
-from hotstage.protos.worker_pb2 import Sampling, SteeringRules
+from hotstage.protos.worker_pb2 import LogitsRules, Sampling
 
 Json = dict[str, Any]
 
@@ -64,7 +64,7 @@ class Request:
     stop_ids: tuple[int, ...]
     sampling: Sampling
     text: TextStream
-    steering: SteeringRules | None = None
+    processors: LogitsRules | None = None
     prompt_logprobs: int | None = None  # How many alternatives to report for the prompt's tokens.
     echo: Echo | None = None
     cache_salt: str = ""  # It reuses only the KV of its tenant's requests with the same salt.

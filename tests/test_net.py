@@ -54,8 +54,8 @@ async def test_heartbeats_keep_a_quiet_link_and_silence_ends_it(monkeypatch):
     async with listening() as (port, accepted):
         caller = await Network(b"ours").connect(HOST, port)
         listener = await accepted.get()
-        caller.keep_alive(Command(), patience_s=0.2)
-        listener.keep_alive(Report(), patience_s=3600)
+        caller.keep_alive(Command(), timeout_s=0.2)
+        listener.keep_alive(Report(), timeout_s=3600)
         for _ in range(30):
             assert await caller.receive(Report) == Report()
         listener.show_life = lambda: None
@@ -70,7 +70,7 @@ async def test_a_burst_that_starves_the_timers_does_not_silence_a_link(monkeypat
     ours, theirs = socket.socketpair()
     with theirs:
         link = Connection(*await asyncio.open_connection(sock=ours))
-        link.keep_alive(Report(), patience_s=3600)
+        link.keep_alive(Report(), timeout_s=3600)
         for _ in range(3):
             time.sleep(net.BEAT_S)  # The event loop gets no turn.
             link.show_life()

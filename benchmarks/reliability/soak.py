@@ -65,9 +65,9 @@ async def _press(witness: Witness, seconds: float, endings: Counter[str], seed: 
         typical_s = 1.0
         for call in calls_for_ever(route, rng.getrandbits(32)):
             run = Run(witness)
-            patience_s = rng.uniform(0, typical_s) if rng.random() < CANCELLED_SHARE else None
+            timeout_s = rng.uniform(0, typical_s) if rng.random() < CANCELLED_SHARE else None
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience_s):
+                async with asyncio.timeout(timeout_s):
                     await run.ask(replace(call, at_s=0))
             (reply,) = run.replies
             endings[reply.ending] += 1

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from hotstage.cli.remote import call
 from hotstage.errors import SetupError
 
-PATIENCE_S = 600.0
+TIMEOUT_S = 600.0
 POLL_INTERVAL_S = 0.2
 
 
@@ -38,7 +38,7 @@ def _ask(url: str, kind: str, name: str, undo: bool) -> str:
 
 
 def _wait(url: str, is_done: Callable[[Any], bool], complaint: str) -> None:
-    give_up_at = time.monotonic() + PATIENCE_S
+    give_up_at = time.monotonic() + TIMEOUT_S
     while not is_done(call(url, "/status")):
         if time.monotonic() > give_up_at:
             raise SetupError(complaint)

@@ -66,7 +66,7 @@ def draft_cost_of(engine: Engine) -> float:
 
 
 def _awaiting(guess: Span, sample: int) -> Span:
-    return replace(guess, token_ids=[], pending_sample=sample, steering=None)
+    return replace(guess, token_ids=[], pending_sample=sample, processors=None)
 
 
 def _pass_on(done: Samples, to: Samples) -> None:

@@ -15,7 +15,7 @@ from hotstage.step import Sample, Step
 
 BackendName = Literal["cpu", "cuda", "reference"]
 DtypeName = Literal["float32", "bfloat16"]
-ProductsName = Literal["exact", "cublas"]
+MatmulName = Literal["exact", "cublas"]
 Quantization = Literal["none", "int8"]
 
 DTYPE_BYTES: dict[DtypeName, int] = {"float32": 4, "bfloat16": 2}
@@ -30,8 +30,8 @@ class EngineSettings:
     kv_blocks: int
     max_context: int
     ranks: int = 1  # Processes that share each layer between them: the tensor-parallel degree.
-    meeting_place: str = ""  # A private folder where one worker's ranks find each other.
-    products: ProductsName = "exact"
+    rendezvous: str = ""  # A private folder where one worker's ranks find each other.
+    products: MatmulName = "exact"
     quantization: Quantization = "none"  # Of the matrices.
     draft: Checkpoint | None = None
 

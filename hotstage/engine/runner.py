@@ -42,7 +42,7 @@ class ModelEngine:
         rows, samples = iter(self._backend.logits()), []
         for span in step.spans:
             for token_id in span.scored_ids:
-                samples.append(score(next(rows), token_id, span.scored_alternatives))
+                samples.append(score(next(rows), token_id, span.prompt_top_logprobs))
             if span.sampling is not None:
                 adjustment = span.adjustment(self._samples)
                 samples.append(sample(next(rows), span.sampling, span.end, adjustment))

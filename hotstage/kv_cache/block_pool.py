@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 
 BLOCK_TOKENS = 16
-Digest = bytes  # Names a block's tokens, and all the tokens before them.
+BlockHash = bytes  # Names a block's tokens, and all the tokens before them.
 
 
 def blocks_for(tokens: int) -> int:
@@ -29,8 +29,8 @@ class BlockPool:
         self._references: dict[int, int] = {}
         self._blank = list(reversed(range(total)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # Published and free; oldest first.
-        self._by_digest: dict[Digest, int] = {}
-        self._digests: dict[int, Digest] = {}
+        self._by_digest: dict[BlockHash, int] = {}
+        self._digests: dict[int, BlockHash] = {}
 
     @property
     def free(self) -> int:
@@ -70,13 +70,13 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
-    def publish(self, block: int, digest: Digest) -> None:
+    def publish(self, block: int, digest: BlockHash) -> None:
         """The block is whole, or will be before any step that is submitted from now on."""
         if digest not in self._by_digest:
             self._by_digest[digest] = block
             self._digests[block] = digest
 
-    def find(self, digests: Iterable[Digest]) -> list[int]:
+    def find(self, digests: Iterable[BlockHash]) -> list[int]:
         """The blocks of the longest prefix that is here."""
         known = self._by_digest
         return [known[digest] for digest in takewhile(known.__contains__, digests)]

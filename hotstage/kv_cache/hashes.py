@@ -3,7 +3,7 @@
 from array import array
 from hashlib import blake2b
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, Digest
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS, BlockHash
 
 DIGEST_BYTES = 16
 
@@ -14,10 +14,10 @@ class Prefixes:
     def __init__(self, scope: str, token_ids: list[int]) -> None:
         """`token_ids` may grow, but never changes otherwise."""
         self._token_ids = token_ids
-        self._digests: list[Digest] = []
+        self._digests: list[BlockHash] = []
         self._last = _digest(scope.encode())
 
-    def up_to(self, blocks: int) -> list[Digest]:
+    def up_to(self, blocks: int) -> list[BlockHash]:
         for start in range(len(self._digests) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
             tokens = array("I", self._token_ids[start : start + BLOCK_TOKENS])
             self._last = _digest(self._last + tokens.tobytes())
@@ -25,6 +25,6 @@ class Prefixes:
         return self._digests[:blocks]
 
 
-def _digest(data: bytes) -> Digest:
+def _digest(data: bytes) -> BlockHash:
     # A cryptographic hash: with a collision, one caller could plant KV in another's answer.
     return blake2b(data, digest_size=DIGEST_BYTES).digest()

@@ -60,8 +60,10 @@ class StepBuilder:
         for sequence in sequences:
             if not self._take_decode(share, sequence, longest_s - self.seconds):
                 return
-            allowed_s, pace_s = self._honour(sequence), sequence.ticket.pace_s
-            longest_s = min(longest_s, allowed_s if pace_s == math.inf else max(allowed_s, pace_s))
+            allowed_s, tpot_budget_s = self._honour(sequence), sequence.deadlines.tpot_budget_s
+            longest_s = min(
+                longest_s, allowed_s if tpot_budget_s == math.inf else max(allowed_s, tpot_budget_s)
+            )
 
     def take_decodes(self, share: Share, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -136,7 +138,7 @@ class StepBuilder:
 
     def _honour(self, sequence: Sequence) -> float:
         """Keep the step short enough for the sequence's token, with headroom for a slow step."""
-        margin = 1 + sequence.ticket.headroom * self._costs.spread
+        margin = 1 + sequence.deadlines.headroom * self._costs.spread
         allowed_s = sequence.slack_s(self._start) / margin
         self.limit_to(allowed_s)
         return allowed_s

@@ -9,9 +9,14 @@ from hotstage.slo.step_time import StepCosts
 
 def turn_of(prompt: Sequence, order: str, fairness: Fairness, now: float) -> tuple[float, ...]:
     """Lower goes first. It is the queue's order, so a newcomer can overtake a half-done prompt."""
-    ticket = prompt.ticket
-    passed_over_at = min(ticket.passed_over_at(order), now)
-    return fairness.rank(ticket.tenant), passed_over_at, ticket.place_in(order), ticket.arrived_at
+    deadlines = prompt.deadlines
+    passed_over_at = min(deadlines.passed_over_at(order), now)
+    return (
+        fairness.rank(deadlines.tenant),
+        passed_over_at,
+        deadlines.place_in(order),
+        deadlines.arrived_at,
+    )
 
 
 def cut_chunk(prompt: Sequence, costs: StepCosts, room_s: float, least: int, most: int) -> Chunk:
@@ -25,4 +30,4 @@ def is_late_in_chunks(prompt: Sequence, costs: StepCosts, start: float, fill_s: 
     """Each chunk pays for a step of its own, which a first token may not be able to afford."""
     work_s = costs.chunk_s(prompt.computed, prompt.tokens_to_compute)
     chunked_s = work_s + math.ceil(work_s / (fill_s - costs.step_s)) * costs.step_s
-    return start + chunked_s * (1 + costs.spread) > prompt.ticket.first_due
+    return start + chunked_s * (1 + costs.spread) > prompt.deadlines.first_due

@@ -12,7 +12,7 @@ from itertools import islice
 from hotstage.kv_cache.block_pool import BLOCK_TOKENS, blocks_for
 from hotstage.scheduler.sequence import Chunk, Sequence
 from hotstage.slo.step_time import StepCosts
-from hotstage.speculation.proposers import MAX_DEPTH, DraftModel, Lookup
+from hotstage.speculation.proposers import MAX_DEPTH, DraftModel, NgramProposer
 from hotstage.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS
 
 MARGIN = 1.15  # A guess must do this much better than break even, since chances are estimates.
@@ -51,15 +51,15 @@ class Speculator:
         self._catch_up_left = MAX_STEP_TOKENS
         self._costs = costs
         self._draft_cost = draft_cost
-        self._drafted = sum(isinstance(chunk.sequence.guesser, DraftModel) for chunk in chunks)
+        self._drafted = sum(isinstance(chunk.sequence.proposer, DraftModel) for chunk in chunks)
 
     def guess(self, sequence: Sequence, most_tokens: int) -> Guess:
         """Call it before the sequence's decode is scheduled."""
         position = sequence.computed + 1  # Of the first guess.
         room = (len(sequence.blocks) + self._blocks_left) * BLOCK_TOKENS - position
         depth = min(most_tokens, self._rows_left, room, sequence.final_length - position - 1)
-        match sequence.guesser:
-            case Lookup() as lookup:
+        match sequence.proposer:
+            case NgramProposer() as lookup:
                 guess = self._look_up(sequence, lookup, min(depth, MAX_DEPTH))
             case DraftModel() as model if self._draft_cost:
                 guess = self._draft(sequence, model, min(depth, MAX_DEPTH))
@@ -73,7 +73,7 @@ class Speculator:
         self._blocks_left -= max(blocks - len(sequence.blocks), 0)
         return guess
 
-    def _look_up(self, sequence: Sequence, lookup: Lookup, depth: int) -> Guess:
+    def _look_up(self, sequence: Sequence, lookup: NgramProposer, depth: int) -> Guess:
         each_s = self._costs.decode_s(sequence.computed)
         if not self._pays(Guess(), chance=1.0, each_s=each_s):
             return Guess()

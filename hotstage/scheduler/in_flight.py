@@ -6,7 +6,7 @@ from hotstage.speculation.proposers import DraftModel
 from hotstage.step import Drafting, Span, Step
 
 
-class Flight:
+class InFlightBatch:
     def __init__(self, predicted_s: float, now: float) -> None:
         self.spans: list[tuple[Sequence, Span]] = []
         self.draftings: list[Drafting] = []
@@ -38,7 +38,7 @@ class Flight:
         self._samples += len(span.scored_ids)
         if span.sampling is None:
             return
-        if not span.is_guess:
+        if not span.is_draft:
             sequence.pending_tokens += 1
             sequence.pending_sample = self._samples
         self._samples += 1
@@ -50,15 +50,15 @@ class Flight:
                 token_ids=[token_id],
                 blocks=sequence.blocks,
                 sampling=sequence.sampling,
-                steering=sequence.steering,
-                is_guess=True,
+                processors=sequence.processors,
+                is_draft=True,
             )
             for position, token_id in enumerate(guess.token_ids, start=decode.end)
         ]
         for span in spans:
             self._append(sequence, span)
         self.has_guesses |= bool(spans)
-        if guess.catch_up and isinstance(model := sequence.guesser, DraftModel):
+        if guess.catch_up and isinstance(model := sequence.proposer, DraftModel):
             unread = Span(
                 start=model.computed,
                 token_ids=sequence.token_ids[model.computed : model.computed + guess.catch_up],
@@ -79,9 +79,9 @@ def _span_of(chunk: Chunk) -> Span:
         blocks=sequence.blocks,
         sampling=sequence.sampling if chunk.is_sampled else None,
         pending_sample=sequence.pending_sample if sequence.pending_tokens else None,
-        steering=sequence.steering if chunk.is_sampled else None,
+        processors=sequence.processors if chunk.is_sampled else None,
     )
     if sequence.scores is not None:
         span.scored_ids = tuple(sequence.token_ids[start + 1 : end + 1])
-        span.scored_alternatives = sequence.scored_alternatives
+        span.prompt_top_logprobs = sequence.prompt_top_logprobs
     return span

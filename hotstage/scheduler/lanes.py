@@ -25,7 +25,7 @@ class Lane:
         self.admitted: list[Sequence] = []  # They hold blocks. Oldest first.
         self.owed_s = 0.0  # Of the worker's time, by `min_share`. Negative when it had more.
         self.owed_to_overdue_s = -OVERDUE_GRACE_S
-        self.gave_way_at = -math.inf  # When it last gave up KV for a more urgent class.
+        self.preempted_at = -math.inf  # When it last gave up KV for a more urgent class.
         self._last_arrival = -math.inf
         self._arrival_gap_s = 1.0
 
@@ -89,4 +89,4 @@ class Lane:
 def _end_of_wait(sequence: Sequence, wait_s: float) -> float:
     """A window never takes more than half of the time to a deadline."""
     since = sequence.arrived_at
-    return min(since + wait_s, (since + sequence.ticket.next_due(since)) / 2)
+    return min(since + wait_s, (since + sequence.deadlines.next_due(since)) / 2)

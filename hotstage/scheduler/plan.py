@@ -82,7 +82,7 @@ def _take_the_rest(builder: StepBuilder, share: Share, work: Ready, costs: StepC
     builder.take_prompts(share, work.prompts[OVERDUE] + work.prompts[RELAXED])
     _hasten(work.prompts[OVERDUE], builder, costs)
     for sequence in work.decodes[OVERDUE]:  # Lower classes must not make it later still.
-        builder.limit_to(sequence.ticket.pace_s)
+        builder.limit_to(sequence.deadlines.tpot_budget_s)
 
 
 def _owed_s(lane: Lane, conditions: Conditions) -> float:
@@ -99,5 +99,5 @@ def _needs_one_piece(lane: Lane, prompts: list[Sequence], conditions: Conditions
 
 def _hasten(prompts: list[Sequence], builder: StepBuilder, costs: StepCosts) -> None:
     """While someone waits for a first token, other work joins only to make the step efficient."""
-    if any(prompt.ticket.first_due < math.inf for prompt in prompts):
+    if any(prompt.deadlines.first_due < math.inf for prompt in prompts):
         builder.limit_to(costs.efficient_s)

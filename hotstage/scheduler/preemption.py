@@ -9,7 +9,7 @@ from hotstage.scheduler.chunks import turn_of
 from hotstage.scheduler.lanes import Lane
 from hotstage.scheduler.priority import Conditions, hogs_against
 from hotstage.scheduler.sequence import Sequence, Stage
-from hotstage.slo.deadlines import Standing
+from hotstage.slo.deadlines import Urgency
 
 RESERVE = 1 / 8  # Of the pool. Lower classes leave it free, so that few newcomers must preempt.
 MAX_OFFERED = 1 / 2  # Of the pool, in lower classes' offers that queue for a decoder.
@@ -77,7 +77,7 @@ def _next_in_line(
     start, is_lower = conditions.start, lane is not lanes[0]
 
     def is_overdue(sequence: Sequence) -> bool:
-        return sequence.standing(start, conditions.costs) is Standing.OVERDUE
+        return sequence.urgency(start, conditions.costs) is Urgency.OVERDUE
 
     pulling_tokens = sum(len(s.token_ids) for s in lane.admitted if s.stage is Stage.PULLING)
     may_pull = not is_lower or pulling_tokens < MAX_PULLING_TOKENS
@@ -89,7 +89,7 @@ def _next_in_line(
         is_crowding = is_lower and prompt.hand_off and _offered_share(lanes, pool) >= MAX_OFFERED
         if not is_crowding and not _is_early(prompt, lane, conditions):
             heads.append(prompt)
-    return min(heads, key=lambda s: lane.fairness.rank(s.ticket.tenant), default=None)
+    return min(heads, key=lambda s: lane.fairness.rank(s.deadlines.tenant), default=None)
 
 
 def _offered_share(lanes: list[Lane], pool: BlockPool) -> float:
@@ -102,15 +102,15 @@ def _offered_share(lanes: list[Lane], pool: BlockPool) -> float:
 def _is_early(prompt: Sequence, lane: Lane, conditions: Conditions) -> bool:
     """A prompt that the next step has no room for would only keep blocks from others."""
     start, costs = conditions.start, conditions.costs
-    standing = prompt.standing(start, costs)
+    urgency = prompt.urgency(start, costs)
     for other in lane.admitted:
-        if other.will_compute_for(prompt) and other.standing(start, costs) <= standing:
+        if other.will_compute_for(prompt) and other.urgency(start, costs) <= urgency:
             return True  # It need only wait for that to be in the cache.
     turn = turn_of(prompt, lane.rules.order, lane.fairness, start)
     ahead = [
         other
         for other in lane.admitted
-        if other.tokens_to_compute > 1 and other.standing(start, costs) is standing
+        if other.tokens_to_compute > 1 and other.urgency(start, costs) is urgency
         if turn_of(other, lane.rules.order, lane.fairness, start) <= turn
     ]
     tokens = sum(other.tokens_to_compute for other in ahead)
@@ -119,7 +119,7 @@ def _is_early(prompt: Sequence, lane: Lane, conditions: Conditions) -> bool:
 
 
 def _must_hold_back(lane: Lane, pool: BlockPool, now: float) -> bool:
-    is_cooling = bool(lane.admitted) and now < lane.gave_way_at + COOL_OFF_S
+    is_cooling = bool(lane.admitted) and now < lane.preempted_at + COOL_OFF_S
     return is_cooling or pool.free < RESERVE * pool.total
 
 
@@ -158,10 +158,10 @@ def _make_room(
 
 def _displace_a_hog(sequence: Sequence, lane: Lane, conditions: Conditions) -> Evict | None:
     """A light tenant with a deadline does not wait for places or blocks that a flood has taken."""
-    if sequence.standing(conditions.start, conditions.costs) is not Standing.PRESSED:
+    if sequence.urgency(conditions.start, conditions.costs) is not Urgency.PRESSED:
         return None
     hogs = hogs_against(sequence, lane)
-    victims = (victim for victim in _youngest_first([lane]) if victim.ticket.tenant in hogs)
+    victims = (victim for victim in _youngest_first([lane]) if victim.deadlines.tenant in hogs)
     return next((Evict([victim]) for victim in victims), None)
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from hotstage.scheduler.chunks import is_late_in_chunks, turn_of
 from hotstage.scheduler.lanes import Lane
 from hotstage.scheduler.sequence import Sequence
-from hotstage.slo.deadlines import Standing
+from hotstage.slo.deadlines import Urgency
 from hotstage.slo.step_time import StepCosts
 
-PRESSED, OVERDUE, RELAXED = Standing
+PRESSED, OVERDUE, RELAXED = Urgency
 DUE_WITHIN_STEPS = 2  # A stream with more slack than this many full steps can sit one out.
 
 
@@ -28,7 +28,7 @@ class Conditions:
 
 @dataclass(slots=True)
 class Ready:
-    """The sequences that could step. The lists are by standing, and each is in its order."""
+    """The sequences that could step. The lists are by urgency, and each is in its order."""
 
     decodes: list[list[Sequence]] = field(default_factory=lambda: [[], [], []])
     prompts: list[list[Sequence]] = field(default_factory=lambda: [[], [], []])
@@ -38,7 +38,7 @@ class Ready:
 
 def triage(lane: Lane, conditions: Conditions, *, leads: bool) -> Ready:
     """A lane leads if no more urgent one has work."""
-    ready = _by_standing(lane, conditions)
+    ready = _by_urgency(lane, conditions)
     has_rivals = bool(ready.prompts[PRESSED]) or not leads
     _put_back_streams_with_slack(ready, conditions, has_rivals=has_rivals)
     if ready.overdue and (lane.owed_to_overdue_s > 0 or _is_swamped(lane, ready, conditions)):
@@ -52,21 +52,21 @@ def triage(lane: Lane, conditions: Conditions, *, leads: bool) -> Ready:
     return ready
 
 
-def _by_standing(lane: Lane, conditions: Conditions) -> Ready:
+def _by_urgency(lane: Lane, conditions: Conditions) -> Ready:
     start, on_trial, ready = conditions.start, conditions.on_trial, Ready()
     for sequence in lane.admitted:
         tokens = sequence.tokens_to_compute
         sits_out = sequence is not on_trial if on_trial else sequence.is_on_trial
         if tokens == 0 or sits_out:
             continue
-        is_decode = tokens == 1 and sequence.ticket.tokens + sequence.pending_tokens > 0
+        is_decode = tokens == 1 and sequence.deadlines.tokens + sequence.pending_tokens > 0
         lists = ready.decodes if is_decode else ready.prompts
-        lists[sequence.standing(start, conditions.costs)].append(sequence)
+        lists[sequence.urgency(start, conditions.costs)].append(sequence)
 
     # The late take turns. The others keep their places, so a crowd makes only the newest late.
-    ready.decodes[OVERDUE].sort(key=lambda s: (s.pending_tokens, s.ticket.last_token_at))
+    ready.decodes[OVERDUE].sort(key=lambda s: (s.pending_tokens, s.deadlines.last_token_at))
     for sequences in ready.decodes:
-        sequences.sort(key=lambda s: lane.fairness.rank(s.ticket.tenant))
+        sequences.sort(key=lambda s: lane.fairness.rank(s.deadlines.tenant))
     for sequences in ready.prompts:
         sequences.sort(key=lambda s: turn_of(s, lane.rules.order, lane.fairness, start))
     ready.overdue = ready.decodes[OVERDUE] + ready.prompts[OVERDUE]
@@ -95,16 +95,18 @@ def _is_swamped(lane: Lane, ready: Ready, conditions: Conditions) -> bool:
     """Most of the class is late or waiting, while a few streams keep the steps wastefully small."""
     timely = ready.decodes[PRESSED]
     is_outnumbered = lane.waiting + len(ready.overdue) > len(timely) + 1
-    return is_outnumbered and any(s.ticket.pace_s < conditions.costs.wasteful_s for s in timely)
+    return is_outnumbered and any(
+        s.deadlines.tpot_budget_s < conditions.costs.wasteful_s for s in timely
+    )
 
 
 def _put_overdue_first(lane: Lane, ready: Ready) -> None:
     """Ahead of the timely, except those of a tenant that has been served less."""
     rank = lane.fairness.rank
-    least_rank = min(rank(sequence.ticket.tenant) for sequence in ready.overdue)
+    least_rank = min(rank(sequence.deadlines.tenant) for sequence in ready.overdue)
     for lists in (ready.decodes, ready.prompts):
-        lists[OVERDUE] += [s for s in lists[PRESSED] if rank(s.ticket.tenant) >= least_rank]
-        lists[PRESSED] = [s for s in lists[PRESSED] if rank(s.ticket.tenant) < least_rank]
+        lists[OVERDUE] += [s for s in lists[PRESSED] if rank(s.deadlines.tenant) >= least_rank]
+        lists[PRESSED] = [s for s in lists[PRESSED] if rank(s.deadlines.tenant) < least_rank]
 
 
 def _clear_the_way_for_light_tenants(lane: Lane, ready: Ready, conditions: Conditions) -> None:
@@ -115,14 +117,14 @@ def _clear_the_way_for_light_tenants(lane: Lane, ready: Ready, conditions: Condi
     if is_late_in_chunks(prompt, conditions.costs, conditions.start + 2 * fill_s, fill_s):
         hogs = hogs_against(prompt, lane)
         due = ready.decodes[PRESSED]
-        ready.decodes[RELAXED][:0] = [s for s in due if s.ticket.tenant in hogs]
-        ready.decodes[PRESSED] = [s for s in due if s.ticket.tenant not in hogs]
+        ready.decodes[RELAXED][:0] = [s for s in due if s.deadlines.tenant in hogs]
+        ready.decodes[PRESSED] = [s for s in due if s.deadlines.tenant not in hogs]
 
 
 def hogs_against(sequence: Sequence, lane: Lane) -> set[str]:
     """If its tenant is light, the tenants that have both had more and hold more of the lane."""
-    is_light, tenant = lane.fairness.is_light, sequence.ticket.tenant
+    is_light, tenant = lane.fairness.is_light, sequence.deadlines.tenant
     if not is_light(tenant):
         return set()
-    held = Counter(other.ticket.tenant for other in lane.admitted if other is not sequence)
+    held = Counter(other.deadlines.tenant for other in lane.admitted if other is not sequence)
     return {name for name, count in held.items() if count > held[tenant] + 1 and not is_light(name)}

@@ -12,7 +12,7 @@ from dataclasses import replace
 from hotstage.kv_cache.block_pool import BlockPool, blocks_for
 from hotstage.protos.worker_pb2 import Activity, Configure, Load
 from hotstage.scheduler.drafts import Guess, Spare, Speculator
-from hotstage.scheduler.in_flight import Flight
+from hotstage.scheduler.in_flight import InFlightBatch
 from hotstage.scheduler.lanes import Lane
 from hotstage.scheduler.plan import Plan, plan_step
 from hotstage.scheduler.preemption import Admit, Evict, choose_victim, next_move
@@ -31,7 +31,7 @@ PLANNING_S = 0.003  # A long step's successor is planned this long before it sho
 class Scheduler:
     def __init__(self, pool: BlockPool, model: StepTimeModel, draft_cost: float) -> None:
         self.sequences: dict[Key, Sequence] = {}
-        self.in_flight: deque[Flight] = deque()
+        self.in_flight: deque[InFlightBatch] = deque()
         self.due_at = math.inf  # When to plan again, even if nothing happens.
         self.activity = Activity()
         self._suspects: list[Sequence] = []  # Those on trial.
@@ -119,7 +119,7 @@ class Scheduler:
                 case None:
                     return
 
-    def next_step(self, now: float) -> Flight | None:
+    def next_step(self, now: float) -> InFlightBatch | None:
         """The step to submit now, if there is one."""
         self.due_at = math.inf
         self._suspects = [s for s in self._suspects if s.is_on_trial and s.stage is not Stage.ENDED]
@@ -155,20 +155,20 @@ class Scheduler:
             if span.scored_ids and sequence.scores is not None:
                 sequence.scores[span.start :] = [next(remaining) for _ in span.scored_ids]
             if span.sampling is not None:
-                sequence.pending_tokens -= not span.is_guess
+                sequence.pending_tokens -= not span.is_draft
                 sample = next(remaining)
             if sequence.stage is Stage.ENDED:
                 if sequence.spans_in_flight == 0:
                     self._release(sequence)
-            elif not span.is_guess or self._keep_if_right(sequence, span):
+            elif not span.is_draft or self._keep_if_right(sequence, span):
                 sequence.publish_to(self._pool)
                 yield sequence, sample
 
-    def _learn_from(self, flight: Flight) -> None:
+    def _learn_from(self, flight: InFlightBatch) -> None:
         work, activity = Work.of_step(flight.step(), self._draft_cost), self.activity
         self._model.observe(work, self._last_step_s)
         activity.steps += 1
-        activity.sequences += sum(not span.is_guess for _, span in flight.spans)
+        activity.sequences += sum(not span.is_draft for _, span in flight.spans)
         activity.tokens += round(work.tokens)
         activity.context_tokens += round(work.context)
         activity.busy_s += self._last_step_s
@@ -190,8 +190,8 @@ class Scheduler:
         if len(sequence.token_ids) != guess.end:
             return False
         is_right = sequence.token_ids[-1] == guess.token_ids[0]
-        if isinstance(sequence.guesser, DraftModel):
-            sequence.guesser.chance.note(is_right)
+        if isinstance(sequence.proposer, DraftModel):
+            sequence.proposer.chance.note(is_right)
         sequence.computed += is_right
         self._right_guesses += is_right
         return is_right
@@ -231,13 +231,13 @@ class Scheduler:
         # Any sooner, and a newcomer would have to wait for two long steps.
         return flight.began_at + flight.predicted_s - PLANNING_S
 
-    def _schedule(self, plan: Plan, now: float) -> Flight:
+    def _schedule(self, plan: Plan, now: float) -> InFlightBatch:
         for sequence in plan.growing:
             sequence.blocks += self._pool.allocate(1)
         self._account_for(plan)
 
         guesses = self._guess(plan)
-        flight = Flight(plan.seconds + sum(guess.seconds for guess in guesses.values()), now)
+        flight = InFlightBatch(plan.seconds + sum(guess.seconds for guess in guesses.values()), now)
         for chunk in plan.chunks:
             sequence = chunk.sequence
             if sequence.first_step_at is None:
@@ -249,7 +249,7 @@ class Scheduler:
 
     def _guess(self, plan: Plan) -> dict[Sequence, Guess]:
         """Only in a step of decodes: otherwise its spare time is better spent on prompts."""
-        if not any(chunk.sequence.guesser for chunk in plan.chunks):
+        if not any(chunk.sequence.proposer for chunk in plan.chunks):
             return {}
         if not all(chunk.tokens == 1 and chunk.is_sampled for chunk in plan.chunks):
             return {}
@@ -277,18 +277,18 @@ class Scheduler:
                 is_left_waiting=share.leaves_overdue_waiting,
             )
             for chunk in share.chunks:
-                ticket = chunk.sequence.ticket
-                share.lane.fairness.charge(ticket.tenant, chunk.tokens, ticket.weight)
+                deadlines = chunk.sequence.deadlines
+                share.lane.fairness.charge(deadlines.tenant, chunk.tokens, deadlines.weight)
 
     def _preempt(self, sequence: Sequence, now: float) -> None:
         """Give up its blocks. Those that are evicted meanwhile are computed again later."""
         self._release(sequence)
         sequence.source = None
         sequence.look_in(self._pool)
-        if isinstance(sequence.guesser, DraftModel):
-            sequence.guesser.computed = 0
+        if isinstance(sequence.proposer, DraftModel):
+            sequence.proposer.computed = 0
         self._move(sequence, Stage.WAITING)
-        self._lane_of(sequence).gave_way_at = now
+        self._lane_of(sequence).preempted_at = now
         self._preemptions += 1
 
     def _move(self, sequence: Sequence, stage: Stage) -> None:

@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol, Self
 
 from hotstage.kv_cache.block_pool import BLOCK_TOKENS, BlockPool, blocks_for, reusable_blocks
 from hotstage.kv_cache.hashes import Prefixes
-from hotstage.logits_processors import Steering
+from hotstage.logits_processors import LogitsProcessors
 from hotstage.protos.worker_pb2 import Commit, Offer, Run
-from hotstage.slo.deadlines import Standing, Ticket
+from hotstage.slo.deadlines import Deadlines, Urgency
 from hotstage.slo.step_time import StepCosts
-from hotstage.speculation.proposers import DraftModel, Lookup
+from hotstage.speculation.proposers import DraftModel, NgramProposer
 from hotstage.step import Sample
 
 
@@ -57,21 +57,23 @@ class Sequence:
         # The length at which this worker's part is done.
         self.final_length = len(self.token_ids) + 1 if run.hand_off else self.max_length
 
-        self.steering: Steering | None = None
-        if run.HasField("steering"):
+        self.processors: LogitsProcessors | None = None
+        if run.HasField("processors"):
             stop_ids = list(run.stop_ids)
-            self.steering = Steering(run.steering, self.token_ids, self.prompt_tokens, stop_ids)
+            self.processors = LogitsProcessors(
+                run.processors, self.token_ids, self.prompt_tokens, stop_ids
+            )
         # The prompt's logprobs so far. None if they are not wanted, or have been reported.
         self.scores: list[Sample] | None = [] if run.HasField("prompt_logprobs") else None
-        self.scored_alternatives = run.prompt_logprobs
-        self.guesser = self._guesser(run.speculation)
+        self.prompt_top_logprobs = run.prompt_logprobs
+        self.proposer = self._proposer(run.speculation)
 
         self.prefixes = Prefixes(run.cache_scope, self.token_ids)
         self.cached_tokens = 0  # That its first step found computed.
         self.borrowed_blocks = 0  # Of its cached ones: those that others held when it last looked.
         self.published_blocks = 0
 
-        self.ticket = Ticket(run.terms, len(self.token_ids), now)
+        self.deadlines = Deadlines(run.slo, len(self.token_ids), now)
 
         self.stage = Stage.WAITING
         self.admitted_at = now
@@ -88,13 +90,13 @@ class Sequence:
         length = len(self.token_ids) + self.pending_tokens
         if self.stage is not Stage.RUNNING or length >= self.final_length:
             return 0
-        if self.steering and not self.steering.is_ready:
+        if self.processors and not self.processors.is_ready:
             return 0
         return length - self.computed
 
     @property
     def is_on_trial(self) -> bool:
-        return self.ticket.tokens < self.trial_tokens
+        return self.deadlines.tokens < self.trial_tokens
 
     @property
     def first_blocks(self) -> int:
@@ -113,7 +115,7 @@ class Sequence:
     @property
     def expected_growth(self) -> int:
         """How many more tokens it is likely to hold KV for."""
-        return min(self.ticket.tokens_left, self.final_length - len(self.token_ids))
+        return min(self.deadlines.tokens_left, self.final_length - len(self.token_ids))
 
     @property
     def reusable_blocks(self) -> int:
@@ -148,30 +150,30 @@ class Sequence:
 
     def slack_s(self, start: float) -> float:
         """How long a step that starts then may take, if it is to give the next token on time."""
-        return self.ticket.next_due(start, self.pending_tokens) - start
+        return self.deadlines.next_due(start, self.pending_tokens) - start
 
-    def standing(self, now: float, costs: StepCosts) -> Standing:
+    def urgency(self, now: float, costs: StepCosts) -> Urgency:
         shortest_s = work_s = costs.shortest_s
         tokens = len(self.token_ids) - self.computed
         if tokens > 1 and self.source is None:
             work_s += costs.chunk_s(self.computed, tokens)
-        return self.ticket.standing(now, work_s, shortest_s)
+        return self.deadlines.urgency(now, work_s, shortest_s)
 
     def append(self, token_id: int, now: float) -> str:
         """Take its next token. Returns why the request is finished, or an empty string."""
         self.token_ids.append(token_id)
-        self.ticket.note_token(now)
+        self.deadlines.note_token(now)
         if token_id in self.stop_ids:
             return "stop"
         return "length" if len(self.token_ids) == self.max_length else ""
 
-    def _guesser(self, speculation: str) -> Lookup | DraftModel | None:
+    def _proposer(self, speculation: str) -> NgramProposer | DraftModel | None:
         # A grammar or a penalty must know each token before it can treat the next.
-        if self.hand_off or (self.steering and self.steering.follows_output):
+        if self.hand_off or (self.processors and self.processors.follows_output):
             return None
         match speculation:
             case "lookup":
-                return Lookup(self.token_ids)
+                return NgramProposer(self.token_ids)
             case "draft":
                 return DraftModel()
             case _:

@@ -6,10 +6,10 @@ SCALE_DOWN_AFTER_S = 300
 
 
 class Scaler:
-    def __init__(self, least: int, most: int, patience_s: float) -> None:
+    def __init__(self, least: int, most: int, downscale_delay_s: float) -> None:
         self._least = least
         self._most = most
-        self._patience_s = patience_s
+        self._downscale_delay_s = downscale_delay_s
         self._needed_at: dict[int, float] = {}  # When each size was last called for.
 
     def size(self, demand: float | None, current: int, now: float) -> int:
@@ -18,4 +18,6 @@ class Scaler:
             self._needed_at[current] = now
         if demand is not None:
             self._needed_at[max(self._least, min(math.ceil(demand), self._most))] = now
-        return max(size for size, at in self._needed_at.items() if at >= now - self._patience_s)
+        return max(
+            size for size, at in self._needed_at.items() if at >= now - self._downscale_delay_s
+        )

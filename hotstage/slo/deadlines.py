@@ -3,15 +3,15 @@
 import math
 from enum import IntEnum
 
-from hotstage.protos.worker_pb2 import Terms
+from hotstage.protos.worker_pb2 import RequestSlo
 
 CUSHION = 0.95  # Of a per-token target, so that a little slack builds up against a late stall.
 PRESSING_S = 10.0  # A completion target with less slack than this can no longer wait.
-MIN_PATIENCE_S = 10.0
+MIN_TIMEOUT_S = 10.0
 ALLOWANCE_WITHOUT_TARGET_S = 60.0
 
 
-class Standing(IntEnum):
+class Urgency(IntEnum):
     """In order of urgency."""
 
     PRESSED = 0  # A deadline is near, and can be met.
@@ -19,26 +19,26 @@ class Standing(IntEnum):
     RELAXED = 2
 
 
-class Ticket:
-    def __init__(self, terms: Terms, prompt_tokens: int, now: float) -> None:
-        self.tenant = terms.tenant
-        self.weight = terms.weight
-        self.headroom = terms.headroom
-        self.size = prompt_tokens + terms.expected_tokens
-        self.arrived_at = now - terms.age_s
-        self.first_due = self.arrived_at + terms.ttft_s
-        self.finish_due = self.arrived_at + terms.completion_s
-        self.pace_s = min(terms.tpot_s * CUSHION, terms.max_gap_s)  # To keep up, for each token.
+class Deadlines:
+    def __init__(self, slo: RequestSlo, prompt_tokens: int, now: float) -> None:
+        self.tenant = slo.tenant
+        self.weight = slo.weight
+        self.headroom = slo.headroom
+        self.size = prompt_tokens + slo.expected_tokens
+        self.arrived_at = now - slo.age_s
+        self.first_due = self.arrived_at + slo.ttft_s
+        self.finish_due = self.arrived_at + slo.completion_s
+        self.tpot_budget_s = min(slo.tpot_s * CUSHION, slo.max_gap_s)  # To keep up, for each token.
         self.last_token_at = self.arrived_at
-        self.tokens_left = max(terms.expected_tokens, 1)  # A guess.
-        self._tpot_s = terms.tpot_s
-        self._max_gap_s = terms.max_gap_s
-        self.tokens = 0  # That it has had under this ticket.
+        self.tokens_left = max(slo.expected_tokens, 1)  # A guess.
+        self._tpot_s = slo.tpot_s
+        self._max_gap_s = slo.max_gap_s
+        self.tokens = 0  # That it has had under this deadlines.
         self._first_token_at = math.nan
         # A stream that broke off. Its caller is waiting in mid-sentence, so it goes first.
-        self._is_interrupted = terms.is_resumed and self.pace_s < math.inf
+        self._is_interrupted = slo.is_resumed and self.tpot_budget_s < math.inf
 
-        allowance_s = min(terms.ttft_s, terms.completion_s)
+        allowance_s = min(slo.ttft_s, slo.completion_s)
         self._allowance_s = ALLOWANCE_WITHOUT_TARGET_S if allowance_s == math.inf else allowance_s
 
     def note_token(self, now: float) -> None:
@@ -50,27 +50,27 @@ class Ticket:
         # An answer that has run long tends to run on.
         self.tokens_left = max(self.tokens_left - 1, self.tokens // 8, 1)
 
-    def standing(self, now: float, work_s: float, shortest_step_s: float) -> Standing:
+    def urgency(self, now: float, work_s: float, shortest_step_s: float) -> Urgency:
         """`work_s` is the least that its next token takes."""
         if self._is_interrupted:
-            return Standing.PRESSED
+            return Urgency.PRESSED
         next_at = now + work_s
         end_at = next_at + (self.tokens_left - 1) * shortest_step_s
         if self.tokens == 0:
             has_target = self.first_due < math.inf
             is_late = next_at > self.first_due or self._tpot_s < shortest_step_s
         else:
-            has_target = self.pace_s < math.inf
+            has_target = self.tpot_budget_s < math.inf
             all_tokens = self.tokens + self.tokens_left - 1
             is_late = (
                 next_at > self.last_token_at + self._max_gap_s
                 or end_at > self._first_token_at + all_tokens * self._tpot_s
             )
         if is_late or end_at > self.finish_due:
-            return Standing.OVERDUE
+            return Urgency.OVERDUE
         if has_target or self.finish_due - end_at < PRESSING_S:
-            return Standing.PRESSED
-        return Standing.RELAXED
+            return Urgency.PRESSED
+        return Urgency.RELAXED
 
     def next_due(self, start: float, pending_tokens: int = 0) -> float:
         """When the token of a step that starts then is due. Pending tokens come just before."""
@@ -99,4 +99,4 @@ class Ticket:
             return self.arrived_at
         if order == "shortest":
             return self.arrived_at + self._allowance_s / 2
-        return self.arrived_at + max(2 * self._allowance_s, MIN_PATIENCE_S)
+        return self.arrived_at + max(2 * self._allowance_s, MIN_TIMEOUT_S)

@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from hotstage.slo.deadlines import Ticket
+from hotstage.slo.deadlines import Deadlines
 from hotstage.slo.fairness import Fairness
 
 
-class Ticketed(Protocol):
-    ticket: Ticket
+class HasDeadlines(Protocol):
+    deadlines: Deadlines
 
 
-Item = TypeVar("Item", bound=Ticketed)
+Item = TypeVar("Item", bound=HasDeadlines)
 Slot = tuple[float, int, Item]  # The number breaks ties, by arrival.
 
 
@@ -48,16 +48,16 @@ class FairQueue(Generic[Item]):
         return item in self._slots
 
     def add(self, item: Item) -> None:
-        ticket, number = item.ticket, next(self._numbers)
-        in_order = (ticket.place_in(self._order), number, item)
-        by_patience = (ticket.passed_over_at(self._order), number, item)
+        deadlines, number = item.deadlines, next(self._numbers)
+        in_order = (deadlines.place_in(self._order), number, item)
+        by_patience = (deadlines.passed_over_at(self._order), number, item)
         self._slots[item] = in_order, by_patience
-        line = self._lines.setdefault(ticket.tenant, _Line())
+        line = self._lines.setdefault(deadlines.tenant, _Line())
         bisect.insort(line.hopeful, in_order)
         bisect.insort(line.by_patience, by_patience)
 
     def remove(self, item: Item) -> None:
-        line = self._lines[item.ticket.tenant]
+        line = self._lines[item.deadlines.tenant]
         for slots, slot in zip(
             (line.hopeful, line.by_patience), self._slots.pop(item), strict=True
         ):
@@ -65,7 +65,7 @@ class FairQueue(Generic[Item]):
             if slots[index : index + 1] == [slot]:
                 del slots[index]
         if not line.by_patience:
-            del self._lines[item.ticket.tenant]
+            del self._lines[item.deadlines.tenant]
 
     def heads(self, now: float, is_overdue: Callable[[Item], bool]) -> list[Item]:
         """Whose turn it is. One that has been passed over is followed by the first timely one."""

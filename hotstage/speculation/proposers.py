@@ -13,7 +13,7 @@ USUAL_WEIGHT, MEMORY = 3, 12  # In guesses.
 FORGETTING_STEPS = 400
 
 
-class Chance:
+class AcceptanceRate:
     """Of a right guess: it starts from what is usual, and follows this sequence's guesses."""
 
     def __init__(self, usual: float) -> None:
@@ -29,7 +29,7 @@ class Chance:
         self.value += (self._usual - self.value) / FORGETTING_STEPS
 
 
-class Lookup:
+class NgramProposer:
     """Guesses that the sequence goes on as it did after its last tokens the time before.
 
     It learns from every token, whether or not a guess was tried, so bad guesses cost nothing.
@@ -41,7 +41,7 @@ class Lookup:
         self._text = ""  # A character for each token, since strings are quick to search.
         self._match = 0  # How many of the last tokens also stand just before
         self._at = 0  # this place.
-        self._chances = [Chance(usual) for usual in LOOKUP_CHANCES]
+        self._chances = [AcceptanceRate(usual) for usual in LOOKUP_CHANCES]
 
     def guesses(self) -> Iterator[tuple[int, float]]:
         """Each with the chance that it is right, if those before it were."""
@@ -74,7 +74,7 @@ class Lookup:
                 return
             self._at, self._match = start + length, length
 
-    def _chance(self, match: int) -> Chance:
+    def _chance(self, match: int) -> AcceptanceRate:
         return self._chances[min(match.bit_length() - 2, len(self._chances) - 1)]
 
 
@@ -83,4 +83,4 @@ class DraftModel:
 
     def __init__(self) -> None:
         self.computed = 0
-        self.chance = Chance(DRAFT_MODEL_CHANCE)
+        self.chance = AcceptanceRate(DRAFT_MODEL_CHANCE)

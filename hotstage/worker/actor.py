@@ -40,8 +40,8 @@ DEMAND = "demand"
 class FollowDemand:
     """Serve's autoscaling policy. Its own would see no load, since no request passes a handle."""
 
-    def __init__(self, least: int, most: int, patience_s: float) -> None:
-        self._scaler = Scaler(least, most, patience_s)
+    def __init__(self, least: int, most: int, downscale_delay_s: float) -> None:
+        self._scaler = Scaler(least, most, downscale_delay_s)
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         reported = (context.aggregated_metrics or {}).get(DEMAND)
@@ -63,8 +63,12 @@ def deployment_options(pool: Pool, scale_down_after_s: float) -> dict[str, Any]:
     return options
 
 
-def _autoscaling(pool: Pool, patience_s: float) -> dict[str, Any]:
-    limits = {"least": pool.workers, "most": pool.max_workers, "patience_s": patience_s}
+def _autoscaling(pool: Pool, downscale_delay_s: float) -> dict[str, Any]:
+    limits = {
+        "least": pool.workers,
+        "most": pool.max_workers,
+        "downscale_delay_s": downscale_delay_s,
+    }
     return {
         "min_replicas": pool.workers,
         "max_replicas": pool.max_workers,
@@ -139,10 +143,10 @@ class WorkerActor:
         pool = settings.pools[self.role]
         # Pinned here if the launcher had no weights, so that every rank loads the same ones.
         checkpoint = await asyncio.to_thread(pinned, settings.checkpoint)
-        self._meeting_place = tempfile.TemporaryDirectory(prefix="hotstage-ranks-")
+        self._rendezvous = tempfile.TemporaryDirectory(prefix="hotstage-ranks-")
         engine_settings = replace(
             pool.engine,
-            meeting_place=self._meeting_place.name,
+            rendezvous=self._rendezvous.name,
             kv_blocks=pool.engine.kv_blocks + PROOF_BLOCKS,
         )
         follower = ray.remote(max_retries=0, max_calls=1, **_rank_options(pool))(run_follower)

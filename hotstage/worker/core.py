@@ -8,14 +8,14 @@ import math
 
 from hotstage.kv_cache.block_pool import BLOCK_TOKENS, BlockPool, blocks_for
 from hotstage.kv_transfer.handoff import (
-    Holder,
+    Consumer,
     MeetPeer,
     PeerMet,
+    Producer,
     PullFailed,
     PullSucceeded,
     ReadEnded,
     ReadRequested,
-    Receiver,
 )
 from hotstage.kv_transfer.layout import KVLayout
 from hotstage.protos.worker_pb2 import (
@@ -28,7 +28,7 @@ from hotstage.protos.worker_pb2 import (
     Run,
     Share,
 )
-from hotstage.scheduler.in_flight import Flight
+from hotstage.scheduler.in_flight import InFlightBatch
 from hotstage.scheduler.scheduler import Scheduler
 from hotstage.scheduler.sequence import Key, Sequence, Stage
 from hotstage.slo.step_time import StepTimeModel
@@ -67,8 +67,8 @@ class WorkerCore:
     ) -> None:
         self.pool = BlockPool(kv_blocks)
         self.scheduler = Scheduler(self.pool, model, draft_cost)
-        self.holder = Holder(identity.kv_address, layout, self.pool)
-        self.receiver = Receiver(self.pool)
+        self.producer = Producer(identity.kv_address, layout, self.pool)
+        self.consumer = Consumer(self.pool)
         self._identity = identity
         self._layout = layout
         self._model = model
@@ -115,15 +115,15 @@ class WorkerCore:
             case Compiled() | CompileFailed():
                 self._compile_ended(event)
             case ReadRequested(read_id, request):
-                self._actions += self.holder.begin_read(read_id, request)
+                self._actions += self.producer.begin_read(read_id, request)
             case ReadEnded(read_id):
-                self.holder.end_read(read_id)
+                self.producer.end_read(read_id)
             case PullSucceeded() | PullFailed():
                 self._pull_ended(event, now)
             case PeerMet(meeting):
                 self._note_meeting(meeting)
             case RouterJoined(router):
-                self._reports.introduce(router, self._identity, self.receiver.proven_holders)
+                self._reports.introduce(router, self._identity, self.consumer.proven_producers)
                 self._must_report = True
             case RouterLeft(router):
                 self._reports.forget(router)
@@ -153,14 +153,14 @@ class WorkerCore:
             case "meet":
                 self._meet(command.meet)
 
-    def _meet(self, holder: Address) -> None:
-        if holder.worker_id in self.receiver.proven_holders:
-            self._note_meeting(Meeting(holder_id=holder.worker_id))
+    def _meet(self, producer: Address) -> None:
+        if producer.worker_id in self.consumer.proven_producers:
+            self._note_meeting(Meeting(producer_id=producer.worker_id))
         else:
-            self._actions.append(MeetPeer(holder))
+            self._actions.append(MeetPeer(producer))
 
     def _note_meeting(self, meeting: Meeting) -> None:
-        self.receiver.note(meeting)
+        self.consumer.note(meeting)
         self._reports.add_meeting(meeting)
         self._must_report = True
 
@@ -170,9 +170,9 @@ class WorkerCore:
             self._report_failure(sequence, objection)
             return
         self.scheduler.add(sequence)
-        if sequence.steering and sequence.steering.grammar:
+        if sequence.processors and sequence.processors.grammar:
             output_ids = list(run.output_ids)
-            self._actions.append(Compile(sequence.key, sequence.steering.grammar, output_ids))
+            self._actions.append(Compile(sequence.key, sequence.processors.grammar, output_ids))
 
     def _report_failure(
         self, sequence: Sequence, reason: str, *, is_grammars_fault: bool = False
@@ -184,13 +184,13 @@ class WorkerCore:
 
     def _compile_ended(self, outcome: Compiled | CompileFailed) -> None:
         sequence = self.scheduler.sequences.get(outcome.key)
-        if sequence is None or sequence.steering is None:
+        if sequence is None or sequence.processors is None:
             return  # It was cancelled.
         if isinstance(outcome, CompileFailed):
             self._report_failure(sequence, f"its grammar was not compiled: {outcome.reason}")
             self._drop(sequence.key)
         else:
-            sequence.steering.matcher = outcome.matcher
+            sequence.processors.matcher = outcome.matcher
 
     def _proceed(self, proceed: Proceed, now: float) -> None:
         if sequence := self.scheduler.sequences.get(Key.of(proceed)):
@@ -198,7 +198,7 @@ class WorkerCore:
             self._commit_if_ready(sequence, now)
 
     def _pull_ended(self, outcome: PullSucceeded | PullFailed, now: float) -> None:
-        self.receiver.end(outcome.key)
+        self.consumer.end(outcome.key)
         sequence = self.scheduler.sequences.get(outcome.key)
         if sequence is None:
             return  # It was cancelled.
@@ -227,14 +227,16 @@ class WorkerCore:
             self._must_report |= sequence.only_pull
             sequence.computed = pulled
             sequence.publish_to(self.pool)
-            first_token_at = sequence.ticket.last_token_at
+            first_token_at = sequence.deadlines.last_token_at
             commit.size_bytes = self._layout.size_bytes(blocks)
             commit.delay_s = now - first_token_at
             commit.copy_s = now - max(first_token_at, sequence.admitted_at)
             self._reports.about(sequence).commits.append(commit)
 
     def _take(self, sequence: Sequence, sample: Sample, now: float) -> None:
-        if sequence.steering and (error := sequence.steering.errors.get(len(sequence.token_ids))):
+        if sequence.processors and (
+            error := sequence.processors.errors.get(len(sequence.token_ids))
+        ):
             self._report_failure(sequence, error, is_grammars_fault=True)
             self.scheduler.end(sequence)
             return
@@ -260,8 +262,8 @@ class WorkerCore:
         if not blocks:
             self._offer_nothing(sequence, key)
             return
-        offer = self.holder.offer(key, sequence.router, len(blocks) * BLOCK_TOKENS, blocks)
-        self._actions += self.holder.layers_stored(key, self._layout.layers)
+        offer = self.producer.offer(key, sequence.router, len(blocks) * BLOCK_TOKENS, blocks)
+        self._actions += self.producer.layers_stored(key, self._layout.layers)
         self._reports.about(sequence).offers.append(offer)
 
     def _offer_nothing(self, sequence: Sequence, key: Key) -> None:
@@ -269,20 +271,20 @@ class WorkerCore:
         self._must_report = True
 
     def _layers_stored(self, layers: int) -> None:
-        if not self.holder.leases:
+        if not self.producer.leases:
             return
         for sequence, span in self.scheduler.in_flight[0].spans:
             if sequence.hand_off and span.sampling is not None:
-                self._actions += self.holder.layers_stored(sequence.key, layers)
+                self._actions += self.producer.layers_stored(sequence.key, layers)
 
     def _drop(self, key: Key) -> None:
         if sequence := self.scheduler.sequences.get(key):
             self.scheduler.end(sequence)
-        self._actions += self.holder.withdraw(key)
-        self._actions += self.receiver.stop(key)
+        self._actions += self.producer.withdraw(key)
+        self._actions += self.consumer.stop(key)
 
     def _drop_work_of(self, router: int) -> None:
-        owners = {key: lease.router for key, lease in self.holder.leases.items()}
+        owners = {key: lease.router for key, lease in self.producer.leases.items()}
         owners |= {key: sequence.router for key, sequence in self.scheduler.sequences.items()}
         for key, owner in owners.items():
             if owner == router:
@@ -294,7 +296,7 @@ class WorkerCore:
                 if sequence.source is not None:
                     cached = sequence.published_blocks
                     blocks = sequence.blocks[cached : blocks_for(sequence.source.tokens)]
-                    self._actions += self.receiver.start(sequence.source, blocks)
+                    self._actions += self.consumer.start(sequence.source, blocks)
             flight = self.scheduler.next_step(now)
             if flight is None:
                 break
@@ -303,12 +305,12 @@ class WorkerCore:
             self._wake_at = self.scheduler.due_at
             self._actions.append(WakeAt(self._wake_at))
 
-    def _submit(self, flight: Flight) -> None:
+    def _submit(self, flight: InFlightBatch) -> None:
         most_blocks = 0
         for sequence, span in flight.spans:
             completes_prompt = sequence.hand_off and span.sampling is not None
             if completes_prompt and sequence.final_length < sequence.max_length:
-                offer = self.holder.offer(
+                offer = self.producer.offer(
                     sequence.key, sequence.router, sequence.computed, sequence.blocks
                 )
                 self._reports.about(sequence).offers.append(offer)

@@ -9,7 +9,7 @@ from hotstage.errors import SetupError, last_line
 Result = TypeVar("Result")
 
 # One rank's failure breaks the others' connections to it, and they may be the first to end.
-CAUSE_PATIENCE_S = 5.0
+CAUSE_TIMEOUT_S = 5.0
 
 
 class Followers:
@@ -39,7 +39,7 @@ class Followers:
 
 
 async def _setup_error_of(ranks: list[asyncio.Future[Any]]) -> SetupError | None:
-    for ending in asyncio.as_completed(ranks, timeout=CAUSE_PATIENCE_S):
+    for ending in asyncio.as_completed(ranks, timeout=CAUSE_TIMEOUT_S):
         try:
             await ending
         except SetupError as error:

@@ -24,9 +24,9 @@ class Reports:
     def about(self, sequence: Sequence) -> Report:
         return self._unsent[sequence.router]
 
-    def introduce(self, router: int, identity: Identity, proven_holders: Iterable[str]) -> None:
+    def introduce(self, router: int, identity: Identity, proven_producers: Iterable[str]) -> None:
         self._routers.add(router)
-        meetings = [Meeting(holder_id=holder_id) for holder_id in sorted(proven_holders)]
+        meetings = [Meeting(producer_id=producer_id) for producer_id in sorted(proven_producers)]
         self._unsent[router] = Report(identity=identity, meetings=meetings)
         self._told_costs = None
 

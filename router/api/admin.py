@@ -38,7 +38,7 @@ def operator_routes(router: Router) -> APIRouter:
     async def status(request: Request) -> Response:
         if _is_operator(router, request):
             return json_response(cluster_status(router))
-        classifier = router.intake.classifier
+        classifier = router.preprocessor.classifier
         its_routes = classifier.routes_open_to(classifier.caller(request.headers), request.headers)
         return json_response(callers_status(router, its_routes))
 
@@ -82,7 +82,7 @@ def _drain_routes(router: Router) -> APIRouter:
     async def pause_class(name: str, request: Request) -> Response:
         paused = core.dispatcher.paused
         name = _known(name, list(core.dispatcher.rules.policy.classes.keys() | paused), "classes")
-        router.colleagues.pause(paused | {name} if request.method == "PUT" else paused - {name})
+        router.peer_routers.pause(paused | {name} if request.method == "PUT" else paused - {name})
         return json_response({"name": name})
 
     return routes
@@ -95,7 +95,7 @@ def _is_operator(router: Router, request: Request) -> bool:
 
 def _routes_open_to(router: Router, request: Request) -> list[str]:
     """A scraper needs no key, and is then shown the routes that are kept for nobody."""
-    classifier = router.intake.classifier
+    classifier = router.preprocessor.classifier
     try:
         tenant = classifier.caller(request.headers)
     except ApiError:

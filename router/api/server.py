@@ -75,7 +75,7 @@ async def _wait_for_port(settings: ClusterSettings) -> None:
 
 def _sharing(router: Router, store: Store) -> Iterator[Coroutine[Any, Any, None]]:
     if isinstance(store.backend, RedisBackend):
-        yield router.colleagues.keep_in_touch(store.backend)
+        yield router.peer_routers.keep_in_touch(store.backend)
 
 
 @contextlib.asynccontextmanager

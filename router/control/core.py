@@ -8,7 +8,7 @@ from collections import Counter
 
 from hotstage.config.policy.types import Placement, Policy
 from hotstage.protos.worker_pb2 import Command, Costs, Identity, Report
-from hotstage.router.control import errors as excuses
+from hotstage.router.control import errors
 from hotstage.router.control.attempts import Attempts
 from hotstage.router.control.events import (
     Abandoned,
@@ -25,7 +25,7 @@ from hotstage.router.control.events import (
     WorkerLost,
     WorkerStarting,
 )
-from hotstage.router.control.failure_counts import Loss, Setbacks
+from hotstage.router.control.failure_counts import FailureCounts, Loss
 from hotstage.router.control.handshakes import Meetings
 from hotstage.router.control.outbox import Outbox
 from hotstage.router.control.starts import Starts
@@ -33,7 +33,7 @@ from hotstage.router.request import ApiError, Request
 from hotstage.router.scheduling.demand import Demand
 from hotstage.router.scheduling.dispatcher import Dispatcher
 from hotstage.router.scheduling.ledger import WorkerRecord
-from hotstage.router.scheduling.request_state import Entry
+from hotstage.router.scheduling.request_state import RequestState
 from hotstage.slo.step_time import StepCosts
 
 
@@ -47,12 +47,12 @@ class RouterCore:
         self.dispatcher = Dispatcher(policy, placement, self.workers)
         self.transfers: Counter[str] = Counter()  # By transport.
         self.transfer_bytes: Counter[str] = Counter()
-        self.setbacks = Setbacks()
+        self.failure_counts = FailureCounts()
         self.demand = Demand()
         self._outbox = Outbox(self.loaded)
         self._meetings = Meetings(self.loaded, self._outbox)
         self._attempts = Attempts(
-            self.workers, self.dispatcher, self.demand, self.setbacks, self._outbox
+            self.workers, self.dispatcher, self.demand, self.failure_counts, self._outbox
         )
 
     def handle(self, event: Event, now: float) -> list[Action]:
@@ -62,8 +62,8 @@ class RouterCore:
             case Submitted(request):
                 self._submit(request, now)
             case Abandoned(request_id):
-                if entry := self.entries.get(request_id):
-                    self._attempts.end(entry, "cancelled")
+                if state := self.entries.get(request_id):
+                    self._attempts.end(state, "cancelled")
             case WorkerStarting(identity):
                 self.starts.begin(identity, now)
             case WorkerLost(worker_id):
@@ -78,12 +78,12 @@ class RouterCore:
                 self.dispatcher.paused = classes
             case Ticked():
                 self._tick(now)
-        for entry, path in self.dispatcher.releases(now):
-            self._attempts.start(entry, path, now)
+        for state, path in self.dispatcher.releases(now):
+            self._attempts.start(state, path, now)
         return self._outbox.take()
 
     @property
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, RequestState]:
         """The open requests, by id."""
         return self._attempts.entries
 
@@ -101,8 +101,8 @@ class RouterCore:
         self._meetings.retry(now)
         self._join_the_ready(now)
         if not (self.workers or self._awaits_a_worker(now)):
-            for entry in list(self.entries.values()):
-                self._attempts.fail(entry, excuses.unavailable(self.starts.outage))
+            for state in list(self.entries.values()):
+                self._attempts.fail(state, errors.unavailable(self.starts.outage))
         self.demand.update(list(self.workers.values()), self.dispatcher.rules, now)
         for worker in self.workers.values():
             worker.note_time(now)
@@ -112,24 +112,24 @@ class RouterCore:
         return not self.workers and now < self.starts.give_up_at
 
     def _submit(self, request: Request, now: float) -> None:
-        entry = self.dispatcher.enter(request)
+        state = self.dispatcher.enter(request)
         if (outage := self.outage) and not self._awaits_a_worker(now):
-            self._turn_away(entry, excuses.unavailable(outage), "failed")
+            self._turn_away(state, errors.unavailable(outage), "failed")
         else:
-            self._admit(entry, now)
-        self.demand.note_arrival(entry, is_taken=request.id in self.entries)
+            self._admit(state, now)
+        self.demand.note_arrival(state, is_taken=request.id in self.entries)
 
-    def _admit(self, entry: Entry, now: float) -> None:
-        request = entry.request
-        verdict = self.dispatcher.admit(entry, now, self.entries.get(request.first_id))
+    def _admit(self, state: RequestState, now: float) -> None:
+        request = state.request
+        verdict = self.dispatcher.admit(state, now, self.entries.get(request.first_id))
         if verdict.refusal:
-            self._turn_away(entry, excuses.overloaded(request.route, verdict.refusal), "refused")
+            self._turn_away(state, errors.overloaded(request.route, verdict.refusal), "refused")
         else:
-            self._attempts.open(entry, verdict.path, now)
+            self._attempts.open(state, verdict.path, now)
 
-    def _turn_away(self, entry: Entry, error: ApiError, ending: str) -> None:
-        self._outbox.add(Failed(entry.request.id, error))
-        self._outbox.add(Ended(entry.conclude(ending)))
+    def _turn_away(self, state: RequestState, error: ApiError, ending: str) -> None:
+        self._outbox.add(Failed(state.request.id, error))
+        self._outbox.add(Ended(state.conclude(ending)))
 
     def _read(self, worker_id: str, report: Report, now: float) -> None:
         if report.HasField("identity"):
@@ -151,7 +151,7 @@ class RouterCore:
         for commit in report.commits:
             self.transfers[commit.transport] += 1
             self.transfer_bytes[commit.transport] += commit.size_bytes
-            self.setbacks.fallbacks += commit.is_fallback
+            self.failure_counts.fallbacks += commit.is_fallback
         self._attempts.read(report, worker, now)
         if report.meetings or report.HasField("identity"):
             self._read_meetings(worker, report, now)
@@ -204,13 +204,13 @@ class RouterCore:
         if not self.workers:
             self.starts.note_last_worker_lost(now)
 
-        bereft = [entry for entry in self.entries.values() if worker in entry.runs_on]
+        bereft = [state for state in self.entries.values() if worker in state.runs_on]
         if bereft or not worker.load.draining:
-            recompute_s = sum(worker.costs.chunk_s(0, entry.length) for entry in bereft)
-            self.setbacks.note(Loss(worker_id, len(bereft), recompute_s))
+            recompute_s = sum(worker.costs.chunk_s(0, state.length) for state in bereft)
+            self.failure_counts.note(Loss(worker_id, len(bereft), recompute_s))
             self._outbox.warn(f"Lost {worker_id}; requests to move: {len(bereft)}")
-        for entry in sorted(bereft, key=lambda entry: rules.rank(entry.route.traffic_class)):
-            self._attempts.recover(entry, worker, now)
+        for state in sorted(bereft, key=lambda state: rules.rank(state.route.traffic_class)):
+            self._attempts.recover(state, worker, now)
         self._attempts.review_moves()
 
     def _note_workers_changed(self) -> None:

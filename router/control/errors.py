@@ -4,7 +4,7 @@ from hotstage.config.policy.types import Route
 from hotstage.router.control.quarantine import MAX_DROPS
 from hotstage.router.request import ApiError
 from hotstage.router.scheduling.admission import Refusal
-from hotstage.router.scheduling.request_state import Entry
+from hotstage.router.scheduling.request_state import RequestState
 
 
 def overloaded(route: Route, refusal: Refusal) -> ApiError:
@@ -41,10 +41,10 @@ def kills_workers() -> ApiError:
     return error
 
 
-def unreachable(entry: Entry, target: str, alone_s: float) -> str:
+def unreachable(state: RequestState, target: str, alone_s: float) -> str:
     """For the operator's log."""
     return (
-        f"Route {entry.route.name}: this hardware cannot meet the {target} target for a "
-        f"{entry.length}-token prompt; alone it would take {alone_s:.3g} s. Such "
+        f"Route {state.route.name}: this hardware cannot meet the {target} target for a "
+        f"{state.length}-token prompt; alone it would take {alone_s:.3g} s. Such "
         "requests are served as fast as they can be. Loosen the target in the policy file."
     )

@@ -14,7 +14,7 @@ class Loss:
 
 
 @dataclass(slots=True)
-class Setbacks:
+class FailureCounts:
     workers_lost: int = 0
     fallbacks: int = 0  # Transfers that took a slower way than they should have.
     latest_losses: deque[Loss] = field(default_factory=lambda: deque(maxlen=LOSSES_KEPT))

@@ -21,7 +21,7 @@ RETRY_INTERVAL_S = 10.0  # For a pair that could not reach each other.
 class _Newcomer:
     worker: WorkerRecord
     serves_by: float
-    awaited: set[tuple[str, str]] = field(default_factory=set)  # The ids of receiver and holder.
+    awaited: set[tuple[str, str]] = field(default_factory=set)  # The ids of receiver and producer.
 
 
 class Meetings:
@@ -37,34 +37,36 @@ class Meetings:
         for peer in self._loaded.values():
             if peer is worker or peer.identity.kv_layout != worker.identity.kv_layout:
                 continue
-            for receiver, holder in ((worker, peer), (peer, worker)):
-                if not receiver.can_pull_from(holder):
-                    newcomer.awaited.add((receiver.identity.id, holder.identity.id))
-                    self._ask(receiver, holder)
+            for receiver, producer in ((worker, peer), (peer, worker)):
+                if not receiver.can_pull_from(producer):
+                    newcomer.awaited.add((receiver.identity.id, producer.identity.id))
+                    self._ask(receiver, producer)
 
     def note(self, receiver: WorkerRecord, meeting: Meeting) -> None:
-        receiver_id, holder_id = pair = receiver.identity.id, meeting.holder_id
+        receiver_id, producer_id = pair = receiver.identity.id, meeting.producer_id
         for worker_id in pair:
             if newcomer := self._newcomers.get(worker_id):
                 newcomer.awaited.discard(pair)
-        earlier = receiver.failed_meetings.pop(holder_id, None)
+        earlier = receiver.failed_meetings.pop(producer_id, None)
         if not meeting.failure:
-            receiver.proven_holders.add(holder_id)
+            receiver.proven_producers.add(producer_id)
             return
-        # A proven pair's connection ends when the holder dies, and that is reported as a loss.
-        was_parted = holder_id in receiver.proven_holders and not meeting.is_final
-        receiver.proven_holders.discard(holder_id)
-        if holder_id in self._loaded:
-            receiver.failed_meetings[holder_id] = meeting
+        # A proven pair's connection ends when the producer dies, and that is reported as a loss.
+        was_parted = producer_id in receiver.proven_producers and not meeting.is_final
+        receiver.proven_producers.discard(producer_id)
+        if producer_id in self._loaded:
+            receiver.failed_meetings[producer_id] = meeting
             if meeting != earlier and not was_parted:
-                self._outbox.warn(f"{receiver_id} takes no KV from {holder_id}: {explain(meeting)}")
+                self._outbox.warn(
+                    f"{receiver_id} takes no KV from {producer_id}: {explain(meeting)}"
+                )
 
     def forget(self, lost_id: str) -> None:
         self._newcomers.pop(lost_id, None)
         for newcomer in self._newcomers.values():
             newcomer.awaited = {pair for pair in newcomer.awaited if lost_id not in pair}
         for worker in self._loaded.values():
-            worker.proven_holders.discard(lost_id)
+            worker.proven_producers.discard(lost_id)
             worker.failed_meetings.pop(lost_id, None)
 
     def retry(self, now: float) -> None:
@@ -72,9 +74,9 @@ class Meetings:
             return
         self._retry_at = now + RETRY_INTERVAL_S
         for receiver in self._loaded.values():
-            for holder_id, meeting in receiver.failed_meetings.items():
+            for producer_id, meeting in receiver.failed_meetings.items():
                 if not meeting.is_final:
-                    self._ask(receiver, self._loaded[holder_id])
+                    self._ask(receiver, self._loaded[producer_id])
 
     def take_ready(self, now: float) -> list[WorkerRecord]:
         """The newcomers that may serve from now on."""
@@ -87,8 +89,8 @@ class Meetings:
             del self._newcomers[worker.identity.id]
         return ready
 
-    def _ask(self, receiver: WorkerRecord, holder: WorkerRecord) -> None:
-        self._outbox.send(receiver, Command(meet=holder.identity.kv_address))
+    def _ask(self, receiver: WorkerRecord, producer: WorkerRecord) -> None:
+        self._outbox.send(receiver, Command(meet=producer.identity.kv_address))
 
 
 def explain(meeting: Meeting) -> str:

@@ -16,7 +16,7 @@ from hotstage.kv_cache.block_pool import BLOCK_TOKENS
 from hotstage.protos.worker_pb2 import Cancel, Command, Offer, Share
 from hotstage.router.scheduling.dispatcher import Dispatcher
 from hotstage.router.scheduling.ledger import WorkerRecord
-from hotstage.router.scheduling.request_state import Entry, Move
+from hotstage.router.scheduling.request_state import Move, RequestState
 
 GAP_SHARE = 1 / 8  # Several requests may change workers in one step.
 MAX_ROUNDS = 4
@@ -27,57 +27,57 @@ class Mover:
         self._dispatcher = dispatcher
         self._send = send
 
-    def review(self, entries: Iterable[Entry]) -> None:
+    def review(self, entries: Iterable[RequestState]) -> None:
         """After any change in who drains or runs."""
-        for entry in entries:
-            if (move := entry.move) and not self._is_sound(move):
-                entry.claim_decode(move.source if move.target else entry.decoder)
-                self.end(entry)
-            host = entry.runs_on[-1] if entry.runs_on else None
-            if host and self._must_leave(host) and not entry.move:
-                self._ask(entry, Move(host, entry.new_attempt()))
+        for state in entries:
+            if (move := state.move) and not self._is_sound(move):
+                state.claim_decode(move.source if move.target else state.decoder)
+                self.end(state)
+            host = state.runs_on[-1] if state.runs_on else None
+            if host and self._must_leave(host) and not state.move:
+                self._ask(state, Move(host, state.new_attempt()))
 
-    def goes_another_round(self, entry: Entry, move: Move, target: WorkerRecord) -> bool:
+    def goes_another_round(self, state: RequestState, move: Move, target: WorkerRecord) -> bool:
         """Once a pull is whole. It does if the tokens since would take the target too long."""
-        behind = entry.length - move.tokens
+        behind = state.length - move.tokens
         is_quick = (
-            target.costs.chunk_s(move.tokens, behind) <= GAP_SHARE * entry.route.slo.max_gap_s
+            target.costs.chunk_s(move.tokens, behind) <= GAP_SHARE * state.route.slo.max_gap_s
         )
         if is_quick or behind < 2 * BLOCK_TOKENS or move.round == MAX_ROUNDS:
             return False
-        self.let_go(entry, move)
-        self._ask(entry, Move(move.source, entry.new_attempt(), target, round=move.round + 1))
+        self.let_go(state, move)
+        self._ask(state, Move(move.source, state.new_attempt(), target, round=move.round + 1))
         return True
 
-    def pull(self, entry: Entry, move: Move, offer: Offer, now: float) -> bool:
+    def pull(self, state: RequestState, move: Move, offer: Offer, now: float) -> bool:
         """Returns False if no worker can take the offered KV."""
-        entry.claim_decode(None)
-        move.target = move.target or self._dispatcher.heir_of(entry, move.source)
+        state.claim_decode(None)
+        move.target = move.target or self._dispatcher.destination_of(state, move.source)
         if move.target is None:
             return False
         move.tokens = offer.tokens
-        entry.claim_decode(move.target)
-        run = entry.run(now, source=offer)
+        state.claim_decode(move.target)
+        run = state.run(now, source=offer)
         run.attempt, run.only_pull = move.attempt, True
-        run.ClearField("steering")
+        run.ClearField("processors")
         self._send(move.target, Command(run=run))
         return True
 
-    def end(self, entry: Entry) -> None:
-        if move := entry.move:
-            entry.move = None
-            self.let_go(entry, move)
+    def end(self, state: RequestState) -> None:
+        if move := state.move:
+            state.move = None
+            self.let_go(state, move)
 
-    def let_go(self, entry: Entry, move: Move) -> None:
+    def let_go(self, state: RequestState, move: Move) -> None:
         """Frees what the move holds, whether or not it was made."""
-        cancel = Cancel(request_id=entry.request.id, attempt=move.attempt)
+        cancel = Cancel(request_id=state.request.id, attempt=move.attempt)
         for worker in filter(None, (move.target, move.source)):
             self._send(worker, Command(cancel=cancel))
 
-    def _ask(self, entry: Entry, move: Move) -> None:
-        entry.move = move
+    def _ask(self, state: RequestState, move: Move) -> None:
+        state.move = move
         share = Share(
-            request_id=entry.request.id, attempt=entry.attempt, offer_attempt=move.attempt
+            request_id=state.request.id, attempt=state.attempt, offer_attempt=move.attempt
         )
         self._send(move.source, Command(share=share))
 

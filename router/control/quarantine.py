@@ -14,7 +14,7 @@ MAX_DROPS = 3  # By workers that lived: for a broken transfer, or for want of ro
 
 
 @dataclass(slots=True)
-class Blame:
+class Quarantine:
     _losses: int = 0
     _drops: int = 0
     _tokens: int = 0  # Since the last setback.

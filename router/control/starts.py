@@ -7,7 +7,7 @@ from hotstage.protos.worker_pb2 import Identity
 
 NO_WORKER = "No worker is running"
 # For a replacement to begin its start. Ray takes over 30 s to give up on a frozen worker.
-NO_WORKER_PATIENCE_S = 60.0
+NO_WORKER_TIMEOUT_S = 60.0
 START_LIMIT_S = 900.0  # In all. A large model is slow to load, to tune and to prove itself.
 MAX_FAILED_STARTS = 3
 
@@ -31,7 +31,7 @@ class Starts:
         if self._failed_starts >= MAX_FAILED_STARTS:
             return -math.inf
         limit = self._outage_began_at + START_LIMIT_S
-        return limit if self.under_way else min(limit, self._last_loss_at + NO_WORKER_PATIENCE_S)
+        return limit if self.under_way else min(limit, self._last_loss_at + NO_WORKER_TIMEOUT_S)
 
     @property
     def outage(self) -> str:

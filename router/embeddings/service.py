@@ -77,7 +77,7 @@ class Embeddings:
     async def embed(self, body: EmbeddingsBody, envelope: Envelope, hold: Hold) -> Embedded:
         self._check(body)
         assert self._reader is not None
-        classifier = self._router.intake.classifier
+        classifier = self._router.preprocessor.classifier
         tenant = classifier.tenant(envelope)
         tokens = sum(map(len, body.input)) // CHARACTERS_PER_TOKEN
         call = EmbeddingsCall(

@@ -14,8 +14,8 @@ REFERENCE_CONTEXT = 512  # For the knee, so that it moves with the workers and n
 
 def knee(workers: list[WorkerRecord], rules: Rules) -> float:
     """The largest batch of answers that keeps the tightest per-token target, on average."""
-    pace_s = min(route.slo.tpot_s for route in rules.policy.all_routes())
-    return sum(_batch_within(pace_s, worker.costs) for worker in workers) / len(workers)
+    tpot_budget_s = min(route.slo.tpot_s for route in rules.policy.all_routes())
+    return sum(_batch_within(tpot_budget_s, worker.costs) for worker in workers) / len(workers)
 
 
 def operating_point(workers: list[WorkerRecord]) -> Json:
@@ -38,8 +38,8 @@ def frontier(workers: list[WorkerRecord]) -> list[Json]:
     return [{"batch_size": size, "step_s": step_s} for size, step_s in times.items()]
 
 
-def _batch_within(pace_s: float, costs: StepCosts) -> float:
-    limit_s = pace_s if pace_s < math.inf else costs.efficient_s
+def _batch_within(tpot_budget_s: float, costs: StepCosts) -> float:
+    limit_s = tpot_budget_s if tpot_budget_s < math.inf else costs.efficient_s
     size = (limit_s - costs.step_s) / max(costs.decode_s(REFERENCE_CONTEXT), 1e-9)
     return max(0.0, min(size, MAX_BATCH_SIZE))
 

@@ -51,7 +51,7 @@ class ClusterGauges(Collector):
         yield from self._of_workers()
         yield from self._of_pools()
         yield from self._of_policy()
-        yield from self._of_transfers_and_setbacks()
+        yield from self._of_transfers_and_failure_counts()
         yield from self._for_the_gateway()
 
     def _of_workers(self) -> Iterator[Metric]:
@@ -105,16 +105,18 @@ class ClusterGauges(Collector):
         meaning = "Requests that wait for a worker."
         yield _family(Gauge, "router_waiting", meaning, ("traffic_class",), waiting)
 
-    def _of_transfers_and_setbacks(self) -> Iterator[Metric]:
-        core, setbacks, way = self._core, self._core.setbacks, ("transport",)
-        restarts = {cause: setbacks.restarts[cause] for cause in RESTART_CAUSES}
+    def _of_transfers_and_failure_counts(self) -> Iterator[Metric]:
+        core, failure_counts, way = self._core, self._core.failure_counts, ("transport",)
+        restarts = {cause: failure_counts.restarts[cause] for cause in RESTART_CAUSES}
         yield _family(Total, "kv_transfers", "Committed transfers.", way, core.transfers)
         yield _family(Total, "kv_transfer_bytes", "Their KV.", way, core.transfer_bytes)
         yield _family(Total, "restarts", "Requests that went on elsewhere.", ("cause",), restarts)
         yield Total(
-            "hotstage_kv_fallbacks", "Transfers that took a slower way.", setbacks.fallbacks
+            "hotstage_kv_fallbacks", "Transfers that took a slower way.", failure_counts.fallbacks
         )
-        yield Total("hotstage_workers_lost", "Workers that died or hung.", setbacks.workers_lost)
+        yield Total(
+            "hotstage_workers_lost", "Workers that died or hung.", failure_counts.workers_lost
+        )
 
     def _for_the_gateway(self) -> Iterator[Metric]:
         """Under the names that the Kubernetes inference gateway reads by default."""

@@ -28,7 +28,7 @@ def cluster_status(router: Router) -> dict[str, Any]:
         "system_fingerprint": router.system_fingerprint,
         "max_context": router.settings.max_context,
         "outage": router.outage,
-        "routers": [router.colleagues.own(), *router.colleagues.others.values()],
+        "routers": [router.peer_routers.own(), *router.peer_routers.others.values()],
         "pools": _pool_status(router),
         "workers": _worker_status(core),
         "starting": _start_status(core),
@@ -42,9 +42,9 @@ def cluster_status(router: Router) -> dict[str, Any]:
         "kv_transfer_bytes": core.transfer_bytes.total(),
         "pairs": _pair_status(core),
         "unusable_pairs": _unusable_pairs(core),
-        "workers_lost": core.setbacks.workers_lost,
-        "latest_losses": list(map(asdict, core.setbacks.latest_losses)),
-        "restarts": dict(core.setbacks.restarts),
+        "workers_lost": core.failure_counts.workers_lost,
+        "latest_losses": list(map(asdict, core.failure_counts.latest_losses)),
+        "restarts": dict(core.failure_counts.restarts),
         "exact": len(fingerprints) == 1 and all(identity.exact for identity in identities),
     }
 
@@ -98,9 +98,9 @@ def _start_status(core: RouterCore) -> list[dict[str, Any]]:
 
 def _unusable_pairs(core: RouterCore) -> list[dict[str, Any]]:
     return [
-        {"from": holder_id, "to": receiver_id, "reason": explain(meeting)}
+        {"from": producer_id, "to": receiver_id, "reason": explain(meeting)}
         for receiver_id, receiver in sorted(core.loaded.items())
-        for holder_id, meeting in sorted(receiver.failed_meetings.items())
+        for producer_id, meeting in sorted(receiver.failed_meetings.items())
     ]
 
 
@@ -124,14 +124,14 @@ def _class_status(core: RouterCore) -> list[dict[str, Any]]:
 def _pair_status(core: RouterCore) -> list[dict[str, Any]]:
     return [
         {
-            "from": holder_id,
+            "from": producer_id,
             "to": receiver_id,
             "transport": source.transport,
             "transfers": source.transfers,
             "bytes_per_second": round(source.size_bytes / source.moving_s),
         }
         for receiver_id, receiver in sorted(core.workers.items())
-        for holder_id, source in sorted(receiver.sources.items())
+        for producer_id, source in sorted(receiver.sources.items())
     ]
 
 

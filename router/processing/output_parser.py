@@ -30,7 +30,7 @@ class Piece(NamedTuple):
     text: str
 
 
-class Reader:
+class OutputParser:
     """Each `_in_...` method reads one part. It returns whether it has moved on to the next."""
 
     def __init__(self, layout: Layout, keeps_markup: bool = False) -> None:

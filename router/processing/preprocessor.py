@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from hotstage.config.policy.types import BATCH, Policy, Route
 from hotstage.config.settings import ClusterSettings
-from hotstage.protos.worker_pb2 import Sampling, SteeringRules
+from hotstage.protos.worker_pb2 import LogitsRules, Sampling
 from hotstage.router.api.openai.replies.size import fit_reply
 from hotstage.router.api.openai.schemas.base import Schema, invalid
 from hotstage.router.api.openai.schemas.completions import CompletionBody
@@ -25,11 +25,11 @@ from hotstage.router.runtime.classify import Classifier, Envelope
 # A shorter body is tokenized sooner than a thread would wake up.
 INLINE_CHARACTERS = 1000
 CHARACTERS_PER_TOKEN = 4  # A guess, good enough to choose whose thread counts the tokens.
-MAX_STEERING_BYTES = 32 << 20  # Each choice takes its own copy of a grammar to a worker.
+MAX_LOGITS_RULES_BYTES = 32 << 20  # Each choice takes its own copy of a grammar to a worker.
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Between choices, so that nearby seeds share none.
 
 
-class Intake:
+class Preprocessor:
     def __init__(self, settings: ClusterSettings) -> None:
         checkpoint = settings.checkpoint
         self.text = Text(checkpoint.folder, settings.policy.model.chat_template)
@@ -61,8 +61,8 @@ class Intake:
         limits = [self._output_limit(body, len(ids), route) for ids in prompts.token_ids]
         limits = fit_reply(body, prompts, limits)
         stop_ids = self._stop_ids(body)
-        steering = await self._steering(body, prompts.layout, stop_ids, route)
-        if steering and steering.ByteSize() * body.n * len(limits) > MAX_STEERING_BYTES:
+        processors = await self._processors(body, prompts.layout, stop_ids, route)
+        if processors and processors.ByteSize() * body.n * len(limits) > MAX_LOGITS_RULES_BYTES:
             raise invalid("n", "this schema is too large for so many choices. Ask for fewer")
 
         is_completion = isinstance(body, CompletionBody)
@@ -86,7 +86,7 @@ class Intake:
                 text=self.text.detokenizer(
                     body.stop, is_completion, prompts.layout, body.min_tokens
                 ),
-                steering=steering,
+                processors=processors,
                 prompt_logprobs=prompt_logprobs,
                 echo=prompts.echoes[prompt] if prompts.echoes else None,
                 cache_salt=body.cache_salt,
@@ -157,11 +157,11 @@ class Intake:
         eos_ids = set() if body.ignore_eos else self._eos_ids
         return tuple(sorted(eos_ids.union(body.stop_token_ids)))
 
-    async def _steering(
+    async def _processors(
         self, body: Body, layout: Layout, stop_ids: tuple[int, ...], route: Route
-    ) -> SteeringRules | None:
+    ) -> LogitsRules | None:
         self._reader.check_ids(list(body.logit_bias), "logit_bias")
-        rules = SteeringRules(
+        rules = LogitsRules(
             presence_penalty=body.presence_penalty,
             frequency_penalty=body.frequency_penalty,
             repetition_penalty=0 if body.repetition_penalty == 1 else body.repetition_penalty,

@@ -7,7 +7,7 @@ from hotstage.router.api.openai.schemas.chat import ChatBody
 from hotstage.router.api.openai.schemas.completions import CompletionBody
 from hotstage.router.api.openai.schemas.responses import ResponsesBody
 from hotstage.router.api.openai.schemas.tokens import DetokenizeBody, TokenizeBody
-from hotstage.router.processing.chat.chat_format import Dialect
+from hotstage.router.processing.chat.chat_format import ChatFormat
 from hotstage.router.processing.chat.layout import Layout
 from hotstage.router.processing.tokenizer import Text
 from hotstage.router.request import ApiError, Echo
@@ -36,7 +36,7 @@ class Prompts:
 class PromptReader:
     def __init__(self, text: Text, vocabulary: int, context: int) -> None:
         self._text = text
-        self._dialect = Dialect(text)
+        self._dialect = ChatFormat(text)
         self._vocabulary = vocabulary
         self._context = context
         self._far_too_long = 2 * context  # Counting a prompt's tokens stops here.

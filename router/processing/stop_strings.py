@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hotstage.router.processing.chat.layout import Layout
-from hotstage.router.processing.output_parser import Kind, Reader
+from hotstage.router.processing.output_parser import Kind, OutputParser
 
 
 class Stops:
@@ -39,7 +39,7 @@ class ContentStops(Stops):
 
     def __init__(self, stops: Sequence[str], layout: Layout) -> None:
         super().__init__(stops)
-        self._reader = Reader(layout, keeps_markup=True)
+        self._reader = OutputParser(layout, keeps_markup=True)
 
     def release(self, piece: str, may_stop: bool = True) -> str:
         released = ""

@@ -12,7 +12,7 @@ from hotstage.router.control.events import Event, Reported, Send, WorkerLost, Wo
 
 log = logging.getLogger(__name__)
 
-PATIENCE_S = 2.0  # A worker that is silent for this long is lost, unless it said it would be.
+TIMEOUT_S = 2.0  # A worker that is silent for this long is lost, unless it said it would be.
 
 
 class Links:
@@ -30,7 +30,7 @@ class Links:
     def send(self, order: Send) -> None:
         self._connections[order.worker_id].send(order.command)
         if time.monotonic() > self._show_life_at:
-            self._show_life_at = time.monotonic() + PATIENCE_S
+            self._show_life_at = time.monotonic() + TIMEOUT_S
             for link in self._connections.values():
                 link.show_life()
 
@@ -54,7 +54,7 @@ class Links:
             report = await link.receive(Report)
         worker_id = report.identity.id or report.starting.id
         self._connections[worker_id] = link
-        link.keep_alive(Command(), PATIENCE_S)
+        link.keep_alive(Command(), TIMEOUT_S)
         try:
             while True:
                 if report.HasField("load"):

@@ -50,7 +50,7 @@ class News:
         return cls(**{name: told[name] for name in cls.__slots__ if name in told})
 
 
-class Colleagues:
+class PeerRouters:
     def __init__(self, core: RouterCore, rates: TokenRates, dispatch: Callable[[Event], None]):
         self._id = f"{socket.gethostname()}-{secrets.token_hex(2)}"
         self.others: dict[str, Json] = {}

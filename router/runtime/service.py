@@ -29,13 +29,13 @@ from hotstage.router.observability.recent import RecentOutcomes
 from hotstage.router.observability.request_log import RequestLog
 from hotstage.router.observability.tracing import tracer_from_environment
 from hotstage.router.outcome import Outcome
-from hotstage.router.processing.preprocessor import Intake
+from hotstage.router.processing.preprocessor import Preprocessor
 from hotstage.router.processing.prompts import Body
 from hotstage.router.request import ApiError
 from hotstage.router.runtime.classify import Envelope
 from hotstage.router.runtime.generation import Generation
 from hotstage.router.runtime.links import Links
-from hotstage.router.runtime.peer_routers import Colleagues
+from hotstage.router.runtime.peer_routers import PeerRouters
 from hotstage.router.runtime.quotas import TokenRates, tokens_to_reserve
 
 log = logging.getLogger(__name__)
@@ -51,12 +51,12 @@ class Router:
             settings.policy, settings.placement, settings.checkpoint.pinned_identity
         )
         self.links = Links(settings.network(), self.dispatch)
-        self.intake = Intake(settings)
+        self.preprocessor = Preprocessor(settings)
         self.recent = RecentOutcomes()
         self.metrics = Metrics(self.core, settings, self.recent)
         self.rates = TokenRates(settings.policy)
         self.memory = MemoryBudget()
-        self.colleagues = Colleagues(self.core, self.rates, self.dispatch)
+        self.peer_routers = PeerRouters(self.core, self.rates, self.dispatch)
         self.refused_edit: str | None = None  # Why the policy file is not the policy in force.
         self.request_log = _open_request_log(settings)
         self._tracer = tracer_from_environment()
@@ -81,7 +81,7 @@ class Router:
     async def generate(self, body: Body, envelope: Envelope) -> AsyncIterator[Generation]:
         """Start a call. Leaving the block, for any reason, stops it and frees its KV."""
         self._check_rate(body, envelope)
-        call = await self.intake.prepare(body, envelope, arrived_at=time.monotonic())
+        call = await self.preprocessor.prepare(body, envelope, arrived_at=time.monotonic())
         first, generation = call.requests[0], Generation(call, self.system_fingerprint)
         with self.taking(envelope, first.route, first.tenant), contextlib.ExitStack() as submitted:
             answer_tokens = tokens_to_reserve(body, envelope)
@@ -132,7 +132,7 @@ class Router:
 
     def apply_policy(self, policy: Policy) -> None:
         """Open requests keep their routes and targets."""
-        self.intake.follow(policy)
+        self.preprocessor.follow(policy)
         self.rates.follow(policy)
         self.dispatch(PolicyEdited(policy))
         self.metrics.follow(policy)
@@ -160,7 +160,7 @@ class Router:
 
     def _record(self, outcome: Outcome) -> None:
         self.rates.settle(outcome)
-        self.colleagues.note(outcome)
+        self.peer_routers.note(outcome)
         self.metrics.record(outcome)
         self.recent.add(outcome, time.monotonic())
         if self.request_log:
@@ -178,9 +178,9 @@ class Router:
     def _check_rate(self, body: Body, envelope: Envelope) -> None:
         """A tenant that is over its rate is refused before its prompt is tokenized."""
         try:
-            self.rates.admit(self.intake.classifier.tenant(envelope), 0)
+            self.rates.admit(self.preprocessor.classifier.tenant(envelope), 0)
         except ApiError as error:
-            route = self.intake.likely_route(envelope, body.prompt_characters)
+            route = self.preprocessor.likely_route(envelope, body.prompt_characters)
             raise self._refusal(route, "quota", error) from None
 
     def _refusal(self, route: Route, reason: str, error: ApiError) -> ApiError:

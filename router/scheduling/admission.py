@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from hotstage.router.scheduling.placement import Path
-from hotstage.router.scheduling.request_state import Entry
+from hotstage.router.scheduling.request_state import RequestState
 
 PRESSURE_MEMORY_S = 10.0
 PRESSURE_STEP = 0.05  # How far one decision moves the pressure.
@@ -22,16 +22,16 @@ class Refusal:
     retry_after_s: int
 
 
-def out_of_reach(entry: Entry, path: Path) -> dict[str, float]:
+def out_of_reach(state: RequestState, path: Path) -> dict[str, float]:
     """The targets that the request would miss even with its workers to itself, and its times."""
-    slo, prefill, decode = entry.route.slo, path.prefill.worker.costs, path.decode.worker.costs
-    first_token_s = entry.first_token_alone_s(prefill)
-    step_s = decode.step_s + decode.decode_s(entry.length)
+    slo, prefill, decode = state.route.slo, path.prefill.worker.costs, path.decode.worker.costs
+    first_token_s = state.first_token_alone_s(prefill)
+    step_s = decode.step_s + decode.decode_s(state.length)
     alone = {
-        "ttft": (first_token_s, entry.ttft_s),
+        "ttft": (first_token_s, state.ttft_s),
         "tpot": (step_s, slo.tpot_s),
         "max_gap": (step_s, slo.max_gap_s),
-        "completion": (first_token_s + (entry.expected_tokens - 1) * step_s, slo.completion_s),
+        "completion": (first_token_s + (state.expected_tokens - 1) * step_s, slo.completion_s),
     }
     return {target: seconds for target, (seconds, limit) in alone.items() if seconds > limit}
 
@@ -44,7 +44,7 @@ class Gate:
         self._pressure_at = 0.0
 
     def judge(
-        self, entry: Entry, path: Path, waited_s: float, now: float, *, is_light: bool
+        self, state: RequestState, path: Path, waited_s: float, now: float, *, is_light: bool
     ) -> Refusal | None:
         """`waited_s` includes its stay in the router's queue. A light tenant feels no pressure."""
         self._pressure *= math.exp((self._pressure_at - now) / PRESSURE_MEMORY_S)
@@ -52,7 +52,7 @@ class Gate:
         if path.prefill.is_idle and path.decode.is_idle:
             return None
         overload = 0.0 if is_light else min(self._pressure / OVERLOADED, 1.0)
-        if out_of_reach(entry, path):
+        if out_of_reach(state, path):
             # Refusing it helps nobody, unless it would take the place of one that can be on time.
             reason = "it could not meet its targets, and requests that could are being turned away"
             return Refusal(reason, retry_after_s=1) if overload == 1 else None
@@ -62,15 +62,15 @@ class Gate:
         }
         if is_light:
             usable["ttft"] = USABLE_TTFT_IF_LIGHT
-        refusal = _first_miss(entry, path, waited_s, usable)
+        refusal = _first_miss(state, path, waited_s, usable)
         self._pressure += PRESSURE_STEP * (bool(refusal) - self._pressure)
         return refusal
 
 
 def _first_miss(
-    entry: Entry, path: Path, waited_s: float, usable: dict[str, float]
+    state: RequestState, path: Path, waited_s: float, usable: dict[str, float]
 ) -> Refusal | None:
-    for name, (expected, limit) in path.forecasts(entry, waited_s).items():
+    for name, (expected, limit) in path.forecasts(state, waited_s).items():
         outlook = path.prefill if name == "ttft" else path.decode
         allowed = limit * usable.get(name, 1.0)
         if expected <= allowed or (outlook.is_idle and name != "completion"):

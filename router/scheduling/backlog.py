@@ -3,8 +3,8 @@
 import math
 
 from hotstage.router.scheduling.ledger import Amount, Tally
-from hotstage.router.scheduling.request_state import Entry
-from hotstage.slo.deadlines import Standing
+from hotstage.router.scheduling.request_state import RequestState
+from hotstage.slo.deadlines import Urgency
 from hotstage.slo.fairness import Fairness
 from hotstage.slo.queue import FairQueue
 from hotstage.slo.step_time import StepCosts
@@ -18,7 +18,7 @@ ASSUMED_S = 3.0  # for this long.
 class Backlog:
     def __init__(self, order: str) -> None:
         self.fairness = Fairness()
-        self.queue: FairQueue[Entry] = FairQueue(order, self.fairness)
+        self.queue: FairQueue[RequestState] = FairQueue(order, self.fairness)
         self.waiting = Tally()
         self._moved_at = 0.0
         self._moved_s = 0.0  # Work released lately,
@@ -26,14 +26,14 @@ class Backlog:
 
     def reorder(self, order: str) -> None:
         earlier, self.queue = self.queue, FairQueue(order, self.fairness)
-        for entry in earlier:
-            self.queue.add(entry)
+        for state in earlier:
+            self.queue.add(state)
 
-    def hold(self, entry: Entry, now: float) -> None:
+    def hold(self, state: RequestState, now: float) -> None:
         if not self.queue:
             self._moved_at = now
-        self.queue.add(entry)
-        self.waiting.put(entry.request.id, entry.group, _whole(entry))
+        self.queue.add(state)
+        self.waiting.put(state.request.id, state.group, _whole(state))
 
     def wait_s(self, ahead: Amount, costs: StepCosts, workers: int) -> float:
         """How long this much of the queue takes to move, at the rate that it has lately."""
@@ -41,31 +41,31 @@ class Backlog:
         rate = (self._moved_s + ASSUMED_S * ASSUMED_USE * workers) / (self._watched_s + ASSUMED_S)
         return _work_s(ahead, costs) / min(rate, workers)
 
-    def first(self, costs: StepCosts, now: float) -> Entry:
-        return self.queue.heads(now, lambda e: standing(e, costs, now) is Standing.OVERDUE)[0]
+    def first(self, costs: StepCosts, now: float) -> RequestState:
+        return self.queue.heads(now, lambda e: urgency(e, costs, now) is Urgency.OVERDUE)[0]
 
-    def release(self, entry: Entry, costs: StepCosts, now: float) -> None:
-        self.drop(entry)
+    def release(self, state: RequestState, costs: StepCosts, now: float) -> None:
+        self.drop(state)
         if (elapsed_s := now - self._moved_at) > 0:
             kept = math.exp(-elapsed_s / RATE_MEMORY_S)
-            self._moved_s = kept * self._moved_s + _work_s(_whole(entry), costs)
+            self._moved_s = kept * self._moved_s + _work_s(_whole(state), costs)
             self._watched_s = kept * self._watched_s + elapsed_s
             self._moved_at = now
-        self.fairness.charge(entry.ticket.tenant, entry.ticket.size, entry.ticket.weight)
+        self.fairness.charge(state.deadlines.tenant, state.deadlines.size, state.deadlines.weight)
 
-    def drop(self, entry: Entry) -> None:
-        if entry in self.queue:
-            self.queue.remove(entry)
-            self.waiting.drop(entry.request.id)
-
-
-def standing(entry: Entry, costs: StepCosts, now: float) -> Standing:
-    return entry.ticket.standing(now, entry.first_token_alone_s(costs), costs.shortest_s)
+    def drop(self, state: RequestState) -> None:
+        if state in self.queue:
+            self.queue.remove(state)
+            self.waiting.drop(state.request.id)
 
 
-def _whole(entry: Entry) -> Amount:
+def urgency(state: RequestState, costs: StepCosts, now: float) -> Urgency:
+    return state.deadlines.urgency(now, state.first_token_alone_s(costs), costs.shortest_s)
+
+
+def _whole(state: RequestState) -> Amount:
     """Its prompt and every step of its answer."""
-    whole, answer = entry.prompt_amount(), entry.decode_amount()
+    whole, answer = state.prompt_amount(), state.decode_amount()
     whole.tokens += answer.tokens
     whole.context += answer.tokens * answer.context
     return whole

@@ -11,7 +11,7 @@ from collections import defaultdict
 from hotstage.config.policy.types import DECODE, PREFILL
 from hotstage.kv_cache.block_pool import BLOCK_TOKENS
 from hotstage.router.scheduling.ledger import Amount, Group, WorkerRecord
-from hotstage.router.scheduling.request_state import Entry
+from hotstage.router.scheduling.request_state import RequestState
 from hotstage.router.scheduling.rules import Rules
 from hotstage.slo.deadlines import PRESSING_S
 
@@ -44,21 +44,21 @@ class Demand:
         self.workers = {PREFILL: 0.0, DECODE: 0.0}
         self._arrived = Work()  # Since the last update.
         self._owed = Work()  # In each second, to the open requests that can wait.
-        self._debts: dict[Entry, tuple[Group, Amount, Amount]] = {}
+        self._debts: dict[RequestState, tuple[Group, Amount, Amount]] = {}
         self._busy = dict(self.workers)
         self._queued = 0.0
         self._updated_at: float | None = None
 
-    def note_arrival(self, entry: Entry, *, is_taken: bool) -> None:
-        if is_taken and not entry.has_token_targets:
-            self._debts[entry] = debt = _work_of(entry)
-            self._owed.add(*debt, times=1 / _allowed_s(entry))
+    def note_arrival(self, state: RequestState, *, is_taken: bool) -> None:
+        if is_taken and not state.has_token_targets:
+            self._debts[state] = debt = _work_of(state)
+            self._owed.add(*debt, times=1 / _allowed_s(state))
         elif self._updated_at is not None:  # Or nobody is collecting the arrivals.
-            self._arrived.add(*_work_of(entry), times=1)
+            self._arrived.add(*_work_of(state), times=1)
 
-    def close(self, entry: Entry) -> None:
-        if debt := self._debts.pop(entry, None):
-            self._owed.add(*debt, times=-1 / _allowed_s(entry))
+    def close(self, state: RequestState) -> None:
+        if debt := self._debts.pop(state, None):
+            self._owed.add(*debt, times=-1 / _allowed_s(state))
         if not self._debts:
             self._owed = Work()  # Rid of rounding errors.
 
@@ -82,16 +82,16 @@ class Demand:
         self.workers = needed if len(by_role) > 1 else dict.fromkeys(needed, sum(needed.values()))
 
 
-def _allowed_s(entry: Entry) -> float:
+def _allowed_s(state: RequestState) -> float:
     """A caller's own deadline may be next to nothing. No new worker would come in time for it."""
-    return max(entry.route.slo.completion_s, PRESSING_S)
+    return max(state.route.slo.completion_s, PRESSING_S)
 
 
-def _work_of(entry: Entry) -> tuple[Group, Amount, Amount]:
-    answer = entry.decode_amount()
+def _work_of(state: RequestState) -> tuple[Group, Amount, Amount]:
+    answer = state.decode_amount()
     answer.context *= answer.tokens
-    group = entry.group._replace(tenant=None, weight=1.0, ttft_s=math.inf)
-    return group, entry.prompt_amount(), answer
+    group = state.group._replace(tenant=None, weight=1.0, ttft_s=math.inf)
+    return group, state.prompt_amount(), answer
 
 
 def _decoding_s(group: Group, answers: Amount, worker: WorkerRecord, rules: Rules) -> float:
@@ -101,10 +101,14 @@ def _decoding_s(group: Group, answers: Amount, worker: WorkerRecord, rules: Rule
     """
     costs, lane = worker.costs, rules.lane(group.traffic_class)
     computing_s = answers.tokens * costs.decode_s(0) + answers.context * costs.context_s
-    pace_s = group.pace_s if group.pace_s < math.inf else costs.fill_s(rules.responsive_step_s)
+    tpot_budget_s = (
+        group.tpot_budget_s
+        if group.tpot_budget_s < math.inf
+        else costs.fill_s(rules.responsive_step_s)
+    )
     kv_tokens = lane.max_kv_share * worker.load.kv_blocks_total * BLOCK_TOKENS
     steps = max(
-        computing_s / (max(pace_s, costs.shortest_s) - costs.step_s),
+        computing_s / (max(tpot_budget_s, costs.shortest_s) - costs.step_s),
         answers.context / kv_tokens,
         answers.tokens / lane.max_batch_size,
     )

@@ -12,16 +12,16 @@ from dataclasses import dataclass, field
 from hotstage.config.policy.types import BATCH, DECODE, Placement, Policy, Tenant
 from hotstage.router.request import Request
 from hotstage.router.scheduling.admission import Gate, Refusal, out_of_reach
-from hotstage.router.scheduling.backlog import Backlog, standing
+from hotstage.router.scheduling.backlog import Backlog, urgency
 from hotstage.router.scheduling.forecast import Forecaster, Outlook
 from hotstage.router.scheduling.ledger import WorkerRecord
 from hotstage.router.scheduling.lengths import OutputLengths
 from hotstage.router.scheduling.open_requests import OpenRequests
 from hotstage.router.scheduling.placement import Path, best_decoder, choose_path
-from hotstage.router.scheduling.request_state import Entry
+from hotstage.router.scheduling.request_state import RequestState
 from hotstage.router.scheduling.rules import Rules
-from hotstage.router.scheduling.shortlist import Landmarks, Shortlist
-from hotstage.slo.deadlines import Standing
+from hotstage.router.scheduling.shortlist import PrefixIndex, Shortlist
+from hotstage.slo.deadlines import Urgency
 from hotstage.slo.step_time import StepCosts
 
 STEPS_IN_HAND = 3  # A worker with this many steps' worth of a class's prompts has enough.
@@ -50,8 +50,8 @@ class Dispatcher:
         self.paused: frozenset[str] = frozenset()  # Classes whose waiting requests stay waiting.
         self._placement = placement
         self._workers = workers
-        self._families: dict[str, list[Entry]] = {}
-        self._landmarks = Landmarks()
+        self._families: dict[str, list[RequestState]] = {}
+        self._landmarks = PrefixIndex()
         self.follow(policy)
         self.note_workers_changed()
 
@@ -61,8 +61,8 @@ class Dispatcher:
         # Draining workers are the last resort of requests that have been taken already.
         self._shortlist = Shortlist(serving or self._workers.values(), self._landmarks)
 
-    def note_cached(self, entry: Entry, worker: WorkerRecord) -> None:
-        self._shortlist.note(entry.computed_prefix(), worker)
+    def note_cached(self, state: RequestState, worker: WorkerRecord) -> None:
+        self._shortlist.note(state.computed_prefix(), worker)
 
     def may_place_on(self, worker: WorkerRecord) -> bool:
         return worker in self._shortlist
@@ -74,100 +74,104 @@ class Dispatcher:
             order = traffic_class.batching.order
             self.classes.setdefault(name, ClassState(Backlog(order))).backlog.reorder(order)
 
-    def enter(self, request: Request) -> Entry:
+    def enter(self, request: Request) -> RequestState:
         weight = self._weight_of(request.tenant)
-        entry = Entry(request, weight, self.lengths.expect(request), self._cache_scope(request))
-        entry.look_in(self._shortlist)
-        return entry
+        state = RequestState(
+            request, weight, self.lengths.expect(request), self._cache_scope(request)
+        )
+        state.look_in(self._shortlist)
+        return state
 
-    def admit(self, entry: Entry, now: float, first: Entry | None = None) -> Verdict:
+    def admit(self, state: RequestState, now: float, first: RequestState | None = None) -> Verdict:
         """If it is taken, perhaps demoted, it counts as open until `close`.
 
         The `first` request of a call was judged for the rest, which need only a place.
         """
         if first:
-            entry.serve_by(first.route)
-        if self._workers and entry.prompt_amount().prompts_s(self._typical_costs()) > entry.ttft_s:
+            state.serve_by(first.route)
+        if self._workers and state.prompt_amount().prompts_s(self._typical_costs()) > state.ttft_s:
             # It will be overdue from the start, and so holds up no prompt that can be on time.
-            entry.group = entry.group._replace(ttft_s=math.inf)
-        verdict = self._judge(entry, now)
-        if verdict.refusal and entry.route.on_overload == "demote" and not first:
-            entry.serve_by(self.rules.policy.class_route(BATCH))
-            verdict = self._judge(entry, now)
+            state.group = state.group._replace(ttft_s=math.inf)
+        verdict = self._judge(state, now)
+        if verdict.refusal and state.route.on_overload == "demote" and not first:
+            state.serve_by(self.rules.policy.class_route(BATCH))
+            verdict = self._judge(state, now)
         if verdict.refusal is None:
-            open_requests, tenant = self._class_of(entry).open, entry.request.tenant
+            open_requests, tenant = self._class_of(state).open, state.request.tenant
             if tenant not in open_requests.by_tenant:
-                entry.group = entry.group._replace(tenant=None, weight=1.0)
+                state.group = state.group._replace(tenant=None, weight=1.0)
             open_requests.count(tenant, 1)
-            if family := entry.request.family:
-                self._families.setdefault(family, []).append(entry)
+            if family := state.request.family:
+                self._families.setdefault(family, []).append(state)
         return verdict
 
-    def close(self, entry: Entry) -> None:
-        state = self._class_of(entry)
-        state.backlog.drop(entry)
-        state.open.count(entry.request.tenant, -1)
-        if family := entry.request.family:
-            self._families[family].remove(entry)
+    def close(self, state: RequestState) -> None:
+        of_class = self._class_of(state)
+        of_class.backlog.drop(state)
+        of_class.open.count(state.request.tenant, -1)
+        if family := state.request.family:
+            self._families[family].remove(state)
             if not self._families[family]:
                 del self._families[family]
 
     def charge(self, traffic_class: str, tenant: str, tokens: int) -> None:
         """For work that another router has served."""
-        if state := self.classes.get(traffic_class):
-            state.backlog.fairness.charge(tenant, tokens, self._weight_of(tenant))
+        if of_class := self.classes.get(traffic_class):
+            of_class.backlog.fairness.charge(tenant, tokens, self._weight_of(tenant))
 
-    def newly_unreachable(self, entry: Entry, path: Path) -> dict[str, float]:
+    def newly_unreachable(self, state: RequestState, path: Path) -> dict[str, float]:
         """Counts the targets that this hardware cannot meet; returns those not seen before."""
-        targets, route = out_of_reach(entry, path), entry.route.name
+        targets, route = out_of_reach(state, path), state.route.name
         self.unreachable.update((route, target) for target in targets)
         return {t: seconds for t, seconds in targets.items() if self.unreachable[route, t] == 1}
 
-    def hold_if_it_can_wait(self, entry: Entry, now: float) -> bool:
-        can_wait = entry.route.traffic_class in self.paused or self._can_wait(entry, now)
+    def hold_if_it_can_wait(self, state: RequestState, now: float) -> bool:
+        can_wait = state.route.traffic_class in self.paused or self._can_wait(state, now)
         if can_wait:
-            self._class_of(entry).backlog.hold(entry, now)
+            self._class_of(state).backlog.hold(state, now)
         return can_wait
 
-    def releases(self, now: float) -> Iterator[tuple[Entry, Path]]:
+    def releases(self, now: float) -> Iterator[tuple[RequestState, Path]]:
         """The held requests that can start. Each must be placed before the next is asked for."""
-        waiting = [name for name, state in self.classes.items() if state.backlog.queue]
+        waiting = [name for name, of_class in self.classes.items() if of_class.backlog.queue]
         for name in sorted(waiting, key=self.rules.rank):
             if name in self.paused:
                 continue
             backlog = self.classes[name].backlog
             while backlog.queue and (in_need := self._in_need_of_prompts(name)):
-                entry = backlog.first(self._typical_costs(), now)
-                outlooks = self._outlooks(entry, besides=in_need)
+                state = backlog.first(self._typical_costs(), now)
+                outlooks = self._outlooks(state, besides=in_need)
                 takers = _takers(outlooks, in_need, name)
-                path = choose_path(entry, outlooks, takers, self._placement, now)
+                path = choose_path(state, outlooks, takers, self._placement, now)
                 if path is None:
                     break
-                backlog.release(entry, self._typical_costs(), now)
-                yield entry, path
+                backlog.release(state, self._typical_costs(), now)
+                yield state, path
 
-    def path_now(self, entry: Entry, now: float) -> Path:
-        outlooks = self._outlooks(entry)
-        path = choose_path(entry, outlooks, outlooks, self._placement, now)
+    def path_now(self, state: RequestState, now: float) -> Path:
+        outlooks = self._outlooks(state)
+        path = choose_path(state, outlooks, outlooks, self._placement, now)
         assert path is not None
         return path
 
-    def decoder_for(self, entry: Entry, holder: WorkerRecord) -> WorkerRecord | None:
-        decoders = [w for w in self._candidates(entry) if w.identity.role == DECODE]
-        return self._best_decoder(entry, holder, [w for w in decoders if w.can_pull_from(holder)])
+    def decoder_for(self, state: RequestState, producer: WorkerRecord) -> WorkerRecord | None:
+        decoders = [w for w in self._candidates(state) if w.identity.role == DECODE]
+        return self._best_decoder(
+            state, producer, [w for w in decoders if w.can_pull_from(producer)]
+        )
 
-    def heir_of(self, entry: Entry, holder: WorkerRecord) -> WorkerRecord | None:
+    def destination_of(self, state: RequestState, producer: WorkerRecord) -> WorkerRecord | None:
         """Where a request goes on, once its KV is there. None if no worker can take that KV."""
-        workers = [worker for worker in self._candidates(entry) if worker.can_pull_from(holder)]
+        workers = [worker for worker in self._candidates(state) if worker.can_pull_from(producer)]
         decoders = [worker for worker in workers if worker.identity.role == DECODE]
         keeps_to_roles = self._placement == "split" and decoders
-        return self._best_decoder(entry, holder, decoders if keeps_to_roles else workers)
+        return self._best_decoder(state, producer, decoders if keeps_to_roles else workers)
 
     def _best_decoder(
-        self, entry: Entry, holder: WorkerRecord, workers: list[WorkerRecord]
+        self, state: RequestState, producer: WorkerRecord, workers: list[WorkerRecord]
     ) -> WorkerRecord | None:
-        outlooks = list(map(self._forecaster(entry).outlook, workers))
-        return best_decoder(outlooks, holder).worker if outlooks else None
+        outlooks = list(map(self._forecaster(state).outlook, workers))
+        return best_decoder(outlooks, producer).worker if outlooks else None
 
     def _weight_of(self, tenant: str) -> float:
         return self.rules.policy.tenants.get(tenant, Tenant()).weight
@@ -180,21 +184,25 @@ class Dispatcher:
             return f"salt {request.cache_salt!r} of {request.tenant}"
         return "shared" if sharing == "shared" else f"tenant {request.tenant}"
 
-    def _judge(self, entry: Entry, now: float) -> Verdict:
-        state, name, tenant = self._class_of(entry), entry.route.traffic_class, entry.request.tenant
-        if not state.open.has_place(tenant, self.rules.of(name).max_requests):
-            reason = f"{state.open.total} {name} requests are open already"
+    def _judge(self, state: RequestState, now: float) -> Verdict:
+        of_class, name, tenant = (
+            self._class_of(state),
+            state.route.traffic_class,
+            state.request.tenant,
+        )
+        if not of_class.open.has_place(tenant, self.rules.of(name).max_requests):
+            reason = f"{of_class.open.total} {name} requests are open already"
             return Verdict(Refusal(reason, retry_after_s=1))
-        if entry.route.on_overload == "queue" or entry.request.first_id:
+        if state.route.on_overload == "queue" or state.request.first_id:
             return Verdict()
         if not self._workers:  # It waits for a replacement, and there is nothing to forecast on.
             return Verdict()
-        waited_s = now - entry.request.arrived_at
-        if self._can_wait(entry, now):
-            ahead = self._forecaster(entry).prompts_ahead(state.backlog.waiting)
-            waited_s += state.backlog.wait_s(ahead, self._typical_costs(), len(self._workers))
-        path, is_light = self.path_now(entry, now), state.open.is_light(tenant)
-        return Verdict(state.gate.judge(entry, path, waited_s, now, is_light=is_light), path)
+        waited_s = now - state.request.arrived_at
+        if self._can_wait(state, now):
+            ahead = self._forecaster(state).prompts_ahead(of_class.backlog.waiting)
+            waited_s += of_class.backlog.wait_s(ahead, self._typical_costs(), len(self._workers))
+        path, is_light = self.path_now(state, now), of_class.open.is_light(tenant)
+        return Verdict(of_class.gate.judge(state, path, waited_s, now, is_light=is_light), path)
 
     def _in_need_of_prompts(self, traffic_class: str) -> list[WorkerRecord]:
         def has_enough(worker: WorkerRecord) -> bool:
@@ -203,29 +211,31 @@ class Dispatcher:
 
         return [worker for worker in self._shortlist.draw() if not has_enough(worker)]
 
-    def _can_wait(self, entry: Entry, now: float) -> bool:
-        if entry.has_token_targets:
+    def _can_wait(self, state: RequestState, now: float) -> bool:
+        if state.has_token_targets:
             return False
-        return standing(entry, self._typical_costs(), now) is Standing.RELAXED
+        return urgency(state, self._typical_costs(), now) is Urgency.RELAXED
 
-    def _outlooks(self, entry: Entry, besides: Iterable[WorkerRecord] = ()) -> list[Outlook]:
-        return list(map(self._forecaster(entry).outlook, self._candidates(entry, besides)))
+    def _outlooks(self, state: RequestState, besides: Iterable[WorkerRecord] = ()) -> list[Outlook]:
+        return list(map(self._forecaster(state).outlook, self._candidates(state, besides)))
 
-    def _candidates(self, entry: Entry, besides: Iterable[WorkerRecord] = ()) -> list[WorkerRecord]:
-        for relative in self._families.get(entry.request.family, ()):
+    def _candidates(
+        self, state: RequestState, besides: Iterable[WorkerRecord] = ()
+    ) -> list[WorkerRecord]:
+        for relative in self._families.get(state.request.family, ()):
             if relative.decoder and relative.decoder in self._shortlist:
                 return [relative.decoder]
-        holders = (worker for worker in entry.cached if worker in self._shortlist)
-        return self._shortlist.draw([*besides, *holders])
+        producers = (worker for worker in state.cached if worker in self._shortlist)
+        return self._shortlist.draw([*besides, *producers])
 
-    def _forecaster(self, entry: Entry) -> Forecaster:
-        return Forecaster(entry, self.rules, self._class_of(entry).open.by_tenant)
+    def _forecaster(self, state: RequestState) -> Forecaster:
+        return Forecaster(state, self.rules, self._class_of(state).open.by_tenant)
 
     def _typical_costs(self) -> StepCosts:
         return next(iter(self._workers.values())).costs
 
-    def _class_of(self, entry: Entry) -> ClassState:
-        return self.classes[entry.route.traffic_class]
+    def _class_of(self, state: RequestState) -> ClassState:
+        return self.classes[state.route.traffic_class]
 
 
 def _takers(outlooks: list[Outlook], in_need: list[WorkerRecord], name: str) -> list[Outlook]:

@@ -27,7 +27,7 @@ class Group(NamedTuple):
     tenant: str | None  # None pools the tenants that have only one request open.
     weight: float
     ttft_s: float
-    pace_s: float
+    tpot_budget_s: float
 
 
 @dataclass(slots=True)
@@ -93,7 +93,7 @@ class Tally:
 
 @dataclass(slots=True)
 class Source:
-    """The hand-offs from one holder to one receiver, since they last changed transport."""
+    """The hand-offs from one producer to one receiver, since they last changed transport."""
 
     transport: str
     transfers: int = 0
@@ -110,9 +110,9 @@ class WorkerRecord:
     prompts: Tally = field(default_factory=Tally)
     decodes: Tally = field(default_factory=Tally)
     cache: CacheGuess = field(default_factory=CacheGuess)
-    sources: dict[str, Source] = field(default_factory=dict)  # By the holder's id.
-    proven_holders: set[str] = field(default_factory=set)  # A trial hand-off from each passed.
-    failed_meetings: dict[str, Meeting] = field(default_factory=dict)  # By the holder's id.
+    sources: dict[str, Source] = field(default_factory=dict)  # By the producer's id.
+    proven_producers: set[str] = field(default_factory=set)  # A trial hand-off from each passed.
+    failed_meetings: dict[str, Meeting] = field(default_factory=dict)  # By the producer's id.
     history: deque[tuple[float, Activity]] = field(
         default_factory=lambda: deque(maxlen=RECENT_TICKS)
     )
@@ -121,13 +121,13 @@ class WorkerRecord:
     def note_time(self, now: float) -> None:
         self.history.append((now, self.activity))
 
-    def can_pull_from(self, holder: "WorkerRecord") -> bool:
-        return holder.identity.id in self.proven_holders
+    def can_pull_from(self, producer: "WorkerRecord") -> bool:
+        return producer.identity.id in self.proven_producers
 
-    def note_source(self, holder_id: str, commit: Commit) -> None:
-        source = self.sources.get(holder_id)
+    def note_source(self, producer_id: str, commit: Commit) -> None:
+        source = self.sources.get(producer_id)
         if source is None or source.transport != commit.transport:
-            source = self.sources[holder_id] = Source(commit.transport)
+            source = self.sources[producer_id] = Source(commit.transport)
         source.transfers += 1
         source.size_bytes += commit.size_bytes
         source.moving_s += commit.moving_s

@@ -7,19 +7,19 @@ time and nothing else.
 from bisect import bisect_left
 from collections import OrderedDict
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, Digest
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS, BlockHash
 
 
 class CacheGuess:
     def __init__(self) -> None:
-        self.digests: OrderedDict[Digest, None] = OrderedDict()  # In the order of eviction.
+        self.digests: OrderedDict[BlockHash, None] = OrderedDict()  # In the order of eviction.
 
-    def note(self, prefix: list[Digest], pool_blocks: int) -> None:
+    def note(self, prefix: list[BlockHash], pool_blocks: int) -> None:
         for digest in reversed(prefix):
             self.digests[digest] = None
             self.digests.move_to_end(digest)
         while len(self.digests) > pool_blocks:
             self.digests.popitem(last=False)
 
-    def tokens_of(self, prefix: list[Digest]) -> int:
+    def tokens_of(self, prefix: list[BlockHash]) -> int:
         return bisect_left(prefix, True, key=lambda one: one not in self.digests) * BLOCK_TOKENS

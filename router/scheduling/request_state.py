@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 from hotstage.config.policy.types import Route
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, Digest, reusable_blocks
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS, BlockHash, reusable_blocks
 from hotstage.kv_cache.hashes import Prefixes
-from hotstage.protos.worker_pb2 import Offer, Run, Terms
-from hotstage.router.control.quarantine import Blame
+from hotstage.protos.worker_pb2 import Offer, RequestSlo, Run
+from hotstage.router.control.quarantine import Quarantine
 from hotstage.router.outcome import Outcome, Timeline
 from hotstage.router.request import Request
 from hotstage.router.scheduling.ledger import Amount, Group, WorkerRecord
 from hotstage.router.scheduling.shortlist import Shortlist
-from hotstage.slo.deadlines import Ticket
+from hotstage.slo.deadlines import Deadlines
 from hotstage.slo.step_time import StepCosts, attended_pairs
 
 
@@ -26,7 +26,7 @@ class Move:
     round: int = 1
 
 
-class Entry:
+class RequestState:
     def __init__(
         self, request: Request, weight: float, expected_tokens: int, cache_scope: str
     ) -> None:
@@ -38,10 +38,10 @@ class Entry:
         self.output_ids: list[int] = []
         self.timeline = Timeline(request.arrived_at)
         self.attempt = self._last_attempt = 0
-        self.blame = Blame()
+        self.quarantine = Quarantine()
         self.move: Move | None = None
         self.prefiller: WorkerRecord | None = None  # Until the attempt's first token.
-        self.holder: WorkerRecord | None = None  # Of KV that is handed off, until the commit.
+        self.producer: WorkerRecord | None = None  # Of KV that is handed off, until the commit.
         self.decoder: WorkerRecord | None = None  # Chosen at once, but told only with the offer.
         self.runs_on: list[WorkerRecord] = []  # Those that were told of this attempt.
         self._weight = weight
@@ -54,9 +54,13 @@ class Entry:
         request = self.request
         self.route = route
         self.ttft_s = route.slo.first_token_s(len(request.prompt_ids))
-        self.ticket = Ticket(self.terms(request.arrived_at), self.length, request.arrived_at)
+        self.deadlines = Deadlines(self.slo(request.arrived_at), self.length, request.arrived_at)
         self.group = Group(
-            route.traffic_class, request.tenant, self._weight, route.slo.ttft_s, self.ticket.pace_s
+            route.traffic_class,
+            request.tenant,
+            self._weight,
+            route.slo.ttft_s,
+            self.deadlines.tpot_budget_s,
         )
 
     @property
@@ -65,7 +69,7 @@ class Entry:
 
     @property
     def is_paced(self) -> bool:
-        return self.ticket.pace_s < math.inf
+        return self.deadlines.tpot_budget_s < math.inf
 
     @property
     def has_token_targets(self) -> bool:
@@ -88,17 +92,17 @@ class Entry:
             stop_ids=request.stop_ids,
             sampling=request.sampling,
             source=source,
-            terms=self.terms(now),
-            steering=request.steering,
+            slo=self.slo(now),
+            processors=request.processors,
             prompt_logprobs=None if self.output_ids or source else request.prompt_logprobs,
             cache_scope=self.cache_scope,
             speculation=request.route.speculation,
-            trial_tokens=self.blame.trial_tokens,
+            trial_tokens=self.quarantine.trial_tokens,
         )
 
-    def terms(self, now: float) -> Terms:
+    def slo(self, now: float) -> RequestSlo:
         slo, age_s = self.route.slo, now - self.request.arrived_at
-        return Terms(
+        return RequestSlo(
             age_s=age_s,
             # A resumed stream's next token has as long again as its first had.
             ttft_s=self.ttft_s + age_s if self.output_ids else self.ttft_s,
@@ -130,9 +134,9 @@ class Entry:
     def look_in(self, shortlist: Shortlist) -> None:
         prefix = self._prefixes.up_to(reusable_blocks(len(self.request.prompt_ids)))
         if self.request.prompt_logprobs is None:
-            self.cached = {w: w.cache.tokens_of(prefix) for w in shortlist.holders(prefix)}
+            self.cached = {w: w.cache.tokens_of(prefix) for w in shortlist.producers(prefix)}
 
-    def computed_prefix(self) -> list[Digest]:
+    def computed_prefix(self) -> list[BlockHash]:
         """What the worker that gave its last token has KV for."""
         self._token_ids[len(self.request.prompt_ids) :] = self.output_ids
         return self._prefixes.up_to(reusable_blocks(self.length))

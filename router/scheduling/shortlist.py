@@ -8,40 +8,40 @@ import random
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 
-from hotstage.kv_cache.block_pool import Digest
+from hotstage.kv_cache.block_pool import BlockHash
 from hotstage.router.scheduling.ledger import WorkerRecord
 
 SMALL_POOL = 8
 DRAWN = 3  # From a large pool.
-HOLDERS = 2
+PRODUCERS = 2
 MAX_LANDMARKS = 1 << 18
 
 
-class Landmarks:
+class PrefixIndex:
     """Who last computed the 1st, 2nd, 4th and so on block of each recent sequence."""
 
     def __init__(self) -> None:
-        self._holders: OrderedDict[Digest, list[str]] = OrderedDict()  # Workers' ids.
+        self._producers: OrderedDict[BlockHash, list[str]] = OrderedDict()  # Workers' ids.
 
-    def note(self, prefix: list[Digest], worker_id: str) -> None:
+    def note(self, prefix: list[BlockHash], worker_id: str) -> None:
         for digest in _landmarks_of(prefix):
-            others = [other for other in self._holders.pop(digest, ()) if other != worker_id]
-            self._holders[digest] = [worker_id, *others][:HOLDERS]
-        while len(self._holders) > MAX_LANDMARKS:
-            self._holders.popitem(last=False)
+            others = [other for other in self._producers.pop(digest, ()) if other != worker_id]
+            self._producers[digest] = [worker_id, *others][:PRODUCERS]
+        while len(self._producers) > MAX_LANDMARKS:
+            self._producers.popitem(last=False)
 
-    def holders(self, prefix: list[Digest]) -> list[str]:
+    def producers(self, prefix: list[BlockHash]) -> list[str]:
         """Of the furthest one that anybody has."""
-        known = filter(None, map(self._holders.get, reversed(_landmarks_of(prefix))))
+        known = filter(None, map(self._producers.get, reversed(_landmarks_of(prefix))))
         return next(known, [])
 
 
-def _landmarks_of(prefix: list[Digest]) -> list[Digest]:
+def _landmarks_of(prefix: list[BlockHash]) -> list[BlockHash]:
     return [prefix[2**power - 1] for power in range(len(prefix).bit_length())]
 
 
 class Shortlist:
-    def __init__(self, workers: Iterable[WorkerRecord], landmarks: Landmarks) -> None:
+    def __init__(self, workers: Iterable[WorkerRecord], landmarks: PrefixIndex) -> None:
         self._landmarks = landmarks
         self._workers = list(workers)
         self._by_id = {worker.identity.id: worker for worker in self._workers}
@@ -54,7 +54,7 @@ class Shortlist:
     def __contains__(self, worker: WorkerRecord) -> bool:
         return self._by_id.get(worker.identity.id) is worker
 
-    def note(self, prefix: list[Digest], worker: WorkerRecord) -> None:
+    def note(self, prefix: list[BlockHash], worker: WorkerRecord) -> None:
         worker.cache.note(prefix, worker.load.kv_blocks_total)
         if not self._is_small:
             self._landmarks.note(prefix, worker.identity.id)
@@ -67,8 +67,8 @@ class Shortlist:
             drawn += pool if len(pool) <= SMALL_POOL else self._random.sample(pool, DRAWN)
         return list(dict.fromkeys(drawn))
 
-    def holders(self, prefix: list[Digest]) -> list[WorkerRecord]:
+    def producers(self, prefix: list[BlockHash]) -> list[WorkerRecord]:
         """Workers that may have some of it cached."""
         if self._is_small:
             return self._workers
-        return [self._by_id[one] for one in self._landmarks.holders(prefix) if one in self._by_id]
+        return [self._by_id[one] for one in self._landmarks.producers(prefix) if one in self._by_id]

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.manual import ROOT, blocks_of, examples
 from tests.support.needs import program
-from tests.support.server import HOTSTAGE, PATIENCE_S, serving
+from tests.support.server import HOTSTAGE, TIMEOUT_S, serving
 
 DOCS = ROOT / "docs"
 
@@ -29,7 +29,7 @@ def run(server, tmp_path):
         script = script.replace("http://127.0.0.1:8000", server.url)
         script = script.replace("127.0.0.1:9000", server.grpc_address)
         command = [*interpreter, script]
-        return subprocess.check_output(command, cwd=tmp_path, text=True, timeout=PATIENCE_S)
+        return subprocess.check_output(command, cwd=tmp_path, text=True, timeout=TIMEOUT_S)
 
     return run
 

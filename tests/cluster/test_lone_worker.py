@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from hotstage.router.control.starts import NO_WORKER_PATIENCE_S
+from hotstage.router.control.starts import NO_WORKER_TIMEOUT_S
 from tests.support.server import HOTSTAGE, serving, wait_for
 
 
@@ -39,7 +39,7 @@ def test_requests_wait_for_a_slow_replacement_and_get_the_same_tokens(tiny, tmp_
         try:
             latecomer = callers.submit("".join, begin())
             shown = subprocess.check_output([*HOTSTAGE, "status", "--url", server.url], text=True)
-            time.sleep(NO_WORKER_PATIENCE_S + 2)
+            time.sleep(NO_WORKER_TIMEOUT_S + 2)
             assert (interrupted.done(), latecomer.done()) == (False, False)
         finally:
             replacement.resume()

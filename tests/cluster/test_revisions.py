@@ -15,7 +15,7 @@ from tests.support.hosts import SWITCH, hosts, switched_network
 from tests.support.hub import COMMIT, local_hub
 from tests.support.joined import Router, serve_on
 from tests.support.models import save_tiny_model
-from tests.support.server import PATIENCE_S, wait_for
+from tests.support.server import TIMEOUT_S, wait_for
 from tests.support.stores import redis_server
 
 OLD, NEW = COMMIT, "2" * 40
@@ -45,7 +45,7 @@ class Release:
 
     def stop(self):
         self._launcher.children()[0].terminate()
-        assert self._launcher.wait(PATIENCE_S) == 0
+        assert self._launcher.wait(TIMEOUT_S) == 0
 
 
 class Service:

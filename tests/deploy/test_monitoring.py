@@ -8,7 +8,7 @@ import aiohttp
 import yaml
 
 from tests.support.chart import DEPLOY, running
-from tests.support.local import PATIENCE_S, local_cluster
+from tests.support.local import TIMEOUT_S, local_cluster
 from tests.support.needs import program
 from tests.support.stores import free_port
 
@@ -60,7 +60,7 @@ async def test_prometheus_scrapes_the_cluster_and_every_query_has_data(tiny, tmp
         lacking.append('hotstage_first_token_seconds_bucket{le="0.123"}')
         with running("prometheus", flags | {"storage.tsdb.path": tmp_path / "data"}, tmp_path):
             async with aiohttp.ClientSession() as http:
-                for _ in range(PATIENCE_S):
+                for _ in range(TIMEOUT_S):
                     await cluster.post("/v1/completions", {"prompt": "Hi", "max_tokens": 5})
                     lacking = [query for query in lacking if not await has_data(query)]
                     if not lacking:

@@ -9,8 +9,8 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 from hotstage.engine.grammar import Grammars
 from hotstage.engine.sampling import adjust, sample
-from hotstage.logits_processors import Steering
-from hotstage.protos.worker_pb2 import Sampling, SteeringRules
+from hotstage.logits_processors import LogitsProcessors
+from hotstage.protos.worker_pb2 import LogitsRules, Sampling
 from hotstage.router.processing.chat.conversation import Tool, ToolUse
 from hotstage.router.processing.chat.layout import AnswerSchema, Layout
 from hotstage.router.processing.grammar.answer import GrammarWriter
@@ -23,8 +23,8 @@ LOGITS = np.array([3, -2, 0.5, 1, -1], np.float32)
 
 def adjusted(prompt, output, **rules):
     token_ids = prompt + output
-    steering = Steering(SteeringRules(**rules), token_ids, len(prompt), stop_ids=[4])
-    return adjust(LOGITS, steering.adjustment(len(token_ids))).tolist()
+    processors = LogitsProcessors(LogitsRules(**rules), token_ids, len(prompt), stop_ids=[4])
+    return adjust(LOGITS, processors.adjustment(len(token_ids))).tolist()
 
 
 def test_presence_and_frequency_count_the_output_only():
@@ -44,8 +44,8 @@ def test_no_bias_ends_an_answer_before_min_tokens(output, expected):
 
 
 def test_logprobs_ignore_the_adjustment():
-    steering = Steering(SteeringRules(logit_bias={1: 100}), [0], 1, [])
-    steered = sample(LOGITS, Sampling(logprobs=5), 1, steering.adjustment(1))
+    processors = LogitsProcessors(LogitsRules(logit_bias={1: 100}), [0], 1, [])
+    steered = sample(LOGITS, Sampling(logprobs=5), 1, processors.adjustment(1))
     plain = sample(LOGITS, Sampling(logprobs=5), 1)
     assert (steered.token_id, steered.top_logprobs) == (1, plain.top_logprobs)
     assert steered.logprob == plain.top_logprobs[-1]
@@ -55,10 +55,10 @@ def test_logprobs_ignore_the_adjustment():
 def test_following_pending_tokens_equals_replaying_them(steps):
     rules = {"presence_penalty": 0.3, "frequency_penalty": 0.1, "repetition_penalty": 1.2}
     token_ids = [0, 1]
-    steering = Steering(SteeringRules(**rules), token_ids, 2, [4])
+    processors = LogitsProcessors(LogitsRules(**rules), token_ids, 2, [4])
     for token_id, is_pending in steps:
         span = Span(start=len(token_ids), token_ids=[], blocks=[], sampling=Sampling())
-        span.steering = steering
+        span.processors = processors
         span.pending_sample = 0 if is_pending else None
         if not is_pending:
             token_ids.append(token_id)
@@ -70,9 +70,14 @@ def test_following_pending_tokens_equals_replaying_them(steps):
 
 
 def test_a_bias_does_not_wait_for_a_pending_token():
-    steering = Steering(SteeringRules(logit_bias={1: 2}, min_tokens=3), [0], 1, [4])
+    processors = LogitsProcessors(LogitsRules(logit_bias={1: 2}, min_tokens=3), [0], 1, [4])
     span = Span(
-        start=1, token_ids=[], blocks=[], sampling=Sampling(), pending_sample=0, steering=steering
+        start=1,
+        token_ids=[],
+        blocks=[],
+        sampling=Sampling(),
+        pending_sample=0,
+        processors=processors,
     )
     assert not span.awaits_token
     assert span.adjustment([]).added_ids.tolist() == [1, 4]
@@ -80,18 +85,18 @@ def test_a_bias_does_not_wait_for_a_pending_token():
 
 def test_a_grammar_resumes_from_the_output_so_far_and_ends_with_any_eos(tiny):
     a, b, c = Text(tiny.folder, None).encode_prompt("abc")[1:]
-    rules, token_ids = SteeringRules(grammar='start: "a" ("b" | "c")'), [7, a]
-    steering = Steering(rules, token_ids, 1, [])
-    assert not steering.is_ready
-    steering.matcher = Grammars(tiny).match(rules.grammar, [a]).result()
+    rules, token_ids = LogitsRules(grammar='start: "a" ("b" | "c")'), [7, a]
+    processors = LogitsProcessors(rules, token_ids, 1, [])
+    assert not processors.is_ready
+    processors.matcher = Grammars(tiny).match(rules.grammar, [a]).result()
 
     def allowed(*arguments):
-        logits = adjust(np.zeros(259, np.float32), steering.adjustment(*arguments))
+        logits = adjust(np.zeros(259, np.float32), processors.adjustment(*arguments))
         return np.flatnonzero(logits == 0).tolist()
 
     assert allowed(2) == [b, c]
     assert allowed(3, c) == [EOS, SECOND_EOS]
-    assert not steering.errors
+    assert not processors.errors
 
 
 def test_a_mask_is_found_for_an_enum_that_nearly_fills_a_schema(smollm):

@@ -61,7 +61,7 @@ def test_a_misplaced_chunk_on_one_rank_is_caught(tmp_path, backend, method, name
         except SetupError as error:
             return str(error)
 
-    settings = engine_settings(backend=backend, ranks=RANKS, meeting_place=str(tmp_path))
+    settings = engine_settings(backend=backend, ranks=RANKS, rendezvous=str(tmp_path))
     outcomes = on_every_rank(outcome)
     if method is None:
         assert outcomes == [None] * RANKS
@@ -76,7 +76,7 @@ def test_logits_that_are_gathered_in_the_wrong_order_are_caught(tmp_path, monkey
 
     plain, settings = (
         Group.gather_columns,
-        engine_settings(ranks=RANKS, meeting_place=str(tmp_path)),
+        engine_settings(ranks=RANKS, rendezvous=str(tmp_path)),
     )
     monkeypatch.setattr(Group, "gather_columns", gather_columns)
     with pytest.raises(SetupError, match="wrong numbers in a gather"):
@@ -90,7 +90,7 @@ def test_nccl_is_kept_off_nvls_whatever_the_user_has_set(tmp_path, monkeypatch):
         def __init__(self, *arguments):
             seen.add((os.environ["NCCL_NVLS_ENABLE"], os.environ["NCCL_ALGO"]))
 
-    seen, settings = set(), engine_settings(device="cuda", ranks=RANKS, meeting_place=str(tmp_path))
+    seen, settings = set(), engine_settings(device="cuda", ranks=RANKS, rendezvous=str(tmp_path))
     monkeypatch.setenv("NCCL_NVLS_ENABLE", "1")
     monkeypatch.setenv("NCCL_ALGO", "NVLS")
     monkeypatch.setattr(group.distributed, "ProcessGroupNCCL", Nccl, raising=False)

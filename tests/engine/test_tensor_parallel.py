@@ -57,15 +57,15 @@ def logits_after(model, backend, start, end, blocks):
 
 @pytest.mark.parametrize(("prefill", "decode"), SET_UPS)
 def test_logits_agree_with_one_process_across_a_hand_off(model, backends, prefill, decode):
-    holder, receiver, alone = backends[prefill], backends[decode], backends[1]
+    producer, receiver, alone = backends[prefill], backends[decode], backends[1]
     expected = [logits_after(model, alone, *span, [7, 8, 9]) for span in [(0, 40), (40, 41)]]
 
-    first = logits_after(model, holder, 0, 40, [3, 1, 2])
-    assert holder.kv.layout == receiver.kv.layout
-    receiver.kv.write(slice(None), [5, 4, 6], holder.kv.read(slice(None), [3, 1, 2]))
+    first = logits_after(model, producer, 0, 40, [3, 1, 2])
+    assert producer.kv.layout == receiver.kv.layout
+    receiver.kv.write(slice(None), [5, 4, 6], producer.kv.read(slice(None), [3, 1, 2]))
     second = logits_after(model, receiver, 40, 41, [5, 4, 6])
     np.testing.assert_allclose([first, second], expected, atol=1e-4)
-    assert holder.fingerprint != receiver.fingerprint  # So /status will not promise equal bits.
+    assert producer.fingerprint != receiver.fingerprint  # So /status will not promise equal bits.
 
 
 @pytest.mark.parametrize(("prefill", "decode"), SET_UPS)

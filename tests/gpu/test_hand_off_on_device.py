@@ -25,4 +25,4 @@ async def test_a_copy_that_is_sent_before_it_is_done_fails_the_proof(cuda, monke
         monkeypatch.setattr(Event, "synchronize", lambda event: None)
         pair.pull()
         assert "a known pattern arrived changed" in await pair.failure()
-        pair.holder.withdraw(KEY)
+        pair.producer.withdraw(KEY)

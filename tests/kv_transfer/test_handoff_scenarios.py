@@ -10,7 +10,7 @@ from tests.support.scenarios import finish, lanes, pools, prompt, stage_of, toke
 
 
 def lease_state(cluster):
-    leases = cluster.prefill[0].core.holder.leases.values()
+    leases = cluster.prefill[0].core.producer.leases.values()
     return next((lease.state for lease in leases), None)
 
 
@@ -26,7 +26,7 @@ def test_the_prompt_is_computed_on_one_worker_and_decoded_on_another():
 def test_layers_are_sent_while_the_step_is_still_running():
     cluster = SimCluster()
     caller = cluster.submit(prompt(200))
-    leases = cluster.prefill[0].core.holder.leases
+    leases = cluster.prefill[0].core.producer.leases
     cluster.run_until(lambda: any(lease.layers_stored for lease in leases.values()))
     assert lease_state(cluster) is State.SENDING
     assert stage_of(caller, cluster.prefill[0]) is Stage.RUNNING
@@ -76,16 +76,16 @@ def test_a_request_that_stops_at_its_first_token_commits_nothing(how, seed):
 def test_blocks_outlive_a_cancel_until_the_step_and_the_copy_have_ended():
     cluster = SimCluster()
     caller = cluster.submit(prompt(200))
-    holder = cluster.prefill[0].core
+    producer = cluster.prefill[0].core
     cluster.run_until(lambda: lease_state(cluster) is State.SENDING)
 
     cluster.cancel(caller)
     cluster.run_until(lambda: lease_state(cluster) is State.STOPPING)
-    assert holder.pool.used == 13
-    cluster.run_until(lambda: not holder.holder.leases)
-    assert holder.pool.used == 13  # The step is still writing them.
-    cluster.run_until(lambda: not holder.scheduler.in_flight)
-    assert holder.pool.used == 0
+    assert producer.pool.used == 13
+    cluster.run_until(lambda: not producer.producer.leases)
+    assert producer.pool.used == 13  # The step is still writing them.
+    cluster.run_until(lambda: not producer.scheduler.in_flight)
+    assert producer.pool.used == 0
     finish(cluster)
 
 
@@ -114,11 +114,11 @@ def test_a_cancel_at_any_moment_stops_the_work_and_frees_every_block(placement):
     assert 20 < events < 999
 
 
-def test_offers_wait_at_the_holder_while_the_decode_pool_is_full():
+def test_offers_wait_at_the_producer_while_the_decode_pool_is_full():
     cluster = SimCluster(make_engine=pools(decode=8))
     callers = [cluster.submit(prompt(60, first), max_tokens=40) for first in range(3)]
     cluster.run_until(lambda: len(callers[0].tokens) == 20)
-    assert len(cluster.prefill[0].core.holder.leases) == 2
+    assert len(cluster.prefill[0].core.producer.leases) == 2
     finish(cluster)
     assert cluster.router.transfers.total() == 3
 

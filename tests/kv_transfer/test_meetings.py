@@ -35,9 +35,9 @@ def sharded(ranks):
 
 
 async def outcome_of_meeting(pair):
-    pair.puller.meet(MeetPeer(pair.offer.holder))
+    pair.puller.meet(MeetPeer(pair.offer.producer))
     await until(lambda: pair.meetings)
-    pair.holder.withdraw(KEY)
+    pair.producer.withdraw(KEY)
     return pair.meetings[0]
 
 
@@ -114,7 +114,7 @@ async def test_if_no_transport_passes_nothing_is_pulled_and_each_cause_is_given(
         assert f"{transport.name}: a known pattern arrived changed. {transport.cure}" in reason
 
 
-async def test_a_dead_holder_is_no_fault_of_a_transport(caplog):
+async def test_a_dead_producer_is_no_fault_of_a_transport(caplog):
     async with open_pair("shm") as pair:
         pair.server.close()
         meeting = await outcome_of_meeting(pair)
@@ -123,7 +123,7 @@ async def test_a_dead_holder_is_no_fault_of_a_transport(caplog):
     assert not caplog.records
 
 
-async def test_a_dead_holders_pool_is_unmapped_though_a_pull_refers_to_it():
+async def test_a_dead_producers_pool_is_unmapped_though_a_pull_refers_to_it():
     gc.disable()  # A worker seldom collects, so no cycle may keep the mapping.
     try:
         async with open_pair("shm") as pair:

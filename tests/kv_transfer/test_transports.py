@@ -90,12 +90,12 @@ async def test_a_lease_withdrawn_mid_copy_is_never_confirmed(pair):
     pair.pull()
     pair.store(3)
     await until(lambda: pair.layers_copied() == 3)
-    pair.perform(pair.holder.withdraw(KEY))
+    pair.perform(pair.producer.withdraw(KEY))
     assert pair.pool.used == 5
     assert await pair.failure() == "the request was cancelled"
 
 
-async def test_a_receiver_that_gives_up_ends_the_lease(pair):
+async def test_a_consumer_that_gives_up_ends_the_lease(pair):
     pair.pull()
     pair.store(3)
     await until(lambda: pair.layers_copied() == 3)
@@ -105,21 +105,21 @@ async def test_a_receiver_that_gives_up_ends_the_lease(pair):
 
 async def test_an_offer_from_an_earlier_incarnation_is_refused(pair):
     pair.offer = type(pair.offer).FromString(pair.offer.SerializeToString())
-    pair.offer.holder.worker_id = "an earlier holder"
+    pair.offer.producer.worker_id = "an earlier producer"
     pair.pull()
     assert await pair.failure() == "the lease has ended"
-    pair.holder.withdraw(KEY)
+    pair.producer.withdraw(KEY)
 
 
-@pytest.mark.parametrize("checker", ["sender", "holder"])  # As the two meet, and at each pull.
+@pytest.mark.parametrize("checker", ["sender", "producer"])  # As the two meet, and at each pull.
 async def test_another_layout_is_refused_with_the_cure(pair, checker):
     getattr(pair, checker)._layout = KVLayout(layers=6, block_bytes=1024, contents="another model")
     pair.pull()
     assert "same model, back end and dtype" in await pair.failure()
-    pair.holder.withdraw(KEY)
+    pair.producer.withdraw(KEY)
 
 
-async def test_a_silent_holder_is_given_up_on(pair, monkeypatch):
+async def test_a_silent_producer_is_given_up_on(pair, monkeypatch):
     await pair.meet()
     monkeypatch.setattr(net, "SILENCE_LIMIT_S", 0.3)
     monkeypatch.setattr(sender, "HEARTBEAT_S", 0.6)
@@ -137,7 +137,7 @@ async def test_heartbeats_keep_a_pull_alive_through_a_long_step(pair, monkeypatc
 
 
 async def test_nonsense_on_the_port_harms_no_lease(pair):
-    connection = await NETWORK.connect(pair.offer.holder.host, pair.offer.holder.port)
+    connection = await NETWORK.connect(pair.offer.producer.host, pair.offer.producer.port)
     connection.write(b"\0\0\0\2\xff\xff")
     with pytest.raises(net.PeerError, match="hung up"):
         await connection.read(1)
@@ -155,7 +155,7 @@ async def transport_taken(pair):
     return transport
 
 
-async def test_a_holder_on_another_host_is_reached_by_nixl_with_no_warning(monkeypatch, caplog):
+async def test_a_producer_on_another_host_is_reached_by_nixl_with_no_warning(monkeypatch, caplog):
     async def elsewhere(self):
         return b"/a/socket/on/another/host"
 
@@ -180,7 +180,7 @@ async def test_each_fall_to_a_slower_transport_is_a_warning_with_its_cause(monke
     assert "slower way than nixl: NIXL is not installed" in second
 
 
-async def test_a_transport_that_breaks_in_use_is_given_up_for_that_holder(monkeypatch, caplog):
+async def test_a_transport_that_breaks_in_use_is_given_up_for_that_producer(monkeypatch, caplog):
     async def broken(*arguments):
         raise TransportError("a NIXL read failed")
 

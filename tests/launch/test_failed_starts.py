@@ -10,7 +10,7 @@ import pytest
 from hotstage.errors import setup_error_in
 from hotstage.models.spec import HEAD
 from tests.support.models import change_weight
-from tests.support.server import HOTSTAGE, PATIENCE_S, serving, wait_for
+from tests.support.server import HOTSTAGE, TIMEOUT_S, serving, wait_for
 
 TRACEBACK = "Traceback (most recent call last):\n  File 'a.py', line 1\n    raise SetupError(x)\n"
 
@@ -40,7 +40,7 @@ def test_a_workers_setup_error_ends_serve_at_the_first_try_with_no_traceback(mod
 
     flags = ["--model", model, "--device", "cpu", "--prefill", "0", "--state-dir", tmp_path]
     command = [*HOTSTAGE, "serve", "--port", "0", "--grpc-port", "0", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
 
     assert (result.returncode, result.stdout) == (1, "")
     assert "Traceback" not in result.stderr

@@ -28,4 +28,4 @@ def tagged(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def give_up_at_once(monkeypatch):
     """No Ray is here to bring a worker back."""
-    monkeypatch.setattr("hotstage.router.control.starts.NO_WORKER_PATIENCE_S", 0)
+    monkeypatch.setattr("hotstage.router.control.starts.NO_WORKER_TIMEOUT_S", 0)

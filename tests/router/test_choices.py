@@ -74,7 +74,9 @@ async def test_chat_choices_fit_the_spec_and_the_clients_stream_helper(cluster, 
 
 async def test_a_chats_choices_begin_in_order_whichever_has_a_token_first(cluster):
     body = ChatBody.parse({"messages": HELLO, "n": 3})
-    call = await cluster.router.intake.prepare(body, envelope_of(body, {}, None), arrived_at=0)
+    call = await cluster.router.preprocessor.prepare(
+        body, envelope_of(body, {}, None), arrived_at=0
+    )
     reply = reply_to(cluster.router, body, Generation(call))
     outputs = [Output("any", Token(id=5), "a", "", index) for index in (2, 0)]
     choices = [chunk["choices"][0] for output in outputs for chunk in reply.chunks(output)]

@@ -29,8 +29,8 @@ def steady_demand(cluster, rate, prompt_tokens, output_tokens):
 
 def test_decode_demand_is_residency_over_what_a_worker_holds_at_the_target():
     cluster = cluster_with("classes: {interactive: {slo: {tpot: 20ms}}}")
-    pace_s = 0.95 * 0.02
-    resident, each_holds = 10 * 100 * pace_s, (pace_s - QUICK.step_s) / QUICK.token_s
+    tpot_budget_s = 0.95 * 0.02
+    resident, each_holds = 10 * 100 * tpot_budget_s, (tpot_budget_s - QUICK.step_s) / QUICK.token_s
     demand = steady_demand(cluster, rate=10, prompt_tokens=10, output_tokens=100)
     assert demand["decode"] == pytest.approx(resident / each_holds / 0.8, rel=0.05)
     assert demand["prefill"] < 0.1
@@ -59,7 +59,7 @@ def test_a_backlog_adds_workers_only_when_its_deadline_needs_them(completion, ne
 
 
 def test_a_pool_grows_at_once_and_shrinks_to_the_most_that_it_lately_needed():
-    scaler, size, sizes = Scaler(least=1, most=4, patience_s=10), 1, []
+    scaler, size, sizes = Scaler(least=1, most=4, downscale_delay_s=10), 1, []
     for now, demand in [(0, 0.2), (1, 9), (5, 2.5), (10, 0), (12, 0), (14, None), (23, 0), (25, 0)]:
         sizes.append(size := scaler.size(demand, size, now))
     assert sizes == [1, 4, 4, 4, 3, 3, 3, 1]

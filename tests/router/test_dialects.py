@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from hotstage.engine.grammar import Grammars
 from hotstage.router.api.openai.schemas.chat import ChatBody
-from hotstage.router.processing.chat.chat_format import Dialect
+from hotstage.router.processing.chat.chat_format import ChatFormat
 from hotstage.router.processing.grammar.answer import GrammarWriter
-from hotstage.router.processing.output_parser import Kind, Reader
+from hotstage.router.processing.output_parser import Kind, OutputParser
 from hotstage.router.processing.tokenizer import Text
 from hotstage.router.request import ApiError
 from tests.support.api import HELLO
@@ -44,14 +44,14 @@ CALLED = [(Kind.CALL, "get"), (Kind.ARGUMENTS, OSLO)]
 
 
 @functools.cache
-def parts_of(checkpoint, dialect):
-    text = Text(checkpoint.folder, TEMPLATES[dialect])
-    return text, Dialect(text), Grammars(checkpoint)
+def parts_of(checkpoint, chat_format):
+    text = Text(checkpoint.folder, TEMPLATES[chat_format])
+    return text, ChatFormat(text), Grammars(checkpoint)
 
 
 class Chat:
-    def __init__(self, checkpoint, dialect, **fields):
-        self.text, writer, self._grammars = parts_of(checkpoint, dialect)
+    def __init__(self, checkpoint, chat_format, **fields):
+        self.text, writer, self._grammars = parts_of(checkpoint, chat_format)
         body = ChatBody.parse({"messages": HELLO, "tools": TOOLS} | fields)
         prompt, self.layout = writer.write(body.conversation(), body.answer_schema)
         self.prompt = self.text.decode(self.text.encode_rendered(prompt))
@@ -66,7 +66,7 @@ class Chat:
         return self.read_parts([*map(detokenizer.push, self._ids(answer)), ""], ending)
 
     def read_parts(self, parts, ending="stop"):
-        reader, joined = Reader(self.layout), []
+        reader, joined = OutputParser(self.layout), []
         for number, part in enumerate(parts, start=1):
             for kind, text in reader.read(part, ending if number == len(parts) else ""):
                 if joined and joined[-1][0] is kind:
@@ -83,10 +83,10 @@ def model(request, tagged, tiny):
     return tagged if request.param == "tags as tokens" else tiny
 
 
-@pytest.mark.parametrize("dialect", TOOL_TEMPLATES)
+@pytest.mark.parametrize("chat_format", TOOL_TEMPLATES)
 @pytest.mark.parametrize("choice", ["auto", "required", TOOLS[0]], ids=["auto", "any", "named"])
-def test_a_call_is_allowed_and_read_back(tagged, dialect, choice):
-    chat, call = Chat(tagged, dialect, tool_choice=choice), ONE_CALL[dialect]
+def test_a_call_is_allowed_and_read_back(tagged, chat_format, choice):
+    chat, call = Chat(tagged, chat_format, tool_choice=choice), ONE_CALL[chat_format]
     assert chat.allows(call)
     assert chat.read(call) == CALLED
     assert chat.allows("No call.") == chat.allows("") == (choice == "auto")
@@ -94,15 +94,15 @@ def test_a_call_is_allowed_and_read_back(tagged, dialect, choice):
         assert not chat.allows(spoiled)
 
 
-@pytest.mark.parametrize("dialect", TWO_CALLS)
-def test_text_may_come_before_several_calls(model, dialect):
-    chat, answer = Chat(model, dialect), f"I see <a> [b].\n\n{TWO_CALLS[dialect]}"
+@pytest.mark.parametrize("chat_format", TWO_CALLS)
+def test_text_may_come_before_several_calls(model, chat_format):
+    chat, answer = Chat(model, chat_format), f"I see <a> [b].\n\n{TWO_CALLS[chat_format]}"
     assert chat.allows(answer)
     assert not chat.allows(answer.replace("city", "town"))
     second = [(Kind.CALL, "get.time"), (Kind.ARGUMENTS, "{}")]
     assert chat.read(answer) == [(Kind.CONTENT, "I see <a> [b]."), *CALLED, *second]
-    assert not Chat(model, dialect, parallel_tool_calls=False).allows(answer)
-    assert not Chat(model, dialect, tool_choice=TOOLS[0]).allows(TWO_CALLS[dialect])
+    assert not Chat(model, chat_format, parallel_tool_calls=False).allows(answer)
+    assert not Chat(model, chat_format, tool_choice=TOOLS[0]).allows(TWO_CALLS[chat_format])
 
 
 def test_llamas_call_needs_no_tag_and_other_json_is_text(tagged):
@@ -115,7 +115,7 @@ def test_llamas_call_needs_no_tag_and_other_json_is_text(tagged):
 
 
 @pytest.mark.parametrize(
-    ("dialect", "call"),
+    ("chat_format", "call"),
     [
         ("llama", '{"type": "function", "name": "get", "parameters": %s}'),
         ("llama", '{"type": "function", "function": {"name": "get", "arguments": %s}}'),
@@ -125,18 +125,18 @@ def test_llamas_call_needs_no_tag_and_other_json_is_text(tagged):
         ("mistral", '[TOOL_CALLS] [\n  {"name": "get", "arguments": %s}\n]'),
     ],
 )
-def test_a_call_may_be_spaced_and_wrapped_as_real_models_do_it(tagged, dialect, call):
+def test_a_call_may_be_spaced_and_wrapped_as_real_models_do_it(tagged, chat_format, call):
     for choice in ("auto", "required"):
-        chat = Chat(tagged, dialect, tool_choice=choice)
+        chat = Chat(tagged, chat_format, tool_choice=choice)
         assert chat.allows(call % OSLO)
         assert chat.read(call % OSLO) == CALLED
         assert not chat.allows(call % "{}")
 
 
-@pytest.mark.parametrize("dialect", TOOL_TEMPLATES)
+@pytest.mark.parametrize("chat_format", TOOL_TEMPLATES)
 @pytest.mark.parametrize("choice", ["auto", "required"])
-def test_no_markup_of_a_call_that_is_cut_short_reaches_the_content(tagged, dialect, choice):
-    chat, call = Chat(tagged, dialect, tool_choice=choice), ONE_CALL[dialect]
+def test_no_markup_of_a_call_that_is_cut_short_reaches_the_content(tagged, chat_format, choice):
+    chat, call = Chat(tagged, chat_format, tool_choice=choice), ONE_CALL[chat_format]
     call = call.removeprefix("<|python_tag|>")
     for length in range(1 if choice == "required" else 2, len(call)):
         assert Kind.CONTENT not in dict(chat.read(call[:length], "length"))
@@ -171,15 +171,15 @@ def test_stop_strings_apply_to_the_content_only(model, answer, content, calls):
     assert chat.read_parts(parts) == [(Kind.REASONING, "A.\nB."), (Kind.CONTENT, content), *calls]
 
 
-@pytest.mark.parametrize("dialect", TOOL_TEMPLATES)
-def test_with_a_format_and_tools_the_answer_is_json_or_a_call(tagged, dialect):
-    chat = Chat(tagged, dialect, response_format=AS_JSON)
+@pytest.mark.parametrize("chat_format", TOOL_TEMPLATES)
+def test_with_a_format_and_tools_the_answer_is_json_or_a_call(tagged, chat_format):
+    chat = Chat(tagged, chat_format, response_format=AS_JSON)
     answer = '{"name": "[TOOL_CALLS"}'
-    assert chat.allows(ONE_CALL[dialect])
+    assert chat.allows(ONE_CALL[chat_format])
     assert chat.allows(answer)
     assert not chat.allows("Hello")
     assert chat.read(answer) == [(Kind.CONTENT, answer)]
-    assert chat.read(ONE_CALL[dialect]) == CALLED
+    assert chat.read(ONE_CALL[chat_format]) == CALLED
 
 
 def test_allowed_tools_narrow_the_answer_but_not_the_prompt(tagged):
@@ -214,13 +214,13 @@ def history(arguments):
     return [*HELLO, {"role": "assistant", "content": None, "tool_calls": calls}, *results]
 
 
-@pytest.mark.parametrize("dialect", TOOL_TEMPLATES)
-def test_earlier_calls_and_results_reach_the_prompt(tagged, dialect):
-    prompt = Chat(tagged, dialect, messages=history(OSLO)).prompt
+@pytest.mark.parametrize("chat_format", TOOL_TEMPLATES)
+def test_earlier_calls_and_results_reach_the_prompt(tagged, chat_format):
+    prompt = Chat(tagged, chat_format, messages=history(OSLO)).prompt
     assert prompt.count(OSLO) == 2
     assert json.dumps(CITY) in prompt
     assert prompt.index("1 C") < prompt.index("2 C")
-    assert "cut short" in Chat(tagged, dialect, messages=history('{"city": "cut short')).prompt
+    assert "cut short" in Chat(tagged, chat_format, messages=history('{"city": "cut short')).prompt
 
 
 def test_for_a_plain_template_the_speakers_still_take_turns(tiny):
@@ -230,16 +230,16 @@ def test_for_a_plain_template_the_speakers_still_take_turns(tiny):
     ]
 
 
-@pytest.mark.parametrize(("dialect", "start"), [("may think", "<think>\n"), ("must think", "")])
-def test_thinking_is_free_and_read_apart_from_json_and_calls(model, dialect, start):
+@pytest.mark.parametrize(("chat_format", "start"), [("may think", "<think>\n"), ("must think", "")])
+def test_thinking_is_free_and_read_apart_from_json_and_calls(model, chat_format, start):
     thought, thinking = f"{start}Hm, {{ or <?\n</think>\n\n", (Kind.REASONING, "Hm, { or <?")
-    chat = Chat(model, dialect, response_format=AS_JSON)
+    chat = Chat(model, chat_format, response_format=AS_JSON)
     for answer, pieces in (("{}", [(Kind.CONTENT, "{}")]), (ONE_CALL["qwen"], CALLED)):
         assert chat.allows(thought + answer)
         assert chat.read(thought + answer) == [thinking, *pieces]
-    assert chat.allows("{}") == (dialect == "may think")
+    assert chat.allows("{}") == (chat_format == "may think")
     assert not chat.allows(thought + "Hello")
-    assert Chat(model, dialect).allows(f"{thought}So:\n{ONE_CALL['qwen']}")
+    assert Chat(model, chat_format).allows(f"{thought}So:\n{ONE_CALL['qwen']}")
     assert chat.read(f"{start}Cut short </thi") == [(Kind.REASONING, "Cut short </thi")]
 
 

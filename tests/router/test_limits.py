@@ -80,7 +80,7 @@ async def test_slow_preparation_holds_up_no_other_request(cluster, monkeypatch, 
 
 
 async def test_a_connection_that_never_finishes_its_headers_is_closed(cluster, monkeypatch):
-    monkeypatch.setattr(connection, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(connection, "TIMEOUT_S", 0.05)
     reader, writer = await asyncio.open_connection("127.0.0.1", cluster.router.settings.port)
     writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\n")
     assert await asyncio.wait_for(reader.read(), 60) == b""
@@ -88,7 +88,7 @@ async def test_a_connection_that_never_finishes_its_headers_is_closed(cluster, m
 
 
 async def test_a_reader_that_stops_for_good_is_cut_off(cluster, monkeypatch):
-    monkeypatch.setattr(connection, "PATIENCE_S", 0.5)
+    monkeypatch.setattr(connection, "TIMEOUT_S", 0.5)
     body = {"messages": HELLO, "n": 24, "ignore_eos": True, "stream": True}
     async with cluster.http.post(CHAT, json=body | {"logprobs": True, "top_logprobs": 20}) as reply:
         await until(lambda: not cluster.router._generations)

@@ -27,7 +27,7 @@ async def test_a_stream_and_a_batch_wait_while_status_shows_the_start(tiny, monk
         await until(lambda: router.core.starts.under_way)
         await cluster.workers["decode"].stop()
         await until(lambda: not router.core.workers)
-        assert starts.NO_WORKER_PATIENCE_S == 0  # So only the start keeps anyone waiting.
+        assert starts.NO_WORKER_TIMEOUT_S == 0  # So only the start keeps anyone waiting.
 
         async with cluster.http.post(COMPLETE, json=BODY | {"stream": True}) as stream:
             await stream.content.readuntil(sse.KEEP_ALIVE)

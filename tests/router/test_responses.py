@@ -63,13 +63,13 @@ async def test_the_clients_helpers_parse_a_response(client):
 
 async def test_thinking_and_a_call_are_items_that_can_be_sent_back(tagged):
     async with speaking(tagged, "must think") as cluster:
-        steering = {"frequency_penalty": 2, "temperature": 0}
-        steering["logit_bias"] = favour(cluster, {"a": 100, "</think>": 92, "}": 50})
+        processors = {"frequency_penalty": 2, "temperature": 0}
+        processors["logit_bias"] = favour(cluster, {"a": 100, "</think>": 92, "}": 50})
         question = {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}
         ask = {"model": "tiny", "input": [question], "tools": [TOOL]}
         ask["tool_choice"] = {"type": "function", "name": "look"}
-        whole, _ = await checked(cluster, ask | steering)
-        async with sdk(cluster).responses.stream(**ask, extra_body=steering) as stream:
+        whole, _ = await checked(cluster, ask | processors)
+        async with sdk(cluster).responses.stream(**ask, extra_body=processors) as stream:
             thought, call = (await stream.get_final_response()).output
         assert [item["type"] for item in whole["output"]] == ["reasoning", "function_call"]
         assert (call.name, call.arguments, call.status) == ("look", "{}", "completed")

@@ -90,16 +90,16 @@ async def test_overload_over_http_and_grpc(cluster, on_overload, expected):
 
 
 async def test_a_long_chat_prompt_is_not_tokenized_behind_batch_documents(cluster, monkeypatch):
-    intake, gate = cluster.router.intake, threading.Event()
+    preprocessor, gate = cluster.router.preprocessor, threading.Event()
 
     def encode(text, **options):
         assert text.startswith("chat") or gate.wait(60)
         return [5, 6]
 
-    monkeypatch.setattr(intake.text, "encode_prompt", encode)
+    monkeypatch.setattr(preprocessor.text, "encode_prompt", encode)
     document = BODY | {"prompt": "x" * 2000, "service_tier": "flex"}
     backlog = [asyncio.create_task(cluster.post(COMPLETE, document)) for _ in range(40)]
-    await until(lambda: intake._prompt_threads.waiting["batch"] == 40)
+    await until(lambda: preprocessor._prompt_threads.waiting["batch"] == 40)
     assert (await cluster.post(COMPLETE, BODY | {"prompt": "chat" * 500}))[0] == 200
     gate.set()
     assert {status for status, _ in await asyncio.gather(*backlog)} == {200}

@@ -100,10 +100,10 @@ async def test_the_clients_parse_helpers_get_their_models(cluster, client):
     assert isinstance(json.loads(reply.choices[0].message.content), dict)
 
 
-@pytest.mark.parametrize("dialect", TOOL_TEMPLATES)
-async def test_a_tool_is_called_streamed_or_not_and_its_result_is_taken(tagged, dialect):
+@pytest.mark.parametrize("chat_format", TOOL_TEMPLATES)
+async def test_a_tool_is_called_streamed_or_not_and_its_result_is_taken(tagged, chat_format):
     tools = [openai.pydantic_function_tool(Place), {"type": "function", "function": {"name": "f"}}]
-    async with speaking(tagged, dialect) as cluster:
+    async with speaking(tagged, chat_format) as cluster:
         chat = sdk(cluster).chat.completions
         ask = {"model": "tiny", "messages": HELLO, "seed": 1, "logit_bias": hurry(cluster)}
         ask |= {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "Place"}}}

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from hotstage.router.api.openai.schemas.chat import ChatBody
 from hotstage.router.api.openai.schemas.responses import ResponsesBody
-from hotstage.router.processing.chat.chat_format import Dialect
+from hotstage.router.processing.chat.chat_format import ChatFormat
 from hotstage.router.processing.chat.control_tokens import ESCAPED_MARK, MARK
 from hotstage.router.processing.tokenizer import Text
 from hotstage.router.request import ApiError
@@ -66,12 +66,12 @@ def source_of(name):
 @functools.cache
 def parts_of(folder, template):
     text = Text(folder, template)
-    return text, Dialect(text)
+    return text, ChatFormat(text)
 
 
 def ids_of(folder, template, body):
-    text, dialect = parts_of(folder, template)
-    return text.encode_rendered(dialect.write(body.conversation(), None)[0])
+    text, chat_format = parts_of(folder, template)
+    return text.encode_rendered(chat_format.write(body.conversation(), None)[0])
 
 
 def prompt_of(folder, template, body):

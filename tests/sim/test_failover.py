@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from hotstage.router.control.events import Paused
-from hotstage.router.control.starts import NO_WORKER_PATIENCE_S
+from hotstage.router.control.starts import NO_WORKER_TIMEOUT_S
 from hotstage.slo.step_time import StepCosts
 from hotstage.tools.sim.cluster import SimCluster
 from hotstage.tools.sim.toy import next_token
@@ -58,7 +58,7 @@ def test_interrupted_streams_resume_before_new_prompts_and_before_batch_work():
 
     assert max(map(resumed_at, chats)) <= newcomer.times[0]
     assert max(map(resumed_at, chats)) < min(map(resumed_at, background))
-    (loss,) = cluster.router.setbacks.latest_losses
+    (loss,) = cluster.router.failure_counts.latest_losses
     assert max(worst_gap_s(chat, killed_at) for chat in chats) < loss.recompute_s
 
 
@@ -67,7 +67,7 @@ def test_streams_outlive_the_loss_of_every_worker_if_one_comes_back_in_time():
     callers = streams(cluster, 2)
     for worker in cluster.prefill + cluster.decode:
         worker.kill()
-    faults.replace_later(cluster, cluster.decode[0], NO_WORKER_PATIENCE_S - 1)
+    faults.replace_later(cluster, cluster.decode[0], NO_WORKER_TIMEOUT_S - 1)
     cluster.run_for(1)
     assert cluster.router.outage == "No worker is running"
     finish(cluster)
@@ -107,7 +107,7 @@ def test_a_request_that_kills_workers_fails_alone(kills_in, decode):
     finish(cluster)
     assert (poisoned.outcome, poisoned.error.code) == ("failed", "request_kills_workers")
     assert {caller.outcome for caller in innocent} == {"length"}
-    assert cluster.router.setbacks.workers_lost == 3
+    assert cluster.router.failure_counts.workers_lost == 3
 
 
 def test_a_request_that_is_merely_unlucky_outlives_any_number_of_deaths():
@@ -135,7 +135,7 @@ def test_a_drain_moves_kv_instead_of_computing_it_and_keeps_the_gap(decode):
     assert not any(caller.outcome for caller in callers)
     finish(cluster)
 
-    assert cluster.router.setbacks.restarts == {"drained": 4 // decode}
+    assert cluster.router.failure_counts.restarts == {"drained": 4 // decode}
     assert tokens_computed(cluster) < 4 * (600 + 900) + 4 * 100
     max_gap_s = cluster.policy.classes["interactive"].slo.max_gap_s
     assert max(worst_gap_s(caller, began_at) for caller in callers) < max_gap_s
@@ -165,7 +165,7 @@ def test_when_every_worker_is_leaving_streams_finish_and_new_requests_are_refuse
     late = cluster.submit(prompt(10))
     finish(cluster)
     assert [caller.outcome for caller in callers] == ["length"] * 2
-    assert (late.error.status, cluster.router.setbacks.workers_lost) == (503, 0)
+    assert (late.error.status, cluster.router.failure_counts.workers_lost) == (503, 0)
 
 
 def test_a_paused_class_starts_nothing_while_the_others_go_on():

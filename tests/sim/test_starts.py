@@ -8,7 +8,7 @@ from hotstage.config.policy.types import Policy, built_in_classes
 from hotstage.protos.worker_pb2 import Meeting
 from hotstage.router.control.events import Ticked
 from hotstage.router.control.handshakes import MEETING_LIMIT_S, RETRY_INTERVAL_S
-from hotstage.router.control.starts import MAX_FAILED_STARTS, NO_WORKER_PATIENCE_S, START_LIMIT_S
+from hotstage.router.control.starts import MAX_FAILED_STARTS, NO_WORKER_TIMEOUT_S, START_LIMIT_S
 from hotstage.tools.sim.cluster import SimCluster
 from hotstage.tools.sim.toy import ToyEngine
 from tests.support import faults
@@ -44,7 +44,7 @@ def test_open_and_new_requests_wait_for_a_replacement_that_takes_ten_minutes():
 @pytest.mark.parametrize(
     ("loads_for_s", "limit_s", "cause"),
     [
-        (None, NO_WORKER_PATIENCE_S, "No worker is running. "),
+        (None, NO_WORKER_TIMEOUT_S, "No worker is running. "),
         (2 * START_LIMIT_S, START_LIMIT_S, "No worker is running, and one is still starting. "),
     ],
 )
@@ -74,7 +74,7 @@ def test_starts_that_fail_blame_no_request_and_several_end_the_wait(failures):
         assert caller.outcome == "length"
     else:
         assert "3 in a row have failed to start" in str(caller.error)
-    assert cluster.router.setbacks.workers_lost == 1
+    assert cluster.router.failure_counts.workers_lost == 1
     assert sum("stopped before it could serve" in line for line in cluster.warnings) == failures
 
 
@@ -98,7 +98,7 @@ def test_a_newcomer_serves_only_once_it_and_its_peers_have_proven_their_hand_off
     assert (early.outcome, newcomer.steps) == ("length", [])
     assert list(cluster.router.starts.under_way) == [newcomer.id]
     cluster.run_until(lambda: newcomer.id in cluster.router.workers)
-    assert cluster.prefill[0].core.receiver.proven_holders == {newcomer.id}
+    assert cluster.prefill[0].core.consumer.proven_producers == {newcomer.id}
     late = cluster.submit(prompt(40, 100))
     finish(cluster)
     assert late.record.path == "split"
@@ -123,7 +123,7 @@ def test_a_peer_that_never_answers_does_not_block_a_start(peer_is):
 @pytest.mark.parametrize("is_final", [True, False])
 def test_a_pair_that_fails_its_proof_is_not_used_until_one_passes(is_final):
     cluster = SimCluster(decode=0)
-    failed = Meeting(holder_id="prefill-0", failure="the cause", is_final=is_final)
+    failed = Meeting(producer_id="prefill-0", failure="the cause", is_final=is_final)
     cluster.fabric.failed_meetings["decode-1", "prefill-0"] = failed
     cluster.add_worker("decode")
     cluster.run_until_idle()

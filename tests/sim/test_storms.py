@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from hotstage.kv_transfer.handoff import Holder, Receiver
+from hotstage.kv_transfer.handoff import Consumer, Producer
 from hotstage.router.control.attempts import Attempts
 from hotstage.router.control.migration import Mover
 from hotstage.worker.core import WorkerCore
@@ -40,7 +40,7 @@ def offer_blocks_in_reverse(self, sequence, key, honest=WorkerCore._offer_whole_
 BUGS = {
     "a lost router's work is kept": (WorkerCore, "_drop_work_of", lambda self, router: None),
     "a move's lease is never ended": (Mover, "let_go", lambda self, entry, move: None),
-    "a failed pull keeps its blocks": (Receiver, "end", lambda self, key: self.pulls.pop(key)),
+    "a failed pull keeps its blocks": (Consumer, "end", lambda self, key: self.pulls.pop(key)),
     "a dropped request is forgotten": (Attempts, "_note_failure", lambda *_: None),
     "a stale attempt is believed": (
         Attempts,
@@ -48,11 +48,11 @@ BUGS = {
         lambda self, request_id, attempt: self.entries.get(request_id),
     ),
     "a move takes the wrong blocks": (WorkerCore, "_offer_whole_blocks", offer_blocks_in_reverse),
-    "a cancelled read's blocks are never freed": (Holder, "end_read", lambda self, read_id: None),
+    "a cancelled read's blocks are never freed": (Producer, "end_read", lambda self, read_id: None),
     "a pull fills its blocks in the wrong order": (
-        Receiver,
+        Consumer,
         "start",
-        lambda self, offer, blocks, honest=Receiver.start: honest(self, offer, blocks[::-1]),
+        lambda self, offer, blocks, honest=Consumer.start: honest(self, offer, blocks[::-1]),
     ),
 }
 

@@ -22,7 +22,7 @@ from hotstage.store.batches import CLAIM_S, Result
 from hotstage.store.files import LONGEST_WRITE_S
 from hotstage.store.open import open_store
 from hotstage.store.records import Batch, new_id
-from tests.support.local import PATIENCE_S
+from tests.support.local import TIMEOUT_S
 from tests.support.server import wait_for
 from tests.support.stores import Clock, free_port, redis_server
 
@@ -293,7 +293,7 @@ async def test_a_chore_on_redis_ends_at_whatever_moment_it_is_cancelled(chore, t
                 for _ in range(turns_of_the_loop):
                     await asyncio.sleep(0)
                 task.cancel()
-                await asyncio.wait([task], timeout=PATIENCE_S)
+                await asyncio.wait([task], timeout=TIMEOUT_S)
                 assert task.cancelled()
 
 

@@ -5,7 +5,7 @@ import json
 
 import openai
 
-from tests.support.local import PATIENCE_S
+from tests.support.local import TIMEOUT_S
 
 COMPLETE = "/v1/completions"
 ENDED = ("completed", "failed", "expired", "cancelled")
@@ -35,7 +35,7 @@ async def submit(client, content, endpoint=COMPLETE, window="24h", **options):
 
 
 async def once(client, batch, condition):
-    async with asyncio.timeout(PATIENCE_S):
+    async with asyncio.timeout(TIMEOUT_S):
         while not condition(batch := await client.batches.retrieve(batch.id)):
             await asyncio.sleep(0.02)
     return batch

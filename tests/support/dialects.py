@@ -54,9 +54,9 @@ def save_tagged_model(folder):
     tokenizer.save_pretrained(folder)
 
 
-def speaking(checkpoint, dialect, **options):
+def speaking(checkpoint, chat_format, **options):
     def amend(settings):
-        model = replace(settings.policy.model, chat_template=TEMPLATES[dialect])
+        model = replace(settings.policy.model, chat_template=TEMPLATES[chat_format])
         return replace(settings, policy=replace(settings.policy, model=model))
 
     return local_cluster(checkpoint, amend=amend, **{"kv_blocks": 512} | options)

@@ -5,7 +5,7 @@ from functools import partial
 from hotstage.net import SILENCE_LIMIT_S
 from hotstage.protos.worker_pb2 import Identity
 from hotstage.router.control.events import WorkerLost, WorkerStarting
-from hotstage.router.runtime.links import PATIENCE_S
+from hotstage.router.runtime.links import TIMEOUT_S
 from hotstage.worker.events import Leaving
 
 
@@ -37,18 +37,18 @@ def partition(cluster, worker, seconds):
     """From the router. The worker runs on, until it too finds the link dead."""
     connection = worker.connections[-1]
     connection.is_cut = True
-    after(cluster, PATIENCE_S, connection.close_at_router)
+    after(cluster, TIMEOUT_S, connection.close_at_router)
     after(cluster, min(seconds, SILENCE_LIMIT_S), connection.close_at_worker)
-    after(cluster, max(seconds, PATIENCE_S) + 0.01, worker.connect)
+    after(cluster, max(seconds, TIMEOUT_S) + 0.01, worker.connect)
 
 
 def freeze(cluster, worker, seconds):
     """When it thaws, it first sends what it had to say to a router that may have hung up."""
     worker.freeze()
     after(cluster, seconds, worker.thaw)
-    if seconds > PATIENCE_S:
+    if seconds > TIMEOUT_S:
         connection = worker.connections[-1]
-        after(cluster, PATIENCE_S, connection.close_at_router)
+        after(cluster, TIMEOUT_S, connection.close_at_router)
         after(cluster, seconds + 0.01, connection.close_at_worker)
         after(cluster, seconds + 0.02, worker.connect)
 

@@ -17,7 +17,7 @@ import psutil
 from hotstage.cluster import NO_REPORTS, TUNING
 from hotstage.engine.backends.cpu.cache import cache_home
 from tests.support.needs import lacking, program
-from tests.support.server import PATIENCE_S, wait_for
+from tests.support.server import TIMEOUT_S, wait_for
 
 CLONE_NEWNET = 0x40000000
 SWITCH = "10.77.0.1"
@@ -38,8 +38,8 @@ class Host:
         self._log = folder / f"host{number}.log"
         isolated = ["--net", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
         init = ["bash", "-c", "sleep infinity & wait"]  # bash reaps the orphans.
-        self._holder = psutil.Popen([program("unshare"), *isolated, *init])
-        (self._init,) = wait_for(self._holder.children)
+        self._producer = psutil.Popen([program("unshare"), *isolated, *init])
+        (self._init,) = wait_for(self._producer.children)
         wait_for(self._init.children)
         self.prefix = [
             "nsenter",
@@ -61,7 +61,7 @@ class Host:
     def run(self, *command):
         with self._log.open("a") as log:
             done = subprocess.run(
-                [*self.prefix, *command], stdout=log, stderr=log, timeout=PATIENCE_S
+                [*self.prefix, *command], stdout=log, stderr=log, timeout=TIMEOUT_S
             )
         assert done.returncode == 0, self._log.read_text()
 
@@ -75,10 +75,10 @@ class Host:
 
     def cut_power(self):
         """No connection is closed: its peers just hear no more."""
-        if self._holder.poll() is None:
+        if self._producer.poll() is None:
             ip(f"link set {self._cable} down")
             self._init.kill()
-            self._holder.wait(PATIENCE_S)
+            self._producer.wait(TIMEOUT_S)
 
 
 @contextlib.contextmanager

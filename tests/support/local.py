@@ -20,11 +20,11 @@ from hotstage.router.api.server import open_front_ends
 from hotstage.router.runtime.service import Router
 from hotstage.worker.loop import Worker
 
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
 async def until(condition):
-    async with asyncio.timeout(PATIENCE_S):
+    async with asyncio.timeout(TIMEOUT_S):
         while not condition():
             await asyncio.sleep(0.002)
 
@@ -46,7 +46,7 @@ class GatedEngine:
         return self._thread.submit(self._run, step, on_layers)
 
     def _run(self, step, on_layers):
-        self.gate.wait(PATIENCE_S)
+        self.gate.wait(TIMEOUT_S)
         if self.fault:
             raise self.fault
         return self._engine.submit(step, on_layers).result()

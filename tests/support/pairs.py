@@ -1,4 +1,4 @@
-"""A holder with five blocks on offer, and a receiver, over real sockets."""
+"""A producer with five blocks on offer, and a consumer, over real sockets."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,8 @@ import torch
 from hotstage.kv_cache.block_pool import BlockPool
 from hotstage.kv_transfer.device import DeviceKV
 from hotstage.kv_transfer.handoff import (
-    Holder,
     PeerMet,
+    Producer,
     PullFailed,
     ReadRequested,
     SendLayers,
@@ -26,7 +26,7 @@ from hotstage.kv_transfer.stalls import Stalls
 from hotstage.net import Network
 from hotstage.protos.worker_pb2 import Address
 from hotstage.scheduler.sequence import Key
-from tests.support.local import PATIENCE_S, until
+from tests.support.local import TIMEOUT_S, until
 
 HOST = "127.0.0.1"
 NETWORK = Network(b"secret")
@@ -62,13 +62,13 @@ class Pair:
             for kv in (self.source, self.target)
         )
         self.transports = outbound + inbound
-        self.sender = Sender(self.source, outbound, self.on_holder_event)
-        self.puller = Puller(NETWORK, self.target, inbound, self.on_receiver_event)
+        self.sender = Sender(self.source, outbound, self.on_producer_event)
+        self.puller = Puller(NETWORK, self.target, inbound, self.on_consumer_event)
 
     async def announce_silence(self, seconds):
         self.silences.append(seconds)
 
-    def on_receiver_event(self, event):
+    def on_consumer_event(self, event):
         if isinstance(event, PeerMet):
             self.meetings.append(event.meeting)
         else:
@@ -78,25 +78,25 @@ class Pair:
         await until(lambda: self.pool.used == 0)
         self.outcome = asyncio.get_running_loop().create_future()
         self.blocks = self.pool.allocate(5)[::-1]
-        self.offer = self.holder.offer(KEY, router=0, tokens=70, blocks=self.blocks)
+        self.offer = self.producer.offer(KEY, router=0, tokens=70, blocks=self.blocks)
         self.pool.release(self.blocks)  # Only the lease holds them now.
 
     async def meet(self):
-        return await self.puller._peers.way_to(self.offer.holder)
+        return await self.puller._peers.way_to(self.offer.producer)
 
-    def on_holder_event(self, event):
+    def on_producer_event(self, event):
         if isinstance(event, ReadRequested):
             self.read_id = event.read_id
-            self.perform(self.holder.begin_read(event.read_id, event.request))
+            self.perform(self.producer.begin_read(event.read_id, event.request))
         else:
-            self.holder.end_read(event.read_id)
+            self.producer.end_read(event.read_id)
 
     def perform(self, actions):
         for action in actions:
             (self.sender.send if isinstance(action, SendLayers) else self.sender.stop)(action)
 
     def store(self, layers):
-        self.perform(self.holder.layers_stored(KEY, layers))
+        self.perform(self.producer.layers_stored(KEY, layers))
 
     def pull(self):
         self.puller.start(StartPull(self.offer, TARGET))
@@ -106,7 +106,7 @@ class Pair:
         return int(same.all(axis=(1, 2)).sum())
 
     async def failure(self):
-        outcome = await asyncio.wait_for(self.outcome, PATIENCE_S)
+        outcome = await asyncio.wait_for(self.outcome, TIMEOUT_S)
         assert isinstance(outcome, PullFailed)
         return outcome.reason
 
@@ -116,8 +116,8 @@ async def open_pair(transport, memory="host", on_gpu=False):
     """Ends by checking that the lease has."""
     pair = Pair(transport, memory, on_gpu)
     server = pair.server = await NETWORK.listen(HOST, pair.sender.accept)
-    address = Address(worker_id="holder", host=HOST, port=server.sockets[0].getsockname()[1])
-    pair.holder = Holder(address, LAYOUT, pair.pool)
+    address = Address(worker_id="producer", host=HOST, port=server.sockets[0].getsockname()[1])
+    pair.producer = Producer(address, LAYOUT, pair.pool)
     await pair.offer_again()
     try:
         yield pair

@@ -15,11 +15,11 @@ import openai
 import psutil
 
 HOTSTAGE = [sys.executable, "-m", "hotstage"]
-PATIENCE_S = 300
+TIMEOUT_S = 300
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while not (result := condition()):
         assert time.monotonic() < deadline, "It never happened."
         time.sleep(0.05)
@@ -59,13 +59,13 @@ class Server:
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        self.process.wait(PATIENCE_S)
+        self.process.wait(TIMEOUT_S)
         if os.path.basename(scratch).startswith("hotstage-"):
             shutil.rmtree(scratch, ignore_errors=True)
 
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)  # As a terminal does: to the whole group.
-        return self.process.wait(PATIENCE_S)
+        return self.process.wait(TIMEOUT_S)
 
 
 @contextlib.contextmanager
@@ -82,4 +82,4 @@ def serving(folder, *flags, under=()):
     finally:
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGINT)
-            process.wait(PATIENCE_S)
+            process.wait(TIMEOUT_S)

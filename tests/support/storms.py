@@ -108,7 +108,7 @@ class Storm:
 
     def assert_that_it_had_to_fail(self, caller):
         if caller.error.code == "request_kills_workers":  # A third loss in a row, in its own step.
-            assert self.cluster.router.setbacks.workers_lost > TRIAL_AFTER_LOSSES
+            assert self.cluster.router.failure_counts.workers_lost > TRIAL_AFTER_LOSSES
         else:
             assert "/health" in str(caller.error)
             assert not caller.record.workers, "It failed after it had been taken."
@@ -171,14 +171,14 @@ class Storm:
         faults.after(self.cluster, 0.3, partial(self.cluster.dispatch, Paused(frozenset())))
 
     def spoil_a_transfer(self):
-        under_way = [one for one in self.cluster.fabric.transfers if one.receiver.is_open]
+        under_way = [one for one in self.cluster.fabric.transfers if one.consumer.is_open]
         if not under_way:
             return
         transfer = self.rng.choice(under_way)
         match self.rng.choice(["late", "cut short", "corrupt"]):
             case "late":
-                transfer.receiver.inbound.stall(self.rng.uniform(0, 1))
+                transfer.consumer.inbound.stall(self.rng.uniform(0, 1))
             case "cut short":
                 transfer.stop_read("the peer hung up")
             case "corrupt":
-                transfer.stop_pull()  # As the receiver does when a checksum is wrong.
+                transfer.stop_pull()  # As the consumer does when a checksum is wrong.

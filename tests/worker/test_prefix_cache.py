@@ -39,7 +39,7 @@ def test_the_same_tokens_after_a_different_start_are_not_reused():
     assert cached_tokens(answered(cluster, [999, *prompt(64)[1:]])) == 0
 
 
-def test_only_the_blocks_that_the_receiver_lacks_are_sent():
+def test_only_the_blocks_that_the_consumer_lacks_are_sent():
     cluster = SimCluster()
     answered(cluster, prompt(320))
     answered(cluster, prompt(320) + prompt(20))

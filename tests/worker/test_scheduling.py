@@ -115,7 +115,7 @@ def test_batch_offers_that_queue_for_a_decoder_leave_room_for_interactive_prompt
     for first in range(40):
         cluster.submit(prompt(160, first), max_tokens=150, route=BATCH)
     cluster.run_for(1.5)
-    assert len(cluster.prefill[0].core.holder.leases) > 10
+    assert len(cluster.prefill[0].core.producer.leases) > 10
     sent_at, urgent = cluster.clock.now, cluster.submit(prompt(160))
     finish(cluster)
     assert urgent.times[0] - sent_at < 0.1

@@ -95,18 +95,18 @@ async def test_a_stall_that_holds_the_gil_loses_no_worker_and_no_lease(fleet):
     await until(lambda: decoder.load.kv_blocks_used)  # It pulls, and waits for the first layer.
 
     await fleet.add_newcomer()
-    assert fleet.core.setbacks.workers_lost == 0
-    assert [len(worker.proven_holders) for worker in fleet.core.workers.values()] == [2, 2, 2]
+    assert fleet.core.failure_counts.workers_lost == 0
+    assert [len(worker.proven_producers) for worker in fleet.core.workers.values()] == [2, 2, 2]
     fleet.gate.set()
     await until(lambda: fleet.outcome)
     first = next_token(PROMPT)
     assert fleet.token_ids == [first, next_token([*PROMPT, first])]
-    assert (fleet.outcome.path, fleet.core.setbacks.restarts) == ("split", {})
+    assert (fleet.outcome.path, fleet.core.failure_counts.restarts) == ("split", {})
     assert not any(link.announced_silence_s for link in fleet.links._connections.values())
 
 
 async def test_a_worker_that_freezes_as_it_maps_is_lost_and_the_newcomer_serves(fleet):
     await fleet.add_process("decode", stalling.freeze)
     await fleet.add_newcomer()
-    assert fleet.core.setbacks.workers_lost == 1
+    assert fleet.core.failure_counts.workers_lost == 1
     assert [worker.identity.role for worker in fleet.core.workers.values()] == ["prefill"]

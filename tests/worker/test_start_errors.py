@@ -44,7 +44,7 @@ async def test_a_setup_error_comes_out_whole_even_if_it_ends_other_ranks_first(e
 
 
 async def test_any_other_failure_names_its_rank(monkeypatch):
-    monkeypatch.setattr("hotstage.worker.followers.CAUSE_PATIENCE_S", 0.01)
+    monkeypatch.setattr("hotstage.worker.followers.CAUSE_TIMEOUT_S", 0.01)
     assert await start((0,), (NEVER,)) == "the engine"
     with pytest.raises(RuntimeError, match="Rank 2 of this worker has ended: no card"):
         await start((NEVER,), (NEVER,), (0, OSError("no card")))

@@ -96,7 +96,7 @@ def _expand_degree(degree: object) -> object:
 class WorkersSection(Section):
     backend: values.BackendChoice | None = None
     """`reference` is plain PyTorch: slower, and not exact."""
-    products: values.ProductsChoice | None = None
+    products: values.MatmulChoice | None = None
     """The cuda back end's matrix products. With `cublas`, answers depend on the batch."""
     tensor_parallel: (
         Annotated[

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from hotstage.config.policy.names import ANONYMOUS
-from hotstage.engine.interface import BackendName, ProductsName, Quantization
+from hotstage.engine.interface import BackendName, MatmulName, Quantization
 from hotstage.kv_transfer.layout import TransportChoice
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -135,7 +135,7 @@ class TensorParallel:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Workers:
     backend: BackendName | None = None
-    products: ProductsName = "exact"
+    products: MatmulName = "exact"
     tensor_parallel: TensorParallel = TensorParallel()
     kv_tokens: int | None = None
     kv_transport: TransportChoice = "auto"

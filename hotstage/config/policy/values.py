@@ -44,7 +44,7 @@ from hotstage.config.policy.types import (
     Scheduling,
     Speculation,
 )
-from hotstage.engine.interface import BackendName, ProductsName, Quantization
+from hotstage.engine.interface import BackendName, MatmulName, Quantization
 from hotstage.kv_transfer.layout import TransportChoice
 
 JsonSchema = dict[str, Any]
@@ -182,7 +182,7 @@ EndpointChoice = Annotated[
     Endpoint, _kind(partial(read_choice, meanings=_ENDPOINTS), _words_schema(*_ENDPOINTS))
 ]
 BackendChoice = Annotated[BackendName, _one_of(*get_args(BackendName))]
-ProductsChoice = Annotated[ProductsName, _one_of(*get_args(ProductsName))]
+MatmulChoice = Annotated[MatmulName, _one_of(*get_args(MatmulName))]
 KVTransportChoice = Annotated[TransportChoice, _one_of(*get_args(TransportChoice))]
 QuantizationChoice = Annotated[Quantization, _one_of(*get_args(Quantization))]
 PrefixCacheChoice = Annotated[PrefixCache, _one_of(*get_args(PrefixCache))]

@@ -11,7 +11,7 @@ import triton
 
 from hotstage.engine.backends.cuda.matmul import STANDARD
 from hotstage.engine.interface import EngineSettings
-from hotstage.engine.proof.references import Twins
+from hotstage.engine.proof.references import References
 from hotstage.errors import SetupError
 from hotstage.models import spec as model
 from hotstage.models.architecture import Architecture
@@ -40,7 +40,7 @@ def _errors(whole: Architecture, settings: EngineSettings) -> Iterator[tuple[str
     """Each kernel's name, error and limit. Tuning compares the other tiles with STANDARD."""
     shape, device = whole.share(settings.ranks), torch.device(settings.device)
     dtype, rows = getattr(torch, settings.dtype), KERNEL_ROWS
-    twins, limit = Twins(shape, dtype, device, settings.quantization == "int8"), LIMITS[dtype]
+    twins, limit = References(shape, dtype, device, settings.quantization == "int8"), LIMITS[dtype]
     spans = [(0, rows), (KERNEL_CONTEXT, 1), (KERNEL_CONTEXT - rows // 2, rows)]
 
     yield "embedding", twins.embed(rows), limit
@@ -56,6 +56,6 @@ def _errors(whole: Architecture, settings: EngineSettings) -> Iterator[tuple[str
 
     # A GPU's exp and log differ from numpy's in the last bits, which can decide a near tie between
     # two tokens. That is so rare that a mismatch in a second draw is a fault.
-    sampler, limit = Twins(whole, dtype, device), LIMITS[torch.float32]
+    sampler, limit = References(whole, dtype, device), LIMITS[torch.float32]
     error = sampler.sample(SAMPLER_ROWS)
     yield "sampler", sampler.sample(SAMPLER_ROWS) if error > limit else error, limit

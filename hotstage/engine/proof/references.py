@@ -32,7 +32,7 @@ Spans = Sequence[tuple[int, int]]  # Each one's start, and its length.
 
 
 @dataclass(frozen=True, slots=True)
-class Twins:
+class References:
     shape: Architecture
     dtype: torch.dtype
     device: torch.device

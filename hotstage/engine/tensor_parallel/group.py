@@ -39,7 +39,7 @@ class Group:
         size = settings.ranks
         if size == 1:
             return cls()
-        store = distributed.FileStore(str(Path(settings.meeting_place, "store")), size)
+        store = distributed.FileStore(str(Path(settings.rendezvous, "store")), size)
         store.set_timeout(PATIENCE)
         store.set(f"rank {rank}", "here")
         store.wait([f"rank {other}" for other in range(size)])  # NCCL would not, until first used.

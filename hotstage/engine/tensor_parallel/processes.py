@@ -88,7 +88,7 @@ def meet_leader(settings: EngineSettings, rank: int) -> tuple[Group, socket.sock
 
 
 def _path(settings: EngineSettings, rank: int) -> str:
-    return str(Path(settings.meeting_place, f"rank-{rank}"))
+    return str(Path(settings.rendezvous, f"rank-{rank}"))
 
 
 def _accept(listener: socket.socket) -> socket.socket:

@@ -9,7 +9,7 @@ from hotstage.engine.backends.cuda.matmul import STANDARD, TILES
 from hotstage.engine.batch import flatten
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.load import load_backends
-from hotstage.engine.proof.references import TOLERANCES, Twins, worst_error
+from hotstage.engine.proof.references import TOLERANCES, References, worst_error
 from hotstage.models.checkpoint import Checkpoint
 from hotstage.models.spec import describe
 from hotstage.protos.worker_pb2 import Sampling
@@ -37,7 +37,7 @@ async def check_model(scale: Scale) -> Figures:
 
 def kernel_checks(scale: Scale, model: str) -> list[Check]:
     torch.manual_seed(0)
-    twins = Twins(random_model(model).architecture, torch.bfloat16, torch.device(scale.device))
+    twins = References(random_model(model).architecture, torch.bfloat16, torch.device(scale.device))
     int8 = replace(twins, are_int8=True)
     normed = replace(twins, shape=replace(twins.shape, has_head_norms=True))
     longest = scale.long_contexts[0]

@@ -12,10 +12,10 @@ from hotstage.engine.load import load_engine
 from hotstage.kv_cache.block_pool import BLOCK_TOKENS, blocks_for
 from hotstage.launch.options import DeviceChoice, Options
 from hotstage.launch.prepare import prepare
-from hotstage.logits_processors import Steering
+from hotstage.logits_processors import LogitsProcessors
 from hotstage.models.architecture import Architecture
 from hotstage.models.checkpoint import Checkpoint
-from hotstage.protos.worker_pb2 import Sampling, SteeringRules
+from hotstage.protos.worker_pb2 import LogitsRules, Sampling
 from hotstage.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS, Sample, Span, Step
 from hotstage.tools.gpu_check.checkpoint import written_model
 from hotstage.tools.gpu_check.findings import Check, Figure, Figures
@@ -114,8 +114,10 @@ def largest_step(model: Architecture, blocks: list[int]) -> Step:
     spans, length = [], MAX_STEP_TOKENS // MAX_STEP_SAMPLES
     for sequence in range(MAX_STEP_SAMPLES):
         token_ids = random_prompt(model, length)
-        steering = Steering(SteeringRules(repetition_penalty=1.1), token_ids, length, stop_ids=[])
-        steering.matcher = _AnyToken(model.vocabulary)
+        processors = LogitsProcessors(
+            LogitsRules(repetition_penalty=1.1), token_ids, length, stop_ids=[]
+        )
+        processors.matcher = _AnyToken(model.vocabulary)
         sampling = Sampling(temperature=1, top_p=0.9, seed=sequence, logprobs=20)
         spans.append(
             Span(
@@ -123,7 +125,7 @@ def largest_step(model: Architecture, blocks: list[int]) -> Step:
                 token_ids=token_ids,
                 blocks=[blocks[sequence % len(blocks)]],
                 sampling=sampling,
-                steering=steering,
+                processors=processors,
             )
         )
     return Step(spans=spans)

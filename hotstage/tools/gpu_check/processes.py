@@ -50,7 +50,7 @@ async def in_child(work: Callable[..., Result], *arguments: Any) -> Result:
 def followers(checkpoint: Checkpoint, settings: EngineSettings) -> Iterator[EngineSettings]:
     """Every rank but the first, which is to be loaded with the settings that this yields."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        settings = replace(settings, meeting_place=folder)
+        settings = replace(settings, rendezvous=folder)
         for rank in range(1, settings.ranks):
             gpu = rank if settings.device == "cuda" else 0
             stack.enter_context(child(gpu, run_follower, checkpoint, settings, rank))

@@ -171,14 +171,14 @@ class SimCluster:
                 "blocks": core.pool.total - core.pool.free,
                 "sequences": core.scheduler.sequences,
                 "steps": core.scheduler.in_flight,
-                "leases": core.holder.leases,
-                "pulls": core.receiver.pulls,
+                "leases": core.producer.leases,
+                "pulls": core.consumer.pulls,
             }
             assert not any(held.values()), f"{worker_id} still has {held}"
 
     def _connect_as_founder(self, worker: SimWorker) -> None:
         """The first workers have met already. That spares a large fleet a message for each pair."""
-        worker.core.receiver.proven_holders = self.fabric.workers.keys() - {worker.id}
+        worker.core.consumer.proven_producers = self.fabric.workers.keys() - {worker.id}
         worker.connect()
 
     def _hand_over(self, caller: Caller) -> None:

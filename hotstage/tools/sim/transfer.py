@@ -26,51 +26,51 @@ class End:
 
 
 class SimTransfer:
-    def __init__(self, clock: Clock, read_id: int, order: StartPull, holder: End, receiver: End):
+    def __init__(self, clock: Clock, read_id: int, order: StartPull, producer: End, consumer: End):
         self.key = Key.of(order.offer)
-        self.holder, self.receiver = holder, receiver
+        self.producer, self.consumer = producer, consumer
         self._clock = clock
         self._began_at = clock.now
         self._read_id = read_id
         self._blocks = order.blocks
-        request = order.request(receiver.kv.layout, "sim")
-        holder.inbound.send(lambda: self._tell_holder(ReadRequested(read_id, request)))
+        request = order.request(consumer.kv.layout, "sim")
+        producer.inbound.send(lambda: self._tell_producer(ReadRequested(read_id, request)))
 
     def send(self, order: SendLayers, takes_s: float) -> None:
         layers = slice(order.layers.start, order.layers.stop)
-        data = self.holder.kv.read(layers, order.blocks)
-        self.receiver.inbound.send(lambda: self._receive(layers, data), takes_s)
+        data = self.producer.kv.read(layers, order.blocks)
+        self.consumer.inbound.send(lambda: self._receive(layers, data), takes_s)
 
     def stop_read(self, reason: str) -> None:
         self._clock.call_at(self._clock.now, self._close_read)
-        self.receiver.inbound.send(lambda: self._close_pull(PullFailed(self.key, reason)))
+        self.consumer.inbound.send(lambda: self._close_pull(PullFailed(self.key, reason)))
 
     def stop_pull(self) -> None:
         stopped = PullFailed(self.key, "the pull was stopped")
         self._clock.call_at(self._clock.now, lambda: self._close_pull(stopped))
-        self.holder.inbound.send(self._close_read)
+        self.producer.inbound.send(self._close_read)
 
     def _receive(self, layers: slice, data: Bytes) -> None:
-        if self.receiver.is_open:
-            self.receiver.kv.write(layers, self._blocks, data)
-            if layers.stop == self.receiver.kv.layout.layers:
-                self.holder.inbound.send(self._confirm)
+        if self.consumer.is_open:
+            self.consumer.kv.write(layers, self._blocks, data)
+            if layers.stop == self.consumer.kv.layout.layers:
+                self.producer.inbound.send(self._confirm)
 
     def _confirm(self) -> None:
-        if self.holder.is_open:
+        if self.producer.is_open:
             succeeded = PullSucceeded(self.key, "sim", self._clock.now - self._began_at)
-            self.receiver.inbound.send(lambda: self._close_pull(succeeded))
+            self.consumer.inbound.send(lambda: self._close_pull(succeeded))
             self._close_read()
 
-    def _tell_holder(self, event: HandoffEvent) -> None:
-        if self.holder.is_open:
-            self.holder.notify(event)
+    def _tell_producer(self, event: HandoffEvent) -> None:
+        if self.producer.is_open:
+            self.producer.notify(event)
 
     def _close_read(self) -> None:
-        self._tell_holder(ReadEnded(self._read_id))
-        self.holder.is_open = False
+        self._tell_producer(ReadEnded(self._read_id))
+        self.producer.is_open = False
 
     def _close_pull(self, outcome: PullSucceeded | PullFailed) -> None:
-        if self.receiver.is_open:
-            self.receiver.is_open = False
-            self.receiver.notify(outcome)
+        if self.consumer.is_open:
+            self.consumer.is_open = False
+            self.consumer.notify(outcome)

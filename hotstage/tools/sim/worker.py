@@ -47,7 +47,7 @@ class Fabric:
         self.keeps_history = keeps_history
         self.block_copy_s = 0.0  # For a block of KV to go from one worker to another.
         self.meeting_s = 0.001  # For a worker to prove a hand-off from another.
-        self.failed_meetings: dict[tuple[str, str], Meeting] = {}  # By receiver and holder.
+        self.failed_meetings: dict[tuple[str, str], Meeting] = {}  # By consumer and producer.
         self.workers: dict[str, SimWorker] = {}
         self.transfers: list[SimTransfer] = []  # By read id.
 
@@ -115,11 +115,11 @@ class SimWorker:
         if not connection.is_cut:
             connection.up.send(connection.close_at_router)
         for transfer in self._fabric.transfers:
-            if not (transfer.holder.is_open or transfer.receiver.is_open):
+            if not (transfer.producer.is_open or transfer.consumer.is_open):
                 continue
-            if transfer.holder.kv is self._engine.kv:
+            if transfer.producer.kv is self._engine.kv:
                 transfer.stop_read("the peer hung up")
-            if transfer.receiver.kv is self._engine.kv:
+            if transfer.consumer.kv is self._engine.kv:
                 transfer.stop_pull()
 
     def _perform(self, action: Action) -> None:
@@ -136,9 +136,9 @@ class SimWorker:
                 send(action, self._wire.occupy(blocks * self._fabric.block_copy_s))
             case StopRead(read_id, reason):
                 self._fabric.transfers[read_id].stop_read(reason)
-            case MeetPeer(holder):
+            case MeetPeer(producer):
                 met_at = self._clock.now + self._fabric.meeting_s
-                self._clock.call_at(met_at, partial(self._end_meeting, holder.worker_id))
+                self._clock.call_at(met_at, partial(self._end_meeting, producer.worker_id))
             case StartPull():
                 self._pull(action)
             case StopPull(key):
@@ -146,17 +146,17 @@ class SimWorker:
             case WakeAt(time):
                 self._clock.call_at(time, partial(self.dispatch, Woken()))
 
-    def _end_meeting(self, holder_id: str) -> None:
-        failed = self._fabric.failed_meetings.get((self.id, holder_id))
-        self.dispatch(PeerMet(failed or Meeting(holder_id=holder_id)))
+    def _end_meeting(self, producer_id: str) -> None:
+        failed = self._fabric.failed_meetings.get((self.id, producer_id))
+        self.dispatch(PeerMet(failed or Meeting(producer_id=producer_id)))
 
     def _pull(self, order: StartPull) -> None:
-        holder = self._fabric.workers[order.offer.holder.worker_id]
+        producer = self._fabric.workers[order.offer.producer.worker_id]
         read_id = len(self._fabric.transfers)
-        transfer = SimTransfer(self._clock, read_id, order, holder._end(), self._end())
+        transfer = SimTransfer(self._clock, read_id, order, producer._end(), self._end())
         self._fabric.transfers.append(transfer)
         self._pulls[transfer.key] = transfer
-        if not holder.is_alive:
+        if not producer.is_alive:
             transfer.stop_read("the connection was refused")
 
     def _end(self) -> End:

@@ -111,8 +111,8 @@ class Sweep:
             progress.advance(task)
 
     async def _measure_alone(self, subject: Subject) -> Alone:
-        patience_s = self._seconds * FIRST_ANSWER if self._options.quick else DEFAULT_SECONDS
-        await measure_template(subject, self._route.name, patience_s)
+        timeout_s = self._seconds * FIRST_ANSWER if self._options.quick else DEFAULT_SECONDS
+        await measure_template(subject, self._route.name, timeout_s)
         run = Run(subject.server)
         caller = asyncio.create_task(run.send_in_turn(itertools.cycle(self._workload.calls)))
         await asyncio.wait([caller], timeout=self._seconds * ALONE)

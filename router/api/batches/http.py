@@ -35,7 +35,7 @@ def batch_routes(
     async def create_batch(request: Request) -> Response:
         body, tenant = await read_body(request, BatchBody), tenant_of(request)
         route_name = request.path_params.get("route", BATCH)
-        route = router.intake.classifier.named_route(route_name, tenant, request.headers)
+        route = router.preprocessor.classifier.named_route(route_name, tenant, request.headers)
         is_embeddings = ENDPOINT_PATHS[body.endpoint] == "embeddings"
         model = embeddings.model() if is_embeddings else router.settings
         file = await _input_file(store, request, body.input_file_id)

@@ -18,7 +18,7 @@ from hotstage.router.api.grpc.bodies import (
     generation_body,
     tokenize_body,
 )
-from hotstage.router.api.grpc.receiving import AnyMessage, Receiver, parse_message
+from hotstage.router.api.grpc.receiving import AnyMessage, Consumer, parse_message
 from hotstage.router.api.grpc.responses import embed_response, generate_response
 from hotstage.router.api.limits import AnyBody, Hold
 from hotstage.router.api.openai.endpoints import reply_to
@@ -79,7 +79,7 @@ class InferenceService:
     def __init__(self, router: Router, embeddings: Embeddings) -> None:
         self._router = router
         self._embeddings = embeddings
-        self._receiver = Receiver()
+        self._receiver = Consumer()
 
     @_with_statuses
     async def Generate(self, context: Any) -> pb.GenerateResponse:
@@ -120,14 +120,14 @@ class InferenceService:
     @_with_statuses
     async def Tokenize(self, context: Any) -> pb.TokenizeResponse:
         async with self._serving(context, pb.TokenizeRequest, tokenize_body) as call:
-            tokens = await self._router.intake.tokenize(call.body, call.metadata)
+            tokens = await self._router.preprocessor.tokenize(call.body, call.metadata)
             context_tokens = self._router.settings.max_context
             return pb.TokenizeResponse(tokens=tokens, max_model_len=context_tokens)
 
     @_with_statuses
     async def Detokenize(self, context: Any) -> pb.DetokenizeResponse:
         async with self._serving(context, pb.DetokenizeRequest, detokenize_body) as call:
-            prompt = await self._router.intake.detokenize(call.body, call.metadata)
+            prompt = await self._router.preprocessor.detokenize(call.body, call.metadata)
             return pb.DetokenizeResponse(prompt=prompt)
 
     @contextlib.asynccontextmanager
@@ -136,7 +136,7 @@ class InferenceService:
     ) -> AsyncIterator[_Received[AnyBody]]:
         """Checks the key, and only then reads the request."""
         metadata = {k: v for k, v in context.invocation_metadata() if isinstance(v, str)}
-        tenant = self._router.intake.classifier.caller(metadata)
+        tenant = self._router.preprocessor.classifier.caller(metadata)
         with self._router.memory.holding(tenant) as hold:
             body = await parse_message(
                 await self._receiver.read(context, tenant), kind, check, hold

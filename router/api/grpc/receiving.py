@@ -63,7 +63,7 @@ def _serialized(message: Message) -> bytes:
     return message.SerializeToString()
 
 
-class Receiver:
+class Consumer:
     """For callers whose key has been checked."""
 
     def __init__(self) -> None:

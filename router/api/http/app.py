@@ -65,7 +65,7 @@ def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
     app = FastAPI(title="Hotstage", version="1", docs_url=None, redoc_url=None)
 
     async def identify(request: Request) -> AsyncIterator[None]:
-        request.state.tenant = router.intake.classifier.caller(request.headers)
+        request.state.tenant = router.preprocessor.classifier.caller(request.headers)
         with router.memory.holding(request.state.tenant) as request.state.hold:
             yield  # Until the reply has been sent.
 
@@ -133,7 +133,7 @@ def _token_routes(router: Router) -> APIRouter:
         body = await read_body(request, TokenizeBody)
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            tokens = await router.intake.tokenize(body, request.headers)
+            tokens = await router.preprocessor.tokenize(body, request.headers)
             context = router.settings.max_context
             reply = {"count": len(tokens), "max_model_len": context, "tokens": tokens}
             await json_response(reply)(scope, receive, send)
@@ -143,7 +143,9 @@ def _token_routes(router: Router) -> APIRouter:
     @routes.post("/detokenize", openapi_extra=takes(DetokenizeBody))
     async def detokenize(request: Request) -> Response:
         body = await read_body(request, DetokenizeBody)
-        return json_response({"prompt": await router.intake.detokenize(body, request.headers)})
+        return json_response(
+            {"prompt": await router.preprocessor.detokenize(body, request.headers)}
+        )
 
     return routes
 
@@ -156,13 +158,13 @@ def _model_routes(router: Router) -> APIRouter:
     @routes.get("/v1/models")
     async def list_models(request: Request) -> Response:
         if route := request.path_params.get("route"):  # Clients try their base URL here first.
-            router.intake.classifier.named_route(route, tenant_of(request), request.headers)
+            router.preprocessor.classifier.named_route(route, tenant_of(request), request.headers)
         return json_response({"object": "list", "data": list(models.values())})
 
     @routes.get("/v1/models/{model_id:path}")
     async def get_model(model_id: str) -> Response:
         if model_id not in models:
-            router.intake.check_model(model_id)
+            router.preprocessor.check_model(model_id)
         return json_response(models[model_id])
 
     return routes

@@ -9,7 +9,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from hotstage.router.request import ApiError
 
 TRANSPORT = "hotstage.transport"
-PATIENCE_S = 60.0
+TIMEOUT_S = 60.0
 MAX_HEAD_BYTES = 32 << 10  # The URL and the headers; and, apart, the trailers.
 MAX_HEADERS = 128
 MAX_PIPELINED = 16
@@ -31,7 +31,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._chunks: list[bytes] = []
-        self._deadline = self.loop.call_later(PATIENCE_S, transport.abort)
+        self._deadline = self.loop.call_later(TIMEOUT_S, transport.abort)
 
     def data_received(self, data: bytes) -> None:
         """The parser keeps a header until it ends, so it gets no more than one may take."""
@@ -48,7 +48,7 @@ class Connection(HttpToolsProtocol):
         super().on_message_begin()
         self.scope["state"][TRANSPORT] = self.transport
         if self._deadline.cancelled():
-            self._abort_after(PATIENCE_S)
+            self._abort_after(TIMEOUT_S)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) == MAX_HEADERS:
@@ -75,7 +75,7 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         super().on_response_complete()
         if self._is_in_body and self.cycle.response_complete and not self._is_closing:
-            self._abort_after(PATIENCE_S)  # No handler is left to time the rest of the body.
+            self._abort_after(TIMEOUT_S)  # No handler is left to time the rest of the body.
 
     def send_400_response(self, msg: str) -> None:
         """uvicorn calls this when the parser fails, or is stopped."""
@@ -129,7 +129,7 @@ class Connection(HttpToolsProtocol):
 
     def _await_reader(self) -> None:
         unsent = self.transport.get_write_buffer_size()
-        self._reading_deadline = self.loop.call_later(PATIENCE_S, self._check_reader, unsent)
+        self._reading_deadline = self.loop.call_later(TIMEOUT_S, self._check_reader, unsent)
 
     def _check_reader(self, unsent_before: int) -> None:
         if self.transport.get_write_buffer_size() < unsent_before:

@@ -41,7 +41,7 @@ PROBE_MESSAGES: list[Json] = [
 ]
 
 
-class Dialect:
+class ChatFormat:
     def __init__(self, text: Text) -> None:
         self._text = text
         self._thinks = THINK in text.template_source or END_THINK in text.template_source

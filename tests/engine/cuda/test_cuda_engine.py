@@ -13,7 +13,7 @@ from hotstage.engine.backends.cuda.kernels import attention
 from hotstage.engine.batch import flatten
 from hotstage.engine.load import load_backends, load_engine
 from hotstage.models.spec import describe
-from hotstage.protos.worker_pb2 import Sampling, SteeringRules
+from hotstage.protos.worker_pb2 import LogitsRules, Sampling
 from hotstage.router.request import Request
 from hotstage.step import Span, Step
 from hotstage.tools.gpu_check.shapes import with_layers
@@ -92,8 +92,8 @@ def test_a_cache_hit_and_a_draft_models_guesses_change_no_bit(tiny):
 
 
 def test_penalties_and_a_scored_prompt_come_out_as_on_the_cpu(tiny, monkeypatch):
-    rules = SteeringRules(repetition_penalty=3.0, frequency_penalty=2.0)
-    monkeypatch.setattr("hotstage.tools.sim.cluster.Request", partial(Request, steering=rules))
+    rules = LogitsRules(repetition_penalty=3.0, frequency_penalty=2.0)
+    monkeypatch.setattr("hotstage.tools.sim.cluster.Request", partial(Request, processors=rules))
 
     def answer(**engine):
         cluster = cluster_of(tiny, "colocated", 8, dtype="float32", **engine)

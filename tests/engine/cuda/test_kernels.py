@@ -8,8 +8,8 @@ import torch
 from hotstage.engine.backends.cuda import matmul as products
 from hotstage.engine.backends.cuda import tasks
 from hotstage.engine.backends.cuda.kernels import sampler
-from hotstage.engine.backends.cuda.matmul import STANDARD, TILES, ExactProducts
-from hotstage.engine.proof.references import TOLERANCES, Twins
+from hotstage.engine.backends.cuda.matmul import STANDARD, TILES, ExactMatmul
+from hotstage.engine.proof.references import TOLERANCES, References
 from hotstage.engine.weights.reader import Matrix
 from hotstage.tools.gpu_check.shapes import random_model
 
@@ -50,20 +50,22 @@ def dtype(request):
 @pytest.mark.parametrize("operation", ["embed", "norm", "gate"])
 @pytest.mark.parametrize(("rows", "width"), [(1, 72), (5, 1025), (3, 64)])
 def test_row_by_row_operations(dtype, operation, rows, width):
-    twins = Twins(shaped(hidden=width, intermediate=width), dtype, CPU)
+    twins = References(shaped(hidden=width, intermediate=width), dtype, CPU)
     assert getattr(twins, operation)(rows) < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_products_with_each_tile(dtype, tile):
-    ragged = Twins(shaped(hidden=tile.columns + 3, intermediate=2 * tile.inner + 5), dtype, CPU)
-    even = Twins(shaped(hidden=tile.columns, intermediate=2 * tile.inner), dtype, CPU)
+    ragged = References(
+        shaped(hidden=tile.columns + 3, intermediate=2 * tile.inner + 5), dtype, CPU
+    )
+    even = References(shaped(hidden=tile.columns, intermediate=2 * tile.inner), dtype, CPU)
     assert ragged.multiply(tile.rows + 1, tile, adds=True) < TOLERANCES[dtype]
     assert even.multiply(1, tile, adds=False) < TOLERANCES[dtype]
 
 
 def test_int8_weights(dtype):
-    twins = Twins(shaped(), dtype, CPU, are_int8=True)
+    twins = References(shaped(), dtype, CPU, are_int8=True)
     assert twins.multiply(65, STANDARD, adds=True) < TOLERANCES[dtype]
     assert twins.embed(5) < TOLERANCES[dtype]
 
@@ -73,32 +75,37 @@ def test_int8_weights(dtype):
 def test_rotating_and_storing(dtype, heads, has_head_norms):
     spans = [(0, 1), (15, 2), (300, 18)]
     shape = replace(HEADS[heads], has_head_norms=has_head_norms)
-    assert Twins(shape, dtype, CPU).store_kv(spans) < TOLERANCES[dtype]
+    assert References(shape, dtype, CPU).store_kv(spans) < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("heads", HEADS)
 @pytest.mark.parametrize("spans", SPANS)
 def test_attention(dtype, heads, spans):
-    assert Twins(HEADS[heads], dtype, CPU).attend(SPANS[spans], NO_WINDOW) < TOLERANCES[dtype]
+    assert References(HEADS[heads], dtype, CPU).attend(SPANS[spans], NO_WINDOW) < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("window", [1, 17, 64, 300])
 def test_attention_through_a_sliding_window(window):
     spans = [(0, 30), (250, 12), (700, 1), (555, 1), (560, 22)]
-    assert Twins(shaped(), torch.float32, CPU).attend(spans, window) < TOLERANCES[torch.float32]
+    assert (
+        References(shaped(), torch.float32, CPU).attend(spans, window) < TOLERANCES[torch.float32]
+    )
 
 
 def test_attention_when_there_is_no_room_to_split_every_decode(monkeypatch):
     monkeypatch.setattr(tasks, "MAX_PARTS", 4)
     spans = [(300, 1), (600, 1), (400, 1)]
-    assert Twins(shaped(), torch.float32, CPU).attend(spans, NO_WINDOW) < TOLERANCES[torch.float32]
+    assert (
+        References(shaped(), torch.float32, CPU).attend(spans, NO_WINDOW)
+        < TOLERANCES[torch.float32]
+    )
 
 
 @pytest.mark.parametrize(("vocabulary", "rows"), [(259, 90), (128, 30), (33, 31)])
 def test_the_sampler_draws_the_very_tokens_of_its_twin(vocabulary, rows, monkeypatch):
     monkeypatch.setattr(sampler, "SLICE_TOKENS", 128)
     monkeypatch.setattr("hotstage.engine.backends.cuda.sampling.MASKED_AT_ONCE", 2)
-    twins = Twins(shaped(vocabulary=vocabulary), torch.float32, CPU)
+    twins = References(shaped(vocabulary=vocabulary), torch.float32, CPU)
     assert twins.sample(rows) < TOLERANCES[torch.float32]
 
 
@@ -125,7 +132,7 @@ def test_tuning_takes_the_fastest_tile_that_changes_no_bit(monkeypatch):
         return {inexact: 1, fastest_exact: 2}.get(used[-1], 3)
 
     monkeypatch.setattr(products, "multiply", multiply)
-    tuned, matrix = ExactProducts(torch.float32), Matrix(torch.randn(8, 8), scales=None)
+    tuned, matrix = ExactMatmul(torch.float32), Matrix(torch.randn(8, 8), scales=None)
     tuned.tune(matrix, torch.float32, most_rows=512, timer=timer)
     for rows, expected in [(1, fastest_exact), (16, fastest_exact), (300, STANDARD)]:
         tuned.multiply(torch.randn(rows, 8), matrix, torch.empty(rows, 8), adds=False)

@@ -153,7 +153,7 @@ async def test_a_deadline_is_the_completion_target_and_metadata_sets_the_class(c
     sequences = cluster.workers["prefill"].core.scheduler.sequences
     await until(lambda: sequences)
     (sequence,) = sequences.values()
-    assert 30 < sequence.ticket.finish_due - sequence.ticket.arrived_at < 91
+    assert 30 < sequence.deadlines.finish_due - sequence.deadlines.arrived_at < 91
     cluster.engines["prefill"].gate.set()
     assert (await call).usage.completion_tokens == 30
     assert (await call.initial_metadata())["x-traffic-class"] == "batch"

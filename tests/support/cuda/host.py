@@ -53,7 +53,7 @@ class Host:
     def claim(self, card, name, size_bytes, owner=None):
         """Notes memory that this process has allocated, or has mapped from the process `owner`."""
         path = Path(self.folder, f"claim-{os.getpid()}-{name}")
-        claim = {"card": card, "holder": os.getpid(), "owner": owner, "size_bytes": size_bytes}
+        claim = {"card": card, "producer": os.getpid(), "owner": owner, "size_bytes": size_bytes}
         partial = path.with_name(f"new-{path.name}")
         partial.write_text(json.dumps(claim))
         partial.replace(path)
@@ -67,10 +67,10 @@ class Host:
                 claim = json.loads(path.read_text())
             except FileNotFoundError:
                 continue
-            if claim["card"] != card or not _is_alive(claim["holder"]):
+            if claim["card"] != card or not _is_alive(claim["producer"]):
                 continue
             if claim["owner"] is None:
-                sizes[claim["holder"]] = claim["size_bytes"]
+                sizes[claim["producer"]] = claim["size_bytes"]
             elif not _is_alive(claim["owner"]):
                 sizes[claim["owner"]] = claim["size_bytes"]
         return self.cards[card].memory_bytes - self.cards[card].foreign_bytes - sum(sizes.values())

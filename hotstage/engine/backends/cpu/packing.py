@@ -23,7 +23,7 @@ from hotstage.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-PATIENCE_S = 3600  # For another worker that is packing.
+TIMEOUT_S = 3600  # For another worker that is packing.
 KEPT_S = 3600  # After it was last opened. Whoever has it mapped keeps it for longer.
 
 
@@ -65,7 +65,7 @@ def _map(path: Path, write: Callable[[BinaryIO], None]) -> Numbers:
     memory = map_if_whole(path)  # Outside the lock, so that workers check side by side.
     if memory is None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.parent.with_suffix(".lock"), timeout=PATIENCE_S):
+        with FileLock(path.parent.with_suffix(".lock"), timeout=TIMEOUT_S):
             memory = map_if_whole(path)  # Another worker may have packed it meanwhile.
             if memory is None:
                 memory = _pack(path, write)

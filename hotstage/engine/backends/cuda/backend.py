@@ -17,8 +17,8 @@ from hotstage.engine.backends.cuda.graphs import GRAPH_ROWS, Graphs, padded_rows
 from hotstage.engine.backends.cuda.inputs import InputBuffer
 from hotstage.engine.backends.cuda.kernels import attention, rotary, rowwise
 from hotstage.engine.backends.cuda.matmul import (
-    CublasProducts,
-    ExactProducts,
+    CublasMatmul,
+    ExactMatmul,
     Products,
     Timer,
     device_seconds,
@@ -52,7 +52,7 @@ class CudaBackend:
         self._dtype, self._are_int8 = weights.dtype, weights.are_int8
         self.ranks = settings.ranks
         self.exact = settings.products == "exact"
-        self._products: Products = ExactProducts(self._dtype) if self.exact else CublasProducts()
+        self._products: Products = ExactMatmul(self._dtype) if self.exact else CublasMatmul()
         if device.type == "cuda":
             self.tune(device_seconds)  # While the memory for the weights is still free.
             torch.cuda.empty_cache()  # Or weights would be scattered over what it has left behind.

@@ -40,7 +40,7 @@ class Products(Protocol):
         """out = operand @ matrix.T, or out += that."""
 
 
-class ExactProducts:
+class ExactMatmul:
     """A tile's shape should change no bit. One is used only after that has been seen to hold."""
 
     def __init__(self, operand_dtype: torch.dtype) -> None:
@@ -61,7 +61,7 @@ class ExactProducts:
         multiply(operand, matrix, out, tile, adds=adds)
 
 
-class CublasProducts:
+class CublasMatmul:
     def tune(self, matrix: Matrix, out_dtype: torch.dtype, most_rows: int, timer: Timer) -> None:
         """cuBLAS chooses for itself."""
 

@@ -35,7 +35,7 @@ def rows_of(spans: list[Span], previous_samples: list[Sample]) -> list[Row]:
     rows = []
     for span in spans:
         for token_id in span.scored_ids:
-            rows.append(Row(Sampling(logprobs=span.scored_alternatives), given_id=token_id))
+            rows.append(Row(Sampling(logprobs=span.prompt_top_logprobs), given_id=token_id))
         if span.sampling is not None:
             rows.append(Row(span.sampling, span.end, span.adjustment(previous_samples)))
     return rows

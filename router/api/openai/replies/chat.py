@@ -11,7 +11,7 @@ from hotstage.router.api.openai.replies.logprobs import chat_logprob
 from hotstage.router.api.openai.schemas.chat import ChatBody
 from hotstage.router.control.events import Output
 from hotstage.router.processing.chat.layout import Thinking
-from hotstage.router.processing.output_parser import Kind, Piece, Reader
+from hotstage.router.processing.output_parser import Kind, OutputParser, Piece
 from hotstage.router.processing.tokenizer import Text
 from hotstage.router.request import Json
 from hotstage.router.runtime.generation import Generation
@@ -25,7 +25,7 @@ def new_call_id() -> str:
 
 @dataclass(slots=True)
 class _Choice:
-    reader: Reader
+    reader: OutputParser
     has_begun: bool = False
     calls_begun: int = 0
     # The rest is kept only for a reply that is not streamed.
@@ -71,7 +71,7 @@ class ChatReply(ChoicesReply):
         if body.service_tier:
             self._head["service_tier"] = generation.service_tier
         self._text = text
-        self._choices = [_Choice(Reader(generation.call.layout)) for _ in range(body.n)]
+        self._choices = [_Choice(OutputParser(generation.call.layout)) for _ in range(body.n)]
 
     def chunks(self, output: Output) -> list[Json]:
         """OpenAI's client fails unless the choices begin in order, so any before this one do."""

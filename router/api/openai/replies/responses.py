@@ -10,7 +10,7 @@ from hotstage.router.api.openai.replies.items import CallItem, Item, MessageItem
 from hotstage.router.api.openai.replies.logprobs import chat_logprob
 from hotstage.router.api.openai.schemas.responses import ResponsesBody
 from hotstage.router.control.events import Output
-from hotstage.router.processing.output_parser import Kind, Piece, Reader
+from hotstage.router.processing.output_parser import Kind, OutputParser, Piece
 from hotstage.router.processing.tokenizer import Text
 from hotstage.router.request import ApiError, Json
 from hotstage.router.runtime.generation import Generation
@@ -22,7 +22,7 @@ class ResponsesReply(Reply):
         self._body = body
         self._model = model
         self._text = text
-        self._reader = Reader(generation.call.layout)
+        self._reader = OutputParser(generation.call.layout)
         self._items: list[Item] = []  # Only the last is open.
         self._logprobs: list[Fragment] = []  # Of tokens whose text is yet to come.
         self._status = "in_progress"
