@@ -16,7 +16,7 @@ from hotstage.slo.step_time import StepCosts
 from hotstage.tools.gpu_check.steps import Shape, cpu_settings, time_in_order, time_step
 from hotstage.tools.load.calls import Call
 from hotstage.tools.sim.cluster import SimCluster
-from hotstage.tools.sim.scripted import HollowEngine
+from hotstage.tools.sim.scripted import NoopEngine
 from hotstage.tools.sim.traffic import submit
 from hotstage.worker.calibration import calibrate
 
@@ -87,7 +87,7 @@ def _placing_s(workers: int, costs: StepCosts) -> float:
         decode=workers // 2,
         placement="adaptive",
         hardware=costs,
-        make_engine=lambda role: HollowEngine(kv_blocks=4096),
+        make_engine=lambda role: NoopEngine(kv_blocks=4096),
     )
     times = []
     for number in range(2 * workers):
@@ -105,7 +105,7 @@ def _queue(route: str, size: int, costs: StepCosts) -> SimCluster:
         prefill=0,
         policy=Policy(classes=classes),
         hardware=costs,
-        make_engine=lambda role: HollowEngine(kv_blocks=4096),
+        make_engine=lambda role: NoopEngine(kv_blocks=4096),
     )
     for _ in range(size):
         submit(cluster, replace(CALL, route=route), max(CONTEXTS))

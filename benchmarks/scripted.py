@@ -1,38 +1,67 @@
-"""Traffic for a real cluster whose engines follow the script."""
+"""The engine and the traffic for real clusters whose answers follow a script."""
 
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from hotstage.engine.interface import EngineSettings
+from hotstage.engine.interface import DTYPE_BYTES, Engine, EngineSettings
 from hotstage.engine.load import load_engine
+from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_transfer.layout import KVLayout
 from hotstage.models.checkpoint import Checkpoint
 from hotstage.step import Sample, Step
 from hotstage.tools.load.calls import Call, Reply
 from hotstage.tools.load.generator import replay
 from hotstage.tools.load.http import HttpServer
-from hotstage.tools.sim.scripted import scripted_prompt, scripted_tokens
+from hotstage.tools.sim.scripted import NoopEngine, scripted_prompt, scripted_samples
+
+STEP_S = 0.02  # Of the no-op engine.
+
+Compute = Callable[[Step, Callable[[int], None]], Future[Any]]
 
 
 class ScriptedEngine:
-    """The real engine does all its work. Only the tokens that it reports are replaced."""
+    """Reports the script's tokens for each step, once `compute` has taken its time over it."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
-        self._engine = engine = load_engine(checkpoint, settings)
+    def __init__(self, engine: Engine, compute: Compute, eos_id: int) -> None:
         self.kv, self.exact, self.fingerprint = engine.kv, engine.exact, engine.fingerprint
-        self._eos_id = checkpoint.eos_ids[0]
+        self._compute = compute
+        self._eos_id = eos_id
 
     def submit(self, step: Step, on_layers: Callable[[int], None]) -> Future[list[Sample]]:
         scripted: Future[list[Sample]] = Future()
 
-        def replace(real: Future[list[Sample]]) -> None:
-            if error := real.exception():
+        def report(computed: Future[Any]) -> None:
+            if error := computed.exception():
                 scripted.set_exception(error)
             else:
-                scripted.set_result(list(map(Sample, scripted_tokens(step, self._eos_id))))
+                scripted.set_result(scripted_samples(step, self._eos_id))
 
-        self._engine.submit(step, on_layers).add_done_callback(replace)
+        self._compute(step, on_layers).add_done_callback(report)
         return scripted
+
+
+def load_scripted_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
+    """Returns an engine that does all the real model's work, and replaces only its tokens."""
+    engine = load_engine(checkpoint, settings)
+    return ScriptedEngine(engine, engine.submit, checkpoint.eos_ids[0])
+
+
+def load_noop_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
+    """Returns an engine that only sleeps, so that all the CPU time left is serving's own.
+
+    Its KV has the real model's size, so hand-offs copy and check as many bytes as ever.
+    """
+    shape = checkpoint.architecture
+    token_bytes = shape.kv_numbers * DTYPE_BYTES[settings.dtype]
+    layout = KVLayout(layers=shape.layers, block_bytes=BLOCK_TOKENS * token_bytes, contents="no-op")
+    thread = ThreadPoolExecutor(max_workers=1)
+
+    def sleep(step: Step, on_layers: Callable[[int], None]) -> Future[None]:
+        return thread.submit(time.sleep, STEP_S)
+
+    return ScriptedEngine(NoopEngine(settings.kv_blocks, layout), sleep, checkpoint.eos_ids[0])
 
 
 class ScriptedServer(HttpServer):

@@ -8,7 +8,7 @@ import aiohttp
 import psutil
 
 from benchmarks.clusters import cpu_cluster
-from benchmarks.noop import STEP_S, NoopEngine
+from benchmarks.scripted import STEP_S, load_noop_engine
 from benchmarks.table import print_table
 from hotstage.client import stream_events
 from hotstage.launch.options import Options
@@ -22,7 +22,7 @@ CHAT = {"messages": [{"role": "user", "content": "Tell me about the history of t
 
 
 def report() -> None:
-    with cpu_cluster(Options(placement="split"), {}, NoopEngine) as cluster:
+    with cpu_cluster(Options(placement="split"), {}, load_noop_engine) as cluster:
         rows = asyncio.run(_measure(f"{cluster.url}/v1/chat/completions"))
     title = f"A no-op engine with {STEP_S * 1000:.0f} ms steps, and {STREAMS} streams"
     print_table(title, ["measure", "result"], rows)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.clusters import cpu_cluster
-from benchmarks.scripted import ScriptedEngine, replay_scripted
+from benchmarks.scripted import load_scripted_engine, replay_scripted
 from hotstage.config.policy.load import parse_policy
 from hotstage.config.policy.types import Slo
 from hotstage.errors import SetupError
@@ -21,7 +21,7 @@ from hotstage.slo.step_time import StepCosts
 from hotstage.tools.load.calls import Call, Reply
 from hotstage.tools.plan.sources import profile_of
 from hotstage.tools.sim.cluster import SimCluster
-from hotstage.tools.sim.scripted import HollowEngine
+from hotstage.tools.sim.scripted import NoopEngine
 from hotstage.tools.sim.traffic import simulate
 
 RELOAD_TIMEOUT_S = 30.0
@@ -66,7 +66,7 @@ def run_simulated(
         placement="adaptive",
         policy=parse_policy(setting.policy_file(slo).encode(), Path("policy.json")),
         hardware=costs,
-        make_engine=lambda role: HollowEngine(SIMULATED_KV_BLOCKS),
+        make_engine=lambda role: NoopEngine(SIMULATED_KV_BLOCKS),
         seed=seed,
     )
     return simulate(cluster, calls)
@@ -103,5 +103,5 @@ class RealCluster:
 
 @contextlib.contextmanager
 def real_cluster() -> Iterator[RealCluster]:
-    with cpu_cluster(Options(), {}, ScriptedEngine) as cluster:
+    with cpu_cluster(Options(), {}, load_scripted_engine) as cluster:
         yield RealCluster(*cluster)

@@ -8,7 +8,7 @@ import aiohttp
 import psutil
 
 from benchmarks.clusters import cpu_cluster
-from benchmarks.noop import NoopEngine
+from benchmarks.scripted import load_noop_engine
 from benchmarks.table import print_table
 from hotstage.errors import SetupError
 from hotstage.launch.options import Options
@@ -27,7 +27,7 @@ BYSTANDERS = 8
 def report(streams: int) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with cpu_cluster(Options(), POLICY, NoopEngine) as cluster:
+    with cpu_cluster(Options(), POLICY, load_noop_engine) as cluster:
         asyncio.run(_measure(cluster.url, streams))
 
 

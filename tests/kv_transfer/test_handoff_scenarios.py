@@ -3,10 +3,9 @@ import pytest
 from hotstage.config.policy.types import Batching
 from hotstage.kv_transfer.handoff import State
 from hotstage.scheduler.sequence import Stage
-from hotstage.tools.sim.cluster import SimCluster
-from hotstage.tools.sim.toy import LAYOUT, ToyText, next_token
 from hotstage.worker.events import RouterLeft
 from tests.support.scenarios import finish, lanes, pools, prompt, stage_of, tokens_in
+from tests.support.toy import LAYOUT, ToyCluster, ToyText, next_token
 
 
 def lease_state(cluster):
@@ -15,7 +14,7 @@ def lease_state(cluster):
 
 
 def test_the_prompt_is_computed_on_one_worker_and_decoded_on_another():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     cluster.submit(prompt(40), max_tokens=6)
     finish(cluster)
     assert [tokens_in(step) for step in cluster.prefill[0].steps] == [40]
@@ -24,7 +23,7 @@ def test_the_prompt_is_computed_on_one_worker_and_decoded_on_another():
 
 
 def test_layers_are_sent_while_the_step_is_still_running():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     caller = cluster.submit(prompt(200))
     leases = cluster.prefill[0].core.producer.leases
     cluster.run_until(lambda: any(lease.layers_stored for lease in leases.values()))
@@ -34,7 +33,7 @@ def test_layers_are_sent_while_the_step_is_still_running():
 
 
 def test_colocated_workers_never_hand_off_and_share_the_load():
-    cluster = SimCluster(placement="colocated")
+    cluster = ToyCluster(placement="colocated")
     for first in range(4):
         cluster.submit(prompt(20, first))
     finish(cluster)
@@ -43,7 +42,7 @@ def test_colocated_workers_never_hand_off_and_share_the_load():
 
 
 def test_work_is_spread_over_both_pools():
-    cluster = SimCluster(prefill=2, decode=3)
+    cluster = ToyCluster(prefill=2, decode=3)
     for first in range(6):
         cluster.submit(prompt(20, first), max_tokens=30)
     finish(cluster)
@@ -52,7 +51,7 @@ def test_work_is_spread_over_both_pools():
 
 
 def test_a_request_for_one_token_is_never_offered():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     caller = cluster.submit(prompt(40), max_tokens=1)
     finish(cluster)
     assert (len(caller.tokens), caller.outcome) == (1, "length")
@@ -64,7 +63,7 @@ def test_a_request_for_one_token_is_never_offered():
 def test_a_request_that_stops_at_its_first_token_commits_nothing(how, seed):
     first = next_token(prompt(40))
     stop = {"stop_ids": (first,)} if how == "an EOS id" else {"text": ToyText(stop_at=first)}
-    cluster = SimCluster(seed=seed)
+    cluster = ToyCluster(seed=seed)
     caller = cluster.submit(prompt(40), **stop)
     finish(cluster)
     assert (caller.text, caller.outcome) == ("", "stop")
@@ -74,7 +73,7 @@ def test_a_request_that_stops_at_its_first_token_commits_nothing(how, seed):
 
 
 def test_blocks_outlive_a_cancel_until_the_step_and_the_copy_have_ended():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     caller = cluster.submit(prompt(200))
     producer = cluster.prefill[0].core
     cluster.run_until(lambda: lease_state(cluster) is State.SENDING)
@@ -93,7 +92,7 @@ def test_blocks_outlive_a_cancel_until_the_step_and_the_copy_have_ended():
 def test_a_cancel_at_any_moment_stops_the_work_and_frees_every_block(placement):
     """The same story, cut short after each of its events in turn."""
     for events in range(1000):
-        cluster = SimCluster(placement=placement, policy=lanes(Batching(max_batch_tokens=30)))
+        cluster = ToyCluster(placement=placement, policy=lanes(Batching(max_batch_tokens=30)))
         caller = cluster.submit(prompt(100), max_tokens=6)
         workers = cluster.prefill + cluster.decode
         for _ in range(events):
@@ -115,7 +114,7 @@ def test_a_cancel_at_any_moment_stops_the_work_and_frees_every_block(placement):
 
 
 def test_offers_wait_at_the_producer_while_the_decode_pool_is_full():
-    cluster = SimCluster(make_engine=pools(decode=8))
+    cluster = ToyCluster(make_engine=pools(decode=8))
     callers = [cluster.submit(prompt(60, first), max_tokens=40) for first in range(3)]
     cluster.run_until(lambda: len(callers[0].tokens) == 20)
     assert len(cluster.prefill[0].core.producer.leases) == 2
@@ -124,7 +123,7 @@ def test_offers_wait_at_the_producer_while_the_decode_pool_is_full():
 
 
 def test_a_broken_transfer_is_recomputed():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     caller = cluster.submit(prompt(200))
     cluster.run_until(lambda: lease_state(cluster) is State.SENDING)
     cluster.fabric.transfers[0].stop_read("the cable was cut")
@@ -135,7 +134,7 @@ def test_a_broken_transfer_is_recomputed():
 
 
 def test_workers_drop_the_work_of_a_router_that_has_gone():
-    cluster = SimCluster(make_engine=pools(decode=8))
+    cluster = ToyCluster(make_engine=pools(decode=8))
     callers = [cluster.submit(prompt(60, first), max_tokens=40) for first in range(3)]
     cluster.run_until(lambda: len(callers[0].tokens) == 20)
     for worker in cluster.prefill + cluster.decode:
@@ -146,7 +145,7 @@ def test_workers_drop_the_work_of_a_router_that_has_gone():
 
 
 def test_with_no_worker_left_requests_fail_rather_than_hang():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     running = cluster.submit(prompt(20), max_tokens=50)
     cluster.run_until(lambda: len(running.tokens) == 5)
     cluster.prefill[0].kill()

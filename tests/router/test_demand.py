@@ -5,14 +5,14 @@ import pytest
 from hotstage.router.control.events import Ticked
 from hotstage.slo.autoscaling import Scaler
 from hotstage.tools.sim.cluster import SimCluster
-from hotstage.tools.sim.scripted import HollowEngine
+from hotstage.tools.sim.scripted import NoopEngine
 from hotstage.tools.sim.worker import QUICK
 from tests.support.scenarios import prompt
 from tests.support.timed import policy
 
 
 def cluster_with(text, kv_blocks=4096):
-    return SimCluster(policy=policy(text), make_engine=lambda role: HollowEngine(kv_blocks))
+    return SimCluster(policy=policy(text), make_engine=lambda role: NoopEngine(kv_blocks))
 
 
 def steady_demand(cluster, rate, prompt_tokens, output_tokens):

@@ -6,10 +6,10 @@ import pytest
 
 from hotstage.router.scheduling.forecast import Forecaster
 from hotstage.tools.sim import clock
-from hotstage.tools.sim.cluster import SimCluster
 from hotstage.tools.sim.worker import QUICK
 from tests.support.scenarios import finish, lanes, prompt
 from tests.support.timed import ask, chat_policy, flood, stop, two_workers, wait_for
+from tests.support.toy import ToyCluster
 
 
 def test_a_calm_cluster_splits():
@@ -87,7 +87,7 @@ def test_a_large_fleet_shares_its_load_and_finds_cached_prompts_among_a_few(monk
 
 def test_kv_stays_on_its_host_until_the_decoder_there_is_clearly_the_slower():
     costs = replace(QUICK, token_s=0.0005)
-    cluster = SimCluster(decode=2, hardware=costs, policy=lanes())
+    cluster = ToyCluster(decode=2, hardware=costs, policy=lanes())
     far, near = cluster.decode
     cluster.router.workers[far.id].identity.host = "elsewhere"
     for first in range(12):
@@ -99,7 +99,7 @@ def test_kv_stays_on_its_host_until_the_decoder_there_is_clearly_the_slower():
 
 
 def test_in_a_large_fleet_a_follow_up_finds_the_worker_that_has_its_chat():
-    cluster = SimCluster(prefill=0, decode=40, placement="colocated")
+    cluster = ToyCluster(prefill=0, decode=40, placement="colocated")
     firsts = [cluster.submit(prompt(32) + prompt(100, 100 * chat)) for chat in range(1, 6)]
     cluster.run_until_idle()
     seconds = [cluster.submit([*one.request.prompt_ids, *one.token_ids, 1]) for one in firsts]
@@ -110,7 +110,7 @@ def test_in_a_large_fleet_a_follow_up_finds_the_worker_that_has_its_chat():
 
 def test_where_a_step_is_mostly_fixed_cost_no_stream_sits_on_a_prefill_worker():
     gpu = replace(QUICK, step_s=0.026, token_s=0.0001)
-    cluster = SimCluster(placement="adaptive", hardware=gpu)
+    cluster = ToyCluster(placement="adaptive", hardware=gpu)
     callers = []
     for first in range(8):
         callers.append(cluster.submit(prompt(100, first), max_tokens=60))

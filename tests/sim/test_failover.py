@@ -7,10 +7,9 @@ import pytest
 from hotstage.router.control.events import Paused
 from hotstage.router.control.starts import NO_WORKER_TIMEOUT_S
 from hotstage.slo.step_time import StepCosts
-from hotstage.tools.sim.cluster import SimCluster
-from hotstage.tools.sim.toy import next_token
 from tests.support import faults
 from tests.support.scenarios import finish, pools, prompt, tokens_computed
+from tests.support.toy import ToyCluster, next_token
 
 POISON = 4321
 SLOW_PROMPTS = StepCosts(step_s=0.01, token_s=0.002, sample_s=0, context_s=0, pair_s=0, spread=0)
@@ -32,7 +31,7 @@ def worst_gap_s(caller, since):
 @pytest.mark.parametrize("victim", ["prefill", "decode"])
 def test_a_death_at_any_moment_changes_no_token(victim):
     for events in range(1000):
-        cluster = SimCluster()
+        cluster = ToyCluster()
         caller = cluster.submit(prompt(300), max_tokens=6)
         for _ in range(events):
             cluster.clock.tick()
@@ -45,7 +44,7 @@ def test_a_death_at_any_moment_changes_no_token(victim):
 
 
 def test_interrupted_streams_resume_before_new_prompts_and_before_batch_work():
-    cluster = SimCluster(hardware=SLOW_PROMPTS, make_engine=pools(1024))
+    cluster = ToyCluster(hardware=SLOW_PROMPTS, make_engine=pools(1024))
     background = streams(cluster, 2, tokens=900, route="batch", tenant="other")
     chats = streams(cluster, 2, tokens=300, length=200)
     cluster.decode[0].kill()
@@ -63,7 +62,7 @@ def test_interrupted_streams_resume_before_new_prompts_and_before_batch_work():
 
 
 def test_streams_outlive_the_loss_of_every_worker_if_one_comes_back_in_time():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     callers = streams(cluster, 2)
     for worker in cluster.prefill + cluster.decode:
         worker.kill()
@@ -75,7 +74,7 @@ def test_streams_outlive_the_loss_of_every_worker_if_one_comes_back_in_time():
 
 
 def test_a_worker_that_thaws_is_not_heard_on_the_requests_that_it_lost():
-    cluster = SimCluster(decode=2)
+    cluster = ToyCluster(decode=2)
     callers = streams(cluster, 4, tokens=400)
     faults.freeze(cluster, cluster.decode[0], seconds=3)
     finish(cluster)
@@ -87,7 +86,7 @@ def test_a_worker_that_thaws_is_not_heard_on_the_requests_that_it_lost():
 @pytest.mark.parametrize("kills_in", ["its prompt", "its answer"])
 @pytest.mark.parametrize("decode", [1, 3])
 def test_a_request_that_kills_workers_fails_alone(kills_in, decode):
-    cluster = SimCluster(decode=decode, make_engine=pools(1024))
+    cluster = ToyCluster(decode=decode, make_engine=pools(1024))
 
     def arm(worker):
         def is_fatal(step):
@@ -111,7 +110,7 @@ def test_a_request_that_kills_workers_fails_alone(kills_in, decode):
 
 
 def test_a_request_that_is_merely_unlucky_outlives_any_number_of_deaths():
-    cluster = SimCluster(prefill=0)
+    cluster = ToyCluster(prefill=0)
     (caller,) = streams(cluster, 1, tokens=400)
     for _ in range(15):
         *_, worker = cluster.fabric.workers.values()
@@ -125,7 +124,7 @@ def test_a_request_that_is_merely_unlucky_outlives_any_number_of_deaths():
 
 @pytest.mark.parametrize("decode", [1, 2])
 def test_a_drain_moves_kv_instead_of_computing_it_and_keeps_the_gap(decode):
-    cluster = SimCluster(decode=decode, hardware=SLOW_PROMPTS, make_engine=pools(1024))
+    cluster = ToyCluster(decode=decode, hardware=SLOW_PROMPTS, make_engine=pools(1024))
     cluster.fabric.block_copy_s = 0.01  # A copy takes longer than the gap allows.
     callers = streams(cluster, 4, tokens=900, length=600)
     cluster.run_for(1)
@@ -142,7 +141,7 @@ def test_a_drain_moves_kv_instead_of_computing_it_and_keeps_the_gap(decode):
 
 
 def test_a_drained_worker_gets_nothing_until_the_drain_is_undone():
-    cluster = SimCluster(decode=2)
+    cluster = ToyCluster(decode=2)
     drained = cluster.decode[0]
     cluster.drain(drained)
     cluster.run_for(0.01)
@@ -157,7 +156,7 @@ def test_a_drained_worker_gets_nothing_until_the_drain_is_undone():
 
 
 def test_when_every_worker_is_leaving_streams_finish_and_new_requests_are_refused():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     callers = streams(cluster, 2)
     for worker in cluster.prefill + cluster.decode:
         faults.terminate(cluster, worker)
@@ -169,7 +168,7 @@ def test_when_every_worker_is_leaving_streams_finish_and_new_requests_are_refuse
 
 
 def test_a_paused_class_starts_nothing_while_the_others_go_on():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     cluster.dispatch(Paused(frozenset(["batch"])))
     held, chat = cluster.submit(prompt(20), route="batch"), cluster.submit(prompt(30))
     cluster.run_until_idle()

@@ -9,15 +9,14 @@ from hotstage.protos.worker_pb2 import Meeting
 from hotstage.router.control.events import Ticked
 from hotstage.router.control.handshakes import MEETING_LIMIT_S, RETRY_INTERVAL_S
 from hotstage.router.control.starts import MAX_FAILED_STARTS, NO_WORKER_TIMEOUT_S, START_LIMIT_S
-from hotstage.tools.sim.cluster import SimCluster
-from hotstage.tools.sim.toy import ToyEngine
 from tests.support import faults
 from tests.support.scenarios import finish, prompt
+from tests.support.toy import ToyCluster, ToyEngine
 
 
 def bereft_cluster(**options):
     """Its only worker has just died, in the middle of an answer."""
-    cluster = SimCluster(prefill=0, **options)
+    cluster = ToyCluster(prefill=0, **options)
     caller = cluster.submit(prompt(40), max_tokens=50)
     cluster.run_until(lambda: caller.tokens)
     cluster.decode[0].kill()
@@ -89,7 +88,7 @@ def test_no_more_requests_wait_than_their_class_allows():
 
 
 def test_a_newcomer_serves_only_once_it_and_its_peers_have_proven_their_hand_offs():
-    cluster = SimCluster(decode=0)
+    cluster = ToyCluster(decode=0)
     cluster.fabric.meeting_s = 5
     newcomer = cluster.add_worker("decode")
     cluster.run_for(1)
@@ -106,7 +105,7 @@ def test_a_newcomer_serves_only_once_it_and_its_peers_have_proven_their_hand_off
 
 @pytest.mark.parametrize("peer_is", ["dead", "mute"])
 def test_a_peer_that_never_answers_does_not_block_a_start(peer_is):
-    cluster = SimCluster(decode=0)
+    cluster = ToyCluster(decode=0)
     cluster.prefill[0].freeze()
     newcomer = cluster.add_worker("decode")
     cluster.run_for(1)
@@ -122,7 +121,7 @@ def test_a_peer_that_never_answers_does_not_block_a_start(peer_is):
 
 @pytest.mark.parametrize("is_final", [True, False])
 def test_a_pair_that_fails_its_proof_is_not_used_until_one_passes(is_final):
-    cluster = SimCluster(decode=0)
+    cluster = ToyCluster(decode=0)
     failed = Meeting(producer_id="prefill-0", failure="the cause", is_final=is_final)
     cluster.fabric.failed_meetings["decode-1", "prefill-0"] = failed
     cluster.add_worker("decode")
@@ -143,7 +142,7 @@ def test_a_pair_that_fails_its_proof_is_not_used_until_one_passes(is_final):
 
 
 def test_kv_goes_to_no_worker_of_another_layout_even_in_a_drain():
-    cluster = SimCluster(decode=0)
+    cluster = ToyCluster(decode=0)
     caller = cluster.submit(prompt(40), max_tokens=200)
     engine = ToyEngine(256)
     engine.kv.layout = replace(engine.kv.layout, contents="another model")

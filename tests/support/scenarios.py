@@ -1,7 +1,7 @@
 """Helpers for stories told on a SimCluster."""
 
 from hotstage.config.policy.types import BATCH, INTERACTIVE, Batching, Policy, TrafficClass
-from hotstage.tools.sim.toy import VOCABULARY, ToyEngine, next_token
+from tests.support.toy import VOCABULARY, ToyEngine, next_token
 
 
 class FallibleEngine(ToyEngine):

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hotstage.kv_transfer import stalls
 from hotstage.net import Network
-from hotstage.tools.sim.toy import ToyEngine
 from hotstage.worker.loop import Worker
+from tests.support.toy import ToyEngine
 
 NETWORK = Network(b"secret")
 STALL_S = 3

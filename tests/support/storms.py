@@ -8,10 +8,9 @@ from hotstage.config.policy.types import Batching, Policy, Route, Slo, TrafficCl
 from hotstage.engine.draft_model import DraftingEngine
 from hotstage.router.control.events import Paused
 from hotstage.router.control.quarantine import TRIAL_AFTER_LOSSES
-from hotstage.tools.sim.cluster import SimCluster
-from hotstage.tools.sim.toy import ToyEngine
 from tests.support import faults
 from tests.support.scenarios import FallibleEngine, finish, prompt
+from tests.support.toy import ToyCluster, ToyEngine
 
 TURNS = 10
 
@@ -73,7 +72,7 @@ class Storm:
         self.rng = rng = random.Random(seed)
         blocks = rng.choice([8, 12, 100])
         make_engine = rng.choice([ToyEngine, ToyEngine, drafting_engine])
-        self.cluster = SimCluster(
+        self.cluster = ToyCluster(
             prefill=rng.randint(1, 2),
             decode=rng.randint(1, 3),
             placement=rng.choice(["adaptive", "split", "colocated"]),

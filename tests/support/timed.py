@@ -7,7 +7,7 @@ from pathlib import Path
 from hotstage.config.policy.load import parse_policy
 from hotstage.slo.step_time import StepCosts, Work
 from hotstage.tools.sim.cluster import SimCluster
-from hotstage.tools.sim.scripted import HollowEngine
+from hotstage.tools.sim.scripted import NoopEngine
 
 # A lone decode takes 13 ms, and a prompt 2 ms a token.
 CPU = StepCosts(
@@ -31,7 +31,7 @@ def two_workers(policy, placement="adaptive", kv_blocks=4096, hardware=CPU, **se
         policy=policy,
         placement=placement,
         hardware=hardware,
-        make_engine=lambda role: HollowEngine(kv_blocks),
+        make_engine=lambda role: NoopEngine(kv_blocks),
         **settings,
     )
 

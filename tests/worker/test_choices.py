@@ -4,8 +4,8 @@ import pytest
 
 from hotstage.config.policy.types import Batching
 from hotstage.step import MAX_STEP_SAMPLES
-from hotstage.tools.sim.cluster import SimCluster
 from tests.support.scenarios import finish, lanes, pools, prompt, tokens_computed
+from tests.support.toy import ToyCluster
 
 
 def submit_family(cluster, choices, length, **options):
@@ -16,7 +16,7 @@ def submit_family(cluster, choices, length, **options):
 @pytest.mark.parametrize("max_tokens", [1, 6])
 def test_a_prompt_is_computed_and_held_once_for_all_its_choices(placement, max_tokens):
     # Eight prompts of their own would need 168 blocks.
-    cluster = SimCluster(decode=2, placement=placement, make_engine=pools(48))
+    cluster = ToyCluster(decode=2, placement=placement, make_engine=pools(48))
     callers = submit_family(cluster, 8, 323, max_tokens=max_tokens)
     finish(cluster)
     assert [caller.outcome for caller in callers] == ["length"] * 8
@@ -24,7 +24,7 @@ def test_a_prompt_is_computed_and_held_once_for_all_its_choices(placement, max_t
 
 
 def test_when_the_choice_that_computes_the_prompt_leaves_the_next_goes_on():
-    cluster = SimCluster(policy=lanes(Batching(max_batch_tokens=32)))
+    cluster = ToyCluster(policy=lanes(Batching(max_batch_tokens=32)))
     first, *rest = submit_family(cluster, 3, 161, max_tokens=1)
     cluster.run_until(lambda: len(cluster.decode[0].steps) == 2)
     cluster.cancel(first)
@@ -34,7 +34,7 @@ def test_when_the_choice_that_computes_the_prompt_leaves_the_next_goes_on():
 
 
 def test_choices_move_together_when_their_worker_dies():
-    cluster = SimCluster(decode=3)
+    cluster = ToyCluster(decode=3)
     callers = submit_family(cluster, 4, 100, max_tokens=20)
     cluster.run_until(lambda: len(callers[-1].tokens) == 5)
     next(worker for worker in cluster.decode if worker.steps).kill()
@@ -44,7 +44,7 @@ def test_choices_move_together_when_their_worker_dies():
 
 
 def test_a_scored_prompt_keeps_each_step_within_its_rows_of_logits():
-    cluster = SimCluster(policy=lanes(), make_engine=pools(512))
+    cluster = ToyCluster(policy=lanes(), make_engine=pools(512))
     scored = [cluster.submit(prompt(1500), prompt_logprobs=0, max_tokens=3) for _ in range(2)]
     finish(cluster)
     rows = [

@@ -5,7 +5,7 @@ import pytest
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.scheduler import preemption as memory
 from hotstage.scheduler.sequence import Stage
-from hotstage.tools.sim.scripted import HollowEngine
+from hotstage.tools.sim.scripted import NoopEngine
 from tests.support.timed import ask, chat_policy, flood, one_worker, stop, two_workers, wait_for
 
 
@@ -58,7 +58,7 @@ def test_learned_answer_lengths_keep_a_pool_from_overfilling():
 
     def wave():
         before = preemptions(cluster)
-        request = {"stop_ids": (HollowEngine.eos_id,), "sampling": Sampling(seed=20 + 500)}
+        request = {"stop_ids": (NoopEngine.eos_id,), "sampling": Sampling(seed=20 + 500)}
         wait_for(cluster, *flood(cluster, 20, prompt_tokens=20, max_tokens=3000, **request))
         return preemptions(cluster) - before
 

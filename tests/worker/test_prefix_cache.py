@@ -3,9 +3,8 @@
 import pytest
 
 from hotstage.config.policy.types import Policy, Workers
-from hotstage.tools.sim.cluster import SimCluster
-from hotstage.tools.sim.toy import LAYOUT
 from tests.support.scenarios import finish, pools, prompt, tokens_computed
+from tests.support.toy import LAYOUT, ToyCluster
 
 
 def answered(cluster, prompt_ids, **request):
@@ -20,7 +19,7 @@ def cached_tokens(caller):
 
 @pytest.mark.parametrize("placement", ["split", "adaptive", "colocated"])
 def test_only_what_follows_a_common_prefix_is_computed(placement):
-    cluster = SimCluster(placement=placement)
+    cluster = ToyCluster(placement=placement)
     first = answered(cluster, prompt(330), max_tokens=1)
     second = answered(cluster, prompt(325) + prompt(5), max_tokens=1)
     assert (cached_tokens(first), cached_tokens(second)) == (0, 320)
@@ -28,26 +27,26 @@ def test_only_what_follows_a_common_prefix_is_computed(placement):
 
 
 def test_a_prompt_that_is_wholly_cached_still_computes_its_last_token():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     answered(cluster, prompt(64))
     assert cached_tokens(answered(cluster, prompt(64))) == 48
 
 
 def test_the_same_tokens_after_a_different_start_are_not_reused():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     answered(cluster, prompt(64))
     assert cached_tokens(answered(cluster, [999, *prompt(64)[1:]])) == 0
 
 
 def test_only_the_blocks_that_the_consumer_lacks_are_sent():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     answered(cluster, prompt(320))
     answered(cluster, prompt(320) + prompt(20))
     assert cluster.router.transfer_bytes.total() == LAYOUT.size_bytes(20 + 2)
 
 
 def test_a_follow_up_turn_reuses_the_kv_of_the_last_answer():
-    cluster = SimCluster(placement="adaptive")
+    cluster = ToyCluster(placement="adaptive")
     first = answered(cluster, prompt(100), max_tokens=400)
     assert first.record.path == "split"
     second = answered(cluster, prompt(100) + first.token_ids + prompt(10))
@@ -55,7 +54,7 @@ def test_a_follow_up_turn_reuses_the_kv_of_the_last_answer():
 
 
 def test_a_request_goes_to_the_worker_that_has_its_prefix():
-    cluster = SimCluster(prefill=4)
+    cluster = ToyCluster(prefill=4)
     firsts = [cluster.submit(prompt(500, first)) for first in range(4)]
     finish(cluster)
     assert len({caller.record.workers[0] for caller in firsts}) == 4
@@ -67,14 +66,14 @@ def test_a_request_goes_to_the_worker_that_has_its_prefix():
     ("prefix_cache", "own", "others"), [("tenant", 96, 0), ("shared", 96, 96), ("none", 0, 0)]
 )
 def test_tenants_share_a_cache_only_if_the_policy_says_so(prefix_cache, own, others):
-    cluster = SimCluster(policy=Policy(workers=Workers(prefix_cache=prefix_cache)))
+    cluster = ToyCluster(policy=Policy(workers=Workers(prefix_cache=prefix_cache)))
     answered(cluster, prompt(100), tenant="a")
     assert cached_tokens(answered(cluster, prompt(100), tenant="a")) == own
     assert cached_tokens(answered(cluster, prompt(100), tenant="b")) == others
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     for last in range(8):
         cluster.submit([*prompt(800), last], max_tokens=1)
     finish(cluster)
@@ -82,7 +81,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
 
 
 def test_the_prefix_that_was_used_longest_ago_is_evicted_from_its_end():
-    cluster = SimCluster(make_engine=pools(24))
+    cluster = ToyCluster(make_engine=pools(24))
     for first in (0, 1, 0, 2):
         answered(cluster, prompt(161, first), max_tokens=1)
     assert cached_tokens(answered(cluster, prompt(161, 0), max_tokens=1)) == 160
@@ -90,6 +89,6 @@ def test_the_prefix_that_was_used_longest_ago_is_evicted_from_its_end():
 
 
 def test_a_scored_prompt_gets_every_score_though_it_is_cached():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     answered(cluster, prompt(100))
     assert len(answered(cluster, prompt(100), prompt_logprobs=0).tokens[0].prompt) == 99

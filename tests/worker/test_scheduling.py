@@ -3,18 +3,18 @@ import pytest
 from hotstage.config.policy.types import BATCH, INTERACTIVE, Batching
 from hotstage.scheduler import scheduler
 from hotstage.scheduler.sequence import Stage
-from hotstage.tools.sim.cluster import SimCluster
 from tests.support.scenarios import finish, lanes, pools, prompt, stage_of, tokens_in
+from tests.support.toy import ToyCluster
 
 LONG_WAIT = Batching(max_batch_size=4, max_wait_s=5.0)
 
 
 def colocated(**settings):
-    return SimCluster(prefill=0, placement="colocated", **settings)
+    return ToyCluster(prefill=0, placement="colocated", **settings)
 
 
 def test_a_long_prompt_is_computed_in_chunks_with_logits_for_the_last_only():
-    cluster = SimCluster(policy=lanes(Batching(max_batch_tokens=40)))
+    cluster = ToyCluster(policy=lanes(Batching(max_batch_tokens=40)))
     cluster.submit(prompt(100))
     finish(cluster)
     steps = cluster.prefill[0].steps
@@ -34,7 +34,7 @@ def test_an_answer_goes_on_at_every_step_while_a_long_prompt_is_chunked():
 
 
 def test_a_newcomer_joins_a_running_batch():
-    cluster = SimCluster()
+    cluster = ToyCluster()
     first = cluster.submit(prompt(5), max_tokens=60)
     cluster.run_until(lambda: len(first.tokens) == 10)
     second = cluster.submit(prompt(5, first=9), max_tokens=5)
@@ -56,7 +56,7 @@ def test_the_next_decode_is_submitted_while_one_runs_and_none_is_wasted_at_the_l
 
 @pytest.mark.parametrize("limit", ["max_batch_size", "max_batch_tokens"])
 def test_each_class_decodes_within_its_own_limit_in_a_shared_step(limit):
-    cluster = SimCluster(policy=lanes(Batching(**{limit: 2}), Batching(**{limit: 5})))
+    cluster = ToyCluster(policy=lanes(Batching(**{limit: 2}), Batching(**{limit: 5})))
     for number in range(8):
         for traffic_class in (INTERACTIVE, BATCH):
             cluster.submit(prompt(3, number), max_tokens=30, route=traffic_class)
@@ -76,7 +76,7 @@ def test_each_class_decodes_within_its_own_limit_in_a_shared_step(limit):
 
 
 def test_a_lone_request_waits_out_its_window_once():
-    cluster = SimCluster(policy=lanes(batch=LONG_WAIT))
+    cluster = ToyCluster(policy=lanes(batch=LONG_WAIT))
     caller = cluster.submit(prompt(5), route=BATCH)
     finish(cluster)
     assert caller.times[0] < 0.1  # The prefill worker does not wait.
@@ -84,7 +84,7 @@ def test_a_lone_request_waits_out_its_window_once():
 
 
 def test_a_full_lane_starts_at_once():
-    cluster = SimCluster(policy=lanes(batch=LONG_WAIT))
+    cluster = ToyCluster(policy=lanes(batch=LONG_WAIT))
     callers = [cluster.submit(prompt(5, first), route=BATCH) for first in range(4)]
     finish(cluster)
     assert all(caller.times[-1] < 0.5 for caller in callers)
@@ -92,7 +92,7 @@ def test_a_full_lane_starts_at_once():
 
 
 def test_a_window_delays_no_other_class_and_its_lane_rides_along():
-    cluster = SimCluster(policy=lanes(batch=LONG_WAIT))
+    cluster = ToyCluster(policy=lanes(batch=LONG_WAIT))
     waiting = cluster.submit(prompt(5), route=BATCH)
     cluster.run_for(1.0)
     urgent = cluster.submit(prompt(6), max_tokens=2)
@@ -102,7 +102,7 @@ def test_a_window_delays_no_other_class_and_its_lane_rides_along():
 
 
 def test_an_interactive_prompt_does_not_queue_behind_batch_prompts():
-    cluster = SimCluster(make_engine=pools(prefill=100, decode=2000))
+    cluster = ToyCluster(make_engine=pools(prefill=100, decode=2000))
     backlog = [cluster.submit(prompt(400, first), route=BATCH) for first in range(20)]
     cluster.run_for(0.05)
     urgent = cluster.submit(prompt(20))
@@ -111,7 +111,7 @@ def test_an_interactive_prompt_does_not_queue_behind_batch_prompts():
 
 
 def test_batch_offers_that_queue_for_a_decoder_leave_room_for_interactive_prompts():
-    cluster = SimCluster(policy=lanes(batch=Batching(max_batch_size=4)))
+    cluster = ToyCluster(policy=lanes(batch=Batching(max_batch_size=4)))
     for first in range(40):
         cluster.submit(prompt(160, first), max_tokens=150, route=BATCH)
     cluster.run_for(1.5)
@@ -122,7 +122,7 @@ def test_batch_offers_that_queue_for_a_decoder_leave_room_for_interactive_prompt
 
 
 def test_when_kv_runs_out_batch_gives_way_and_still_gets_its_answer():
-    cluster = SimCluster(policy=lanes(), make_engine=pools(decode=10))
+    cluster = ToyCluster(policy=lanes(), make_engine=pools(decode=10))
     older = cluster.submit(prompt(10), max_tokens=120, route=BATCH)
     cluster.run_until(lambda: older.tokens)
     younger = cluster.submit(prompt(11), max_tokens=120)

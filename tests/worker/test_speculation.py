@@ -7,10 +7,9 @@ import pytest
 from hotstage.config.policy.types import Policy, Route, Slo, TrafficClass
 from hotstage.engine.draft_model import DraftingEngine
 from hotstage.speculation.proposers import NgramProposer
-from hotstage.tools.sim.cluster import SimCluster
-from hotstage.tools.sim.toy import ToyEngine
 from tests.support.scenarios import FallibleEngine, finish, prompt
 from tests.support.timed import CPU
+from tests.support.toy import ToyCluster, ToyEngine
 
 HARDWARE = replace(CPU, token_s=0.001, sample_s=0, spread=0)  # A lone decode takes 11 ms.
 TOKENS = 200
@@ -21,7 +20,7 @@ def serve(speculation, make_engine, streams=1, prompt_ids=None):
         classes={name: TrafficClass(slo=Slo()) for name in ("interactive", "batch")},
         routes=(Route(name="guessed", speculation=speculation),),
     )
-    cluster = SimCluster(policy=policy, hardware=HARDWARE, make_engine=make_engine)
+    cluster = ToyCluster(policy=policy, hardware=HARDWARE, make_engine=make_engine)
     for first in range(streams):
         cluster.submit(prompt_ids or prompt(20, first), max_tokens=TOKENS, route="guessed")
     cluster.run_until_idle()

@@ -13,10 +13,10 @@ from hotstage.router.control.core import RouterCore
 from hotstage.router.control.events import Ended, Output, Send, Submitted
 from hotstage.router.request import Request
 from hotstage.router.runtime.links import Links
-from hotstage.tools.sim.toy import ToyEngine, ToyText, next_token
 from hotstage.worker.loop import Worker
 from tests.support import stalling
 from tests.support.local import until
+from tests.support.toy import ToyEngine, ToyText, next_token
 
 SPAWN = multiprocessing.get_context("spawn")
 PROMPT = list(range(40))

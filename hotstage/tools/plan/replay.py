@@ -13,7 +13,7 @@ from hotstage.tools.load.calls import Call, Reply
 from hotstage.tools.plan.fleet import Demand, Fleet, Pool, Setup, ending_within
 from hotstage.tools.sim.autoscaler import SimPool
 from hotstage.tools.sim.cluster import Caller, SimCluster
-from hotstage.tools.sim.scripted import HollowEngine
+from hotstage.tools.sim.scripted import NoopEngine
 from hotstage.tools.sim.traffic import reply_of, submit
 from hotstage.tools.sim.worker import SimWorker
 
@@ -95,7 +95,7 @@ class Replay:
 
     def _add_worker(self, role: str, pool: Pool) -> SimWorker:
         kind = self._setup.kind(pool.tensor_parallel)
-        engine = HollowEngine(kind.kv_tokens // BLOCK_TOKENS)
+        engine = NoopEngine(kind.kv_tokens // BLOCK_TOKENS)
         return self.cluster.add_worker(role, engine, kind.costs)
 
     def _autoscale(self) -> None:

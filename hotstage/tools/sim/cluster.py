@@ -7,7 +7,7 @@ from functools import partial
 
 from hotstage.config.policy.types import DECODE, INTERACTIVE, PREFILL, Placement, Policy
 from hotstage.engine.interface import Engine
-from hotstage.protos.worker_pb2 import Address, Identity, Sampling, Token
+from hotstage.protos.worker_pb2 import Address, Identity, LogitsRules, Sampling, Token
 from hotstage.router.control.core import RouterCore
 from hotstage.router.control.events import (
     Abandoned,
@@ -27,7 +27,7 @@ from hotstage.router.control.events import (
 from hotstage.router.outcome import Outcome
 from hotstage.router.request import ApiError, Request, TextStream
 from hotstage.slo.step_time import StepCosts
-from hotstage.tools.sim.toy import ToyEngine, ToyText
+from hotstage.tools.sim.scripted import NoopEngine
 from hotstage.tools.sim.worker import QUICK, Fabric, SimWorker
 
 MAX_TICKS = 1_000_000
@@ -50,6 +50,18 @@ class Caller:
         return [token.id for token in self.tokens]
 
 
+class NoText:
+    """A detokenizer that gives no text, since a simulation has no tokenizer."""
+
+    stopped = False
+
+    def push(self, token_id: int) -> str:
+        return ""
+
+    def flush(self) -> str:
+        return ""
+
+
 class SimCluster:
     def __init__(
         self,
@@ -59,7 +71,7 @@ class SimCluster:
         placement: Placement = "split",
         policy: Policy | None = None,
         hardware: StepCosts = QUICK,
-        make_engine: Callable[[str], Engine] = lambda role: ToyEngine(kv_blocks=256),
+        make_engine: Callable[[str], Engine] = lambda role: NoopEngine(kv_blocks=256),
         seed: int = 0,
         on_end: Callable[[Caller], None] | None = None,
     ) -> None:
@@ -111,6 +123,7 @@ class SimCluster:
         text: TextStream | None = None,
         prompt_logprobs: int | None = None,
         family: str = "",
+        processors: LogitsRules | None = None,
     ) -> Caller:
         request = Request(
             id=f"request-{next(self._numbers)}",
@@ -121,9 +134,10 @@ class SimCluster:
             max_tokens=max_tokens,
             stop_ids=stop_ids,
             sampling=sampling or Sampling(),
-            text=text or ToyText(),
+            text=text or NoText(),
             prompt_logprobs=prompt_logprobs,
             family=family,
+            processors=processors,
         )
         self.callers[request.id] = Caller(request)
         self.dispatch(Submitted(request))

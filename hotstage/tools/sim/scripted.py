@@ -1,6 +1,7 @@
-"""Answers of a chosen length for callers who send no `max_tokens`, so that load can be replayed.
+"""Scripted answers, which give replayed calls their recorded lengths even without `max_tokens`.
 
-The request's seed holds the length at which it ends. Only the engine looks at it.
+The script is the request's seed: the total length at which the engine samples its end token.
+Neither the router nor the scheduler reads the seed, so they must estimate lengths as usual.
 """
 
 from collections.abc import Callable
@@ -14,35 +15,38 @@ from hotstage.tools.load.calls import Call
 from hotstage.tools.load.made_up import made_up_prompt
 
 FIRST_WORD, WORDS = 1000, 100  # Ids of ordinary words, each of which is an event to stream.
+SMALLEST_LAYOUT = KVLayout(layers=1, block_bytes=1, contents="no-op")
 
 
 def scripted_prompt(call: Call, salt: str) -> list[int]:
-    """One random block is enough to keep the rest out of every cache, and is quicker to make."""
+    """Returns the call's prompt. One random block keeps the filler after it out of every cache."""
     drawn = min(len(call.part_ids) * call.part_tokens + BLOCK_TOKENS, call.prompt_tokens)
     start = made_up_prompt(call, drawn, range(FIRST_WORD, FIRST_WORD + WORDS), salt)
     return start + [FIRST_WORD] * (call.prompt_tokens - drawn)
 
 
-def scripted_tokens(step: Step, eos_id: int) -> list[int]:
-    return [
-        eos_id if span.end + 1 == span.sampling.seed else FIRST_WORD + span.start % WORDS
-        for span in step.spans
-        if span.sampling is not None
-    ]
+def scripted_samples(step: Step, eos_id: int) -> list[Sample]:
+    samples: list[Sample] = []
+    for span in step.spans:
+        if span.scored_ids:
+            samples += map(Sample, span.scored_ids)
+        if span.sampling is not None:
+            is_last = span.end + 1 == span.sampling.seed
+            samples.append(Sample(eos_id if is_last else FIRST_WORD + span.start % WORDS))
+    return samples
 
 
-class HollowEngine:
-    """Computes and stores nothing, for simulations that ask only how long things take."""
+class NoopEngine:
+    """An engine that computes nothing, for simulations that ask only how long things take."""
 
     exact = True
-    fingerprint = "hollow"
+    fingerprint = "no-op"
     eos_id = 0
 
-    def __init__(self, kv_blocks: int) -> None:
-        layout = KVLayout(layers=1, block_bytes=1, contents="hollow")
+    def __init__(self, kv_blocks: int, layout: KVLayout = SMALLEST_LAYOUT) -> None:
         self.kv: KVMemory = SharedKV.create(layout, kv_blocks)
 
     def submit(self, step: Step, on_layers: Callable[[int], None]) -> Future[list[Sample]]:
         done: Future[list[Sample]] = Future()
-        done.set_result([Sample(token_id) for token_id in scripted_tokens(step, self.eos_id)])
+        done.set_result(scripted_samples(step, self.eos_id))
         return done

@@ -4,13 +4,13 @@ from hotstage.protos.worker_pb2 import Sampling
 from hotstage.router.outcome import FINISHED
 from hotstage.tools.load.calls import Call, Ending, Reply
 from hotstage.tools.sim.cluster import Caller, SimCluster
-from hotstage.tools.sim.scripted import HollowEngine, scripted_prompt
+from hotstage.tools.sim.scripted import NoopEngine, scripted_prompt
 
 MAX_CONTEXT = 8192
 
 
 def simulate(cluster: SimCluster, calls: list[Call]) -> list[Reply]:
-    """The cluster's engines must be hollow."""
+    """Returns a reply for each call. The cluster's engines must be `NoopEngine`s."""
     began_at = cluster.clock.now
     callers = {}
     for index, call in sorted(enumerate(calls), key=lambda pair: pair[1].at_s):
@@ -28,7 +28,7 @@ def submit(cluster: SimCluster, call: Call, max_context: int) -> Caller:
         max_tokens=call.output_tokens if call.sends_max_tokens else unstated_tokens,
         route=call.route,
         tenant=call.tenant,
-        stop_ids=(HollowEngine.eos_id,),
+        stop_ids=(NoopEngine.eos_id,),
         sampling=Sampling(seed=call.prompt_tokens + call.output_tokens),
     )
 
