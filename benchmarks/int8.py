@@ -10,7 +10,7 @@ from hotstage.engine.interface import Engine
 from hotstage.engine.load import load_engine
 from hotstage.launch.prepare import fetch_model
 from hotstage.progress import announce
-from hotstage.router.processing.tokenizer import Text
+from hotstage.router.processing.tokenizer import Tokenizer
 from hotstage.step import Span, Step
 from hotstage.tools.gpu_check.steps import Shape, cpu_settings, time_step
 
@@ -32,7 +32,7 @@ def report(model_id: str | None, threads: int) -> None:
         step_s = time_step(engines[name], checkpoint.architecture, DECODE)
         seconds[name] = min(seconds[name], step_s)
     announce("Scoring")
-    token_ids = Text(checkpoint.folder, None).encode_prompt("\n\n".join(paragraphs()))
+    token_ids = Tokenizer(checkpoint.folder, None).encode_prompt("\n\n".join(paragraphs()))
     perplexities = {name: _perplexity(engine, token_ids) for name, engine in engines.items()}
 
     rows = [[name, f"{1 / seconds[name]:.1f}", f"{perplexities[name]:.3f}"] for name in engines]

@@ -1,1 +1,5 @@
 """The front door: validates and classifies requests, places them, and streams the answers."""
+
+from typing import Any
+
+Json = dict[str, Any]

@@ -142,11 +142,11 @@ def _check_ports(options: Options) -> list[int]:
 
 def _check_template(checkpoint: Checkpoint, template: str) -> None:
     # Imported here: transformers takes seconds, and only a template of one's own needs it.
-    from hotstage.router.processing.tokenizer import Text
-    from hotstage.router.request import ApiError
+    from hotstage.router.errors import ApiError
+    from hotstage.router.processing.tokenizer import Tokenizer
 
     try:
-        Text(checkpoint.folder, template).encode_chat([{"role": "user", "content": "Hello"}])
+        Tokenizer(checkpoint.folder, template).encode_chat([{"role": "user", "content": "Hello"}])
     except ApiError as error:
         cause = str(error.__context__).rstrip(".")
         raise SetupError(f"model.chat_template fails on a simple chat: {cause}. Mend it.") from None

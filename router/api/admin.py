@@ -9,8 +9,8 @@ from hotstage.config.policy.access import ADMIN_KEY_VARIABLE
 from hotstage.config.policy.names import MAX_NAME_CHARACTERS, fold, suggest
 from hotstage.router.api.http.exchange import json_response
 from hotstage.router.control.events import Drained
+from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.observability.status import callers_status, cluster_status
-from hotstage.router.request import ApiError
 from hotstage.router.runtime.classify import bearer_digest
 from hotstage.router.runtime.service import Router
 
@@ -31,14 +31,14 @@ def operator_routes(router: Router) -> APIRouter:
     @routes.head("/health")
     async def health() -> Response:
         if outage := router.outage:
-            raise ApiError(f"{outage}.", status=503, code="unavailable")
+            raise ApiError(f"{outage}.", ErrorKind.UNAVAILABLE)
         return json_response({"status": "ok"})
 
     @routes.get("/status")
     async def status(request: Request) -> Response:
         if _is_operator(router, request):
             return json_response(cluster_status(router))
-        classifier = router.preprocessor.classifier
+        classifier = router.classifier
         its_routes = classifier.routes_open_to(classifier.caller(request.headers), request.headers)
         return json_response(callers_status(router, its_routes))
 
@@ -63,7 +63,7 @@ def _drain_routes(router: Router) -> APIRouter:
     async def check_key(request: Request) -> None:
         if not _is_operator(router, request):
             message = f"This needs the key that the cluster was given as {ADMIN_KEY_VARIABLE}."
-            raise ApiError(message, status=403, code="admin_key_needed")
+            raise ApiError(message, ErrorKind.FORBIDDEN, code="admin_key_needed")
 
     routes = APIRouter(prefix="/drain", dependencies=[Depends(check_key)])
     core = router.core
@@ -74,7 +74,7 @@ def _drain_routes(router: Router) -> APIRouter:
         others = [worker for other, worker in core.workers.items() if other != worker_id]
         if drains and all(worker.load.draining for worker in others):
             message = f"No other worker could take over from {worker_id}. Add one, or undo a drain."
-            raise ApiError(message, status=409, code="last_worker")
+            raise ApiError(message, ErrorKind.CONFLICT, code="last_worker")
         router.dispatch(Drained(worker_id, drains))
         return json_response({"name": worker_id})
 
@@ -95,7 +95,7 @@ def _is_operator(router: Router, request: Request) -> bool:
 
 def _routes_open_to(router: Router, request: Request) -> list[str]:
     """A scraper needs no key, and is then shown the routes that are kept for nobody."""
-    classifier = router.preprocessor.classifier
+    classifier = router.classifier
     try:
         tenant = classifier.caller(request.headers)
     except ApiError:
@@ -109,4 +109,4 @@ def _known(typed: str, names: list[str], plural: str) -> str:
             return name
     typed = typed[:MAX_NAME_CHARACTERS]
     cure = suggest(typed, sorted(names), plural=plural)
-    raise ApiError(f"There is no {typed!r} here; {cure}", status=404, code="not_found")
+    raise ApiError(f"There is no {typed!r} here; {cure}", ErrorKind.NOT_FOUND, code="not_found")

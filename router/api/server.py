@@ -25,8 +25,8 @@ from hotstage.router.api.grpc.server import grpc_server
 from hotstage.router.api.http.app import build_app
 from hotstage.router.api.http.connection import Connection
 from hotstage.router.api.openai.embeddings import embedding_routes
-from hotstage.router.embeddings.batcher import Encode
-from hotstage.router.embeddings.service import Embeddings
+from hotstage.router.runtime.embeddings import Embeddings
+from hotstage.router.runtime.embeddings_batcher import Encode
 from hotstage.router.runtime.service import Router
 from hotstage.store.open import Store, open_store
 from hotstage.store.redis import RedisBackend

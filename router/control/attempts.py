@@ -28,7 +28,7 @@ from hotstage.router.control.events import Ended, Failed, Output
 from hotstage.router.control.failure_counts import FailureCounts
 from hotstage.router.control.migration import Mover
 from hotstage.router.control.outbox import Outbox
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError
 from hotstage.router.scheduling.demand import Demand
 from hotstage.router.scheduling.dispatcher import Dispatcher
 from hotstage.router.scheduling.ledger import WorkerRecord

@@ -29,10 +29,11 @@ from hotstage.router.control.failure_counts import FailureCounts, Loss
 from hotstage.router.control.handshakes import Meetings
 from hotstage.router.control.outbox import Outbox
 from hotstage.router.control.starts import Starts
-from hotstage.router.request import ApiError, Request
+from hotstage.router.errors import ApiError
 from hotstage.router.scheduling.demand import Demand
 from hotstage.router.scheduling.dispatcher import Dispatcher
 from hotstage.router.scheduling.ledger import WorkerRecord
+from hotstage.router.scheduling.request import Request
 from hotstage.router.scheduling.request_state import RequestState
 from hotstage.slo.step_time import StepCosts
 

@@ -2,7 +2,7 @@
 
 from hotstage.config.policy.types import Route
 from hotstage.router.control.quarantine import MAX_DROPS
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.scheduling.admission import Refusal
 from hotstage.router.scheduling.request_state import RequestState
 
@@ -11,8 +11,7 @@ def overloaded(route: Route, refusal: Refusal) -> ApiError:
     return ApiError(
         f"The route {route.name} is overloaded: {refusal.reason}. "
         f"Try again in {refusal.retry_after_s} s.",
-        status=429,
-        code="rate_limit_exceeded",
+        ErrorKind.OVERLOADED,
         retry_after_s=refusal.retry_after_s,
     )
 
@@ -23,22 +22,21 @@ def schema_too_hard(reason: str) -> ApiError:
 
 
 def unavailable(cause: str) -> ApiError:
-    return ApiError(f"{cause}. Try again when /health answers 200.", status=503, code="unavailable")
+    return ApiError(f"{cause}. Try again when /health answers 200.", ErrorKind.UNAVAILABLE)
 
 
 def dropped_too_often(reason: str) -> ApiError:
     message = f"The request failed {MAX_DROPS} times. The last time, {reason}."
-    return ApiError(message, status=503, code="unavailable")
+    return ApiError(message, ErrorKind.UNAVAILABLE)
 
 
 def kills_workers() -> ApiError:
-    error = ApiError(
+    return ApiError(
         "Each worker that ran this request stopped. Do not send it again; report it as a bug.",
-        status=500,
+        ErrorKind.INTERNAL,
         code="request_kills_workers",
+        forbids_retry=True,
     )
-    error.headers["x-should-retry"] = "false"  # OpenAI's clients obey it.
-    return error
 
 
 def unreachable(state: RequestState, target: str, alone_s: float) -> str:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from hotstage.config.policy.types import Policy
 from hotstage.protos.worker_pb2 import Command, Identity, Report, Token
-from hotstage.router.outcome import Outcome
-from hotstage.router.request import ApiError, Request
+from hotstage.router.errors import ApiError
+from hotstage.router.scheduling.outcome import Outcome
+from hotstage.router.scheduling.request import Request
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import math
 
 from hotstage.protos.worker_pb2 import Activity
-from hotstage.router.request import Json
+from hotstage.router import Json
 from hotstage.router.scheduling.ledger import WorkerRecord
 from hotstage.router.scheduling.rules import MAX_BATCH_SIZE, Rules
 from hotstage.slo.step_time import StepCosts

@@ -11,10 +11,10 @@ from prometheus_client.registry import Collector
 from hotstage.config.policy.types import Policy
 from hotstage.config.settings import ClusterSettings
 from hotstage.router.control.core import RouterCore
-from hotstage.router.embeddings.outcome import EmbeddingsOutcome
+from hotstage.router.observability.embeddings_outcome import EmbeddingsOutcome
 from hotstage.router.observability.gauges import ClusterGauges
 from hotstage.router.observability.recent import RecentOutcomes
-from hotstage.router.outcome import FINISHED, Outcome
+from hotstage.router.scheduling.outcome import FINISHED, Outcome
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 3, 6, 12, 30, 60, 150, 600)
 # By the target that each is held to.

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hotstage.config.policy.types import Route, Slo
-from hotstage.router.embeddings.outcome import EmbeddingsOutcome
+from hotstage.router import Json
+from hotstage.router.observability.embeddings_outcome import EmbeddingsOutcome
 from hotstage.router.observability.targets import enforced_target_s
-from hotstage.router.outcome import Outcome, Timings
-from hotstage.router.request import Json
+from hotstage.router.scheduling.outcome import Outcome, Timings
 
 WINDOW_S = 60.0
 MAX_KEPT = 2048  # For each route. A busier one has a shorter window.

@@ -12,9 +12,10 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from hotstage.private import FOLDER_MODE, open_private
-from hotstage.router.embeddings.outcome import EmbeddingsCall, EmbeddingsOutcome
-from hotstage.router.outcome import Outcome
-from hotstage.router.request import Json, Request
+from hotstage.router import Json
+from hotstage.router.observability.embeddings_outcome import EmbeddingsCall, EmbeddingsOutcome
+from hotstage.router.scheduling.outcome import Outcome
+from hotstage.router.scheduling.request import Request
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 << 20

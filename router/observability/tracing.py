@@ -7,7 +7,7 @@ import os
 import time
 
 from hotstage.errors import SetupError
-from hotstage.router.outcome import Outcome
+from hotstage.router.scheduling.outcome import Outcome
 
 ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 NS = 10**9

@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import TypeVar
 
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError, ErrorKind
 
 Result = TypeVar("Result")
 
@@ -36,7 +36,7 @@ class ClassThreads:
         waiting = self.waiting[traffic_class]
         if waiting >= places:
             message = f"{waiting} {traffic_class} {self._name} wait to be read. Try again in 1 s."
-            raise ApiError(message, status=429, code="rate_limit_exceeded")
+            raise ApiError(message, ErrorKind.OVERLOADED)
         abandoned = threading.Event()
 
         def work_while_wanted() -> Result:

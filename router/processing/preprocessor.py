@@ -8,19 +8,20 @@ from hotstage.config.policy.types import BATCH, Policy, Route
 from hotstage.config.settings import ClusterSettings
 from hotstage.protos.worker_pb2 import LogitsRules, Sampling
 from hotstage.router.api.openai.replies.size import fit_reply
-from hotstage.router.api.openai.schemas.base import Schema, invalid
 from hotstage.router.api.openai.schemas.completions import CompletionBody
 from hotstage.router.api.openai.schemas.tokens import DetokenizeBody, TokenizeBody
-from hotstage.router.call import Call
+from hotstage.router.errors import ApiError, ErrorKind, invalid
+from hotstage.router.processing.call import Call
 from hotstage.router.processing.chat.layout import Layout
 from hotstage.router.processing.chat.tool_formats import TAGS
 from hotstage.router.processing.class_threads import ClassThreads, Result
 from hotstage.router.processing.grammar.answer import GrammarWriter
 from hotstage.router.processing.grammar.cache import GrammarCache, grammar_key
 from hotstage.router.processing.prompts import Body, PromptReader
-from hotstage.router.processing.tokenizer import Text
-from hotstage.router.request import ApiError, Request
+from hotstage.router.processing.tokenizer import Tokenizer
+from hotstage.router.processing.validation import Schema
 from hotstage.router.runtime.classify import Classifier, Envelope
+from hotstage.router.scheduling.request import Request
 
 # A shorter body is tokenized sooner than a thread would wake up.
 INLINE_CHARACTERS = 1000
@@ -32,12 +33,12 @@ SEED_STRIDE = 0x9E3779B97F4A7C15  # Between choices, so that nearby seeds share 
 class Preprocessor:
     def __init__(self, settings: ClusterSettings) -> None:
         checkpoint = settings.checkpoint
-        self.text = Text(checkpoint.folder, settings.policy.model.chat_template)
+        self.tokenizer = Tokenizer(checkpoint.folder, settings.policy.model.chat_template)
         self._settings = settings
         self._reader = PromptReader(
-            self.text, checkpoint.architecture.vocabulary, settings.max_context
+            self.tokenizer, checkpoint.architecture.vocabulary, settings.max_context
         )
-        eos_ids = {*checkpoint.eos_ids, self.text.eos_id}
+        eos_ids = {*checkpoint.eos_ids, self.tokenizer.eos_id}
         self._rows = (
             checkpoint.architecture.vocabulary
         )  # A tokenizer may have more tokens than that.
@@ -83,7 +84,7 @@ class Preprocessor:
                 max_tokens=limits[prompt],
                 stop_ids=stop_ids,
                 sampling=_sampling(body, choice),
-                text=self.text.detokenizer(
+                text=self.tokenizer.detokenizer(
                     body.stop, is_completion, prompts.layout, body.min_tokens
                 ),
                 processors=processors,
@@ -112,7 +113,7 @@ class Preprocessor:
         served = self._settings.served_name
         if model not in (None, served):
             message = f"model: {model!r:.200} is not served here. Ask for {served!r}."
-            raise ApiError(message, status=404, param="model", code="model_not_found")
+            raise ApiError(message, ErrorKind.NOT_FOUND, param="model", code="model_not_found")
 
     def likely_route(self, envelope: Envelope, characters: int) -> Route:
         """For a prompt whose tokens have not been counted."""
@@ -170,7 +171,7 @@ class Preprocessor:
         )
         if layout.tools.is_forbidden:
             call_format = layout.call_format
-            opening_id = self.text.added_id(call_format.marker or call_format.hidden_tag)
+            opening_id = self.tokenizer.added_id(call_format.marker or call_format.hidden_tag)
             if opening_id is not None and opening_id < self._rows:
                 rules.logit_bias[opening_id] = -math.inf
         if layout.needs_grammar:
@@ -184,7 +185,7 @@ class Preprocessor:
         key = grammar_key(layout, stop_ids)
         grammar = self._grammars.get(key)
         if grammar is None:
-            writer = GrammarWriter(layout, self.text)
+            writer = GrammarWriter(layout, self.tokenizer)
             grammar = await self._on_thread(
                 self._schema_threads, route, lambda: writer.write(body.schema_field, stop_ids)
             )
@@ -194,7 +195,7 @@ class Preprocessor:
     def _check_endings(self, body: Body, layout: Layout) -> None:
         """Refuses whatever could end an answer inside its JSON or a call, or keep it going."""
         # A grammar lets such a token come only at the end, and its text is never shown.
-        endings = {tag: i for tag, i in self.text.control_ids.items() if tag not in TAGS}
+        endings = {tag: i for tag, i in self.tokenizer.control_ids.items() if tag not in TAGS}
         ending_ids = self._eos_ids.union(endings.values())
         conflicts = {
             "ignore_eos": body.ignore_eos,

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from hotstage.router.api.openai.schemas.base import invalid
 from hotstage.router.api.openai.schemas.chat import ChatBody
 from hotstage.router.api.openai.schemas.completions import CompletionBody
 from hotstage.router.api.openai.schemas.responses import ResponsesBody
 from hotstage.router.api.openai.schemas.tokens import DetokenizeBody, TokenizeBody
+from hotstage.router.errors import ApiError, invalid
 from hotstage.router.processing.chat.chat_format import ChatFormat
 from hotstage.router.processing.chat.layout import Layout
-from hotstage.router.processing.tokenizer import Text
-from hotstage.router.request import ApiError, Echo
+from hotstage.router.processing.tokenizer import Tokenizer
+from hotstage.router.scheduling.request import Echo
 
 Body = ChatBody | CompletionBody | ResponsesBody
 
@@ -34,7 +34,7 @@ class Prompts:
 
 
 class PromptReader:
-    def __init__(self, text: Text, vocabulary: int, context: int) -> None:
+    def __init__(self, text: Tokenizer, vocabulary: int, context: int) -> None:
         self._text = text
         self._dialect = ChatFormat(text)
         self._vocabulary = vocabulary

@@ -8,17 +8,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+import tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from hotstage.router import Json
+from hotstage.router.errors import ApiError
 from hotstage.router.processing.chat.control_tokens import ESCAPED_MARK, MARK, ControlTokens
 from hotstage.router.processing.chat.layout import ONLY_TEXT, Layout
 from hotstage.router.processing.class_threads import stop_if_abandoned
 from hotstage.router.processing.detokenizer import Detokenizer, Offsets
 from hotstage.router.processing.stop_strings import ContentStops, Stops
 from hotstage.router.processing.tokenizer_files import load_tokenizer
-from hotstage.router.request import ApiError, Echo, Json
+from hotstage.router.scheduling.request import Echo
 
 BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 FIRST_PREFIX_CHARACTERS = 1 << 16
@@ -30,11 +32,11 @@ RESERVED_VARIABLES = {
 }
 
 
-class Text:
+class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None) -> None:
         self._templates = load_tokenizer(folder)
         self._templates.chat_template = chat_template or self._templates.chat_template
-        self._tokenizer: Tokenizer = self._templates.backend_tokenizer
+        self._tokenizer: tokenizers.Tokenizer = self._templates.backend_tokenizer
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._added = self._tokenizer.get_added_tokens_decoder()
@@ -149,7 +151,7 @@ class Text:
 
 
 def _encode(
-    tokenizer: Tokenizer, prompt: str, add_special_tokens: bool, too_many: float
+    tokenizer: tokenizers.Tokenizer, prompt: str, add_special_tokens: bool, too_many: float
 ) -> list[int]:
     # Megabytes of text would take seconds and gigabytes, so try ever longer prefixes.
     length = FIRST_PREFIX_CHARACTERS

@@ -10,7 +10,7 @@ from pathlib import Path
 import transformers
 from transformers import PreTrainedTokenizerFast
 
-from hotstage.router.request import Json
+from hotstage.router import Json
 
 # transformers does not trust the class that these families' checkpoints name.
 FIXED_CLASSES = {"qwen2": "Qwen2Tokenizer", "mistral": "PreTrainedTokenizerFast"}

@@ -14,7 +14,7 @@ from hotstage.config.policy.types import (
     Policy,
     Route,
 )
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError, ErrorKind
 
 TENANT_HEADER = "x-tenant"
 FLEX = "flex"
@@ -73,9 +73,7 @@ class Classifier:
             return ANONYMOUS
         cause = "This API key is not known here" if digest else "This server needs an API key"
         message = f"{cause}. Send one that its operator gave you, as `Authorization: Bearer KEY`."
-        refusal = ApiError(message, status=401, code="invalid_api_key")
-        refusal.headers["www-authenticate"] = "Bearer"
-        raise refusal
+        raise ApiError(message, ErrorKind.UNAUTHENTICATED, code="invalid_api_key")
 
     def route(self, envelope: Envelope, tenant: str, prompt_tokens: int) -> Route:
         if envelope.job:
@@ -96,13 +94,13 @@ class Classifier:
             name = name[:MAX_NAME_CHARACTERS]
             cure = suggest(name, self.routes_open_to(tenant, headers), plural="routes")
             message = f"There is no route {name!r}; {cure}"
-            raise ApiError(message, status=404, code="route_not_found")
+            raise ApiError(message, ErrorKind.NOT_FOUND, code="route_not_found")
         if not _is_open(route, tenant, bearer_digest(headers)):
             message = (
                 f"The route {route.name!r} is kept for certain API keys or tenants. "
                 "Call as one of them, or use /v1."
             )
-            raise ApiError(message, status=403, code="route_forbidden")
+            raise ApiError(message, ErrorKind.FORBIDDEN, code="route_forbidden")
         return route
 
     def _asked_route(self, envelope: Envelope, tenant: str, prompt_tokens: int) -> Route:

@@ -4,10 +4,10 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from hotstage.config.policy.types import BATCH, CLASS_HEADER
-from hotstage.router.call import Call
+from hotstage.config.policy.types import BATCH
 from hotstage.router.control.events import Output
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError, ErrorKind, Receipt
+from hotstage.router.processing.call import Call
 
 MAX_UNREAD_TOKENS = 1 << 16
 TOKENS_PER_READ = 256  # Other calls get a turn between reads.
@@ -34,12 +34,8 @@ class Generation:
         self._waiting_reader: asyncio.Future[None] | None = None
 
     @property
-    def headers(self) -> dict[str, str]:
-        return {
-            "x-request-id": self.id,
-            "x-route": self.call.requests[0].route.name,
-            CLASS_HEADER: self.traffic_class,
-        }
+    def receipt(self) -> Receipt:
+        return Receipt(self.id, self.call.requests[0].route.name, self.traffic_class)
 
     @property
     def service_tier(self) -> str:
@@ -54,7 +50,7 @@ class Generation:
             self._unfinished -= 1
         if len(self._unread) >= MAX_UNREAD_TOKENS:
             message = f"Over {MAX_UNREAD_TOKENS:,} tokens wait to be read. Read the stream faster."
-            self.fail(ApiError(message, status=408))
+            self.fail(ApiError(message, ErrorKind.TIMEOUT))
         # Only while the reader waits is nothing ahead of this output.
         may_skip_ahead = self._waiting_reader and not self._has_scores(output)
         if not (self.error or (may_skip_ahead and self.shortcut(output))):
@@ -62,7 +58,7 @@ class Generation:
             self._wake_reader()
 
     def fail(self, error: ApiError) -> None:
-        error.headers |= self.headers
+        error.receipt = self.receipt
         self.error = self.error or error
         self._wake_reader()
 

@@ -15,12 +15,12 @@ from collections.abc import Callable
 from dataclasses import asdict, astuple, dataclass
 from typing import Any, Self
 
+from hotstage.router import Json
 from hotstage.router.control.core import RouterCore
 from hotstage.router.control.events import Event, Paused
-from hotstage.router.outcome import Outcome
-from hotstage.router.request import Json
 from hotstage.router.runtime.quotas import TokenRates
 from hotstage.router.scheduling.ledger import Amount, Group, Tally
+from hotstage.router.scheduling.outcome import Outcome
 from hotstage.store.backend import StoreError
 from hotstage.store.redis import RedisBackend
 

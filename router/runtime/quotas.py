@@ -13,10 +13,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hotstage.config.policy.types import Policy
-from hotstage.router.outcome import Outcome
+from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.processing.prompts import Body
-from hotstage.router.request import ApiError, Request
 from hotstage.router.runtime.classify import Envelope
+from hotstage.router.scheduling.outcome import Outcome
+from hotstage.router.scheduling.request import Request
 
 MINUTE_S = 60
 OPEN_ANSWER_TOKENS = 1024  # Reserved if the caller sets no limit, since few fill the context.
@@ -137,7 +138,7 @@ class TokenRates:
         if lacking <= 0:
             cause = f"Your open requests have reserved the rest of {rate}, by their max_tokens"
         message = f"{cause}. Try again in {wait_s} s."
-        raise ApiError(message, status=429, code="rate_limit_exceeded", retry_after_s=wait_s)
+        raise ApiError(message, ErrorKind.OVERLOADED, retry_after_s=wait_s)
 
     def _spend(self, tenant: str, tokens: int) -> None:
         if tenant in self._allowances:

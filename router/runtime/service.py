@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Iterator
 
 from hotstage.config.policy.types import Policy, Route
 from hotstage.config.settings import ClusterSettings
-from hotstage.router.api.limits import MemoryBudget
 from hotstage.router.control.core import RouterCore
 from hotstage.router.control.errors import unavailable
 from hotstage.router.control.events import (
@@ -24,19 +23,20 @@ from hotstage.router.control.events import (
     Ticked,
     Warn,
 )
+from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.observability.metrics import Metrics
 from hotstage.router.observability.recent import RecentOutcomes
 from hotstage.router.observability.request_log import RequestLog
 from hotstage.router.observability.tracing import tracer_from_environment
-from hotstage.router.outcome import Outcome
 from hotstage.router.processing.preprocessor import Preprocessor
 from hotstage.router.processing.prompts import Body
-from hotstage.router.request import ApiError
-from hotstage.router.runtime.classify import Envelope
+from hotstage.router.runtime.classify import Classifier, Envelope
 from hotstage.router.runtime.generation import Generation
 from hotstage.router.runtime.links import Links
+from hotstage.router.runtime.memory import MemoryBudget
 from hotstage.router.runtime.peer_routers import PeerRouters
 from hotstage.router.runtime.quotas import TokenRates, tokens_to_reserve
+from hotstage.router.scheduling.outcome import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +52,7 @@ class Router:
         )
         self.links = Links(settings.network(), self.dispatch)
         self.preprocessor = Preprocessor(settings)
+        self.tokenizer = self.preprocessor.tokenizer
         self.recent = RecentOutcomes()
         self.metrics = Metrics(self.core, settings, self.recent)
         self.rates = TokenRates(settings.policy)
@@ -63,6 +64,10 @@ class Router:
         self._generations: dict[str, Generation] = {}
         self._open_calls = 0  # Besides the lines of batches, which any router can begin again.
         self._is_stopping = False
+
+    @property
+    def classifier(self) -> Classifier:
+        return self.preprocessor.classifier
 
     @property
     def outage(self) -> str | None:
@@ -106,7 +111,7 @@ class Router:
             raise self._refusal(route, "stopping", unavailable(STOPPING))
         if route.traffic_class in self.core.dispatcher.paused and not envelope.job:
             message = f"The operator has paused the class {route.traffic_class}. Try again later."
-            raise self._refusal(route, "paused", ApiError(message, status=503, code="unavailable"))
+            raise self._refusal(route, "paused", ApiError(message, ErrorKind.UNAVAILABLE))
         with self._counting_refusal(route):
             self.rates.admit(tenant, tokens)
         self._open_calls += not envelope.job

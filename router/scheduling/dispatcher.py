@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from hotstage.config.policy.types import BATCH, DECODE, Placement, Policy, Tenant
-from hotstage.router.request import Request
 from hotstage.router.scheduling.admission import Gate, Refusal, out_of_reach
 from hotstage.router.scheduling.backlog import Backlog, urgency
 from hotstage.router.scheduling.forecast import Forecaster, Outlook
@@ -18,6 +17,7 @@ from hotstage.router.scheduling.ledger import WorkerRecord
 from hotstage.router.scheduling.lengths import OutputLengths
 from hotstage.router.scheduling.open_requests import OpenRequests
 from hotstage.router.scheduling.placement import Path, best_decoder, choose_path
+from hotstage.router.scheduling.request import Request
 from hotstage.router.scheduling.request_state import RequestState
 from hotstage.router.scheduling.rules import Rules
 from hotstage.router.scheduling.shortlist import PrefixIndex, Shortlist

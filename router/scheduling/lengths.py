@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hotstage.router.request import Request
+from hotstage.router.scheduling.request import Request
 
 FIRST_GUESS_TOKENS = 128
 MEMORY_REQUESTS = 100

@@ -9,9 +9,9 @@ from hotstage.kv_cache.block_pool import BLOCK_TOKENS, BlockHash, reusable_block
 from hotstage.kv_cache.hashes import Prefixes
 from hotstage.protos.worker_pb2 import Offer, RequestSlo, Run
 from hotstage.router.control.quarantine import Quarantine
-from hotstage.router.outcome import Outcome, Timeline
-from hotstage.router.request import Request
 from hotstage.router.scheduling.ledger import Amount, Group, WorkerRecord
+from hotstage.router.scheduling.outcome import Outcome, Timeline
+from hotstage.router.scheduling.request import Request
 from hotstage.router.scheduling.shortlist import Shortlist
 from hotstage.slo.deadlines import Deadlines
 from hotstage.slo.step_time import StepCosts, attended_pairs

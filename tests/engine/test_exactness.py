@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotstage.protos.worker_pb2 import Sampling
-from hotstage.router.processing.tokenizer import Text
+from hotstage.router.processing.tokenizer import Tokenizer
 from hotstage.router.scheduling.lengths import OutputLengths
 from tests.support.crowds import cluster_of, random_requests, random_sampling, serve, serve_alone
 
@@ -68,7 +68,7 @@ def test_a_draft_models_guesses_change_no_bit(tiny, tiny_draft, temperature):
 
 
 def test_lookups_in_a_real_models_quotation_change_no_bit(smollm):
-    prompt_ids = Text(smollm.folder, None).encode_prompt(
+    prompt_ids = Tokenizer(smollm.folder, None).encode_prompt(
         6 * "Red sky at night, sailor's delight.\n"
     )
     sampling = Sampling(temperature=0.3, seed=1, logprobs=3)
@@ -81,7 +81,7 @@ def test_lookups_in_a_real_models_quotation_change_no_bit(smollm):
 def test_the_real_model_is_exact_in_a_crowd_split_chunked_threaded_and_preempted(
     smollm, long_answers
 ):
-    rng, text = random.Random(0), Text(smollm.folder, None)
+    rng, text = random.Random(0), Tokenizer(smollm.folder, None)
     requests = [
         {
             "prompt_ids": text.encode_prompt(

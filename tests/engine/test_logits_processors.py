@@ -14,7 +14,7 @@ from hotstage.protos.worker_pb2 import LogitsRules, Sampling
 from hotstage.router.processing.chat.conversation import Tool, ToolUse
 from hotstage.router.processing.chat.layout import AnswerSchema, Layout
 from hotstage.router.processing.grammar.answer import GrammarWriter
-from hotstage.router.processing.tokenizer import Text
+from hotstage.router.processing.tokenizer import Tokenizer
 from hotstage.step import Sample, Span
 from tests.support.models import EOS, SECOND_EOS
 
@@ -84,7 +84,7 @@ def test_a_bias_does_not_wait_for_a_pending_token():
 
 
 def test_a_grammar_resumes_from_the_output_so_far_and_ends_with_any_eos(tiny):
-    a, b, c = Text(tiny.folder, None).encode_prompt("abc")[1:]
+    a, b, c = Tokenizer(tiny.folder, None).encode_prompt("abc")[1:]
     rules, token_ids = LogitsRules(grammar='start: "a" ("b" | "c")'), [7, a]
     processors = LogitsProcessors(rules, token_ids, 1, [])
     assert not processors.is_ready
@@ -100,7 +100,7 @@ def test_a_grammar_resumes_from_the_output_so_far_and_ends_with_any_eos(tiny):
 
 
 def test_a_mask_is_found_for_an_enum_that_nearly_fills_a_schema(smollm):
-    text, rng = Text(smollm.folder, None), random.Random(0)
+    text, rng = Tokenizer(smollm.folder, None), random.Random(0)
     words = [word for n in range(3000, 12000) if (word := text.decode([n]).strip()).isalpha()]
     names = ["_".join(rng.sample(words, 2)) for _ in range(3500)]
     schema = AnswerSchema({"type": "array", "items": {"enum": names}}, strict=True)
@@ -111,7 +111,7 @@ def test_a_mask_is_found_for_an_enum_that_nearly_fills_a_schema(smollm):
 
 
 def test_the_last_of_the_longest_list_of_tools_is_held_to_its_schema(tiny):
-    text, rng = Text(tiny.folder, None), random.Random(0)
+    text, rng = Tokenizer(tiny.folder, None), random.Random(0)
 
     def tool(name):
         keys = [rng.randbytes(10).hex() for _ in range(44)]

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hotstage.engine.load import load_engine
-from hotstage.router.processing.tokenizer import Text
+from hotstage.router.processing.tokenizer import Tokenizer
 from hotstage.tools.sim.cluster import SimCluster
 from tests.support.models import Scorer, engine_settings, logits_of, mean_kl
 
@@ -42,7 +42,7 @@ def up_to(end_id, token_ids):
 def test_float32_greedy_output_equals_generate(smollm, mt_bench, exchanges):
     settings = engine_settings(dtype="float32", threads=2, kv_blocks=512)
     cluster = SimCluster(make_engine=lambda role: load_engine(smollm, settings))
-    text = Text(smollm.folder, None)
+    text = Tokenizer(smollm.folder, None)
     callers = [
         cluster.submit(
             text.encode_chat([{"role": "user", "content": question}]),

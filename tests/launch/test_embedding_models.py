@@ -13,7 +13,7 @@ from hotstage.config.policy.types import EmbeddingModel
 from hotstage.embedder.encoder import Encoder
 from hotstage.errors import SetupError
 from hotstage.launch.embedding import find_embedding
-from hotstage.router.embeddings.inputs import InputReader
+from hotstage.router.processing.embedding_inputs import InputReader
 
 POOLING = "1_Pooling/config.json"
 

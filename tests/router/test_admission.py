@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from hotstage.router.errors import ErrorKind
 from hotstage.tools.load.mixes import CHAT, DOCUMENTS
 from hotstage.tools.sim.traffic import simulate
 from tests.support.timed import (
@@ -29,7 +30,7 @@ def test_a_burst_is_refused_at_once_beyond_what_can_be_on_time():
     refused = [caller for caller in callers if caller.outcome == "refused"]
     assert 15 < len(refused) < 25
     error = refused[0].error
-    assert (error.status, error.headers) == (429, {"retry-after": "1"})
+    assert (error.kind, error.retry_after_s) == (ErrorKind.OVERLOADED, 1)
     assert "interactive is overloaded: it would miss its ttft target of 1 s" in str(error)
 
     wait_for(cluster, *callers)
@@ -64,7 +65,7 @@ def test_a_completion_target_counts_the_routers_own_queue_and_sets_retry_after()
     served = [caller for caller in backlog if caller.outcome == "length"]
     assert 80 < len(served) < 120
     assert sum(caller.record.is_good for caller in served) >= 0.95 * len(served)
-    assert int(backlog[-1].error.headers["retry-after"]) > 1
+    assert backlog[-1].error.retry_after_s > 1
 
 
 def test_a_growing_first_token_target_admits_long_prompts_that_a_fixed_one_reports():

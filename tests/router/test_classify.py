@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from hotstage.config.policy.load import parse_policy
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.runtime.classify import Classifier, Envelope
 
 POLICY = b"""
@@ -67,7 +67,7 @@ def test_unless_anonymous_is_listed_a_caller_needs_a_key(headers):
     classifier = classifier_of("tenants: {acme: {api_keys: acme-key}}")
     with pytest.raises(ApiError, match="Authorization: Bearer") as error:
         classifier.caller(headers)
-    assert error.value.status == 401
+    assert error.value.kind is ErrorKind.UNAUTHENTICATED
     assert "wrong" not in str(error.value)
 
 
@@ -142,7 +142,7 @@ def test_route(classifier, fields, expected):
 def test_an_unknown_route_is_404_with_the_nearest_name(classifier):
     with pytest.raises(ApiError, match="did you mean voice") as error:
         route_name(classifier, route_name="vioce")
-    assert error.value.status == 404
+    assert error.value.kind is ErrorKind.NOT_FOUND
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_an_unknown_route_is_404_with_the_nearest_name(classifier):
 def test_a_url_does_not_open_another_callers_route(classifier, name, headers):
     with pytest.raises(ApiError, match="kept for certain") as error:
         route_name(classifier, route_name=name, headers=headers)
-    assert error.value.status == 403
+    assert error.value.kind is ErrorKind.FORBIDDEN
 
 
 FLEX, EMBEDDINGS = {"service_tier": "flex"}, {"endpoint": "embeddings"}

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from hotstage.engine.grammar import Grammars
 from hotstage.router.api.openai.schemas.chat import ChatBody
+from hotstage.router.errors import ApiError
 from hotstage.router.processing.chat.chat_format import ChatFormat
 from hotstage.router.processing.grammar.answer import GrammarWriter
 from hotstage.router.processing.output_parser import Kind, OutputParser
-from hotstage.router.processing.tokenizer import Text
-from hotstage.router.request import ApiError
+from hotstage.router.processing.tokenizer import Tokenizer
 from tests.support.api import HELLO
 from tests.support.dialects import TEMPLATES, TOOL_TEMPLATES
 from tests.support.models import EOS
@@ -45,7 +45,7 @@ CALLED = [(Kind.CALL, "get"), (Kind.ARGUMENTS, OSLO)]
 
 @functools.cache
 def parts_of(checkpoint, chat_format):
-    text = Text(checkpoint.folder, TEMPLATES[chat_format])
+    text = Tokenizer(checkpoint.folder, TEMPLATES[chat_format])
     return text, ChatFormat(text), Grammars(checkpoint)
 
 

@@ -72,9 +72,7 @@ async def test_a_stop_string_cuts_the_text_streamed_or_not(cluster):
 
 
 async def test_any_eos_id_ends_an_answer_unless_ignored(cluster):
-    names = {
-        cluster.router.preprocessor.text.token_text(token_id) for token_id in (EOS, SECOND_EOS)
-    }
+    names = {cluster.router.tokenizer.token_text(token_id) for token_id in (EOS, SECOND_EOS)}
     endings = set()
     for seed in range(12):
         body = {"prompt": "Hi", "max_tokens": 400, "seed": seed, "temperature": 2, "logprobs": 0}

@@ -10,7 +10,7 @@ import pytest
 from hotstage.cli.status import show_status
 from hotstage.config.policy.names import key_digest
 from hotstage.protos.inference_pb2 import GenerateRequest
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError
 from hotstage.router.runtime.quotas import TokenRates
 from tests.support import openai_spec
 from tests.support.batches import COMPLETE, finish, ids, jsonl, once, request, sdk, submit

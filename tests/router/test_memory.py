@@ -9,10 +9,10 @@ import grpc
 import pytest
 
 from hotstage.protos.inference_pb2 import DetokenizeRequest, GenerateRequest, Message
-from hotstage.router.api import limits
 from hotstage.router.api.grpc.receiving import MAX_TENANT_READS
 from hotstage.router.api.grpc.wire import count_values
-from hotstage.router.api.openai.schemas.base import OBJECT_VALUES
+from hotstage.router.api.json_body import OBJECT_VALUES
+from hotstage.router.runtime import memory
 from tests.support.api import COMPLETE
 from tests.support.batches import finish, ids, jsonl, request, sdk, submit
 from tests.support.local import until
@@ -25,8 +25,8 @@ CHUNKED = b"POST /v1/completions HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n"
 
 @pytest.fixture
 def small_budget(monkeypatch):
-    monkeypatch.setattr(limits, "TENANT_BYTES", 1 << 20)
-    monkeypatch.setattr(limits, "BUDGET_BYTES", 2 << 20)
+    monkeypatch.setattr(memory, "TENANT_BYTES", 1 << 20)
+    monkeypatch.setattr(memory, "BUDGET_BYTES", 2 << 20)
 
 
 @contextlib.asynccontextmanager

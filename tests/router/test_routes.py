@@ -96,7 +96,7 @@ async def test_a_long_chat_prompt_is_not_tokenized_behind_batch_documents(cluste
         assert text.startswith("chat") or gate.wait(60)
         return [5, 6]
 
-    monkeypatch.setattr(preprocessor.text, "encode_prompt", encode)
+    monkeypatch.setattr(preprocessor.tokenizer, "encode_prompt", encode)
     document = BODY | {"prompt": "x" * 2000, "service_tier": "flex"}
     backlog = [asyncio.create_task(cluster.post(COMPLETE, document)) for _ in range(40)]
     await until(lambda: preprocessor._prompt_threads.waiting["batch"] == 40)

@@ -11,10 +11,10 @@ from transformers import AutoTokenizer
 
 from hotstage.router.api.openai.schemas.chat import ChatBody
 from hotstage.router.api.openai.schemas.responses import ResponsesBody
+from hotstage.router.errors import ApiError
 from hotstage.router.processing.chat.chat_format import ChatFormat
 from hotstage.router.processing.chat.control_tokens import ESCAPED_MARK, MARK
-from hotstage.router.processing.tokenizer import Text
-from hotstage.router.request import ApiError
+from hotstage.router.processing.tokenizer import Tokenizer
 from tests.support.api import CHAT, RESPOND, reply_of
 from tests.support.models import EOS
 from tests.support.needs import data_file
@@ -65,7 +65,7 @@ def source_of(name):
 
 @functools.cache
 def parts_of(folder, template):
-    text = Text(folder, template)
+    text = Tokenizer(folder, template)
     return text, ChatFormat(text)
 
 

@@ -1,11 +1,12 @@
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from hotstage.router.processing.tokenizer import Text
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError
+from hotstage.router.processing.tokenizer import Tokenizer
 from tests.support.models import BOS
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -13,7 +14,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture(scope="module")
 def text(tiny):
-    return Text(tiny.folder, None)
+    return Tokenizer(tiny.folder, None)
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,7 @@ def tiny_tokenizer(tiny):
 def sentencepiece(tmp_path_factory):
     pieces = ["<unk>", "▁Hello", "▁world", "s", "▁stop", "ping", "<0xC3>", "<0xA9>"]
     pieces += ["<0x0A>", "<0xE2>", "<0x82>", "<0xAC>"]
-    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
+    tokenizer = tokenizers.Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
     tokenizer.decoder = decoders.Sequence(
         [
@@ -37,7 +38,7 @@ def sentencepiece(tmp_path_factory):
     )
     folder = tmp_path_factory.mktemp("sentencepiece")
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    return Text(folder, None)
+    return Tokenizer(folder, None)
 
 
 def stream(detokenizer, token_ids):
@@ -127,7 +128,7 @@ def test_a_chat_has_the_ids_that_transformers_gives_it_with_one_bos(tiny_tokeniz
 
 
 def test_the_policys_template_replaces_the_models(tiny, text):
-    own = Text(tiny.folder, "Q: {{ messages[0].content }}")
+    own = Tokenizer(tiny.folder, "Q: {{ messages[0].content }}")
     assert own.encode_chat(HELLO) == ids_of(text, "Q: Hello")
 
 

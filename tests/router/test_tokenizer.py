@@ -3,10 +3,11 @@
 import json
 
 import pytest
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+import tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, processors
 from transformers import AutoTokenizer
 
-from hotstage.router.processing.tokenizer import Text
+from hotstage.router.processing.tokenizer import Tokenizer
 
 TEMPLATE = "{% for m in messages %}<s>[INST] {{ m.content }} </s>{% endfor %}"
 TURNS = [{"role": "user", "content": "a  12 b"}, {"role": "user", "content": "e\u0301"}]
@@ -15,7 +16,7 @@ TURNS = [{"role": "user", "content": "a  12 b"}, {"role": "user", "content": "e\
 def llama_2_tokenizer():
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
     vocabulary = {piece: token_id for token_id, piece in enumerate(pieces)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
     spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     tokenizer.normalizer = normalizers.Sequence(spaces)
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
@@ -24,7 +25,7 @@ def llama_2_tokenizer():
 
 
 def byte_tokenizer(tiny):
-    return Tokenizer.from_file(str(tiny.folder / "tokenizer.json"))
+    return tokenizers.Tokenizer.from_file(str(tiny.folder / "tokenizer.json"))
 
 
 def save(tokenizer, folder, family="llama", class_name=None):
@@ -33,7 +34,7 @@ def save(tokenizer, folder, family="llama", class_name=None):
     config = {"chat_template": TEMPLATE, "bos_token": "<s>", "eos_token": "</s>"}
     named = {"tokenizer_class": class_name} if class_name else {}
     (folder / "tokenizer_config.json").write_text(json.dumps(config | named))
-    return Text(folder, None)
+    return Tokenizer(folder, None)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
@@ -75,7 +76,7 @@ def test_offsets_pass_over_a_character_that_the_tokenizer_drops(tiny, tmp_path):
 
 
 def test_offsets_count_an_invalid_byte_as_the_mark_that_replaces_it(tiny):
-    text = Text(tiny.folder, None)
+    text = Tokenizer(tiny.folder, None)
     _, a, _, stray, b = text.encode_prompt("aéb")
     echo = text.echo([a, stray, b], with_offsets=True)
     assert (echo.text, echo.offsets) == ("a\ufffdb", [0, 1, 2])

@@ -6,6 +6,7 @@ import pytest
 
 from hotstage.router.control.events import Paused
 from hotstage.router.control.starts import NO_WORKER_TIMEOUT_S
+from hotstage.router.errors import ErrorKind
 from hotstage.slo.step_time import StepCosts
 from tests.support import faults
 from tests.support.scenarios import finish, pools, prompt, tokens_computed
@@ -164,7 +165,8 @@ def test_when_every_worker_is_leaving_streams_finish_and_new_requests_are_refuse
     late = cluster.submit(prompt(10))
     finish(cluster)
     assert [caller.outcome for caller in callers] == ["length"] * 2
-    assert (late.error.status, cluster.router.failure_counts.workers_lost) == (503, 0)
+    assert late.error.kind is ErrorKind.UNAVAILABLE
+    assert cluster.router.failure_counts.workers_lost == 0
 
 
 def test_a_paused_class_starts_nothing_while_the_others_go_on():

@@ -9,6 +9,7 @@ from hotstage.protos.worker_pb2 import Meeting
 from hotstage.router.control.events import Ticked
 from hotstage.router.control.handshakes import MEETING_LIMIT_S, RETRY_INTERVAL_S
 from hotstage.router.control.starts import MAX_FAILED_STARTS, NO_WORKER_TIMEOUT_S, START_LIMIT_S
+from hotstage.router.errors import ErrorKind
 from tests.support import faults
 from tests.support.scenarios import finish, prompt
 from tests.support.toy import ToyCluster, ToyEngine
@@ -56,7 +57,7 @@ def test_the_wait_has_a_bound(loads_for_s, limit_s, cause):
     assert cluster.clock.now == pytest.approx(lost_at + limit_s)
     late = cluster.submit(prompt(10))
     for failed in (caller, late):
-        assert failed.error.status == 503
+        assert failed.error.kind is ErrorKind.UNAVAILABLE
         assert str(failed.error).startswith(cause)
     finish(cluster)
 

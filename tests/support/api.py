@@ -34,7 +34,7 @@ def counts_in(reply):
 
 
 def token_of(cluster, text):
-    (token_id,) = cluster.router.preprocessor.text.encode_prompt(text, add_special_tokens=False)
+    (token_id,) = cluster.router.tokenizer.encode_prompt(text, add_special_tokens=False)
     return token_id
 
 

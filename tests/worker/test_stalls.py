@@ -11,8 +11,8 @@ from hotstage.config.policy.types import INTERACTIVE, Policy
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.router.control.core import RouterCore
 from hotstage.router.control.events import Ended, Output, Send, Submitted
-from hotstage.router.request import Request
 from hotstage.router.runtime.links import Links
+from hotstage.router.scheduling.request import Request
 from hotstage.worker.loop import Worker
 from tests.support import stalling
 from tests.support.local import until

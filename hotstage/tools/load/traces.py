@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hotstage.config.policy.types import INTERACTIVE, Policy
 from hotstage.errors import SetupError
 from hotstage.router.observability.request_log import FORMAT_VERSION
-from hotstage.router.outcome import FINISHED
+from hotstage.router.scheduling.outcome import FINISHED
 from hotstage.tools.load import columns
 from hotstage.tools.load.calls import Call
 from hotstage.tools.load.prefixes import with_shared_prefixes

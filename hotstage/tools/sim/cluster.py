@@ -24,8 +24,9 @@ from hotstage.router.control.events import (
     WorkerLost,
     WorkerStarting,
 )
-from hotstage.router.outcome import Outcome
-from hotstage.router.request import ApiError, Request, TextStream
+from hotstage.router.errors import ApiError
+from hotstage.router.scheduling.outcome import Outcome
+from hotstage.router.scheduling.request import Request, TextStream
 from hotstage.slo.step_time import StepCosts
 from hotstage.tools.sim.scripted import NoopEngine
 from hotstage.tools.sim.worker import QUICK, Fabric, SimWorker

@@ -1,7 +1,7 @@
 """Replays open-loop traffic in a `SimCluster`."""
 
 from hotstage.protos.worker_pb2 import Sampling
-from hotstage.router.outcome import FINISHED
+from hotstage.router.scheduling.outcome import FINISHED
 from hotstage.tools.load.calls import Call, Ending, Reply
 from hotstage.tools.sim.cluster import Caller, SimCluster
 from hotstage.tools.sim.scripted import NoopEngine, scripted_prompt

@@ -6,16 +6,19 @@ import secrets
 from dataclasses import replace
 
 from hotstage.config.policy.types import BATCH, ENDPOINT_PATHS, Slo
+from hotstage.router import Json
 from hotstage.router.api.batches.lines import BadLine, Line
-from hotstage.router.api.faults import our_fault
+from hotstage.router.api.errors import our_fault, status_of
 from hotstage.router.api.json_lines import json_line
-from hotstage.router.api.limits import AnyBody, Hold, parse_json
+from hotstage.router.api.limits import AnyBody, parse_json
 from hotstage.router.api.openai.endpoints import BODIES, reply_to
-from hotstage.router.embeddings.inputs import EmbeddingsBody
-from hotstage.router.embeddings.service import Embeddings, embeddings_envelope
+from hotstage.router.api.openai.errors import error_body
+from hotstage.router.errors import ApiError, ErrorKind, Receipt
+from hotstage.router.processing.embedding_inputs import EmbeddingsBody
 from hotstage.router.processing.preprocessor import envelope_of
-from hotstage.router.request import ApiError, Json
 from hotstage.router.runtime.classify import Job
+from hotstage.router.runtime.embeddings import Embeddings, embeddings_envelope
+from hotstage.router.runtime.memory import Hold
 from hotstage.router.runtime.service import Router
 from hotstage.slo.deadlines import PRESSING_S
 from hotstage.store.batches import Result
@@ -45,18 +48,18 @@ class Answerer:
         failures = 0
         while True:
             try:
-                reply, headers = await self._call(batch, line, self._job(batch, target_s))
+                reply, receipt = await self._call(batch, line, self._job(batch, target_s))
             except ApiError as error:
-                failures += error.status == 503 and not self._router.outage
-                if error.status not in (429, 503) or failures == MAX_FAILURES:
+                failures += error.kind is ErrorKind.UNAVAILABLE and not self._router.outage
+                if error.retry_after_s is None or failures == MAX_FAILURES:
                     return _refusal(line, error)
-                await asyncio.sleep(int(error.headers["retry-after"]) * random.uniform(1, 2))
+                await asyncio.sleep(error.retry_after_s * random.uniform(1, 2))
             except Exception as error:  # One line must not put an end to the rest.
                 return _refusal(line, our_fault(error, f"Line {line.number} of {batch.id}"))
             else:
-                return _success(line, reply, headers["x-request-id"])
+                return _success(line, reply, receipt.request_id)
 
-    async def _call(self, batch: Batch, line: Line, job: Job) -> tuple[Json, dict[str, str]]:
+    async def _call(self, batch: Batch, line: Line, job: Job) -> tuple[Json, Receipt]:
         with self._router.memory.holding(batch.tenant) as hold:
             if ENDPOINT_PATHS[batch.endpoint] == "embeddings":
                 inputs = await _body_of(line, EmbeddingsBody, hold)
@@ -66,7 +69,7 @@ class Answerer:
             envelope = replace(envelope_of(body, {}, None), job=job)
             async with self._router.generate(body, envelope) as generation:
                 hold.excuse(generation.prompt_tokens)
-                return await reply_to(self._router, body, generation).whole(), generation.headers
+                return await reply_to(self._router, body, generation).whole(), generation.receipt
 
     def _job(self, batch: Batch, target_s: float) -> Job:
         policy = self._router.core.dispatcher.rules.policy
@@ -106,9 +109,9 @@ def _tokens(usage: Json) -> dict[str, int]:
 
 def _refusal(line: Line, error: ApiError) -> Result:
     response = {
-        "status_code": error.status,
-        "request_id": error.headers.get("x-request-id", secrets.token_hex(12)),
-        "body": error.reply(),
+        "status_code": status_of(error),
+        "request_id": error.receipt.request_id if error.receipt else secrets.token_hex(12),
+        "body": error_body(error),
     }
     fault = BadLine(line.number, error.code or "invalid_request", str(error))
     json = _row(line.custom_id, response=response, error=fault.error())

@@ -5,6 +5,7 @@ import math
 from fastapi import APIRouter, Depends, Request, Response
 
 from hotstage.config.policy.types import BATCH, ENDPOINT_PATHS
+from hotstage.router import Json
 from hotstage.router.api.batches.files_http import find_file
 from hotstage.router.api.batches.quota import OverQuotaError, Quotas
 from hotstage.router.api.batches.refusals import explain_store_errors, no_such
@@ -13,8 +14,8 @@ from hotstage.router.api.batches.runner import BatchRunner
 from hotstage.router.api.batches.schemas import BatchBody, BatchesQuery
 from hotstage.router.api.http.exchange import json_response, read_body, tenant_of
 from hotstage.router.api.http.openapi import takes
-from hotstage.router.embeddings.service import Embeddings
-from hotstage.router.request import ApiError, Json
+from hotstage.router.errors import ApiError, ErrorKind
+from hotstage.router.runtime.embeddings import Embeddings
 from hotstage.router.runtime.service import Router
 from hotstage.store.batches import MAX_OPEN
 from hotstage.store.open import Store
@@ -35,7 +36,7 @@ def batch_routes(
     async def create_batch(request: Request) -> Response:
         body, tenant = await read_body(request, BatchBody), tenant_of(request)
         route_name = request.path_params.get("route", BATCH)
-        route = router.preprocessor.classifier.named_route(route_name, tenant, request.headers)
+        route = router.classifier.named_route(route_name, tenant, request.headers)
         is_embeddings = ENDPOINT_PATHS[body.endpoint] == "embeddings"
         model = embeddings.model() if is_embeddings else router.settings
         file = await _input_file(store, request, body.input_file_id)
@@ -104,7 +105,7 @@ async def _check_room(store: Store, tenant: str) -> None:
             f"{len(owners)} batches are open, {owners.count(tenant)} of them yours. "
             "Wait for one to end, or cancel one."
         )
-        raise ApiError(message, status=429, code="rate_limit_exceeded", retry_after_s=60)
+        raise ApiError(message, ErrorKind.OVERLOADED, retry_after_s=60)
 
 
 def _cancelled(batch: Batch, now: float) -> Batch:

@@ -8,9 +8,9 @@ from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
+from hotstage.router.api.json_body import MAX_BODY_BYTES, decode_json
 from hotstage.router.api.limits import in_parsers_turn
-from hotstage.router.api.openai.schemas.base import MAX_BODY_BYTES, decode_json
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError, ErrorKind
 
 MAX_ID_CHARACTERS = 512
 # Streams share this event loop.
@@ -77,7 +77,7 @@ def _parse(
     try:
         fields = decode_json(encoded)
     except ApiError as error:
-        if error.status == 413:
+        if error.kind is ErrorKind.TOO_LARGE:
             return BadLine(number, "line_too_long", str(error))
         fault = str(error.__context__).replace("line 1 ", "")
         cause = f"is not valid JSON ({fault}). Write one object on each line, in UTF-8."

@@ -4,7 +4,7 @@ import logging
 from collections.abc import AsyncIterator
 
 from hotstage.router.api.batches.quota import OverQuotaError
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.store.backend import LostContentError, NoRoomError, StoreError
 
 log = logging.getLogger(__name__)
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 def no_such(kind: str, given_id: str, param: str) -> ApiError:
     message = f"{param}: you have no {kind} {given_id!r:.100}. Check the id, and your API key."
-    return ApiError(message, status=404, param=param, code="not_found")
+    return ApiError(message, ErrorKind.NOT_FOUND, param=param, code="not_found")
 
 
 async def explain_store_errors() -> AsyncIterator[None]:
@@ -20,13 +20,15 @@ async def explain_store_errors() -> AsyncIterator[None]:
     try:
         yield
     except LostContentError as error:
-        raise ApiError(str(error), status=404, code="lost_file") from None
+        raise ApiError(str(error), ErrorKind.NOT_FOUND, code="lost_file") from None
     except OverQuotaError as error:
-        raise ApiError(str(error), status=413, code=error.code) from None
+        raise ApiError(str(error), ErrorKind.TOO_LARGE, code=error.code) from None
     except NoRoomError as error:
         log.warning("%s", error)
-        raise ApiError(str(error), status=503, code=error.code, retry_after_s=60) from None
+        raise ApiError(
+            str(error), ErrorKind.UNAVAILABLE, code=error.code, retry_after_s=60
+        ) from None
     except StoreError as error:
         log.warning("%s", error)
         message = "The store of files and batches failed; the server's log says why. Try again."
-        raise ApiError(message, status=503, code="unavailable", retry_after_s=5) from None
+        raise ApiError(message, ErrorKind.UNAVAILABLE, retry_after_s=5) from None

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import AsyncIterable
 
-from hotstage.router.request import Json
+from hotstage.router import Json
 from hotstage.store.records import Batch, File
 
 

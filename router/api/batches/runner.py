@@ -18,7 +18,7 @@ from hotstage.router.api.batches import stages
 from hotstage.router.api.batches.answers import Answerer
 from hotstage.router.api.batches.models import awaited_model
 from hotstage.router.api.batches.quota import Quotas
-from hotstage.router.embeddings.service import Embeddings
+from hotstage.router.runtime.embeddings import Embeddings
 from hotstage.router.runtime.service import Router
 from hotstage.store.backend import LostContentError, StoreError
 from hotstage.store.open import Store

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, field_validator
 
 from hotstage.config.policy.types import ENDPOINT_PATHS
-from hotstage.router.api.openai.schemas.base import Schema
+from hotstage.router.processing.validation import Schema
 
 UNIT_S = {"s": 1, "m": 60, "h": 3600}
 MAX_WINDOW_S = 7 * 24 * 3600

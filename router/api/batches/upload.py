@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from hotstage.router.api.batches.quota import OverQuotaError, Quotas
 from hotstage.router.api.http.exchange import tenant_of
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.store.backend import CHUNK_BYTES
 from hotstage.store.folder import room_in
 
@@ -63,12 +63,12 @@ class Uploads:
         own = sum(upload.tenant == tenant for upload in self._open)
         if own >= MAX_TENANT_UPLOADS or len(self._open) >= MAX_UPLOADS:
             message = f"Too many uploads are under way, {own} of them yours. Try again in 1 s."
-            raise ApiError(message, status=429, code="rate_limit_exceeded")
+            raise ApiError(message, ErrorKind.OVERLOADED)
 
     def _check_size(self, upload: _Upload, size_bytes: int) -> None:
         if size_bytes > MAX_UPLOAD_BYTES:
             message = f"The upload is over {MAX_UPLOAD_BYTES >> 20} MiB. Split it."
-            raise ApiError(message, status=413)
+            raise ApiError(message, ErrorKind.TOO_LARGE)
         others = (one for one in self._open if one.tenant == upload.tenant and one is not upload)
         if size_bytes + sum(one.size_bytes for one in others) > upload.room_bytes:
             raise OverQuotaError
@@ -97,12 +97,12 @@ async def _read_form(request: Request, check_size: Callable[[int], None]) -> For
         async with asyncio.timeout(UPLOAD_TIMEOUT_S):
             return await parser.parse()
     except (TimeoutError, ClientDisconnect):
-        raise ApiError("The file did not arrive whole. Send it again.", status=408) from None
+        raise ApiError("The file did not arrive whole. Send it again.", ErrorKind.TIMEOUT) from None
     except (MultiPartException, ValueError) as error:
         raise ApiError(f"The form cannot be read ({error}). {CURE}") from None
     except OSError as error:
         message = f"The file cannot be held ({error.strerror}). Free space in the server's /tmp."
-        raise ApiError(message, status=503, code="unavailable") from None
+        raise ApiError(message, ErrorKind.UNAVAILABLE) from None
 
 
 async def _body(request: Request, check_size: Callable[[int], None]) -> AsyncGenerator[bytes, None]:

@@ -13,12 +13,13 @@ from hotstage.protos.inference_pb2 import (
     TokenizeRequest,
     Tool,
 )
-from hotstage.router.api.openai.schemas.base import decode_json, invalid
+from hotstage.router import Json
+from hotstage.router.api.json_body import decode_json
 from hotstage.router.api.openai.schemas.chat import ChatBody
 from hotstage.router.api.openai.schemas.completions import CompletionBody
 from hotstage.router.api.openai.schemas.tokens import DetokenizeBody, TokenizeBody
-from hotstage.router.embeddings.inputs import EmbeddingsBody
-from hotstage.router.request import ApiError, Json
+from hotstage.router.errors import ApiError, invalid
+from hotstage.router.processing.embedding_inputs import EmbeddingsBody
 
 PROMPTS = {"messages", "prompt", "prompt_ids"}
 MAX_JSON_CHARACTERS = 1 << 20  # Of the JSON in one field, or in all the tools together.

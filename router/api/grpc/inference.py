@@ -11,7 +11,13 @@ from typing import Any, Generic
 import grpc
 
 from hotstage.protos import inference_pb2 as pb
-from hotstage.router.api.faults import forget_request, our_fault
+from hotstage.router import Json
+from hotstage.router.api.errors import (
+    forget_request,
+    headers_of,
+    our_fault,
+    receipt_headers,
+)
 from hotstage.router.api.grpc.bodies import (
     detokenize_body,
     embeddings_body,
@@ -20,14 +26,15 @@ from hotstage.router.api.grpc.bodies import (
 )
 from hotstage.router.api.grpc.receiving import AnyMessage, Consumer, parse_message
 from hotstage.router.api.grpc.responses import embed_response, generate_response
-from hotstage.router.api.limits import AnyBody, Hold
+from hotstage.router.api.limits import AnyBody
 from hotstage.router.api.openai.endpoints import reply_to
 from hotstage.router.api.openai.schemas.chat import ChatBody
 from hotstage.router.api.openai.schemas.completions import CompletionBody
-from hotstage.router.embeddings.service import Embeddings, embeddings_envelope
+from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.processing.preprocessor import envelope_of
-from hotstage.router.request import ApiError, Json
 from hotstage.router.runtime.classify import Envelope
+from hotstage.router.runtime.embeddings import Embeddings, embeddings_envelope
+from hotstage.router.runtime.memory import Hold
 from hotstage.router.runtime.service import Router
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
@@ -36,15 +43,15 @@ ROUTE_KEY = "x-route"
 STALL_LIMIT_S = 60.0
 OUR_NAMES = {"response_format": "json_schema", "top_logprobs": "logprobs"}
 STATUS_CODES = {
-    400: grpc.StatusCode.INVALID_ARGUMENT,
-    401: grpc.StatusCode.UNAUTHENTICATED,
-    403: grpc.StatusCode.PERMISSION_DENIED,
-    404: grpc.StatusCode.NOT_FOUND,
-    408: grpc.StatusCode.DEADLINE_EXCEEDED,
-    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    500: grpc.StatusCode.INTERNAL,
-    503: grpc.StatusCode.UNAVAILABLE,
+    ErrorKind.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
+    ErrorKind.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    ErrorKind.FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
+    ErrorKind.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    ErrorKind.TIMEOUT: grpc.StatusCode.DEADLINE_EXCEEDED,
+    ErrorKind.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    ErrorKind.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    ErrorKind.INTERNAL: grpc.StatusCode.INTERNAL,
+    ErrorKind.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
 }
 
 Method = Callable[["InferenceService", Any], Awaitable[Any]]
@@ -89,7 +96,7 @@ class InferenceService:
                 call.hold.excuse(generation.prompt_tokens)
                 reply = await reply_to(self._router, call.body, generation).whole()
             # Only now, because a client does not retry a call whose metadata has come.
-            await context.send_initial_metadata(tuple(generation.headers.items()))
+            await context.send_initial_metadata(tuple(receipt_headers(generation.receipt).items()))
             return await asyncio.to_thread(generate_response, reply)
 
     @_with_statuses
@@ -101,7 +108,7 @@ class InferenceService:
             self._router.generate(call.body, _envelope(call, context)) as generation,
         ):
             call.hold.excuse(generation.prompt_tokens)
-            await context.send_initial_metadata(tuple(generation.headers.items()))
+            await context.send_initial_metadata(tuple(receipt_headers(generation.receipt).items()))
             reply = reply_to(self._router, call.body, generation)
             while outputs := await generation.read():
                 for output in outputs:
@@ -114,7 +121,7 @@ class InferenceService:
         async with self._serving(context, pb.EmbedRequest, embeddings_body) as call:
             envelope = embeddings_envelope(call.metadata, call.metadata.get(ROUTE_KEY))
             embedded = await self._embeddings.embed(call.body, envelope, call.hold)
-            await context.send_initial_metadata(tuple(embedded.headers.items()))
+            await context.send_initial_metadata(tuple(receipt_headers(embedded.receipt).items()))
             return await asyncio.to_thread(embed_response, embedded)
 
     @_with_statuses
@@ -136,7 +143,7 @@ class InferenceService:
     ) -> AsyncIterator[_Received[AnyBody]]:
         """Checks the key, and only then reads the request."""
         metadata = {k: v for k, v in context.invocation_metadata() if isinstance(v, str)}
-        tenant = self._router.preprocessor.classifier.caller(metadata)
+        tenant = self._router.classifier.caller(metadata)
         with self._router.memory.holding(tenant) as hold:
             body = await parse_message(
                 await self._receiver.read(context, tenant), kind, check, hold
@@ -155,12 +162,12 @@ async def _write(context: Any, chunk: Json) -> None:
         async with asyncio.timeout(STALL_LIMIT_S):
             await context.write(generate_response(chunk))
     except TimeoutError:
-        raise ApiError(f"Nothing was read for {STALL_LIMIT_S:g} s.", status=408) from None
+        raise ApiError(f"Nothing was read for {STALL_LIMIT_S:g} s.", ErrorKind.TIMEOUT) from None
 
 
 async def _refuse(context: Any, error: ApiError) -> Any:
-    trailing = error.headers | ({"x-error-code": error.code} if error.code else {})
-    return await context.abort(STATUS_CODES[error.status], _details(error), tuple(trailing.items()))
+    trailing = headers_of(error) | ({"x-error-code": error.code} if error.code else {})
+    return await context.abort(STATUS_CODES[error.kind], _details(error), tuple(trailing.items()))
 
 
 def _details(error: ApiError) -> str:

@@ -15,15 +15,10 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
 
 from hotstage.router.api.grpc.wire import count_values
-from hotstage.router.api.limits import (
-    BODY_TIMEOUT_S,
-    INLINE_BYTES,
-    VALUE_BYTES,
-    Hold,
-    in_parsers_turn,
-)
-from hotstage.router.api.openai.schemas.base import MAX_BODY_VALUES
-from hotstage.router.request import ApiError
+from hotstage.router.api.json_body import MAX_BODY_VALUES
+from hotstage.router.api.limits import BODY_TIMEOUT_S, INLINE_BYTES, VALUE_BYTES, in_parsers_turn
+from hotstage.router.errors import ApiError, ErrorKind
+from hotstage.router.runtime.memory import Hold
 
 # A message's size is known only once it has come, so reads are bounded by their number.
 MAX_READS = 8
@@ -76,7 +71,9 @@ class Consumer:
             async with asyncio.timeout(BODY_TIMEOUT_S), its_reads, self._reads:
                 encoded = await context.read()
         except TimeoutError:
-            raise ApiError("The request did not arrive whole. Send it again.", status=408) from None
+            raise ApiError(
+                "The request did not arrive whole. Send it again.", ErrorKind.TIMEOUT
+            ) from None
         if not isinstance(encoded, bytes):
             raise ApiError("The call has no request. Send one.")
         return encoded
@@ -101,7 +98,7 @@ def _checked_values(encoded: bytes, kind: type[Message]) -> int:
     descriptor = cast(Descriptor, kind.DESCRIPTOR)
     values = count_values(memoryview(encoded), descriptor, MAX_BODY_VALUES)
     if values > MAX_BODY_VALUES:
-        raise ApiError("The request has too many items. Send less at once.", status=413)
+        raise ApiError("The request has too many items. Send less at once.", ErrorKind.TOO_LARGE)
     return values
 
 

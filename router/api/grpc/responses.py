@@ -11,8 +11,8 @@ from hotstage.protos.inference_pb2 import (
     TopLogprob,
     Usage,
 )
-from hotstage.router.embeddings.service import Embedded
-from hotstage.router.request import Json
+from hotstage.router import Json
+from hotstage.router.runtime.embeddings import Embedded
 
 
 def generate_response(reply: Json) -> GenerateResponse:

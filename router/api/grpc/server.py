@@ -12,8 +12,8 @@ from hotstage.router.api.grpc.health import HealthService
 from hotstage.router.api.grpc.inference import SERVICE, InferenceService
 from hotstage.router.api.grpc.receiving import add_service
 from hotstage.router.api.grpc.reflection import ReflectionService
-from hotstage.router.api.openai.schemas.base import MAX_BODY_BYTES
-from hotstage.router.embeddings.service import Embeddings
+from hotstage.router.api.json_body import MAX_BODY_BYTES
+from hotstage.router.runtime.embeddings import Embeddings
 from hotstage.router.runtime.service import Router
 
 MAX_PENDING_CALLS = 50_000

@@ -7,7 +7,7 @@ size alone does not bound its cost.
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError
 
-from hotstage.router.api.openai.schemas.base import OBJECT_VALUES
+from hotstage.router.api.json_body import OBJECT_VALUES
 
 VARINT, FIXED_64, DELIMITED, FIXED_32 = 0, 1, 2, 5
 FIXED_BYTES = {FIXED_64: 8, FIXED_32: 4}

@@ -9,19 +9,30 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotstage.router.api.admin import operator_routes
-from hotstage.router.api.faults import forget_request, our_fault
+from hotstage.router.api.errors import (
+    forget_request,
+    our_fault,
+    receipt_headers,
+)
 from hotstage.router.api.http.browsers import BrowserGuard
 from hotstage.router.api.http.connection import TRANSPORT
-from hotstage.router.api.http.exchange import WhileConnected, json_response, read_body, tenant_of
+from hotstage.router.api.http.exchange import (
+    WhileConnected,
+    error_response,
+    json_response,
+    read_body,
+    tenant_of,
+)
 from hotstage.router.api.http.openapi import takes
 from hotstage.router.api.http.sse import stream_reply
-from hotstage.router.api.limits import FREE_BYTES
 from hotstage.router.api.openai.endpoints import BODIES, reply_to
+from hotstage.router.api.openai.errors import error_body
 from hotstage.router.api.openai.schemas.tokens import DetokenizeBody, TokenizeBody
+from hotstage.router.errors import ApiError
 from hotstage.router.processing.preprocessor import envelope_of
 from hotstage.router.processing.prompts import Body
-from hotstage.router.request import ApiError
 from hotstage.router.runtime.classify import Envelope
+from hotstage.router.runtime.memory import FREE_BYTES
 from hotstage.router.runtime.service import Router
 
 
@@ -37,7 +48,7 @@ class _OwningUp:
         except Exception as error:
             fault = our_fault(error, "An HTTP request")
             try:
-                await json_response(fault.reply(), fault.status)(scope, receive, send)
+                await error_response(fault)(scope, receive, send)
             except RuntimeError:  # The response had begun.
                 scope["state"][TRANSPORT].abort()
 
@@ -65,7 +76,7 @@ def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
     app = FastAPI(title="Hotstage", version="1", docs_url=None, redoc_url=None)
 
     async def identify(request: Request) -> AsyncIterator[None]:
-        request.state.tenant = router.preprocessor.classifier.caller(request.headers)
+        request.state.tenant = router.classifier.caller(request.headers)
         with router.memory.holding(request.state.tenant) as request.state.hold:
             yield  # Until the reply has been sent.
 
@@ -86,13 +97,12 @@ def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
         forget_request(error)
-        return json_response(error.reply(), error.status, error.headers)
+        return error_response(error)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.url.path}. The API is under /v1."
-        refusal = ApiError(message, status=error.status_code)
-        return json_response(refusal.reply(), refusal.status, error.headers)
+        return json_response(error_body(ApiError(message)), error.status_code, error.headers)
 
     return app
 
@@ -121,8 +131,8 @@ async def _answer(
         if body.stream:
             await stream_reply(generation, reply, scope, send)
         else:
-            response = json_response(await reply.whole(), headers=generation.headers)
-            await response(scope, receive, send)
+            headers = receipt_headers(generation.receipt)
+            await json_response(await reply.whole(), headers=headers)(scope, receive, send)
 
 
 def _token_routes(router: Router) -> APIRouter:
@@ -158,7 +168,7 @@ def _model_routes(router: Router) -> APIRouter:
     @routes.get("/v1/models")
     async def list_models(request: Request) -> Response:
         if route := request.path_params.get("route"):  # Clients try their base URL here first.
-            router.preprocessor.classifier.named_route(route, tenant_of(request), request.headers)
+            router.classifier.named_route(route, tenant_of(request), request.headers)
         return json_response({"object": "list", "data": list(models.values())})
 
     @routes.get("/v1/models/{model_id:path}")

@@ -16,8 +16,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotstage.config.policy.access import KEY_VARIABLE, Access, is_loopback
 from hotstage.config.policy.types import ANY_ORIGIN, CLASS_HEADER, Policy
-from hotstage.router.api.http.exchange import json_response
-from hotstage.router.request import ApiError
+from hotstage.router.api.http.exchange import error_response
+from hotstage.router.errors import ApiError, ErrorKind
 
 METHODS = ("GET", "HEAD", "POST", "DELETE")
 READABLE_HEADERS = ("retry-after", "x-request-id", "x-route", "x-should-retry", CLASS_HEADER)
@@ -83,4 +83,4 @@ def _is_from_another_site(headers: Headers) -> bool:
 
 
 def _refusal(message: str, code: str) -> ASGIApp:
-    return json_response(ApiError(message, status=403, code=code).reply(), 403)
+    return error_response(ApiError(message, ErrorKind.FORBIDDEN, code=code))

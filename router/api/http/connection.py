@@ -6,7 +6,9 @@ from http import HTTPStatus
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from hotstage.router.request import ApiError
+from hotstage.router.api.errors import status_of
+from hotstage.router.api.openai.errors import error_body
+from hotstage.router.errors import ApiError, ErrorKind
 
 TRANSPORT = "hotstage.transport"
 TIMEOUT_S = 60.0
@@ -147,13 +149,13 @@ def _too_many_headers() -> ApiError:
         f"The URL and headers are over {MAX_HEAD_BYTES >> 10} KiB, or there are over "
         f"{MAX_HEADERS} headers. Send fewer, or clear this host's cookies."
     )
-    return ApiError(message, status=431)
+    return ApiError(message, ErrorKind.HEADERS_TOO_LARGE)
 
 
 def _encoded(refusal: ApiError) -> bytes:
-    body = orjson.dumps(refusal.reply())
+    status, body = status_of(refusal), orjson.dumps(error_body(refusal))
     head = (
-        f"HTTP/1.1 {refusal.status} {HTTPStatus(refusal.status).phrase}\r\n"
+        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"
         f"content-type: application/json\r\ncontent-length: {len(body)}\r\n"
         "connection: close\r\n\r\n"
     )

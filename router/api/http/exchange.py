@@ -8,9 +8,13 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from hotstage.router.api.limits import BODY_TIMEOUT_S, AnyBody, Hold, parse_json
-from hotstage.router.api.openai.schemas.base import MAX_BODY_BYTES
-from hotstage.router.request import ApiError, Json
+from hotstage.router import Json
+from hotstage.router.api.errors import headers_of, status_of
+from hotstage.router.api.json_body import MAX_BODY_BYTES
+from hotstage.router.api.limits import BODY_TIMEOUT_S, AnyBody, parse_json
+from hotstage.router.api.openai.errors import error_body
+from hotstage.router.errors import ApiError, ErrorKind
+from hotstage.router.runtime.memory import Hold
 
 
 def tenant_of(request: Request) -> str:
@@ -39,20 +43,24 @@ async def _read(request: Request, hold: Hold) -> bytearray:
                 hold.grow(len(part))
                 body += part
     except (TimeoutError, ClientDisconnect):
-        raise ApiError("The body did not arrive whole. Send it again.", status=408) from None
+        raise ApiError("The body did not arrive whole. Send it again.", ErrorKind.TIMEOUT) from None
     return body
 
 
 def _check_size(size_bytes: int) -> None:
     if size_bytes > MAX_BODY_BYTES:
         message = f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send a shorter prompt."
-        raise ApiError(message, status=413)
+        raise ApiError(message, ErrorKind.TOO_LARGE)
 
 
 def json_response(
     content: Json, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(orjson.dumps(content), status, headers, media_type="application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return json_response(error_body(error), status_of(error), headers_of(error))
 
 
 class WhileConnected(Response):

@@ -1,7 +1,7 @@
 """Describes bodies in /openapi.json. Handlers read their own, so FastAPI cannot."""
 
-from hotstage.router.api.openai.schemas.base import Schema
-from hotstage.router.request import Json
+from hotstage.router import Json
+from hotstage.router.processing.validation import Schema
 
 
 def takes(body_type: type[Schema]) -> Json:

@@ -8,10 +8,11 @@ import asyncio
 
 from starlette.types import Scope, Send
 
+from hotstage.router.api.errors import receipt_headers
 from hotstage.router.api.http.connection import TRANSPORT
 from hotstage.router.api.openai.replies.base import Reply
 from hotstage.router.control.events import Output
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError
 from hotstage.router.runtime.generation import Generation
 
 HEADERS = {
@@ -29,7 +30,8 @@ async def stream_reply(generation: Generation, reply: Reply, scope: Scope, send:
         if events:
             await send({"type": "http.response.body", "body": events, "more_body": True})
 
-    headers = [(k.encode(), v.encode()) for k, v in (HEADERS | generation.headers).items()]
+    named = HEADERS | receipt_headers(generation.receipt)
+    headers = [(name.encode(), value.encode()) for name, value in named.items()]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send_more(reply.first_events())
     socket = _Socket(scope["state"][TRANSPORT], reply)

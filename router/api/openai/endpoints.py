@@ -28,7 +28,7 @@ def reply_to(
 @overload
 def reply_to(router: Router, body: Body, generation: Generation) -> Reply: ...
 def reply_to(router: Router, body: Body, generation: Generation) -> Reply:
-    model, text = router.settings.served_name, router.preprocessor.text
+    model, text = router.settings.served_name, router.tokenizer
     match body:
         case ChatBody():
             return ChatReply(generation, body, model, text)

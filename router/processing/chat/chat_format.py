@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import xxhash
 
+from hotstage.router import Json
+from hotstage.router.errors import ApiError
 from hotstage.router.processing.chat.conversation import Conversation, Tool, Transcript
 from hotstage.router.processing.chat.layout import AnswerSchema, Layout, Thinking
 from hotstage.router.processing.chat.rewrites import Rewrite, plans
@@ -19,8 +21,7 @@ from hotstage.router.processing.chat.tool_formats import (
     CallFormat,
 )
 from hotstage.router.processing.chat.tracers import Tracers
-from hotstage.router.processing.tokenizer import Text
-from hotstage.router.request import ApiError, Json
+from hotstage.router.processing.tokenizer import Tokenizer
 
 MISTRAL_ID_CHARACTERS = 9
 PROBE = Tool(name="probe", description="A probe.", parameters={"properties": {}}, strict=False)
@@ -42,7 +43,7 @@ PROBE_MESSAGES: list[Json] = [
 
 
 class ChatFormat:
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: Tokenizer) -> None:
         self._text = text
         self._thinks = THINK in text.template_source or END_THINK in text.template_source
         own_format = _format_of(text)
@@ -50,7 +51,7 @@ class ChatFormat:
         self._plans = plans(self._call_format, knows_tools=own_format is not None)
 
     def write(self, conversation: Conversation, schema: AnswerSchema | None) -> tuple[str, Layout]:
-        """The prompt, for `Text.encode_rendered`, and what may follow it.
+        """The prompt, for `Tokenizer.encode_rendered`, and what may follow it.
 
         This is the only way by which a caller's text enters a template.
         """
@@ -117,7 +118,7 @@ class ChatFormat:
         return Thinking.BEGUN if ending.endswith(THINK) else Thinking.OPTIONAL
 
 
-def _format_of(text: Text) -> CallFormat | None:
+def _format_of(text: Tokenizer) -> CallFormat | None:
     """Found by having the template write a call."""
     try:
         written = text.render_chat(PROBE_MESSAGES, _for_template([PROBE]), {})

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from hotstage.router.request import Json
+from hotstage.router import Json
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from hotstage.router import Json
 from hotstage.router.processing.chat.conversation import NO_TOOLS, ToolUse
 from hotstage.router.processing.chat.tool_formats import CALL_TAGS, QWEN, THINKING_TAGS, CallFormat
-from hotstage.router.request import Json
 
 
 class Thinking(Enum):

@@ -8,9 +8,9 @@ import json
 from collections.abc import Callable
 from dataclasses import replace
 
+from hotstage.router import Json
 from hotstage.router.processing.chat.conversation import Transcript
 from hotstage.router.processing.chat.tool_formats import CallFormat
-from hotstage.router.request import Json
 
 Rewrite = Callable[[Transcript], Transcript]
 

@@ -8,8 +8,8 @@ same shape, in which each piece of text is a tracer that occurs nowhere else.
 import re
 from dataclasses import replace
 
+from hotstage.router import Json
 from hotstage.router.processing.chat.conversation import Tool, Transcript
-from hotstage.router.request import Json
 
 TRACER = re.compile(r"tracer\d+x")
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from llguidance import LLMatcher, LLParserLimits
 
 from hotstage.logits_processors import GRAMMAR_FUEL
+from hotstage.router.errors import ApiError
 from hotstage.router.processing.chat.conversation import Tool
 from hotstage.router.processing.chat.layout import Layout, Thinking
 from hotstage.router.processing.chat.tool_formats import (
@@ -21,8 +22,7 @@ from hotstage.router.processing.chat.tool_formats import (
 from hotstage.router.processing.grammar.json_schema.faults import Budget, Rigor, SchemaError
 from hotstage.router.processing.grammar.json_schema.writer import write_schema
 from hotstage.router.processing.grammar.lark import Rules
-from hotstage.router.processing.tokenizer import Text
-from hotstage.router.request import ApiError
+from hotstage.router.processing.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -30,7 +30,7 @@ ANY_TEXT = "/(?s:.*)/"
 class GrammarWriter:
     """For one grammar. Each method returns an expression, and adds the rules that it refers to."""
 
-    def __init__(self, layout: Layout, text: Text) -> None:
+    def __init__(self, layout: Layout, text: Tokenizer) -> None:
         self._layout = layout
         self._text = text
         self._rules = Rules()

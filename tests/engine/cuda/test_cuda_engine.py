@@ -14,7 +14,7 @@ from hotstage.engine.batch import flatten
 from hotstage.engine.load import load_backends, load_engine
 from hotstage.models.spec import describe
 from hotstage.protos.worker_pb2 import LogitsRules, Sampling
-from hotstage.router.request import Request
+from hotstage.router.scheduling.request import Request
 from hotstage.step import Span, Step
 from hotstage.tools.gpu_check.shapes import with_layers
 from tests.support.crowds import cluster_of, random_sampling, serve, serve_alone

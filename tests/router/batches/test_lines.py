@@ -5,7 +5,7 @@ import json
 import pytest
 
 from hotstage.router.api.batches.lines import Line, read_lines
-from hotstage.router.api.openai.schemas.base import MAX_BODY_BYTES
+from hotstage.router.api.json_body import MAX_BODY_BYTES
 from tests.support.batches import COMPLETE, jsonl, request
 
 # Some readers take U+2028 and U+0085 for the end of a line.

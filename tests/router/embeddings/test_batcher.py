@@ -5,8 +5,8 @@ import asyncio
 import numpy as np
 import pytest
 
-from hotstage.router.embeddings.batcher import Batcher
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError, ErrorKind
+from hotstage.router.runtime.embeddings_batcher import Batcher
 from hotstage.router.scheduling.rules import Rules
 from tests.support.timed import policy
 
@@ -50,4 +50,4 @@ async def test_a_failure_reaches_only_the_callers_in_its_batch():
     failed, served = await asyncio.gather(
         embed("a", [[1], [1], [13]]), embed("b", [[2]]), return_exceptions=True
     )
-    assert (type(failed), failed.status, served.tolist()) == (ApiError, 503, [[2]])
+    assert (type(failed), failed.kind, served.tolist()) == (ApiError, ErrorKind.UNAVAILABLE, [[2]])

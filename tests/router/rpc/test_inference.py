@@ -16,7 +16,7 @@ from hotstage.protos.inference_pb2 import (
 )
 from hotstage.protos.inference_pb2_grpc import InferenceStub
 from hotstage.router.api.grpc import inference
-from hotstage.router.api.openai.schemas.base import MAX_BODY_BYTES
+from hotstage.router.api.json_body import MAX_BODY_BYTES
 from tests.support.api import token_of
 from tests.support.local import until
 from tests.support.models import EOS

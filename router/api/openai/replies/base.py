@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 
 import orjson
 
+from hotstage.router import Json
 from hotstage.router.api.openai.replies.size import MAX_KEPT_BYTES, too_large
 from hotstage.router.control.events import Output
-from hotstage.router.request import ApiError, Json
+from hotstage.router.errors import ApiError
 from hotstage.router.runtime.generation import Generation
 
 

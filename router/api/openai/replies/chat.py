@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from orjson import Fragment
 
+from hotstage.router import Json
 from hotstage.router.api.openai.replies.choices import ChoicesReply
 from hotstage.router.api.openai.replies.logprobs import chat_logprob
 from hotstage.router.api.openai.schemas.chat import ChatBody
 from hotstage.router.control.events import Output
 from hotstage.router.processing.chat.layout import Thinking
 from hotstage.router.processing.output_parser import Kind, OutputParser, Piece
-from hotstage.router.processing.tokenizer import Text
-from hotstage.router.request import Json
+from hotstage.router.processing.tokenizer import Tokenizer
 from hotstage.router.runtime.generation import Generation
 
 TEXT_FIELDS = {Kind.REASONING: "reasoning", Kind.CONTENT: "content"}
@@ -66,7 +66,7 @@ class ChatReply(ChoicesReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, generation: Generation, body: ChatBody, model: str, text: Text) -> None:
+    def __init__(self, generation: Generation, body: ChatBody, model: str, text: Tokenizer) -> None:
         super().__init__(generation, body, model)
         if body.service_tier:
             self._head["service_tier"] = generation.service_tier

@@ -3,11 +3,13 @@
 from abc import abstractmethod
 from typing import ClassVar
 
+from hotstage.router import Json
 from hotstage.router.api.json_lines import json_line
+from hotstage.router.api.openai.errors import error_body
 from hotstage.router.api.openai.replies.base import Reply
 from hotstage.router.api.openai.schemas.generation import GenerationBody
 from hotstage.router.control.events import Output
-from hotstage.router.request import ApiError, Json
+from hotstage.router.errors import ApiError
 from hotstage.router.runtime.generation import Generation
 
 DONE = b"data: [DONE]\n\n"
@@ -64,7 +66,7 @@ class ChoicesReply(Reply):
         return _as_event(self.usage_chunk()) + DONE if self._ends_with_usage else DONE
 
     def error_events(self, error: ApiError) -> bytes:
-        return _as_event(error.reply()) + DONE
+        return _as_event(error_body(error)) + DONE
 
     def _read(self, output: Output) -> Json | None:
         self._output_tokens += 1

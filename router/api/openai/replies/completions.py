@@ -3,12 +3,12 @@
 import itertools
 
 from hotstage.protos.worker_pb2 import Token
+from hotstage.router import Json
 from hotstage.router.api.openai.replies.choices import ChoicesReply
 from hotstage.router.api.openai.replies.logprobs import LogprobColumns, no_columns
 from hotstage.router.api.openai.schemas.completions import CompletionBody
 from hotstage.router.control.events import Output
-from hotstage.router.processing.tokenizer import Text
-from hotstage.router.request import Json
+from hotstage.router.processing.tokenizer import Tokenizer
 from hotstage.router.runtime.generation import Generation
 
 
@@ -17,7 +17,7 @@ class CompletionReply(ChoicesReply):
     whole_object = chunk_object = "text_completion"
 
     def __init__(
-        self, generation: Generation, body: CompletionBody, model: str, text: Text
+        self, generation: Generation, body: CompletionBody, model: str, text: Tokenizer
     ) -> None:
         super().__init__(generation, body, model)
         self._body = body

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from orjson import Fragment
 
+from hotstage.router import Json
 from hotstage.router.api.openai.replies.chat import new_call_id
-from hotstage.router.request import Json
 
 
 class Item(ABC):

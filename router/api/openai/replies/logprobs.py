@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 
 from hotstage.protos.worker_pb2 import Token
+from hotstage.router import Json
 from hotstage.router.processing.detokenizer import Offsets
-from hotstage.router.processing.tokenizer import Text
-from hotstage.router.request import Echo, Json
+from hotstage.router.processing.tokenizer import Tokenizer
+from hotstage.router.scheduling.request import Echo
 
 
-def chat_logprob(token: Token, text: Text) -> Json:
+def chat_logprob(token: Token, text: Tokenizer) -> Json:
     def describe(token_id: int, logprob: float) -> Json:
         return {
             "token": text.token_text(token_id),
@@ -27,7 +28,7 @@ def no_columns() -> dict[str, list[object]]:
 class LogprobColumns:
     """One choice's, in a text completion."""
 
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: Tokenizer) -> None:
         self._text = text
         self._offsets = Offsets()
         self._columns = no_columns()

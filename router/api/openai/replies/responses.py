@@ -4,20 +4,24 @@ import itertools
 
 from orjson import Fragment
 
+from hotstage.router import Json
 from hotstage.router.api.json_lines import json_line
+from hotstage.router.api.openai.errors import error_body
 from hotstage.router.api.openai.replies.base import Reply
 from hotstage.router.api.openai.replies.items import CallItem, Item, MessageItem, ReasoningItem
 from hotstage.router.api.openai.replies.logprobs import chat_logprob
 from hotstage.router.api.openai.schemas.responses import ResponsesBody
 from hotstage.router.control.events import Output
+from hotstage.router.errors import ApiError
 from hotstage.router.processing.output_parser import Kind, OutputParser, Piece
-from hotstage.router.processing.tokenizer import Text
-from hotstage.router.request import ApiError, Json
+from hotstage.router.processing.tokenizer import Tokenizer
 from hotstage.router.runtime.generation import Generation
 
 
 class ResponsesReply(Reply):
-    def __init__(self, generation: Generation, body: ResponsesBody, model: str, text: Text) -> None:
+    def __init__(
+        self, generation: Generation, body: ResponsesBody, model: str, text: Tokenizer
+    ) -> None:
         super().__init__(generation)
         self._body = body
         self._model = model
@@ -44,7 +48,7 @@ class ResponsesReply(Reply):
         self._status = "failed"
         response = self._as_whole() | {"error": {"code": "server_error", "message": str(error)}}
         # OpenAI's spec has the error's fields in the event, but its clients look under "error".
-        reply = error.reply()
+        reply = error_body(error)
         last = reply["error"] | reply | {"type": "error"}
         return self._encode([*closing, {"type": "response.failed", "response": response}, last])
 

@@ -1,7 +1,7 @@
 """Bounds a reply, whose size a short request can otherwise multiply into gigabytes."""
 
+from hotstage.router.errors import ApiError
 from hotstage.router.processing.prompts import Body, Prompts
-from hotstage.router.request import ApiError
 
 MAX_REPLY_TOKENS = 1 << 19  # Of all its choices.
 MAX_REPLY_LOGPROBS = 1 << 18  # Each token's own, and each alternative's.

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from hotstage.config.policy.types import Endpoint
-from hotstage.router.api.openai.schemas.base import Schema
+from hotstage.router import Json
 from hotstage.router.api.openai.schemas.generation import GenerationBody
 from hotstage.router.api.openai.schemas.tools import (
     MAX_TOOLS,
@@ -22,7 +22,7 @@ from hotstage.router.api.openai.schemas.values import (
     TokenCount,
 )
 from hotstage.router.processing.chat.conversation import Conversation
-from hotstage.router.request import Json
+from hotstage.router.processing.validation import Schema
 
 MAX_MESSAGES = 4096
 

@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field, field_validator, model_validator
 
 from hotstage.config.policy.types import Endpoint
-from hotstage.router.api.openai.schemas.base import invalid
 from hotstage.router.api.openai.schemas.generation import GenerationBody
 from hotstage.router.api.openai.schemas.values import Alternatives
+from hotstage.router.errors import invalid
 
 MAX_CHOICES_IN_ALL = 512
 

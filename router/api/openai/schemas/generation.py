@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from hotstage.config.policy.types import Endpoint
-from hotstage.router.api.openai.schemas.base import Schema
 from hotstage.router.api.openai.schemas.values import JsonSchema, TokenCount, TokenId
 from hotstage.router.processing.chat.layout import ANY_OBJECT, AnswerSchema
+from hotstage.router.processing.validation import Schema
 
 MAX_CHOICES = 128
 MAX_BIASES = 1024

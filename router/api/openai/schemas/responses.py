@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from hotstage.config.policy.types import Endpoint
-from hotstage.router.api.openai.schemas.base import Schema, invalid
+from hotstage.router import Json
 from hotstage.router.api.openai.schemas.chat import MAX_MESSAGES, template_role
 from hotstage.router.api.openai.schemas.generation import GenerationBody
 from hotstage.router.api.openai.schemas.tools import (
@@ -23,9 +23,10 @@ from hotstage.router.api.openai.schemas.values import (
     SmallObject,
     TokenCount,
 )
+from hotstage.router.errors import invalid
 from hotstage.router.processing.chat.conversation import Conversation
 from hotstage.router.processing.chat.layout import ANY_OBJECT, AnswerSchema
-from hotstage.router.request import Json
+from hotstage.router.processing.validation import Schema
 
 LOGPROBS = "message.output_text.logprobs"
 FIELDS_OF_ITEMS = {

@@ -4,9 +4,10 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from hotstage.router.api.openai.schemas.base import Schema, invalid
 from hotstage.router.api.openai.schemas.chat import ChatPrompt, Messages
 from hotstage.router.api.openai.schemas.values import TokenId
+from hotstage.router.errors import invalid
+from hotstage.router.processing.validation import Schema
 
 
 class TokenizeBody(ChatPrompt):

@@ -7,10 +7,11 @@ import orjson
 import pydantic_core
 from pydantic import BeforeValidator, Field
 
-from hotstage.router.api.openai.schemas.base import Schema, invalid
+from hotstage.router import Json
 from hotstage.router.api.openai.schemas.values import JsonSchema
+from hotstage.router.errors import invalid
 from hotstage.router.processing.chat.conversation import Tool, ToolUse
-from hotstage.router.request import Json
+from hotstage.router.processing.validation import Schema
 
 MAX_TOOLS = 128
 MAX_TOOLS_BYTES = 256 << 10

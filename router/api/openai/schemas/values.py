@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import orjson
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from hotstage.router.request import Json
+from hotstage.router import Json
 
 MAX_OBJECT_BYTES = 64 << 10
 MAX_REFERENCE_DEPTH = 1500

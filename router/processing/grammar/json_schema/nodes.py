@@ -11,6 +11,7 @@ from typing import Any
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012
 
+from hotstage.router import Json
 from hotstage.router.processing.grammar.json_schema import patterns, string_formats
 from hotstage.router.processing.grammar.json_schema.faults import (
     Budget,
@@ -19,7 +20,6 @@ from hotstage.router.processing.grammar.json_schema.faults import (
     UnenforceableError,
 )
 from hotstage.router.processing.grammar.json_schema.terminals import Terminal
-from hotstage.router.request import Json
 
 TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 COUNTED_TYPES = {"Length": "string", "Items": "array", "Properties": "object"}

@@ -6,6 +6,7 @@ keys have been written, so that keys may come in any order, none twice, and none
 
 from dataclasses import dataclass
 
+from hotstage.router import Json
 from hotstage.router.processing.chat.tool_formats import SPACE
 from hotstage.router.processing.grammar.json_schema import strings
 from hotstage.router.processing.grammar.json_schema.faults import (
@@ -24,7 +25,6 @@ from hotstage.router.processing.grammar.json_schema.shapes import (
     Shapes,
 )
 from hotstage.router.processing.grammar.lark import Rules
-from hotstage.router.request import Json
 
 STATE_BITS = 64
 

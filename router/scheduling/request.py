@@ -1,36 +1,10 @@
 """A request once it is valid and tokenized, whichever front end it came through."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from hotstage.config.policy.types import Route
 from hotstage.protos.worker_pb2 import LogitsRules, Sampling
-
-Json = dict[str, Any]
-
-
-class ApiError(Exception):
-    """A request cannot be served. `status` is an HTTP status; gRPC translates it."""
-
-    def __init__(
-        self,
-        message: str,
-        *,
-        status: int = 400,
-        param: str | None = None,
-        code: str | None = None,
-        retry_after_s: int = 1,
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.param = param
-        self.code = code
-        self.headers = {"retry-after": str(retry_after_s)} if status in (429, 503) else {}
-
-    def reply(self) -> Json:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return {"error": error}
 
 
 class TextStream(Protocol):

@@ -6,8 +6,8 @@ from pydantic import field_validator
 from tokenizers import Tokenizer
 
 from hotstage.config.settings import Embedding
-from hotstage.router.api.openai.schemas.base import Schema
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError
+from hotstage.router.processing.validation import Schema
 
 MAX_INPUTS = 2048
 CHARACTERS_PER_TOKEN = 64  # More than any real text has. The rest is never tokenized.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hotstage.router.processing.chat.layout import Layout
-from hotstage.router.request import Request
+from hotstage.router.scheduling.request import Request
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

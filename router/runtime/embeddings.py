@@ -11,14 +11,15 @@ from dataclasses import dataclass, field, replace
 
 import orjson
 
-from hotstage.config.policy.types import BATCH, CLASS_HEADER
+from hotstage.config.policy.types import BATCH
 from hotstage.config.settings import Embedding
-from hotstage.router.api.limits import Hold
-from hotstage.router.embeddings.batcher import Batcher, Encode, Vectors
-from hotstage.router.embeddings.inputs import EmbeddingsBody, InputReader
-from hotstage.router.embeddings.outcome import EmbeddingsCall, EmbeddingsOutcome
-from hotstage.router.request import ApiError, Json
+from hotstage.router import Json
+from hotstage.router.errors import ApiError, ErrorKind, Receipt
+from hotstage.router.observability.embeddings_outcome import EmbeddingsCall, EmbeddingsOutcome
+from hotstage.router.processing.embedding_inputs import EmbeddingsBody, InputReader
 from hotstage.router.runtime.classify import Envelope
+from hotstage.router.runtime.embeddings_batcher import Batcher, Encode, Vectors
+from hotstage.router.runtime.memory import Hold
 from hotstage.router.runtime.service import Router
 from hotstage.router.scheduling.open_requests import OpenRequests
 
@@ -34,7 +35,7 @@ class Embedded:
     system_fingerprint: str
     vectors: Vectors
     prompt_tokens: int
-    headers: dict[str, str]
+    receipt: Receipt
 
     def reply(self, encoding_format: str) -> Json:
         """Each vector is rendered apart, so that in a thread this holds the GIL only briefly."""
@@ -71,13 +72,13 @@ class Embeddings:
             message = (
                 "No embedding model is served here. Name one under `embeddings` in the policy."
             )
-            raise ApiError(message, status=404, param="model", code="model_not_found")
+            raise ApiError(message, ErrorKind.NOT_FOUND, param="model", code="model_not_found")
         return self._router.settings.embedding
 
     async def embed(self, body: EmbeddingsBody, envelope: Envelope, hold: Hold) -> Embedded:
         self._check(body)
         assert self._reader is not None
-        classifier = self._router.preprocessor.classifier
+        classifier = self._router.classifier
         tenant = classifier.tenant(envelope)
         tokens = sum(map(len, body.input)) // CHARACTERS_PER_TOKEN
         call = EmbeddingsCall(
@@ -98,26 +99,21 @@ class Embeddings:
             call = replace(call, route=route, prompt_tokens=tokens)
             with self._router.taking(envelope, route, tenant, tokens):
                 vectors = await self._run(call, inputs)
-        headers = {
-            "x-request-id": call.id,
-            "x-route": route.name,
-            CLASS_HEADER: route.traffic_class,
-        }
         model = self.model()
         return Embedded(
             model=model.served_name,
             system_fingerprint=model.system_fingerprint,
             vectors=vectors,
             prompt_tokens=tokens,
-            headers=headers,
+            receipt=Receipt(call.id, route.name, route.traffic_class),
         )
 
     async def answer(
         self, body: EmbeddingsBody, envelope: Envelope, hold: Hold
-    ) -> tuple[Json, dict[str, str]]:
+    ) -> tuple[Json, Receipt]:
         """The reply as JSON, and its headers."""
         embedded = await self.embed(body, envelope, hold)
-        return await asyncio.to_thread(embedded.reply, body.encoding_format), embedded.headers
+        return await asyncio.to_thread(embedded.reply, body.encoding_format), embedded.receipt
 
     async def _run(self, call: EmbeddingsCall, inputs: list[list[int]]) -> Vectors:
         ending = "failed"
@@ -145,7 +141,7 @@ class Embeddings:
             message = (
                 f"model: {body.model!r:.200} embeds nothing here. Ask for {model.served_name!r}."
             )
-            raise ApiError(message, status=404, param="model", code="model_not_found")
+            raise ApiError(message, ErrorKind.NOT_FOUND, param="model", code="model_not_found")
         if body.dimensions not in (None, model.dimensions):
             message = f"dimensions: this model's vectors have {model.dimensions}. Leave it out."
             raise ApiError(message, param="dimensions", code="unsupported_parameter")
@@ -156,7 +152,7 @@ class Embeddings:
         if not open_inputs.has_place(call.tenant, MAX_OPEN_INPUTS):
             self._record(call, "refused")
             message = f"{open_inputs.total} inputs wait to be embedded. Try again in 1 s."
-            raise ApiError(message, status=429, code="rate_limit_exceeded")
+            raise ApiError(message, ErrorKind.OVERLOADED)
         open_inputs.count(call.tenant, call.inputs)
         try:
             yield

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from hotstage.router.request import Request
+from hotstage.router.scheduling.request import Request
 
 FINISHED = ("stop", "length")
 

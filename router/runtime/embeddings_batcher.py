@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotstage.config.policy.types import Policy, Tenant
-from hotstage.router.request import ApiError
+from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.scheduling.rules import Rules
 from hotstage.slo.fairness import Fairness
 
@@ -124,7 +124,7 @@ class Batcher:
             message = f"The embedding model failed ({type(error).__name__}). Try again."
             for order, _ in batch:
                 if not order.done.done():
-                    order.done.set_exception(ApiError(message, status=503, code="unavailable"))
+                    order.done.set_exception(ApiError(message, ErrorKind.UNAVAILABLE))
             return
         for (order, position), vector in zip(batch, vectors, strict=True):
             order.rows[position] = vector

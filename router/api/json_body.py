@@ -1,0 +1,46 @@
+"""Decodes a caller's JSON, within limits on its size and on the number of its values."""
+
+import pydantic_core
+
+from hotstage.router.errors import ApiError, ErrorKind
+
+MAX_BODY_BYTES = 8 << 20
+# Millions of tiny values would fit in a body, and hold the GIL for a second while they are built.
+MAX_BODY_VALUES = 500_000
+OBJECT_VALUES = 7  # A string, key, list or object costs about as much as this many numbers.
+MAX_BODY_OBJECTS = MAX_BODY_VALUES // OBJECT_VALUES
+MAX_DIGITS = 400  # The time to read a number grows with the square of its length.
+DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+
+
+def values_in(body: bytes | bytearray) -> int:
+    """An upper bound, which is quick to find."""
+    return sum(map(body.count, b",[{"))
+
+
+def decode_json(body: bytes | bytearray) -> object:
+    """The parser refuses to nest more than 200 deep."""
+    if values_in(body) > MAX_BODY_VALUES:
+        message = f"The body has over {MAX_BODY_VALUES:,} commas and brackets. Send less at once."
+        raise ApiError(message, ErrorKind.TOO_LARGE)
+    if len(body) > MAX_BODY_OBJECTS:
+        _check_structure(body)
+    try:
+        return pydantic_core.from_json(body, cache_strings=False)
+    except ValueError as error:
+        raise ApiError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+
+
+def _check_structure(body: bytes | bytearray) -> None:
+    """Looks only at what is outside strings, so a prompt may quote any JSON."""
+    unescaped = body.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    pieces = unescaped.split(b'"', 2 * MAX_BODY_OBJECTS + 2)
+    outside = b" ".join(pieces[::2])
+    objects = len(pieces) // 2 + outside.count(b"]") + outside.count(b"}")
+    if outside.count(b",") + OBJECT_VALUES * objects > MAX_BODY_VALUES:
+        message = "The body has too many strings, keys, lists and objects. Send less at once."
+        raise ApiError(message, ErrorKind.TOO_LARGE)
+    if b"0" * (MAX_DIGITS + 1) in outside.translate(DIGITS_AS_ZEROS):
+        raise ApiError(
+            f"A number has over {MAX_DIGITS} digits. Send it as a string.", ErrorKind.TOO_LARGE
+        )

@@ -1,1 +1,0 @@
-"""Embeddings, as far as the router takes them."""

@@ -1,0 +1,60 @@
+"""Why a request cannot be served. Each API words these errors in its own form."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class ErrorKind(Enum):
+    INVALID = auto()
+    UNAUTHENTICATED = auto()
+    FORBIDDEN = auto()
+    NOT_FOUND = auto()
+    TIMEOUT = auto()  # The caller was too slow to send or to read.
+    CONFLICT = auto()
+    TOO_LARGE = auto()
+    HEADERS_TOO_LARGE = auto()
+    OVERLOADED = auto()
+    INTERNAL = auto()
+    UNAVAILABLE = auto()
+
+
+# The kinds that pass with time, each with the code that it has unless it is given another.
+TRANSIENT = {ErrorKind.OVERLOADED: "rate_limit_exceeded", ErrorKind.UNAVAILABLE: "unavailable"}
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """How a request was filed. The caller gets it with the reply, or with a late error."""
+
+    request_id: str
+    route: str
+    traffic_class: str
+
+
+class ApiError(Exception):
+    """An error for the caller. The message gives the cause and the cure.
+
+    If one field is at fault, `param` names it and the message begins with that name.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        kind: ErrorKind = ErrorKind.INVALID,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        retry_after_s: int = 1,
+        forbids_retry: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.param = param
+        self.code = code or TRANSIENT.get(kind)
+        self.retry_after_s = retry_after_s if kind in TRANSIENT else None
+        self.forbids_retry = forbids_retry
+        self.receipt: Receipt | None = None
+
+
+def invalid(field: str, cause: str) -> ApiError:
+    return ApiError(f"{field}: {cause}.", param=field, code="invalid_value")

@@ -1,0 +1,83 @@
+"""The memory budget that all requests draw on: HTTP, gRPC and the lines of batches.
+
+One body is bounded in bytes and in values, by `api/json_body.py`. This file bounds them all
+together. A request holds part of one budget, from its first byte until its reply has been sent,
+and no tenant may hold more than half. A small request holds nothing, so it is never refused
+because of large ones; `max_requests` bounds those.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+
+from hotstage.router.errors import ApiError, ErrorKind
+
+BUDGET_BYTES = 96 << 20
+TENANT_BYTES = BUDGET_BYTES // 2
+FREE_BYTES = 64 << 10
+TOKEN_BYTES = 80  # The most that a body needs for one token of its prompt.
+
+
+class MemoryBudget:
+    def __init__(self) -> None:
+        self.by_tenant: Counter[str] = Counter()
+        self.total = 0
+
+    @contextlib.contextmanager
+    def holding(self, tenant: str) -> Iterator["Hold"]:
+        if self.by_tenant[tenant] > TENANT_BYTES:  # Only replies that it has not read do that.
+            raise _no_room("Your unread replies")
+        hold = Hold(self, tenant)
+        try:
+            yield hold
+        finally:
+            hold.set(0)
+
+    def check_room(self, tenant: str, more_bytes: int) -> None:
+        if self.by_tenant[tenant] + more_bytes > TENANT_BYTES:
+            raise _no_room("Your large requests")
+        if self.total + more_bytes > BUDGET_BYTES:
+            raise _no_room("Large requests")
+
+    def count(self, tenant: str, change_bytes: int) -> None:
+        if held_bytes := self.by_tenant.pop(tenant, 0) + change_bytes:
+            self.by_tenant[tenant] = held_bytes
+        self.total += change_bytes
+
+
+class Hold:
+    """What one request has of the budget."""
+
+    def __init__(self, budget: MemoryBudget, tenant: str) -> None:
+        self._budget = budget
+        self._tenant = tenant
+        self._size_bytes = 0
+
+    def grow(self, more_bytes: int) -> None:
+        """Raises a 429 if there is no room. A request that is alone always has room."""
+        size_bytes = self._size_bytes + more_bytes
+        if change_bytes := _charge(size_bytes) - _charge(self._size_bytes):
+            self._budget.check_room(self._tenant, change_bytes)
+        self.set(size_bytes)
+
+    def add_reply(self, size_bytes: int) -> None:
+        """A reply is never refused, since it exists already. No single one fills a share."""
+        self.set(max(self._size_bytes, min(size_bytes, TENANT_BYTES // 2)))
+
+    def excuse(self, prompt_tokens: int) -> None:
+        """Gives back what an admitted prompt explains, so long contexts are not held to it."""
+        self.set(max(self._size_bytes - TOKEN_BYTES * prompt_tokens, 0))
+
+    def set(self, size_bytes: int) -> None:
+        if change_bytes := _charge(size_bytes) - _charge(self._size_bytes):
+            self._budget.count(self._tenant, change_bytes)
+        self._size_bytes = size_bytes
+
+
+def _charge(size_bytes: int) -> int:
+    return min(max(size_bytes - FREE_BYTES, 0), TENANT_BYTES)
+
+
+def _no_room(culprits: str) -> ApiError:
+    message = f"{culprits} fill the memory that is set aside for them. Try again in 1 s."
+    return ApiError(message, ErrorKind.OVERLOADED)
