@@ -49,7 +49,7 @@ def _perplexity(engine: Engine, token_ids: list[int]) -> float:
         span = Span(
             start=0,
             token_ids=window[:-1],
-            blocks=WINDOW.table(0),
+            tables=[WINDOW.table(0)],
             sampling=None,
             scored_ids=tuple(window[1:]),
         )

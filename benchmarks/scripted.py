@@ -7,7 +7,7 @@ from typing import Any
 
 from hotstage.engine.interface import DTYPE_BYTES, Engine, EngineSettings
 from hotstage.engine.load import load_engine
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.kv_transfer.layout import KVLayout
 from hotstage.models.checkpoint import Checkpoint
 from hotstage.step import Sample, Step

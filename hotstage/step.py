@@ -16,7 +16,7 @@ class Span:
 
     start: int
     token_ids: list[int]
-    blocks: list[int]  # The sequence's block table. It may grow, but never changes otherwise.
+    tables: list[list[int]]  # A block table for each group. It may grow, but no entry changes.
     sampling: Sampling | None  # None if the token that follows is known already.
     # A step is planned while the one before it runs, so a decode's token may not exist yet.
     # `token_ids` is then empty, and this is the index of that token among that step's samples.

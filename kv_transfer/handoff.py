@@ -13,7 +13,8 @@ request's blocks are reused only after the last copy has stopped.
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from hotstage.kv_cache.block_pool import BlockPool, blocks_for
+from hotstage.kv_cache.manager import KVCacheManager
+from hotstage.kv_cache.table import BlockTable, Manifest
 from hotstage.kv_transfer.layout import KVLayout
 from hotstage.protos.transfer_pb2 import PullRequest
 from hotstage.protos.worker_pb2 import Address, Meeting, Offer
@@ -63,7 +64,7 @@ class MeetPeer:
 class SendLayers:
     read_id: int
     layers: range
-    blocks: list[int]
+    manifest: Manifest
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,10 +76,10 @@ class StopRead:
 @dataclass(frozen=True, slots=True)
 class StartPull:
     offer: Offer
-    blocks: list[int]  # For the offer's last so many. The consumer has the rest in its cache.
+    manifest: Manifest
 
     def request(self, layout: KVLayout, transport: str) -> PullRequest:
-        cached = blocks_for(self.offer.tokens) - len(self.blocks)
+        cached = self.manifest.cached_blocks
         return PullRequest(
             offer=self.offer, layout=str(layout), transport=transport, cached_blocks=cached
         )
@@ -120,27 +121,27 @@ MOVES = {
 class Lease:
     offer: Offer
     router: int
-    blocks: list[int]
+    manifest: Manifest
     state: State = State.OFFERED
     read_id: int = 0
-    skipped_blocks: int = 0
+    cached_blocks: int = 0  # The consumer has the sequence's first so many already.
     layers_stored: int = 0
 
 
 class Producer:
     """The side that has the KV."""
 
-    def __init__(self, address: Address, layout: KVLayout, pool: BlockPool) -> None:
+    def __init__(self, address: Address, layout: KVLayout, cache: KVCacheManager) -> None:
         self.leases: dict[Key, Lease] = {}
         self._reads: dict[int, Lease] = {}
         self._address = address
         self._layout = layout
-        self._pool = pool
+        self._cache = cache
 
-    def offer(self, key: Key, router: int, tokens: int, blocks: list[int]) -> Offer:
+    def offer(self, key: Key, router: int, table: BlockTable, tokens: int) -> Offer:
         offer = Offer(**key._asdict(), tokens=tokens, producer=self._address)
-        self._pool.retain(blocks)
-        self.leases[key] = Lease(offer=offer, router=router, blocks=blocks)
+        manifest = self._cache.export_blocks(table, tokens)
+        self.leases[key] = Lease(offer=offer, router=router, manifest=manifest)
         return offer
 
     def layers_stored(self, key: Key, layers: int) -> list[HandoffAction]:
@@ -158,7 +159,7 @@ class Producer:
         if objection := self._layout.objection(request.layout):
             return [StopRead(read_id, objection)]
         self._advance(lease, Move.READ_BEGAN)
-        lease.read_id, lease.skipped_blocks = read_id, request.cached_blocks
+        lease.read_id, lease.cached_blocks = read_id, request.cached_blocks
         self._reads[read_id] = lease
         return _send(lease, range(lease.layers_stored))
 
@@ -178,22 +179,22 @@ class Producer:
         lease.state = MOVES[lease.state, move]
         if lease.state is State.RELEASED:
             del self.leases[Key.of(lease.offer)]
-            self._pool.release(lease.blocks)
+            self._cache.release(lease.manifest)
 
 
 def _send(lease: Lease, layers: range) -> list[HandoffAction]:
     if lease.state is State.SENDING and layers:
-        return [SendLayers(lease.read_id, layers, lease.blocks[lease.skipped_blocks :])]
+        return [SendLayers(lease.read_id, layers, lease.manifest.without(lease.cached_blocks))]
     return []
 
 
 class Consumer:
     """The side that wants the KV."""
 
-    def __init__(self, pool: BlockPool) -> None:
-        self.pulls: dict[Key, list[int]] = {}
+    def __init__(self, cache: KVCacheManager) -> None:
+        self.pulls: dict[Key, Manifest] = {}
         self.proven_producers: set[str] = set()
-        self._pool = pool
+        self._cache = cache
 
     def note(self, meeting: Meeting) -> None:
         if meeting.failure:
@@ -201,14 +202,15 @@ class Consumer:
         else:
             self.proven_producers.add(meeting.producer_id)
 
-    def start(self, offer: Offer, blocks: list[int]) -> list[HandoffAction]:
-        self._pool.retain(blocks)
-        self.pulls[Key.of(offer)] = blocks
-        return [StartPull(offer, blocks)]
+    def start(self, offer: Offer, table: BlockTable) -> list[HandoffAction]:
+        manifest = self.pulls[Key.of(offer)] = self._cache.import_blocks(table, offer.tokens)
+        return [StartPull(offer, manifest)]
 
     def stop(self, key: Key) -> list[HandoffAction]:
         return [StopPull(key)] if key in self.pulls else []
 
-    def end(self, key: Key) -> None:
-        """The pull will write no more."""
-        self._pool.release(self.pulls.pop(key))
+    def end(self, key: Key) -> Manifest:
+        """Call it once the pull will write no more. Returns what the pull was to fill."""
+        manifest = self.pulls.pop(key)
+        self._cache.release(manifest)
+        return manifest

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from hotstage.kv_cache.spec import Window
 from hotstage.protos.transfer_pb2 import Export
 
 Bytes = NDArray[np.uint8]
@@ -22,9 +23,14 @@ TransportChoice = Literal["auto", "nixl", "tcp"]
 class KVLayout:
     """Two workers can exchange KV only if their layouts are equal."""
 
-    layers: int
+    layers: int  # Of the pool. Each group of the model's layers has this many.
     block_bytes: int  # Of one block in one layer.
     contents: str  # Names the model, the number format and the order within a block.
+    windows: tuple[Window, ...] = (None,)  # By group.
+
+    @property
+    def groups(self) -> int:
+        return len(self.windows)
 
     def size_bytes(self, blocks: int) -> int:
         return self.layers * blocks * self.block_bytes
@@ -42,7 +48,8 @@ class KVLayout:
         )
 
     def __str__(self) -> str:
-        return f"{self.contents}, {self.layers} layers of {self.block_bytes}-byte blocks"
+        blocks = f"{self.contents}, {self.layers} layers of {self.block_bytes}-byte blocks"
+        return f"{blocks}, windows {list(self.windows)}" if any(self.windows) else blocks
 
 
 @dataclass(frozen=True, slots=True)

@@ -70,7 +70,7 @@ class Puller:
         with contextlib.closing(connection):
             connection.send(Frame(request=order.request(self._layout, way.transport.name)))
             try:
-                moving_s = await self._copy_pieces(connection, way.source, order.blocks)
+                moving_s = await self._copy_pieces(connection, way.source, order.manifest.block_ids)
             except TransportError as error:
                 self._peers.give_up(offer.producer, way, error)
                 raise

@@ -96,7 +96,7 @@ class Sender:
         sent = 0
         while sent < self._layout.layers:
             order = await _next_order(read)
-            for piece in cut(order.layers, order.blocks, most_blocks):
+            for piece in cut(order.layers, order.manifest.block_ids, most_blocks):
                 await transport.send(piece, read.connection)
                 await read.connection.drain()
                 await asyncio.sleep(0)  # Let steps and other reads in between pieces.

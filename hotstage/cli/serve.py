@@ -12,7 +12,7 @@ from hotstage.cluster import joined_cluster, running_cluster, wait_for_stop_sign
 from hotstage.config.policy.access import KEY_VARIABLE
 from hotstage.config.settings import ClusterSettings, Pool
 from hotstage.errors import SetupError
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.launch.hosts import prepare_for_hosts
 from hotstage.launch.options import Options, default_state_dir
 from hotstage.launch.prepare import prepare

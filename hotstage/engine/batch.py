@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from hotstage.kv_cache.block_pool import blocks_for
+from hotstage.kv_cache.spec import blocks_for
 from hotstage.step import Sample, Span
 
 Indices = NDArray[np.int64]
@@ -32,7 +32,7 @@ def flatten(spans: list[Span], previous_samples: list[Sample]) -> Batch:
     lengths = np.array([len(ids) for ids in token_ids])
     starts = np.array([span.start for span in spans])
     tables = [
-        span.blocks[: blocks_for(end)]
+        span.tables[0][: blocks_for(end)]
         for span, end in zip(spans, (starts + lengths).tolist(), strict=True)
     ]
     span_starts = np.cumsum([0, *lengths])

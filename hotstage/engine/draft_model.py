@@ -48,6 +48,7 @@ class DraftingEngine:
             guesses = [one.guesses[depth - 1] for one in draftings if len(one.guesses) > depth]
             steps.append([_awaiting(guess, index) for index, guess in enumerate(guesses)])
 
+        steps = [[replace(span, tables=span.tables[:1]) for span in spans] for spans in steps]
         drafted = [self._draft_model.submit(Step(spans=spans), lambda _: None) for spans in steps]
         for depth, samples in enumerate(drafted):
             for drafting, sample in zip(draftings, samples.result(), strict=False):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from hotstage.engine.interface import EngineSettings
 from hotstage.errors import SetupError
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 
 QUOTED_CHARACTERS = 240  # torch goes on for a paragraph, with advice that does not apply here.
 

@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotstage.engine.batch import Batch
+from hotstage.kv_cache.spec import CacheSpec, cache_spec
 from hotstage.kv_transfer.layout import KVMemory
+from hotstage.models.architecture import Architecture
 from hotstage.models.checkpoint import Checkpoint
 from hotstage.step import Sample, Step
 
@@ -34,6 +36,10 @@ class EngineSettings:
     products: MatmulName = "exact"
     quantization: Quantization = "none"  # Of the matrices.
     draft: Checkpoint | None = None
+    frees_windows: bool = False  # Otherwise windowed layers keep all their KV, as full ones do.
+
+    def cache_spec(self, model: Architecture) -> CacheSpec:
+        return cache_spec(model, DTYPE_BYTES[self.dtype], frees_windows=self.frees_windows)
 
     @property
     def number_format(self) -> str:

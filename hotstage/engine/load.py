@@ -30,7 +30,8 @@ def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
     engine = _load_model(checkpoint, settings)
     if settings.draft is None:
         return engine
-    draft_model = _load_model(settings.draft, replace(settings, ranks=1))
+    # The draft model's layers are one group, which uses the first of the model's block tables.
+    draft_model = _load_model(settings.draft, replace(settings, ranks=1, frees_windows=False))
     own_share = checkpoint.architecture.share(settings.ranks)
     cost = parameter_count(settings.draft.architecture) / parameter_count(own_share)
     return DraftingEngine(engine, draft_model, cost)

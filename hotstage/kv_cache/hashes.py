@@ -1,30 +1,35 @@
-"""Names the prefixes of a sequence, so that the router and the workers agree on what is cached."""
+"""Block hashes, by which the router and the workers agree on what is cached.
+
+A block's hash covers all that decides its contents or who may read them: the request's scope, the
+block's tokens, and all the tokens before them.
+"""
 
 from array import array
 from hashlib import blake2b
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, BlockHash
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 
-DIGEST_BYTES = 16
+HASH_BYTES = 16
+BlockHash = bytes
 
 
-class Prefixes:
-    """Sequences of different scopes have no digest in common."""
+class BlockHashes:
+    """The hashes of one sequence's blocks, each worked out when it is first needed."""
 
     def __init__(self, scope: str, token_ids: list[int]) -> None:
         """`token_ids` may grow, but never changes otherwise."""
         self._token_ids = token_ids
-        self._digests: list[BlockHash] = []
-        self._last = _digest(scope.encode())
+        self._hashes: list[BlockHash] = []
+        self._last = _hash(scope.encode())
 
     def up_to(self, blocks: int) -> list[BlockHash]:
-        for start in range(len(self._digests) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
+        for start in range(len(self._hashes) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
             tokens = array("I", self._token_ids[start : start + BLOCK_TOKENS])
-            self._last = _digest(self._last + tokens.tobytes())
-            self._digests.append(self._last)
-        return self._digests[:blocks]
+            self._last = _hash(self._last + tokens.tobytes())
+            self._hashes.append(self._last)
+        return self._hashes[:blocks]
 
 
-def _digest(data: bytes) -> BlockHash:
+def _hash(data: bytes) -> BlockHash:
     # A cryptographic hash: with a collision, one caller could plant KV in another's answer.
-    return blake2b(data, digest_size=DIGEST_BYTES).digest()
+    return blake2b(data, digest_size=HASH_BYTES).digest()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hotstage.engine.interface import DTYPE_BYTES, DtypeName, Quantization
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.models.architecture import Architecture
 from hotstage.models.spec import parameter_count
 from hotstage.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS

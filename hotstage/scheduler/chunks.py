@@ -22,7 +22,7 @@ def turn_of(prompt: Sequence, order: str, fairness: Fairness, now: float) -> tup
 def cut_chunk(prompt: Sequence, costs: StepCosts, room_s: float, least: int, most: int) -> Chunk:
     """As much of the prompt as fits the time, within a least and a most number of tokens."""
     fitting = max(costs.tokens_within(prompt.computed, room_s), least)
-    tokens = min(fitting, most, prompt.tokens_to_compute)
+    tokens = min(fitting, most, prompt.tokens_to_compute, prompt.table.room(prompt.computed))
     return Chunk(prompt, tokens, is_sampled=tokens == prompt.tokens_to_compute)
 
 

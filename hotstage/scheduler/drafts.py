@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, blocks_for
+from hotstage.kv_cache.manager import KVCacheManager
 from hotstage.scheduler.sequence import Chunk, Sequence
 from hotstage.slo.step_time import StepCosts
 from hotstage.speculation.proposers import MAX_DEPTH, DraftModel, NgramProposer
@@ -29,24 +29,22 @@ class Guess:
     expected_tokens: float = 0.0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Spare:
-    """What the planned step leaves over."""
-
-    seconds: float
-    blocks: int
-
-
 class Speculator:
     """For one step. `draft_cost` is a step of the draft model, as a part of one of the model."""
 
     def __init__(
-        self, chunks: list[Chunk], step_s: float, spare: Spare, costs: StepCosts, draft_cost: float
+        self,
+        chunks: list[Chunk],
+        step_s: float,
+        spare_s: float,
+        cache: KVCacheManager,
+        costs: StepCosts,
+        draft_cost: float,
     ) -> None:
         self.seconds = step_s
-        self._limit_s = step_s + spare.seconds
+        self._limit_s = step_s + spare_s
         self._tokens = float(len(chunks))
-        self._blocks_left = spare.blocks
+        self._cache = cache
         self._rows_left = MAX_STEP_SAMPLES - len(chunks)
         self._catch_up_left = MAX_STEP_TOKENS
         self._costs = costs
@@ -54,9 +52,9 @@ class Speculator:
         self._drafted = sum(isinstance(chunk.sequence.proposer, DraftModel) for chunk in chunks)
 
     def guess(self, sequence: Sequence, most_tokens: int) -> Guess:
-        """Call it before the sequence's decode is scheduled."""
+        """Call it before the sequence's decode is scheduled, and grow its table after."""
         position = sequence.computed + 1  # Of the first guess.
-        room = (len(sequence.blocks) + self._blocks_left) * BLOCK_TOKENS - position
+        room = self._cache.capacity_with(sequence.table, self._cache.free_blocks) - position
         depth = min(most_tokens, self._rows_left, room, sequence.final_length - position - 1)
         match sequence.proposer:
             case NgramProposer() as lookup:
@@ -69,8 +67,6 @@ class Speculator:
         self._tokens += guess.expected_tokens
         self._rows_left -= len(guess.token_ids)
         self._catch_up_left -= guess.catch_up
-        blocks = blocks_for(position + len(guess.token_ids))
-        self._blocks_left -= max(blocks - len(sequence.blocks), 0)
         return guess
 
     def _look_up(self, sequence: Sequence, lookup: NgramProposer, depth: int) -> Guess:
@@ -88,6 +84,7 @@ class Speculator:
         each_s = decode_s + scale * (decode_s + costs.step_s / self._drafted)
         guess = self._take_what_pays([(UNKNOWN, model.chance.value)] * depth, 1.0, each_s)
 
+        model.computed = max(model.computed, sequence.table.oldest_token)
         behind = sequence.computed + 1 - model.computed
         catch_up_s = scale * costs.chunk_s(model.computed, behind - 1)
         saved_s = guess.expected_tokens * self.seconds / self._tokens - guess.seconds

@@ -48,7 +48,7 @@ class InFlightBatch:
             Span(
                 start=position,
                 token_ids=[token_id],
-                blocks=sequence.blocks,
+                tables=sequence.table.block_ids,
                 sampling=sequence.sampling,
                 processors=sequence.processors,
                 is_draft=True,
@@ -62,7 +62,7 @@ class InFlightBatch:
             unread = Span(
                 start=model.computed,
                 token_ids=sequence.token_ids[model.computed : model.computed + guess.catch_up],
-                blocks=sequence.blocks,
+                tables=sequence.table.block_ids,
                 sampling=sequence.sampling if spans else None,
                 pending_sample=decode.pending_sample if spans else None,
             )
@@ -76,7 +76,7 @@ def _span_of(chunk: Chunk) -> Span:
     span = Span(
         start=start,
         token_ids=sequence.token_ids[start:end],
-        blocks=sequence.blocks,
+        tables=sequence.table.block_ids,
         sampling=sequence.sampling if chunk.is_sampled else None,
         pending_sample=sequence.pending_sample if sequence.pending_tokens else None,
         processors=sequence.processors if chunk.is_sampled else None,

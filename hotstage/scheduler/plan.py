@@ -7,7 +7,6 @@ still be met come first, by class. Then each class in turn adds its overdue work
 import math
 from dataclasses import dataclass
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
 from hotstage.scheduler.budget import Share, StepBuilder
 from hotstage.scheduler.chunks import is_late_in_chunks
 from hotstage.scheduler.lanes import Lane
@@ -30,7 +29,7 @@ class Plan:
     chunks: list[Chunk]
     seconds: float
     spare_s: float  # That it could take besides, within its deadlines.
-    growing: list[Sequence]  # Each needs one more block. Prompts got all theirs when admitted.
+    growing: list[Chunk]  # Those that start beyond their sequence's blocks.
     due_at: float  # When some lane wants this step to run. The other lanes then ride along.
 
 
@@ -54,11 +53,7 @@ def plan_step(lanes: list[Lane], conditions: Conditions) -> Plan:
         chunks=chunks,
         seconds=builder.seconds,
         spare_s=builder.spare_s,
-        growing=[
-            chunk.sequence
-            for chunk in chunks
-            if chunk.sequence.computed == len(chunk.sequence.blocks) * BLOCK_TOKENS
-        ],
+        growing=[c for c in chunks if c.sequence.computed == c.sequence.table.capacity],
         due_at=min((share.lane.due_at(share.chunks, costs) for share in ready), default=math.inf),
     )
 

@@ -1,10 +1,9 @@
 """Who gets KV blocks next, and who gives them up: plain functions of a worker's lanes."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, BlockPool, blocks_for
+from hotstage.kv_cache.manager import KVCacheManager
 from hotstage.scheduler.chunks import turn_of
 from hotstage.scheduler.lanes import Lane
 from hotstage.scheduler.priority import Conditions, hogs_against
@@ -28,26 +27,31 @@ class Evict:
     victims: list[Sequence]
 
 
-def next_move(lanes: list[Lane], pool: BlockPool, conditions: Conditions) -> Admit | Evict | None:
+def next_move(
+    lanes: list[Lane], cache: KVCacheManager, conditions: Conditions
+) -> Admit | Evict | None:
     """A class with a share to claim and nothing running goes first. The rest go by rank."""
     for lane in lanes:
         if lane.owed_s > 0 and not lane.admitted:
-            sequence = _next_in_line(lane, lanes, pool, conditions)
-            if sequence and sequence.first_blocks <= MAX_PROTECTED * pool.total:
-                return _make_room(sequence, lane, lanes, pool)
+            sequence = _next_in_line(lane, lanes, cache, conditions)
+            if (
+                sequence
+                and cache.initial_blocks(sequence.table) <= MAX_PROTECTED * cache.total_blocks
+            ):
+                return _make_room(sequence, lane, lanes, cache)
 
     for rank, lane in enumerate(lanes):
-        sequence = _next_in_line(lane, lanes, pool, conditions)
-        if sequence is None or (rank > 0 and _must_hold_back(lane, pool, conditions.start)):
+        sequence = _next_in_line(lane, lanes, cache, conditions)
+        if sequence is None or (rank > 0 and _must_hold_back(lane, cache, conditions.start)):
             continue
-        if not _is_within_budget(sequence, lane, pool):
+        if not _is_within_budget(sequence, lane, cache):
             if eviction := _displace_a_hog(sequence, lane, conditions):
                 return eviction
             continue
         # Nobody skips ahead from here on, or short prompts would starve a long one.
         peers = [s for peer in lanes[: rank + 1] for s in peer.admitted]
-        will_fit = not peers or expected_peak([*peers, sequence]) <= pool.total
-        move = _make_room(sequence, lane, lanes, pool) if will_fit else None
+        will_fit = not peers or expected_peak([*peers, sequence], cache) <= cache.total_blocks
+        move = _make_room(sequence, lane, lanes, cache) if will_fit else None
         return move or _displace_a_hog(sequence, lane, conditions)
     return None
 
@@ -57,19 +61,13 @@ def choose_victim(lanes: list[Lane]) -> Sequence:
     return next(_youngest_first(lanes))
 
 
-def expected_peak(sequences: list[Sequence]) -> int:
+def expected_peak(sequences: list[Sequence], cache: KVCacheManager) -> int:
     """The most blocks that they will hold at once, if each answer is as long as expected."""
-    peak = tokens = 0
-    by_life = sorted(sequences, key=lambda sequence: sequence.expected_growth, reverse=True)
-    for alive, sequence in enumerate(by_life, start=1):
-        tokens += len(sequence.token_ids) - sequence.borrowed_blocks * BLOCK_TOKENS
-        # When this one ends, all before it have grown as much. Each may waste part of a block.
-        peak = max(peak, blocks_for(tokens + alive * sequence.expected_growth) + alive // 2)
-    return peak
+    return cache.expected_peak([(one.table, one.expected_growth) for one in sequences])
 
 
 def _next_in_line(
-    lane: Lane, lanes: list[Lane], pool: BlockPool, conditions: Conditions
+    lane: Lane, lanes: list[Lane], cache: KVCacheManager, conditions: Conditions
 ) -> Sequence | None:
     """The lane's next sequence that could do something with blocks now."""
     if not lane.waiting:
@@ -83,20 +81,19 @@ def _next_in_line(
     may_pull = not is_lower or pulling_tokens < MAX_PULLING_TOKENS
     heads = lane.pulls.heads(start, lambda _: False) if may_pull else []
     for pull in heads:
-        pull.look_in(pool)
+        pull.match_prefix(cache)
     for prompt in lane.prompts.heads(start, is_overdue):
-        prompt.look_in(pool)
-        is_crowding = is_lower and prompt.hand_off and _offered_share(lanes, pool) >= MAX_OFFERED
+        prompt.match_prefix(cache)
+        is_crowding = is_lower and prompt.hand_off and _offered_share(lanes, cache) >= MAX_OFFERED
         if not is_crowding and not _is_early(prompt, lane, conditions):
             heads.append(prompt)
     return min(heads, key=lambda s: lane.fairness.rank(s.deadlines.tenant), default=None)
 
 
-def _offered_share(lanes: list[Lane], pool: BlockPool) -> float:
+def _offered_share(lanes: list[Lane], cache: KVCacheManager) -> float:
     """Even if a sequence shares them. Otherwise evicting it would undo the reason to evict it."""
-    held = Counter(block for lane in lanes for one in lane.admitted for block in one.blocks)
-    only_in_sequences = sum(pool.references(block) == count for block, count in held.items())
-    return (pool.used - only_in_sequences) / pool.total
+    tables = (sequence.table for lane in lanes for sequence in lane.admitted)
+    return cache.held_outside(tables) / cache.total_blocks
 
 
 def _is_early(prompt: Sequence, lane: Lane, conditions: Conditions) -> bool:
@@ -118,25 +115,26 @@ def _is_early(prompt: Sequence, lane: Lane, conditions: Conditions) -> bool:
     return tokens >= lane.rules.max_batch_tokens or seconds >= conditions.fill_s
 
 
-def _must_hold_back(lane: Lane, pool: BlockPool, now: float) -> bool:
+def _must_hold_back(lane: Lane, cache: KVCacheManager, now: float) -> bool:
     is_cooling = bool(lane.admitted) and now < lane.preempted_at + COOL_OFF_S
-    return is_cooling or pool.free < RESERVE * pool.total
+    return is_cooling or cache.free_blocks < RESERVE * cache.total_blocks
 
 
-def _is_within_budget(sequence: Sequence, lane: Lane, pool: BlockPool) -> bool:
+def _is_within_budget(sequence: Sequence, lane: Lane, cache: KVCacheManager) -> bool:
     if len(lane.admitted) >= lane.capacity:
         return False
     share = lane.rules.max_kv_share
     if share == 1 or not lane.admitted:
         return True
-    return expected_peak([*lane.admitted, sequence]) <= share * pool.total
+    return expected_peak([*lane.admitted, sequence], cache) <= share * cache.total_blocks
 
 
 def _make_room(
-    sequence: Sequence, lane: Lane, lanes: list[Lane], pool: BlockPool
+    sequence: Sequence, lane: Lane, lanes: list[Lane], cache: KVCacheManager
 ) -> Admit | Evict | None:
     # Leave each sequence a block to grow into, or admitting one would soon preempt another.
-    short_blocks = sequence.blocks_to_start + sum(len(o.admitted) for o in lanes) - pool.free
+    growth_blocks = cache.growth_blocks * sum(len(other.admitted) for other in lanes)
+    short_blocks = cache.blocks_to_start(sequence.table) + growth_blocks - cache.free_blocks
     if short_blocks <= 0:
         return Admit(sequence)
     lower_lanes = lanes[lanes.index(lane) + 1 :]
@@ -144,13 +142,13 @@ def _make_room(
         lower.admitted[0]
         for lower in lower_lanes
         if lower.admitted and lower.rules.min_share > 0
-        if len(lower.admitted[0].blocks) <= MAX_PROTECTED * pool.total
+        if lower.admitted[0].table.held_blocks <= MAX_PROTECTED * cache.total_blocks
     ]
     victims = []
     for victim in _youngest_first(lower_lanes):
         if victim not in protected:
             victims.append(victim)
-            short_blocks -= len(victim.blocks) + 1
+            short_blocks -= victim.table.held_blocks + cache.growth_blocks
             if short_blocks <= 0:
                 return Evict(victims)
     return None

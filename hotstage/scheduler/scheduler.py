@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hotstage.kv_cache.block_pool import BlockPool, blocks_for
+from hotstage.kv_cache.manager import KVCacheManager
 from hotstage.protos.worker_pb2 import Activity, Configure, Load
-from hotstage.scheduler.drafts import Guess, Spare, Speculator
+from hotstage.scheduler.drafts import Guess, Speculator
 from hotstage.scheduler.in_flight import InFlightBatch
 from hotstage.scheduler.lanes import Lane
 from hotstage.scheduler.plan import Plan, plan_step
@@ -29,14 +29,14 @@ PLANNING_S = 0.003  # A long step's successor is planned this long before it sho
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, model: StepTimeModel, draft_cost: float) -> None:
+    def __init__(self, cache: KVCacheManager, model: StepTimeModel, draft_cost: float) -> None:
         self.sequences: dict[Key, Sequence] = {}
         self.in_flight: deque[InFlightBatch] = deque()
         self.due_at = math.inf  # When to plan again, even if nothing happens.
         self.activity = Activity()
         self._suspects: list[Sequence] = []  # Those on trial.
         self._last_was_trial = False
-        self._pool = pool
+        self._cache = cache
         self._model = model
         self._draft_cost = draft_cost
         self._rules = Configure()
@@ -63,8 +63,8 @@ class Scheduler:
         return Load(
             running=running,
             waiting=len(self.sequences) - running,
-            kv_blocks_used=self._pool.used,
-            kv_blocks_total=self._pool.total,
+            kv_blocks_used=self._cache.used_blocks,
+            kv_blocks_total=self._cache.total_blocks,
             preemptions=self._preemptions,
             guesses=self._guesses,
             right_guesses=self._right_guesses,
@@ -75,15 +75,16 @@ class Scheduler:
         """Why this worker cannot take the sequence, if it cannot."""
         if self._lane_of(sequence).waiting >= MAX_WAITING:
             return f"its queue for {sequence.traffic_class} is full"
-        if sequence.blocks_to_finish > self._pool.total:
-            return f"the request needs {sequence.blocks_to_finish} KV blocks of {self._pool.total}"
+        blocks, total = self._cache.blocks_to_finish(sequence.table), self._cache.total_blocks
+        if blocks > total:
+            return f"the request needs {blocks} KV blocks of {total}"
         return None
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.key] = sequence
         if sequence.is_on_trial:
             self._suspects.append(sequence)
-        sequence.look_in(self._pool)
+        sequence.match_prefix(self._cache)
         lane = self._lane_of(sequence)
         lane.add(sequence)
         lane.note_arrival(sequence.arrived_at)
@@ -93,18 +94,18 @@ class Scheduler:
         del self.sequences[sequence.key]
         sequence.stage = Stage.ENDED
         if sequence.spans_in_flight == 0:
-            self._release(sequence)
+            self._cache.free(sequence.table)
 
     def admit(self, now: float) -> Iterator[Sequence]:
         """Give blocks to those whose turn it is."""
         self._wants_to_preempt = False
         admitted: set[Sequence] = set()
         while any(lane.waiting for lane in self._by_urgency):
-            match next_move(self._by_urgency, self._pool, self._conditions(now)):
+            match next_move(self._by_urgency, self._cache, self._conditions(now)):
                 case Admit(sequence):
                     is_pull = sequence.source is not None
                     self._move(sequence, Stage.PULLING if is_pull else Stage.RUNNING)
-                    self._give_blocks(sequence)
+                    sequence.computed = self._cache.allocate(sequence.table)
                     sequence.admitted_at = now
                     admitted.add(sequence)
                     yield sequence
@@ -131,7 +132,7 @@ class Scheduler:
             if plan.due_at > now:
                 self.due_at = plan.due_at
                 break
-            if len(plan.growing) <= self._pool.free:
+            if self._blocks_to_grow(plan) <= self._cache.free_blocks:
                 self.in_flight.append(self._schedule(plan, now))
                 return self.in_flight[-1]
             if self.in_flight:
@@ -159,9 +160,10 @@ class Scheduler:
                 sample = next(remaining)
             if sequence.stage is Stage.ENDED:
                 if sequence.spans_in_flight == 0:
-                    self._release(sequence)
+                    self._cache.free(sequence.table)
             elif not span.is_draft or self._keep_if_right(sequence, span):
-                sequence.publish_to(self._pool)
+                self._cache.commit(sequence.table, sequence.computed)
+                self._cache.slide(sequence.table, span.end)
                 yield sequence, sample
 
     def _learn_from(self, flight: InFlightBatch) -> None:
@@ -196,11 +198,6 @@ class Scheduler:
         self._right_guesses += is_right
         return is_right
 
-    def _give_blocks(self, sequence: Sequence) -> None:
-        cached = sequence.look_in(self._pool)
-        self._pool.retain(cached)
-        sequence.blocks = cached + self._pool.allocate(sequence.first_blocks - len(cached))
-
     def _lane_of(self, sequence: Sequence) -> Lane:
         """A class that an edit has removed finishes in the least urgent lane."""
         return self._lanes.get(sequence.traffic_class) or self._by_urgency[-1]
@@ -231,9 +228,12 @@ class Scheduler:
         # Any sooner, and a newcomer would have to wait for two long steps.
         return flight.began_at + flight.predicted_s - PLANNING_S
 
+    def _blocks_to_grow(self, plan: Plan) -> int:
+        return sum(self._cache.blocks_to_grow(c.sequence.table, c.end) for c in plan.growing)
+
     def _schedule(self, plan: Plan, now: float) -> InFlightBatch:
-        for sequence in plan.growing:
-            sequence.blocks += self._pool.allocate(1)
+        for chunk in plan.growing:
+            self._cache.grow(chunk.sequence.table, chunk.end)
         self._account_for(plan)
 
         guesses = self._guess(plan)
@@ -243,7 +243,7 @@ class Scheduler:
             if sequence.first_step_at is None:
                 sequence.first_step_at, sequence.cached_tokens = now, sequence.computed
             flight.add(chunk, guesses.get(sequence))
-            sequence.publish_to(self._pool)
+            self._cache.commit(sequence.table, sequence.computed)
         self._last_was_trial = bool(flight.on_trial)
         return flight
 
@@ -253,16 +253,16 @@ class Scheduler:
             return {}
         if not all(chunk.tokens == 1 and chunk.is_sampled for chunk in plan.chunks):
             return {}
-        spare = Spare(seconds=plan.spare_s, blocks=self._pool.free)
         costs = self._model.costs
-        speculator = Speculator(plan.chunks, plan.seconds, spare, costs, self._draft_cost)
+        speculator = Speculator(
+            plan.chunks, plan.seconds, plan.spare_s, self._cache, costs, self._draft_cost
+        )
         guesses = {}
         for share in plan.shares:
             for sequence in (chunk.sequence for chunk in share.chunks):
                 guess = guesses[sequence] = speculator.guess(sequence, share.tokens_left)
                 share.tokens_left -= len(guess.token_ids)
-                blocks = blocks_for(sequence.computed + 1 + len(guess.token_ids))
-                sequence.blocks += self._pool.allocate(blocks - len(sequence.blocks))
+                self._cache.grow(sequence.table, sequence.computed + 1 + len(guess.token_ids))
         return guesses
 
     def _account_for(self, plan: Plan) -> None:
@@ -282,9 +282,9 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence, now: float) -> None:
         """Give up its blocks. Those that are evicted meanwhile are computed again later."""
-        self._release(sequence)
+        self._cache.free(sequence.table)
         sequence.source = None
-        sequence.look_in(self._pool)
+        sequence.match_prefix(self._cache)
         if isinstance(sequence.proposer, DraftModel):
             sequence.proposer.computed = 0
         self._move(sequence, Stage.WAITING)
@@ -296,7 +296,3 @@ class Scheduler:
         lane.remove(sequence)
         sequence.stage = stage
         lane.add(sequence)
-
-    def _release(self, sequence: Sequence) -> None:
-        self._pool.release(sequence.blocks)
-        sequence.blocks = []

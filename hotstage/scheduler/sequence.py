@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, Self
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, BlockPool, blocks_for, reusable_blocks
-from hotstage.kv_cache.hashes import Prefixes
+from hotstage.kv_cache.manager import KVCacheManager
+from hotstage.kv_cache.table import BlockTable
 from hotstage.logits_processors import LogitsProcessors
 from hotstage.protos.worker_pb2 import Commit, Offer, Run
 from hotstage.slo.deadlines import Deadlines, Urgency
@@ -68,17 +68,15 @@ class Sequence:
         self.prompt_top_logprobs = run.prompt_logprobs
         self.proposer = self._proposer(run.speculation)
 
-        self.prefixes = Prefixes(run.cache_scope, self.token_ids)
+        # The last token is never fed back, so it has no KV.
+        self.table = BlockTable(run.cache_scope, self.token_ids, self.final_length - 1)
         self.cached_tokens = 0  # That its first step found computed.
-        self.borrowed_blocks = 0  # Of its cached ones: those that others held when it last looked.
-        self.published_blocks = 0
 
         self.deadlines = Deadlines(run.slo, len(self.token_ids), now)
 
         self.stage = Stage.WAITING
         self.admitted_at = now
         self.first_step_at: float | None = None
-        self.blocks: list[int] = []
         self.computed = 0  # Tokens whose KV is stored, or will be by a submitted step.
         self.spans_in_flight = 0
         self.pending_tokens = 0  # To be sampled by submitted steps.
@@ -99,54 +97,20 @@ class Sequence:
         return self.deadlines.tokens < self.trial_tokens
 
     @property
-    def first_blocks(self) -> int:
-        """For every known token, so that half-done prompts cannot deadlock; plus room to grow."""
-        return min(blocks_for(len(self.token_ids) + BLOCK_TOKENS), self.blocks_to_finish)
-
-    @property
-    def blocks_to_start(self) -> int:
-        """That it would take from the free ones."""
-        return self.first_blocks - self.borrowed_blocks
-
-    @property
-    def blocks_to_finish(self) -> int:
-        return blocks_for(self.final_length - 1)  # The last token is never fed back.
-
-    @property
     def expected_growth(self) -> int:
         """How many more tokens it is likely to hold KV for."""
         return min(self.deadlines.tokens_left, self.final_length - len(self.token_ids))
 
-    @property
-    def reusable_blocks(self) -> int:
+    def match_prefix(self, cache: KVCacheManager) -> None:
+        """While it waits, the tokens that it would find in the cache count as computed."""
+        tokens = self.source.tokens if self.source else len(self.token_ids)
         if self.scores is not None:
-            return 0  # It needs the logits of every token.
-        return reusable_blocks(self.source.tokens if self.source else len(self.token_ids))
-
-    def look_in(self, pool: BlockPool) -> list[int]:
-        """While it waits: the cached blocks that it would start from. They count as computed."""
-        blocks = pool.find(self.prefixes.up_to(self.reusable_blocks))
-        self.computed = len(blocks) * BLOCK_TOKENS
-        self.published_blocks = len(blocks)
-        self.borrowed_blocks = sum(map(pool.is_held, blocks))
-        return blocks
-
-    def publish_to(self, pool: BlockPool) -> None:
-        """Let others find the blocks that it has filled."""
-        whole = min(self.computed, len(self.token_ids)) // BLOCK_TOKENS
-        if whole > self.published_blocks:
-            digests = self.prefixes.up_to(whole)
-            for index in range(self.published_blocks, whole):
-                pool.publish(self.blocks[index], digests[index])
-            self.published_blocks = whole
+            tokens = 0  # It needs the logits of every token.
+        self.computed = cache.match_prefix(self.table, tokens, is_pull=self.source is not None)
 
     def will_compute_for(self, waiting: "Sequence") -> bool:
-        """Whether it has yet to compute the very block that the other lacks first."""
-        blocks = waiting.published_blocks + 1
-        if self.stage is not Stage.RUNNING or blocks > waiting.reusable_blocks:
-            return False
-        is_to_come = self.computed < blocks * BLOCK_TOKENS <= len(self.token_ids)
-        return is_to_come and self.prefixes.up_to(blocks)[-1] == waiting.prefixes.up_to(blocks)[-1]
+        is_running = self.stage is Stage.RUNNING
+        return is_running and self.table.will_cache_for(waiting.table, self.computed)
 
     def slack_s(self, start: float) -> float:
         """How long a step that starts then may take, if it is to give the next token on time."""
@@ -187,3 +151,8 @@ class Chunk:
     sequence: Sequence
     tokens: int
     is_sampled: bool  # Whether it reaches the sequence's end, so that a new token follows.
+
+    @property
+    def end(self) -> int:
+        """The position after its last token, until its step is submitted."""
+        return self.sequence.computed + self.tokens

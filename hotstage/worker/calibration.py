@@ -8,7 +8,7 @@ the first would fit, so they cost nothing there.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, blocks_for
+from hotstage.kv_cache.spec import BLOCK_TOKENS, blocks_for, tables_over
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.slo.step_time import EFFICIENT_STEPS, StepTimeModel, Work
 from hotstage.step import MAX_STEP_TOKENS, Span, Step
@@ -30,13 +30,15 @@ class Shape(NamedTuple):
 
 
 def calibrate(
-    time_step: Callable[[Step], float], kv_blocks: int, max_context: int
+    time_step: Callable[[Step], float], kv_blocks: int, max_context: int, groups: int = 1
 ) -> StepTimeModel:
     """It writes to the pool, so it must come before any request."""
-    timed = _time_short_steps(time_step, kv_blocks, min(max_context, SHORT_CONTEXT))
+    group_blocks, context = kv_blocks // groups, min(max_context, SHORT_CONTEXT)
+    tables = tables_over((index % group_blocks for index in range(blocks_for(context))), groups)
+    timed = _time_short_steps(time_step, tables, context)
     left_s = BUDGET_S - sum(seconds for _, seconds in timed)
-    for shape in _long_shapes(kv_blocks, max_context):
-        spans = _spans_apart(shape)
+    for shape in _long_shapes(group_blocks, max_context):
+        spans = _spans_apart(shape, groups)
         work = Work.of(spans)
         # The first decode of a longer context touches fresh memory, so only the second counts.
         runs = 2 if shape.tokens == 1 else 1
@@ -48,12 +50,13 @@ def calibrate(
     return StepTimeModel(timed)
 
 
-def _time_short_steps(time_step: Callable[[Step], float], kv_blocks: int, context: int) -> Timings:
-    table = [index % kv_blocks for index in range(blocks_for(context))]
+def _time_short_steps(
+    time_step: Callable[[Step], float], tables: list[list[int]], context: int
+) -> Timings:
     timed: Timings = []
 
     def run(sequences: int, start: int, tokens: int) -> float:
-        spans = [Span(start=start, token_ids=[0] * tokens, blocks=table, sampling=Sampling())]
+        spans = [Span(start=start, token_ids=[0] * tokens, tables=tables, sampling=Sampling())]
         spans *= sequences
         seconds = time_step(Step(spans=spans))
         timed.append((Work.of(spans), seconds))
@@ -89,14 +92,14 @@ def _long_shapes(kv_blocks: int, max_context: int) -> Iterator[Shape]:
         yield Shape(sequences=1, start=0, tokens=min(MAX_STEP_TOKENS, longest))
 
 
-def _spans_apart(shape: Shape) -> list[Span]:
+def _spans_apart(shape: Shape, groups: int) -> list[Span]:
     """Sequences that shared their blocks would find them in the processor's cache."""
     blocks = blocks_for(shape.start + shape.tokens)
     return [
         Span(
             start=shape.start,
             token_ids=[0] * shape.tokens,
-            blocks=list(range(index * blocks, (index + 1) * blocks)),
+            tables=tables_over(range(index * blocks, (index + 1) * blocks), groups),
             sampling=Sampling(),
         )
         for index in range(shape.sequences)

@@ -6,7 +6,8 @@ compute the prompt and offer the KV, pull the KV and decode, or do it all.
 
 import math
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, BlockPool, blocks_for
+from hotstage.kv_cache.manager import KVCacheManager
+from hotstage.kv_cache.spec import KVFootprint, reusable_tokens
 from hotstage.kv_transfer.handoff import (
     Consumer,
     MeetPeer,
@@ -65,10 +66,10 @@ class WorkerCore:
         kv_blocks: int,
         draft_cost: float = 0.0,
     ) -> None:
-        self.pool = BlockPool(kv_blocks)
-        self.scheduler = Scheduler(self.pool, model, draft_cost)
-        self.producer = Producer(identity.kv_address, layout, self.pool)
-        self.consumer = Consumer(self.pool)
+        self.cache = KVCacheManager(KVFootprint(layout.windows), kv_blocks)
+        self.scheduler = Scheduler(self.cache, model, draft_cost)
+        self.producer = Producer(identity.kv_address, layout, self.cache)
+        self.consumer = Consumer(self.cache)
         self._identity = identity
         self._layout = layout
         self._model = model
@@ -86,7 +87,7 @@ class WorkerCore:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.scheduler.sequences or self.pool.used)
+        return not (self.scheduler.sequences or self.cache.used_blocks)
 
     def handle(self, event: Event, now: float) -> list[Action]:
         # News that nobody waits for rides along with the report at the end of the step.
@@ -198,7 +199,7 @@ class WorkerCore:
             self._commit_if_ready(sequence, now)
 
     def _pull_ended(self, outcome: PullSucceeded | PullFailed, now: float) -> None:
-        self.consumer.end(outcome.key)
+        manifest = self.consumer.end(outcome.key)
         sequence = self.scheduler.sequences.get(outcome.key)
         if sequence is None:
             return  # It was cancelled.
@@ -209,6 +210,7 @@ class WorkerCore:
             sequence.stage = Stage.PULLED
             sequence.commit = Commit(
                 **sequence.key._asdict(),
+                size_bytes=self._layout.size_bytes(len(manifest)),
                 transport=outcome.transport,
                 moving_s=outcome.moving_s,
                 is_fallback=outcome.is_fallback,
@@ -222,13 +224,11 @@ class WorkerCore:
             return
         pulled = sequence.source.tokens
         if len(sequence.token_ids) > pulled or sequence.only_pull:
-            blocks = blocks_for(pulled) - sequence.published_blocks
             sequence.stage = Stage.PULLED if sequence.only_pull else Stage.RUNNING
             self._must_report |= sequence.only_pull
             sequence.computed = pulled
-            sequence.publish_to(self.pool)
+            self.cache.commit(sequence.table, pulled)
             first_token_at = sequence.deadlines.last_token_at
-            commit.size_bytes = self._layout.size_bytes(blocks)
             commit.delay_s = now - first_token_at
             commit.copy_s = now - max(first_token_at, sequence.admitted_at)
             self._reports.about(sequence).commits.append(commit)
@@ -258,11 +258,11 @@ class WorkerCore:
     def _offer_whole_blocks(self, sequence: Sequence, key: Key) -> None:
         """Just after a token, the KV of all before it is stored. No step writes a whole block."""
         sequence.share_as = None
-        blocks = sequence.blocks[: (len(sequence.token_ids) - 1) // BLOCK_TOKENS]
-        if not blocks:
+        tokens = reusable_tokens(len(sequence.token_ids))
+        if not tokens:
             self._offer_nothing(sequence, key)
             return
-        offer = self.producer.offer(key, sequence.router, len(blocks) * BLOCK_TOKENS, blocks)
+        offer = self.producer.offer(key, sequence.router, sequence.table, tokens)
         self._actions += self.producer.layers_stored(key, self._layout.layers)
         self._reports.about(sequence).offers.append(offer)
 
@@ -294,9 +294,7 @@ class WorkerCore:
         while True:
             for sequence in self.scheduler.admit(now):
                 if sequence.source is not None:
-                    cached = sequence.published_blocks
-                    blocks = sequence.blocks[cached : blocks_for(sequence.source.tokens)]
-                    self._actions += self.consumer.start(sequence.source, blocks)
+                    self._actions += self.consumer.start(sequence.source, sequence.table)
             flight = self.scheduler.next_step(now)
             if flight is None:
                 break
@@ -311,11 +309,11 @@ class WorkerCore:
             completes_prompt = sequence.hand_off and span.sampling is not None
             if completes_prompt and sequence.final_length < sequence.max_length:
                 offer = self.producer.offer(
-                    sequence.key, sequence.router, sequence.computed, sequence.blocks
+                    sequence.key, sequence.router, sequence.table, sequence.computed
                 )
                 self._reports.about(sequence).offers.append(offer)
                 self._must_report = True
-                most_blocks = max(most_blocks, len(sequence.blocks))
+                most_blocks = max(most_blocks, len(self.producer.leases[sequence.key].manifest))
         layer_bytes = most_blocks * self._layout.block_bytes
         layers_per_report = math.ceil(MIN_SEND_BYTES / layer_bytes) if layer_bytes else 0
         if flight.on_trial:

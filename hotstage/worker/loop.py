@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from hotstage.engine.draft_model import draft_cost_of
 from hotstage.engine.grammar import Grammars
 from hotstage.engine.interface import Engine
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.kv_transfer.handoff import MeetPeer, SendLayers, StartPull, StopPull, StopRead
 from hotstage.kv_transfer.layout import TransportChoice
 from hotstage.kv_transfer.peers import transports_for
@@ -85,7 +85,9 @@ class Worker:
         engine = self._engine
         kv_blocks = engine.kv.blocks - PROOF_BLOCKS
         # This also loads or compiles the kernels. No request should wait for that.
-        model = await asyncio.to_thread(calibrate, self._time_step, kv_blocks, max_context)
+        model = await asyncio.to_thread(
+            calibrate, self._time_step, kv_blocks, max_context, engine.kv.layout.groups
+        )
         kv_port = await self._open_kv(host, transport)
         identity = Identity(
             fingerprint=engine.fingerprint,

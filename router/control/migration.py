@@ -12,7 +12,7 @@ last few tokens. If anything fails, it computes more.
 
 from collections.abc import Callable, Iterable
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.protos.worker_pb2 import Cancel, Command, Offer, Share
 from hotstage.router.scheduling.dispatcher import Dispatcher
 from hotstage.router.scheduling.ledger import WorkerRecord

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 
 from hotstage.config.policy.types import DECODE, PREFILL
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.router.scheduling.ledger import Amount, Group, WorkerRecord
 from hotstage.router.scheduling.request_state import RequestState
 from hotstage.router.scheduling.rules import Rules

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.router.scheduling.ledger import Amount, Group, Tally, WorkerRecord
 from hotstage.router.scheduling.request_state import RequestState
 from hotstage.router.scheduling.rules import Rules

@@ -7,7 +7,8 @@ time and nothing else.
 from bisect import bisect_left
 from collections import OrderedDict
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, BlockHash
+from hotstage.kv_cache.hashes import BlockHash
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 
 
 class CacheGuess:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 from hotstage.config.policy.types import Route
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, BlockHash, reusable_blocks
-from hotstage.kv_cache.hashes import Prefixes
+from hotstage.kv_cache.hashes import BlockHash, BlockHashes
+from hotstage.kv_cache.spec import reusable_blocks, reusable_tokens
 from hotstage.protos.worker_pb2 import Offer, RequestSlo, Run
 from hotstage.router.control.quarantine import Quarantine
 from hotstage.router.scheduling.ledger import Amount, Group, WorkerRecord
@@ -46,7 +46,7 @@ class RequestState:
         self.runs_on: list[WorkerRecord] = []  # Those that were told of this attempt.
         self._weight = weight
         self._token_ids = list(request.prompt_ids)
-        self._prefixes = Prefixes(cache_scope, self._token_ids)
+        self._prefixes = BlockHashes(cache_scope, self._token_ids)
         self.serve_by(request.route)
 
     def serve_by(self, route: Route) -> None:
@@ -160,7 +160,7 @@ class RequestState:
         request = self.request
         cached = self.cached.get(worker, 0) if worker else max(self.cached.values(), default=0)
         if request.follows_a_sibling:
-            cached = reusable_blocks(len(request.prompt_ids)) * BLOCK_TOKENS
+            cached = reusable_tokens(len(request.prompt_ids))
         computed = max(computed, cached)
         tokens = self.length - computed
         return Amount(1, tokens, pairs=attended_pairs(computed, tokens))

@@ -8,7 +8,7 @@ import random
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 
-from hotstage.kv_cache.block_pool import BlockHash
+from hotstage.kv_cache.hashes import BlockHash
 from hotstage.router.scheduling.ledger import WorkerRecord
 
 SMALL_POOL = 8

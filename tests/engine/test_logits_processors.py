@@ -57,7 +57,7 @@ def test_following_pending_tokens_equals_replaying_them(steps):
     token_ids = [0, 1]
     processors = LogitsProcessors(LogitsRules(**rules), token_ids, 2, [4])
     for token_id, is_pending in steps:
-        span = Span(start=len(token_ids), token_ids=[], blocks=[], sampling=Sampling())
+        span = Span(start=len(token_ids), token_ids=[], tables=[], sampling=Sampling())
         span.processors = processors
         span.pending_sample = 0 if is_pending else None
         if not is_pending:
@@ -74,7 +74,7 @@ def test_a_bias_does_not_wait_for_a_pending_token():
     span = Span(
         start=1,
         token_ids=[],
-        blocks=[],
+        tables=[],
         sampling=Sampling(),
         pending_sample=0,
         processors=processors,

@@ -49,7 +49,7 @@ def backends(model):
 
 
 def logits_after(model, backend, start, end, blocks):
-    span = Span(start=start, token_ids=PROMPT[start:end], blocks=blocks, sampling=Sampling())
+    span = Span(start=start, token_ids=PROMPT[start:end], tables=[blocks], sampling=Sampling())
     backend.begin(flatten([span], []))
     backend.run(range(len(describe(model.architecture))))
     return backend.logits().copy()
@@ -86,7 +86,7 @@ def test_each_set_up_is_exact_under_batching(model, backends, prefill, decode):
 def test_a_large_step_takes_the_two_stage_sum_and_gets_the_same_bits(model, backends):
     backend, blocks = backends[4], [0, 1, 2]
     copies = group.SCATTER_FROM_BYTES // (len(PROMPT) * model.architecture.hidden * 4) + 1
-    span = Span(start=0, token_ids=PROMPT, blocks=blocks, sampling=Sampling())
+    span = Span(start=0, token_ids=PROMPT, tables=[blocks], sampling=Sampling())
     backend.begin(flatten([span] * copies, []))
     backend.run(range(len(describe(model.architecture))))
     crowded = backend.logits().copy()

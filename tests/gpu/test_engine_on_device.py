@@ -112,7 +112,7 @@ def test_a_planted_early_reuse_of_a_pinned_buffer_is_caught(lazy, model, monkeyp
     def begin_two_steps():
         for token_id in (1, 2):
             backend.begin(
-                flatten([Span(start=0, token_ids=[token_id], blocks=[0], sampling=None)], [])
+                flatten([Span(start=0, token_ids=[token_id], tables=[[0]], sampling=None)], [])
             )
         torch.cuda.synchronize()
 

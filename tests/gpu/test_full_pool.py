@@ -12,7 +12,7 @@ import torch
 
 from hotstage.config.policy.types import Model, Policy
 from hotstage.engine.load import load_backends
-from hotstage.kv_cache.block_pool import blocks_for
+from hotstage.kv_cache.spec import blocks_for
 from hotstage.launch.footprint import GB, GPU_SHARE
 from hotstage.launch.machine import Machine
 from hotstage.launch.nvml import Gpu

@@ -80,11 +80,11 @@ def test_blocks_outlive_a_cancel_until_the_step_and_the_copy_have_ended():
 
     cluster.cancel(caller)
     cluster.run_until(lambda: lease_state(cluster) is State.STOPPING)
-    assert producer.pool.used == 13
+    assert producer.cache.used_blocks == 13
     cluster.run_until(lambda: not producer.producer.leases)
-    assert producer.pool.used == 13  # The step is still writing them.
+    assert producer.cache.used_blocks == 13  # The step is still writing them.
     cluster.run_until(lambda: not producer.scheduler.in_flight)
-    assert producer.pool.used == 0
+    assert producer.cache.used_blocks == 0
     finish(cluster)
 
 
@@ -107,7 +107,7 @@ def test_a_cancel_at_any_moment_stops_the_work_and_frees_every_block(placement):
             lambda workers=workers: not any(w.core.scheduler.in_flight for w in workers)
         )
         cluster.run_for(0.005)
-        assert [worker.core.pool.used for worker in workers] == [0, 0]
+        assert [worker.core.cache.used_blocks for worker in workers] == [0, 0]
         finish(cluster)
         assert [len(worker.steps) for worker in workers] == submitted
     assert 20 < events < 999
@@ -140,7 +140,7 @@ def test_workers_drop_the_work_of_a_router_that_has_gone():
     for worker in cluster.prefill + cluster.decode:
         worker.dispatch(RouterLeft(0))
     cluster.run_until_idle()
-    assert [worker.core.pool.used for worker in cluster.prefill + cluster.decode] == [0, 0]
+    assert [worker.core.cache.used_blocks for worker in cluster.prefill + cluster.decode] == [0, 0]
     assert len(callers[0].tokens) < 25
 
 

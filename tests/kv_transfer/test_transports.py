@@ -82,7 +82,7 @@ async def test_a_piece_sent_twice_is_refused(pair):
     pair.pull()
     pair.store(2)
     await until(lambda: pair.layers_copied() == 2)
-    pair.sender.send(SendLayers(read_id=pair.read_id, layers=range(2), blocks=pair.blocks))
+    pair.sender.send(SendLayers(read_id=pair.read_id, layers=range(2), manifest=pair.manifest))
     assert await pair.failure() == "a piece is repeated or out of range"
 
 
@@ -91,7 +91,7 @@ async def test_a_lease_withdrawn_mid_copy_is_never_confirmed(pair):
     pair.store(3)
     await until(lambda: pair.layers_copied() == 3)
     pair.perform(pair.producer.withdraw(KEY))
-    assert pair.pool.used == 5
+    assert pair.cache.used_blocks == 5
     assert await pair.failure() == "the request was cancelled"
 
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from hotstage.kv_cache.block_pool import blocks_for
+from hotstage.kv_cache.spec import blocks_for
 from tests.support.api import CHAT, COMPLETE, HELLO, RESPOND, counts_in, events_of, reply_of
 from tests.support.local import local_cluster, until
 from tests.support.models import EOS, SECOND_EOS

@@ -7,6 +7,7 @@ import os
 
 import pytest
 
+from hotstage.kv_cache.manager import KVCacheManager
 from hotstage.kv_transfer.handoff import Consumer, Producer
 from hotstage.router.control.attempts import Attempts
 from hotstage.router.control.migration import Mover
@@ -32,9 +33,15 @@ def test_a_seed_replays_to_the_microsecond():
 
 
 def offer_blocks_in_reverse(self, sequence, key, honest=WorkerCore._offer_whole_blocks):
-    sequence.blocks.reverse()
+    sequence.table.block_ids[0].reverse()
     honest(self, sequence, key)
-    sequence.blocks.reverse()
+    sequence.table.block_ids[0].reverse()
+
+
+def import_in_reverse(self, table, tokens, honest=KVCacheManager.import_blocks):
+    manifest = honest(self, table, tokens)
+    manifest.extents[0].block_ids.reverse()
+    return manifest
 
 
 BUGS = {
@@ -50,9 +57,9 @@ BUGS = {
     "a move takes the wrong blocks": (WorkerCore, "_offer_whole_blocks", offer_blocks_in_reverse),
     "a cancelled read's blocks are never freed": (Producer, "end_read", lambda self, read_id: None),
     "a pull fills its blocks in the wrong order": (
-        Consumer,
-        "start",
-        lambda self, offer, blocks, honest=Consumer.start: honest(self, offer, blocks[::-1]),
+        KVCacheManager,
+        "import_blocks",
+        import_in_reverse,
     ),
 }
 

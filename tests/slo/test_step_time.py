@@ -65,7 +65,7 @@ def test_a_gpu_is_calibrated_on_long_contexts_where_attention_costs_more():
     assert_predicts(model, seconds_for, [decodes(8, 50_000), chunk(100_000, 2000)], within=0.15)
     assert max(span.end for step in steps for span in step.spans) == 131_072
     assert max(len(span.token_ids) for step in steps for span in step.spans) == MAX_STEP_TOKENS
-    blocks = [block for span in steps[-3].spans for block in span.blocks]
+    blocks = [block for span in steps[-3].spans for block in span.tables[0]]
     assert len(set(blocks)) == len(blocks) > 8192
     assert max(blocks) < 30_000
 

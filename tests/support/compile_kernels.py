@@ -91,7 +91,7 @@ engine = CudaEngine(shape, backend, backend)
 
 def step(sequences, start, tokens, **sampling):
     span = Span(
-        start=start, token_ids=[0] * tokens, blocks=[0] * 256, sampling=Sampling(**sampling)
+        start=start, token_ids=[0] * tokens, tables=[[0] * 256], sampling=Sampling(**sampling)
     )
     engine.submit(Step(spans=[span] * sequences, layers_per_report=1), lambda layers: None).result()
 

@@ -17,7 +17,7 @@ from hotstage.step import Span
 from tests.support.models import engine_settings
 
 backend, _ = load_backends(open_checkpoint(Path(sys.argv[1]), "any"), engine_settings())
-backend.begin(flatten([Span(start=0, token_ids=[0], blocks=[0], sampling=None)], []))
+backend.begin(flatten([Span(start=0, token_ids=[0], tables=[[0]], sampling=None)], []))
 rows = panels = numba.types.range_state64_type
 signature = numba.typeof(backend._work), numba.typeof(backend.program[0]), rows, panels
 signature += (numba.typeof(backend._scratch[0]),)

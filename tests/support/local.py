@@ -80,7 +80,7 @@ class LocalCluster:
             or any(
                 record.load.kv_blocks_used or record.prompts or record.decodes for record in records
             )
-            or any(core.pool.used or core.scheduler.sequences for core in cores)
+            or any(core.cache.used_blocks or core.scheduler.sequences for core in cores)
         )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.launch.footprint import GB
 from tests.support.cuda.host import MIB, Card
 

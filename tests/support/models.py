@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from hotstage.engine.batch import flatten
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.load import load_backends
-from hotstage.kv_cache.block_pool import blocks_for
+from hotstage.kv_cache.spec import blocks_for
 from hotstage.models.spec import describe
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.step import Span
@@ -93,7 +93,7 @@ class Scorer:
     def __call__(self, token_ids):
         blocks = list(reversed(range(blocks_for(len(token_ids)))))
         spans = [
-            Span(start=position, token_ids=[token_id], blocks=blocks, sampling=Sampling())
+            Span(start=position, token_ids=[token_id], tables=[blocks], sampling=Sampling())
             for position, token_id in enumerate(token_ids)
         ]
         self.backend.begin(flatten(spans, []))

@@ -6,7 +6,9 @@ import contextlib
 import numpy as np
 import torch
 
-from hotstage.kv_cache.block_pool import BlockPool
+from hotstage.kv_cache.manager import KVCacheManager
+from hotstage.kv_cache.spec import KVFootprint
+from hotstage.kv_cache.table import BlockTable, Extent, Manifest
 from hotstage.kv_transfer.device import DeviceKV
 from hotstage.kv_transfer.handoff import (
     PeerMet,
@@ -54,7 +56,7 @@ class Pair:
         shape = (LAYOUT.layers, BLOCKS, LAYOUT.block_bytes)
         noise = np.random.default_rng(0).integers(1, 256, shape, np.uint8)
         self.source.write(slice(None), list(range(BLOCKS)), noise)
-        self.pool = BlockPool(BLOCKS)
+        self.cache = KVCacheManager(KVFootprint(LAYOUT.windows), BLOCKS)
         choice = "auto" if transport == "shm" else transport
         self.meetings, self.silences = [], []
         outbound, inbound = (
@@ -75,11 +77,15 @@ class Pair:
             self.outcome.set_result(event)
 
     async def offer_again(self):
-        await until(lambda: self.pool.used == 0)
+        await until(lambda: self.cache.used_blocks == 0)
         self.outcome = asyncio.get_running_loop().create_future()
-        self.blocks = self.pool.allocate(5)[::-1]
-        self.offer = self.producer.offer(KEY, router=0, tokens=70, blocks=self.blocks)
-        self.pool.release(self.blocks)  # Only the lease holds them now.
+        table = BlockTable("scope", [0] * 70, max_tokens=70)
+        self.cache.allocate(table)
+        table.block_ids[0].reverse()
+        self.offer = self.producer.offer(KEY, router=0, table=table, tokens=70)
+        self.manifest = self.producer.leases[KEY].manifest
+        self.blocks = self.manifest.block_ids
+        self.cache.free(table)  # Only the lease holds them now.
 
     async def meet(self):
         return await self.puller._peers.way_to(self.offer.producer)
@@ -99,7 +105,7 @@ class Pair:
         self.perform(self.producer.layers_stored(KEY, layers))
 
     def pull(self):
-        self.puller.start(StartPull(self.offer, TARGET))
+        self.puller.start(StartPull(self.offer, Manifest([Extent(0, TARGET)])))
 
     def layers_copied(self):
         same = everything_in(self.target)[:, TARGET] == everything_in(self.source)[:, self.blocks]
@@ -117,11 +123,11 @@ async def open_pair(transport, memory="host", on_gpu=False):
     pair = Pair(transport, memory, on_gpu)
     server = pair.server = await NETWORK.listen(HOST, pair.sender.accept)
     address = Address(worker_id="producer", host=HOST, port=server.sockets[0].getsockname()[1])
-    pair.producer = Producer(address, LAYOUT, pair.pool)
+    pair.producer = Producer(address, LAYOUT, pair.cache)
     await pair.offer_again()
     try:
         yield pair
-        await until(lambda: pair.pool.used == 0)
+        await until(lambda: pair.cache.used_blocks == 0)
     finally:
         for opened in (server, pair.puller, pair.sender, *pair.transports):
             opened.close()

@@ -11,7 +11,7 @@ import xxhash
 
 from hotstage.engine.batch import flatten
 from hotstage.engine.sampling import adjust
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.kv_transfer.layout import KVLayout
 from hotstage.kv_transfer.shm import SharedKV
 from hotstage.step import Sample

@@ -16,7 +16,7 @@ def preemptions(cluster):
 def test_a_chat_that_finds_the_pool_full_takes_blocks_from_batch():
     cluster = one_worker(chat_policy(), kv_blocks=100)
     backlog = flood(cluster, 30, prompt_tokens=150, max_tokens=100)
-    cluster.run_until(lambda: cluster.decode[0].core.pool.free < 20)
+    cluster.run_until(lambda: cluster.decode[0].core.cache.free_blocks < 20)
     chat = ask(cluster, 350, 10)
     wait_for(cluster, chat)
     assert chat.record.is_good
@@ -46,7 +46,7 @@ def test_max_kv_share_bounds_a_classs_blocks():
         )
         backlog, used = flood(cluster, 40, prompt_tokens=100, max_tokens=100), [0]
         cluster.run_until(
-            lambda: used.append(cluster.decode[0].core.pool.used) or backlog[-1].outcome
+            lambda: used.append(cluster.decode[0].core.cache.used_blocks) or backlog[-1].outcome
         )
         return max(used)
 

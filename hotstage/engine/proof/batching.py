@@ -96,7 +96,7 @@ def _prompts(checkpoint: Checkpoint, settings: EngineSettings, more_tokens_than:
         Span(
             start=0,
             token_ids=rng.choices(vocabulary, k=tokens),
-            blocks=list(range(index * blocks, (index + 1) * blocks)),
+            tables=[list(range(index * blocks, (index + 1) * blocks))],
             sampling=None,
         )
         for index in range(count)

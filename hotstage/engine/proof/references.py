@@ -147,7 +147,7 @@ class References:
         tables = np.split(scattered, np.cumsum(sizes)[:-1])
         batch = flatten(
             [
-                Span(start=start, token_ids=[0] * length, blocks=table.tolist(), sampling=None)
+                Span(start=start, token_ids=[0] * length, tables=[table.tolist()], sampling=None)
                 for (start, length), table in zip(spans, tables, strict=True)
             ],
             previous_samples=[],

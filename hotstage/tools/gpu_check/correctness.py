@@ -88,7 +88,7 @@ def _logits(model: Checkpoint, settings: EngineSettings, prompt: list[int]) -> t
     _, backend = load_backends(model, settings)
     blocks, rows = list(range(settings.kv_blocks)), []
     for start, token_ids in ((0, prompt[:-1]), (len(prompt) - 1, prompt[-1:])):
-        span = Span(start=start, token_ids=token_ids, blocks=blocks, sampling=Sampling())
+        span = Span(start=start, token_ids=token_ids, tables=[blocks], sampling=Sampling())
         backend.begin(flatten([span], []))
         backend.run(range(len(describe(model.architecture))))
         rows.append(torch.tensor(backend.logits()))

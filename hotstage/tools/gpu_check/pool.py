@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from hotstage.engine.interface import Engine, EngineSettings
 from hotstage.engine.load import load_engine
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, blocks_for
+from hotstage.kv_cache.spec import BLOCK_TOKENS, blocks_for
 from hotstage.launch.options import DeviceChoice, Options
 from hotstage.launch.prepare import prepare
 from hotstage.logits_processors import LogitsProcessors
@@ -58,7 +58,7 @@ def fill_and_step(checkpoint: Checkpoint, settings: EngineSettings) -> list[Figu
     )
     token_ids = random_prompt(model, BLOCK_TOKENS)
     samples = run_spans(
-        engine, [Span(start=start, token_ids=token_ids, blocks=table, sampling=GREEDY)]
+        engine, [Span(start=start, token_ids=token_ids, tables=[table], sampling=GREEDY)]
     )
     # A worker keeps two steps in flight.
     in_flight = [engine.submit(largest_step(model, table), lambda layers: None) for _ in range(2)]
@@ -86,11 +86,11 @@ def _check_every_block(engine: Engine, model: Architecture) -> list[Figure]:
     highest, lowest = tables[0], tables[-1]
 
     def prefill(table: list[int]) -> list[Sample]:
-        return run_spans(engine, [Span(start=0, token_ids=prompt, blocks=table, sampling=GREEDY)])
+        return run_spans(engine, [Span(start=0, token_ids=prompt, tables=[table], sampling=GREEDY)])
 
     def decode(some_tables: list[list[int]]) -> list[Sample]:
         spans = [
-            Span(start=PROMPT_TOKENS, token_ids=[last_id], blocks=table, sampling=GREEDY)
+            Span(start=PROMPT_TOKENS, token_ids=[last_id], tables=[table], sampling=GREEDY)
             for table in some_tables
         ]
         return run_spans(engine, spans)
@@ -123,7 +123,7 @@ def largest_step(model: Architecture, blocks: list[int]) -> Step:
             Span(
                 start=0,
                 token_ids=token_ids,
-                blocks=[blocks[sequence % len(blocks)]],
+                tables=[[blocks[sequence % len(blocks)]]],
                 sampling=sampling,
                 processors=processors,
             )

@@ -68,7 +68,7 @@ def _scores(
         span = Span(
             start=start,
             token_ids=text[start:end],
-            blocks=table,
+            tables=[table],
             sampling=None,
             scored_ids=following,
         )

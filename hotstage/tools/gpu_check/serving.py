@@ -7,7 +7,7 @@ import random
 from collections.abc import AsyncIterator
 
 from hotstage.config.policy.types import BATCH, DECODE, PREFILL
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.tools.gpu_check import answers, traffic
 from hotstage.tools.gpu_check.findings import Check, Figure, Figures
 from hotstage.tools.gpu_check.processes import in_child

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from hotstage.engine.interface import DTYPE_BYTES, Engine, EngineSettings
-from hotstage.kv_cache.block_pool import blocks_for
+from hotstage.kv_cache.spec import blocks_for
 from hotstage.models.architecture import Architecture
 from hotstage.models.spec import layer_and_head_parameters
 from hotstage.protos.worker_pb2 import Sampling
@@ -109,7 +109,7 @@ def _prompt_steps(token_ids: list[int], table: list[int]) -> list[Step]:
     for start in range(0, len(token_ids), MAX_STEP_TOKENS):
         chunk = token_ids[start : start + MAX_STEP_TOKENS]
         steps.append(
-            Step(spans=[Span(start=start, token_ids=chunk, blocks=table, sampling=Sampling())])
+            Step(spans=[Span(start=start, token_ids=chunk, tables=[table], sampling=Sampling())])
         )
     return steps
 
@@ -120,7 +120,7 @@ def _decode_steps(shape: Shape, first_ids: list[int]) -> list[Step]:
             start=shape.context + step,
             token_ids=[] if step else [first_ids[sequence]],
             pending_sample=sequence if step else None,
-            blocks=shape.table(sequence),
+            tables=[shape.table(sequence)],
             sampling=Sampling(),
         )
 

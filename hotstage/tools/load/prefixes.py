@@ -10,7 +10,7 @@ import itertools
 from collections import Counter, defaultdict, deque
 from dataclasses import replace
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, reusable_blocks
+from hotstage.kv_cache.spec import BLOCK_TOKENS, reusable_blocks
 from hotstage.tools.load.calls import Call
 
 PART_TOKENS = 4 * BLOCK_TOKENS  # Smaller parts would slow every replay.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from hotstage.config.policy.types import BATCH, DECODE, PREFILL, Placement
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.router.control.events import Ticked
 from hotstage.tools.load.calls import Call, Reply
 from hotstage.tools.plan.fleet import Demand, Fleet, Pool, Setup, ending_within

@@ -12,7 +12,7 @@ from hotstage.config.policy.document import parse_document
 from hotstage.config.policy.load import read_policy
 from hotstage.config.policy.types import Model
 from hotstage.errors import SetupError
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.launch.hub import find_model
 from hotstage.models.checkpoint import open_checkpoint
 from hotstage.progress import announce

@@ -183,7 +183,7 @@ class SimCluster:
             held = {
                 "placements": record.prompts.groups or record.decodes.groups,
                 "reported blocks": record.load.kv_blocks_used,
-                "blocks": core.pool.total - core.pool.free,
+                "blocks": core.cache.used_blocks,
                 "sequences": core.scheduler.sequences,
                 "steps": core.scheduler.in_flight,
                 "leases": core.producer.leases,

@@ -7,7 +7,7 @@ Neither the router nor the scheduler reads the seed, so they must estimate lengt
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.kv_transfer.layout import KVLayout, KVMemory
 from hotstage.kv_transfer.shm import SharedKV
 from hotstage.step import Sample, Step

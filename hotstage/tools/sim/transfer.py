@@ -32,13 +32,13 @@ class SimTransfer:
         self._clock = clock
         self._began_at = clock.now
         self._read_id = read_id
-        self._blocks = order.blocks
+        self._blocks = order.manifest.block_ids
         request = order.request(consumer.kv.layout, "sim")
         producer.inbound.send(lambda: self._tell_producer(ReadRequested(read_id, request)))
 
     def send(self, order: SendLayers, takes_s: float) -> None:
         layers = slice(order.layers.start, order.layers.stop)
-        data = self.producer.kv.read(layers, order.blocks)
+        data = self.producer.kv.read(layers, order.manifest.block_ids)
         self.consumer.inbound.send(lambda: self._receive(layers, data), takes_s)
 
     def stop_read(self, reason: str) -> None:

@@ -73,7 +73,9 @@ class SimWorker:
         self._draft_cost = draft_cost_of(engine)
         self.core = WorkerCore(
             identity=identity,
-            model=calibrate(self._duration_s, engine.kv.blocks, SHORT_CONTEXT),
+            model=calibrate(
+                self._duration_s, engine.kv.blocks, SHORT_CONTEXT, engine.kv.layout.groups
+            ),
             layout=engine.kv.layout,
             kv_blocks=engine.kv.blocks,
             draft_cost=self._draft_cost,
@@ -131,7 +133,7 @@ class SimWorker:
             case Submit(step):
                 self._submit(step)
             case SendLayers(read_id):
-                blocks = len(action.blocks) * len(action.layers) / self._engine.kv.layout.layers
+                blocks = len(action.manifest) * len(action.layers) / self._engine.kv.layout.layers
                 send = self._fabric.transfers[read_id].send
                 send(action, self._wire.occupy(blocks * self._fabric.block_copy_s))
             case StopRead(read_id, reason):

@@ -73,7 +73,7 @@ def test_a_token_gets_the_same_bits_in_a_prompt_as_in_a_decode(brief):
     prompt, blocks = prompt_of(tasks.SEGMENT_TOKENS + 9), list(range(32))
 
     def logits_after(start):
-        span = Span(start=start, token_ids=prompt[start:], blocks=blocks, sampling=Sampling())
+        span = Span(start=start, token_ids=prompt[start:], tables=[blocks], sampling=Sampling())
         backend.begin(flatten([span], []))
         backend.run(range(len(describe(brief.architecture))))
         return backend.logits()
@@ -112,7 +112,7 @@ def test_penalties_and_a_scored_prompt_come_out_as_on_the_cpu(tiny, monkeypatch)
 def test_layers_are_reported_in_order_and_a_failed_launch_reaches_the_caller(tiny, monkeypatch):
     engine, reports = load_engine(tiny, engine_settings(**CUDA)), []
     step = Step(
-        spans=[Span(start=0, token_ids=[1, 2], blocks=[0], sampling=None)], layers_per_report=1
+        spans=[Span(start=0, token_ids=[1, 2], tables=[[0]], sampling=None)], layers_per_report=1
     )
     assert engine.submit(step, reports.append).result() == []
     assert reports == [1, 2, 3]

@@ -9,7 +9,7 @@ from hotstage.engine.backends.cuda.inputs import InputBuffer
 from hotstage.engine.backends.cuda.kernels import attention, rotary, rowwise
 from hotstage.engine.batch import flatten
 from hotstage.engine.weights.reader import Matrix
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.step import Span
 
 KV_HEADS, HEAD_DIM, TOKENS = 2, 16, 20
@@ -26,7 +26,7 @@ def sparse(folder, row_shape):
 def test_kv_is_stored_and_attended_in_the_last_blocks_of_a_large_pool(tmp_path):
     def attended(pool):
         blocks = [len(pool) - 1, len(pool) - 2]
-        batch = flatten([Span(start=0, token_ids=[0] * TOKENS, blocks=blocks, sampling=None)], [])
+        batch = flatten([Span(start=0, token_ids=[0] * TOKENS, tables=[blocks], sampling=None)], [])
         inputs = InputBuffer(1, TOKENS, TOKENS, pool.device).load(batch, TOKENS)
         positions = inputs.schedule.positions
         queries = rotary.store_kv(product, pool, rope, positions, inputs.blocks, None, 0.0)

@@ -94,7 +94,7 @@ class CudaBackend:
 
     def capture(self) -> None:
         """It writes to the pool. The largest comes first, so that the others fit its memory."""
-        batch = flatten([Span(start=0, token_ids=[0], blocks=[0], sampling=None)], [])
+        batch = flatten([Span(start=0, token_ids=[0], tables=[[0]], sampling=None)], [])
         for rows in reversed(GRAPH_ROWS):
             self._inputs = self._buffer.load(batch, rows)
             self._graphs.capture(rows, partial(self._launch, self._layer_ops))

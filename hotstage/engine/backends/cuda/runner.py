@@ -55,7 +55,7 @@ class CudaEngine:
         to the pool, so it must come before any request.
         """
         tokens = min(WARM_UP_TOKENS // WARM_UP_SEQUENCES, max_context, BLOCK_TOKENS)
-        span = Span(start=0, token_ids=[0] * tokens, blocks=[0], sampling=Sampling())
+        span = Span(start=0, token_ids=[0] * tokens, tables=[[0]], sampling=Sampling())
         adjustment = Adjustment(
             repeated_ids=np.arange(2),
             repetition_penalty=2.0,

@@ -1,0 +1,227 @@
+"""The one owner of a worker's KV blocks.
+
+A full group gets blocks for the whole prompt at admission, so that half-done prompts cannot
+deadlock each other. A windowed group gets a quota instead, of its window and room for some chunks.
+As steps finish, `slide` gives back the blocks behind the window and takes as many ahead. If those
+that it gives back are shared, the sequence may run out, and then grows just as a decode does.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from hotstage.kv_cache.block_pool import BlockPool
+from hotstage.kv_cache.spec import (
+    BLOCK_TOKENS,
+    KVFootprint,
+    blocks_for,
+    reusable_blocks,
+    rolling_blocks,
+)
+from hotstage.kv_cache.table import BlockTable, Extent, Manifest
+
+# In a large pool a long prompt's quota has room for longer chunks, up to this much of the pool.
+CHUNK_SHARE = 1 / 8
+MAX_CHUNK_BLOCKS = 1024  # Two of the largest steps.
+NO_BLOCK = 0  # Fills a table before its window. Any id in the pool would do.
+
+
+class KVCacheManager:
+    """Gives blocks to sequences and transfers. Its callers see handles and counts, and no ids."""
+
+    def __init__(self, footprint: KVFootprint, total_blocks: int) -> None:
+        self.total_blocks = total_blocks
+        self.growth_blocks = footprint.groups  # What a sequence takes for one more block of tokens.
+        self._footprint = footprint
+        self._pool = BlockPool(total_blocks, footprint.groups)
+
+    @property
+    def used_blocks(self) -> int:
+        return len(self._pool.references)
+
+    @property
+    def free_blocks(self) -> int:
+        return self.total_blocks - len(self._pool.references)
+
+    # Questions about a sequence that waits.
+
+    def match_prefix(self, table: BlockTable, tokens: int, *, is_pull: bool = False) -> int:
+        """Returns how many of its first `tokens` it could skip. This holds no block.
+
+        A pull goes on from `tokens` however many it skips, so it needs only the window there.
+        """
+        table.wanted_tokens, table.is_pull = tokens, is_pull
+        self._match(table)
+        return table.cached_blocks * BLOCK_TOKENS
+
+    def blocks_to_finish(self, table: BlockTable) -> int:
+        """The smallest pool that the sequence can finish in."""
+        return self._footprint.peak_blocks(table.max_tokens)
+
+    def initial_blocks(self, table: BlockTable) -> int:
+        """The blocks that `allocate` would leave it holding."""
+        firsts = self._firsts(table, table.cached_blocks)
+        return sum(self._ends(table, firsts)) - sum(firsts)
+
+    def blocks_to_start(self, table: BlockTable) -> int:
+        """The free blocks that `allocate` would take."""
+        return self.initial_blocks(table) - sum(table.borrowed)
+
+    def expected_peak(self, growths: list[tuple[BlockTable, int]]) -> int:
+        """The most blocks that these sequences hold at once, if each grows by so many tokens."""
+        longest_lived_first = sorted(growths, key=lambda pair: pair[1], reverse=True)
+        return sum(
+            _peak_in_group(longest_lived_first, group, kept)
+            for group, kept in enumerate(self._footprint.kept)
+        )
+
+    def held_outside(self, tables: Iterable[BlockTable]) -> int:
+        """How many blocks something other than these tables holds, even if they do as well."""
+        held = Counter(block for table in tables for block in _newest_first(_held_by(table)))
+        references = self._pool.references
+        return self.used_blocks - sum(references[block] == count for block, count in held.items())
+
+    # The life of a table.
+
+    def allocate(self, table: BlockTable) -> int:
+        """Gives the table its cached prefix and its first blocks. Returns the tokens cached."""
+        found = self._match(table)
+        for extent in found:
+            self._pool.retain(extent.block_ids)
+        table.firsts = [extent.first for extent in found]
+        table.block_ids = [[NO_BLOCK] * extent.first + extent.block_ids for extent in found]
+        self._extend(table, self._ends(table, table.firsts))
+        return table.cached_blocks * BLOCK_TOKENS
+
+    def blocks_to_grow(self, table: BlockTable, tokens: int) -> int:
+        end = blocks_for(tokens)
+        return sum(max(end - len(block_ids), 0) for block_ids in table.block_ids)
+
+    def capacity_with(self, table: BlockTable, spare_blocks: int) -> int:
+        """The tokens that the table could surely hold if it took these blocks as well."""
+        return table.capacity + spare_blocks // self.growth_blocks * BLOCK_TOKENS
+
+    def grow(self, table: BlockTable, tokens: int) -> None:
+        """Makes room for this many tokens. `blocks_to_grow` must be free."""
+        if tokens > table.capacity:
+            self._extend(table, [blocks_for(tokens)] * self.growth_blocks)
+
+    def commit(self, table: BlockTable, computed: int) -> None:
+        """Puts the blocks that the sequence has filled into the prefix cache."""
+        whole = min(computed, len(table.token_ids)) // BLOCK_TOKENS
+        if whole > table.cached_blocks:
+            hashes = table.hashes.up_to(whole)
+            for group, block_ids in enumerate(table.block_ids):
+                for index in range(max(table.cached_blocks, table.firsts[group]), whole):
+                    self._pool.cache(block_ids[index], group, hashes[index])
+            table.cached_blocks = whole
+
+    def slide(self, table: BlockTable, position: int) -> None:
+        """Frees the blocks behind the windows. No step in flight may start before `position`."""
+        if not self._footprint.windowed_groups:
+            return
+        firsts = self._footprint.first_blocks(position // BLOCK_TOKENS)
+        if firsts == table.firsts:
+            return
+        for block_ids, old, new in zip(table.block_ids, table.firsts, firsts, strict=True):
+            self._pool.release(block_ids[old:new])
+        table.firsts = firsts
+        if table.capacity < len(table.token_ids):
+            affordable = self.capacity_with(table, self.free_blocks) // BLOCK_TOKENS
+            self._extend(table, [min(end, affordable) for end in self._ends(table, firsts)])
+
+    def free(self, table: BlockTable) -> None:
+        """No step in flight may use the table. Its blocks stay in the cache until evicted."""
+        self._pool.release(_newest_first(_held_by(table)))
+        table.block_ids, table.firsts, table.capacity = [], [], 0
+
+    # Transfers. A manifest holds its blocks until it is released, even if its table is freed.
+
+    def export_blocks(self, table: BlockTable, tokens: int) -> Manifest:
+        """Returns the blocks that another worker needs in order to go on after `tokens`."""
+        return self._hold(self._manifest(table, tokens))
+
+    def import_blocks(self, table: BlockTable, tokens: int) -> Manifest:
+        """Returns the blocks that such an export is copied into, but for those that were cached."""
+        return self._hold(self._manifest(table, tokens).without(table.cached_blocks))
+
+    def release(self, manifest: Manifest) -> None:
+        self._pool.release(_newest_first(manifest.extents))
+
+    def _manifest(self, table: BlockTable, tokens: int) -> Manifest:
+        firsts, end = self._footprint.first_blocks(tokens // BLOCK_TOKENS), blocks_for(tokens)
+        assert all(map(operator.le, table.firsts, firsts)), "The window has moved on."
+        groups = zip(firsts, table.block_ids, strict=True)
+        return Manifest([Extent(first, block_ids[first:end]) for first, block_ids in groups])
+
+    def _hold(self, manifest: Manifest) -> Manifest:
+        self._pool.retain(manifest.block_ids)
+        return manifest
+
+    def _match(self, table: BlockTable) -> list[Extent]:
+        """Finds the longest prefix for which each group has cached all that it would attend to."""
+        blocks = reusable_blocks(table.wanted_tokens)
+        hashes = table.hashes.up_to(blocks)
+        firsts = self._firsts(table, blocks)
+        while True:
+            found = [
+                Extent(first, self._pool.find(group, hashes[first:blocks]))
+                for group, first in enumerate(firsts)
+            ]
+            # Any longer prefix needs the first block that is missing, so the next try ends there.
+            blocks = min(first + len(block_ids) for first, block_ids in found)
+            tried, firsts = firsts, self._firsts(table, blocks)
+            if firsts == tried:
+                break
+        found = [Extent(first, ids[: max(blocks - first, 0)]) for first, ids in found]
+        is_held = self._pool.references.__contains__
+        table.cached_blocks = blocks
+        table.borrowed = [sum(map(is_held, extent.block_ids)) for extent in found]
+        return found
+
+    def _firsts(self, table: BlockTable, cached_blocks: int) -> list[int]:
+        """The first block that each group needs, if so many of the table's blocks are cached."""
+        start = table.wanted_tokens // BLOCK_TOKENS if table.is_pull else cached_blocks
+        return self._footprint.first_blocks(start)
+
+    def _ends(self, table: BlockTable, firsts: list[int]) -> list[int]:
+        """How far each group should have blocks: one past the known tokens, or to its quota."""
+        end = blocks_for(min(len(table.token_ids) + BLOCK_TOKENS, table.max_tokens))
+        spare = min(
+            self.total_blocks - self.blocks_to_finish(table), CHUNK_SHARE * self.total_blocks
+        )
+        extra = min(int(spare) // self.growth_blocks, MAX_CHUNK_BLOCKS)
+        return [
+            min(end, first + rolling_blocks(kept) + extra) if kept else end
+            for first, kept in zip(firsts, self._footprint.kept, strict=True)
+        ]
+
+    def _extend(self, table: BlockTable, ends: list[int]) -> None:
+        for block_ids, end in zip(table.block_ids, ends, strict=True):
+            block_ids.extend(self._pool.allocate(end - len(block_ids)))
+        table.capacity = min(map(len, table.block_ids)) * BLOCK_TOKENS
+
+
+def _held_by(table: BlockTable) -> list[Extent]:
+    groups = zip(table.firsts, table.block_ids, strict=True)
+    return [Extent(first, block_ids[first:]) for first, block_ids in groups]
+
+
+def _newest_first(extents: list[Extent]) -> Iterator[int]:
+    """The order of eviction: a prefix's end is of no use without its start, in any group."""
+    if len(extents) == 1:
+        return reversed(extents[0].block_ids)
+    indexed = (pair for first, block_ids in extents for pair in enumerate(block_ids, first))
+    return (block for _, block in sorted(indexed, reverse=True))
+
+
+def _peak_in_group(growths: list[tuple[BlockTable, int]], group: int, kept: int | None) -> int:
+    """The sequences come longest-lived first."""
+    peak = tokens = 0
+    for alive, (table, growth) in enumerate(growths, start=1):
+        own = len(table.token_ids) - table.borrowed[group] * BLOCK_TOKENS
+        tokens += min(own, (kept + 1) * BLOCK_TOKENS) if kept else own
+        # When this one ends, all before it have grown as much. Each may waste part of a block.
+        blocks = blocks_for(tokens + alive * growth) + alive // 2
+        peak = max(peak, min(blocks, alive * (kept + 1)) if kept else blocks)
+    return peak
