@@ -197,7 +197,7 @@ def application(settings: ClusterSettings) -> Any:
     from hotstage.decode_workers.actor import DecodeActor
     from hotstage.embedder.actor import EmbedderActor
     from hotstage.prefill_workers.actor import PrefillActor
-    from hotstage.router.runtime.actor import RouterActor
+    from hotstage.router.actor import RouterActor
     from hotstage.worker.actor import deployment_options
 
     def bound(actor: Any, group: str, options: dict[str, Any], *more: Any) -> Any:

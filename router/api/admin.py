@@ -10,7 +10,7 @@ from hotstage.config.policy.names import MAX_NAME_CHARACTERS, fold, suggest
 from hotstage.router.api.http.exchange import json_response
 from hotstage.router.control.events import Drained
 from hotstage.router.errors import ApiError, ErrorKind
-from hotstage.router.observability.status import callers_status, cluster_status
+from hotstage.router.observability.status import callers_status
 from hotstage.router.runtime.classify import bearer_digest
 from hotstage.router.runtime.service import Router
 
@@ -37,10 +37,10 @@ def operator_routes(router: Router) -> APIRouter:
     @routes.get("/status")
     async def status(request: Request) -> Response:
         if _is_operator(router, request):
-            return json_response(cluster_status(router))
+            return json_response(router.status())
         classifier = router.classifier
         its_routes = classifier.routes_open_to(classifier.caller(request.headers), request.headers)
-        return json_response(callers_status(router, its_routes))
+        return json_response(callers_status(router.status(), its_routes))
 
     @routes.get("/metrics")
     async def metrics(request: Request) -> Response:
@@ -66,12 +66,12 @@ def _drain_routes(router: Router) -> APIRouter:
             raise ApiError(message, ErrorKind.FORBIDDEN, code="admin_key_needed")
 
     routes = APIRouter(prefix="/drain", dependencies=[Depends(check_key)])
-    core = router.core
 
     @routes.api_route("/workers/{name}", methods=["PUT", "DELETE"])
     async def drain_worker(name: str, request: Request) -> Response:
-        worker_id, drains = _known(name, list(core.workers), "workers"), request.method == "PUT"
-        others = [worker for other, worker in core.workers.items() if other != worker_id]
+        workers = router.snapshot().workers
+        worker_id, drains = _known(name, list(workers), "workers"), request.method == "PUT"
+        others = [worker for other, worker in workers.items() if other != worker_id]
         if drains and all(worker.load.draining for worker in others):
             message = f"No other worker could take over from {worker_id}. Add one, or undo a drain."
             raise ApiError(message, ErrorKind.CONFLICT, code="last_worker")
@@ -80,16 +80,16 @@ def _drain_routes(router: Router) -> APIRouter:
 
     @routes.api_route("/classes/{name}", methods=["PUT", "DELETE"])
     async def pause_class(name: str, request: Request) -> Response:
-        paused = core.dispatcher.paused
-        name = _known(name, list(core.dispatcher.rules.policy.classes.keys() | paused), "classes")
-        router.peer_routers.pause(paused | {name} if request.method == "PUT" else paused - {name})
+        paused = router.paused
+        name = _known(name, list(router.policy.classes.keys() | paused), "classes")
+        router.pause(paused | {name} if request.method == "PUT" else paused - {name})
         return json_response({"name": name})
 
     return routes
 
 
 def _is_operator(router: Router, request: Request) -> bool:
-    policy = router.core.dispatcher.rules.policy
+    policy = router.policy
     return router.settings.access.lets_operate(bearer_digest(request.headers), policy)
 
 

@@ -46,7 +46,7 @@ async def open_front_ends(
     embeddings = Embeddings(router, encode)
     await _wait_for_port(router.settings)
     async with _store(router.settings) as store:
-        quotas = Quotas(store, lambda: router.core.dispatcher.rules.policy)
+        quotas = Quotas(store, lambda: router.policy)
         runner = BatchRunner(router, embeddings, store, quotas)
         more_routes = [
             embedding_routes(embeddings),

@@ -9,55 +9,60 @@ A split request goes like this:
     router ── Proceed ───────▶ decode      unless that token ended the request
     router ◀─ Commit, Tokens ─ decode
 
+Its stage is told by which workers its `RequestState` names (P computes the prompt, D decodes):
+
+    stage        prefiller   producer   decoder      runs_on   ends with
+    held         -           -          -            -         a release from the backlog
+    prefilling   P           P          D, for now   P         the Offer
+    offered      P           P          D            P, D      the first Token
+    pulling      -           P          D            P, D      the Commit
+    decoding     -           -          D            D         the last Token
+
+A colocated request has no producer, and goes from prefilling straight to decoding.
+
 The router keeps every token so far. If any of this fails, it starts a new attempt from those
-tokens on a single worker. Late news of an earlier attempt is ignored.
+tokens on a single worker. Late messages about an earlier attempt are ignored.
 """
 
-from hotstage.protos.worker_pb2 import (
-    Cancel,
-    Command,
-    Commit,
-    Failure,
-    Offer,
-    Proceed,
-    Report,
-    Token,
-)
+from hotstage.protos.worker_pb2 import Command, Commit, Failure, Offer, Proceed, Report, Token
 from hotstage.router.control import errors
 from hotstage.router.control.events import Ended, Failed, Output
 from hotstage.router.control.failure_counts import FailureCounts
-from hotstage.router.control.migration import Mover
+from hotstage.router.control.migration import Migration, Migrator
 from hotstage.router.control.outbox import Outbox
+from hotstage.router.control.peers import Peers
+from hotstage.router.control.quarantine import Quarantine
 from hotstage.router.errors import ApiError
-from hotstage.router.scheduling.demand import Demand
 from hotstage.router.scheduling.dispatcher import Dispatcher
 from hotstage.router.scheduling.ledger import WorkerRecord
 from hotstage.router.scheduling.placement import Path
-from hotstage.router.scheduling.request_state import Move, RequestState
+from hotstage.router.scheduling.request_state import RequestState
 
 
 class Attempts:
+    """The open requests: starts them on workers, reads their reports, retries them, ends them."""
+
     def __init__(
         self,
         workers: dict[str, WorkerRecord],
         dispatcher: Dispatcher,
-        demand: Demand,
+        peers: Peers,
         failure_counts: FailureCounts,
         outbox: Outbox,
     ) -> None:
-        self.entries: dict[str, RequestState] = {}
+        self.requests: dict[str, RequestState] = {}
         self._workers = workers
         self._dispatcher = dispatcher
-        self._demand = demand
+        self._peers = peers
         self._failure_counts = failure_counts
         self._outbox = outbox
-        self._mover = Mover(dispatcher, outbox.send)
-        self._stranded: dict[
-            str, RequestState
-        ] = {}  # By id. They wait until there is a worker again.
+        self._migrator = Migrator(dispatcher, outbox)
+        self._quarantines: dict[str, Quarantine] = {}  # One for each open request.
+        self._stranded: dict[str, RequestState] = {}  # These wait until there is a worker again.
 
     def open(self, state: RequestState, path: Path | None, now: float) -> None:
-        self.entries[state.request.id] = state
+        self.requests[state.request.id] = state
+        self._quarantines[state.request.id] = Quarantine()
         self._place(state, now, path)
 
     def start(self, state: RequestState, path: Path, now: float) -> None:
@@ -81,16 +86,18 @@ class Attempts:
         for token in report.tokens:
             state = self._current(token.request_id, token.attempt)
             if state and token.position == len(state.output_ids):
-                self._take(state, token, worker, now)
+                self._note_token(state, token, worker, now)
         for failure in report.failures:
             key = failure.request_id, failure.attempt
-            if state := self._current(*key) or self._moving(*key):
-                self._note_failure(state, failure, worker, now)
+            if self._current(*key) or self._migrator.find(*key):
+                self._note_failure(self.requests[failure.request_id], failure, worker, now)
 
     def recover(self, state: RequestState, lost: WorkerRecord, now: float) -> None:
+        """Restarts a request whose worker was lost, unless it is what killed that worker."""
+        request_id = state.request.id
         state.cached.pop(lost, None)
-        if state.quarantine.is_fatal_loss(was_on_trial=lost.load.on_trial == state.request.id):
-            self._outbox.warn(f"Request {state.request.id} kills workers, so it fails.")
+        if self._quarantines[request_id].is_fatal_loss(ran_alone=lost.load.on_trial == request_id):
+            self._outbox.warn(f"Request {request_id} kills workers, so it fails.")
             self.fail(state, errors.kills_workers())
         else:
             self._restart(state, "lost", now)
@@ -100,8 +107,8 @@ class Attempts:
         for state in stranded.values():
             self._place(state, now)
 
-    def review_moves(self) -> None:
-        self._mover.review(self.entries.values())
+    def review_migrations(self) -> None:
+        self._migrator.review(self.requests.values())
 
     def fail(self, state: RequestState, error: ApiError) -> None:
         self._outbox.add(Failed(state.request.id, error))
@@ -110,30 +117,29 @@ class Attempts:
     def end(self, state: RequestState, ending: str) -> None:
         self._withdraw(state)
         self._dispatcher.close(state)
-        self._demand.close(state)
-        del self.entries[state.request.id]
+        del self.requests[state.request.id], self._quarantines[state.request.id]
         self._stranded.pop(state.request.id, None)
-        self._outbox.add(Ended(state.conclude(ending)))
+        outcome = state.outcome(ending)
+        self._peers.note_ended(outcome)
+        self._outbox.add(Ended(outcome))
 
     def _current(self, request_id: str, attempt: int) -> RequestState | None:
-        state = self.entries.get(request_id)
+        """Returns the request, unless it has ended or gone on to another attempt."""
+        state = self.requests.get(request_id)
         return state if state and state.attempt == attempt else None
-
-    def _moving(self, request_id: str, attempt: int) -> RequestState | None:
-        state = self.entries.get(request_id)
-        return state if state and state.move and state.move.attempt == attempt else None
 
     def _place(self, state: RequestState, now: float, path: Path | None = None) -> None:
         if not self._workers:
             self._stranded[state.request.id] = state
         elif state.output_ids or not self._dispatcher.hold_if_it_can_wait(state, now):
-            self.start(state, path or self._dispatcher.path_now(state, now), now)
+            self.start(state, path or self._dispatcher.best_path(state, now), now)
 
     def _run(
         self, state: RequestState, worker: WorkerRecord, now: float, source: Offer | None = None
     ) -> None:
         run = state.run(now, source)
         run.hand_off = worker is state.producer
+        run.trial_tokens = self._quarantines[state.request.id].isolated_tokens
         state.runs_on.append(worker)
         state.timeline.workers.append(worker.identity.id)
         self._outbox.send(worker, Command(run=run))
@@ -141,17 +147,16 @@ class Attempts:
     def _note_offer(self, offer: Offer, producer: WorkerRecord, now: float) -> None:
         if state := self._current(offer.request_id, offer.attempt):
             self._hand_off(state, offer, producer, now)
-        elif (state := self._moving(offer.request_id, offer.attempt)) and state.move:
-            if not (offer.tokens and self._mover.pull(state, state.move, offer, now)):
-                self._restart(state, "drained", now)
-        else:  # For a move that has been called off, say. Its lease must not outlive it.
-            cancel = Cancel(request_id=offer.request_id, attempt=offer.attempt)
-            self._outbox.send(producer, Command(cancel=cancel))
+        elif migration := self._migrator.find(offer.request_id, offer.attempt):
+            if not (offer.tokens and self._migrator.pull(migration, offer, now)):
+                self._restart(migration.state, "drained", now)
+        else:  # Nobody will pull this KV, as when its migration was called off. End its lease.
+            self._outbox.cancel(producer, offer.request_id, offer.attempt)
 
     def _hand_off(
         self, state: RequestState, offer: Offer, producer: WorkerRecord, now: float
     ) -> None:
-        self._mover.end(state)  # It is leaving anyway.
+        self._migrator.call_off(state)  # The hand-off takes it off that worker anyway.
         state.claim_decode(None)  # The decoder that was best when the prompt began may not be now.
         if decoder := self._dispatcher.decoder_for(state, producer):
             state.claim_decode(decoder)
@@ -163,31 +168,34 @@ class Attempts:
         key = commit.request_id, commit.attempt
         if (state := self._current(*key)) and state.producer:
             worker.note_copy(state.length, commit.copy_s, now)
-            worker.note_source(state.producer.identity.id, commit)
+            worker.note_pull(state.producer.identity.id, commit)
             state.timeline.transfer_s = commit.delay_s
             state.runs_on.remove(state.producer)
             state.producer = None
-        elif (state := self._moving(*key)) and (move := state.move):
-            worker.note_source(move.source.identity.id, commit)
-            if not self._mover.goes_another_round(state, move, worker):
-                self._switch(state, move, worker, now)
+        elif migration := self._migrator.find(*key):
+            worker.note_pull(migration.source.identity.id, commit)
+            if not self._migrator.starts_another_round(migration, worker):
+                self._switch_over(migration, worker, now)
 
-    def _switch(self, state: RequestState, move: Move, target: WorkerRecord, now: float) -> None:
-        """The pull is let go last, so that the request is first in line for its place."""
-        state.move = None
-        self._begin_anew(state, "drained")
-        state.cached = {target: move.tokens}
-        state.claim_prompt(target)
-        state.claim_decode(target)
-        self._run(state, target, now)
-        self._mover.let_go(state, move)
+    def _switch_over(self, migration: Migration, destination: WorkerRecord, now: float) -> None:
+        """Resumes a migrated request. The pull is released last, so that it inherits that room."""
+        state = migration.state
+        del self._migrator.under_way[state.request.id]
+        self._begin_attempt(state, "drained")
+        state.cached = {destination: migration.tokens}
+        state.claim_prompt(destination)
+        state.claim_decode(destination)
+        self._run(state, destination, now)
+        self._migrator.release(migration)
 
-    def _take(self, state: RequestState, token: Token, worker: WorkerRecord, now: float) -> None:
+    def _note_token(
+        self, state: RequestState, token: Token, worker: WorkerRecord, now: float
+    ) -> None:
         request, finish_reason = state.request, token.finish_reason
         if not state.output_ids:
             state.cached_tokens = token.cached_tokens
         state.output_ids.append(token.id)
-        state.quarantine.note_token()
+        self._quarantines[request.id].note_token()
         state.timeline.note_token(now)
         if state.prefiller:
             self._dispatcher.note_cached(state, worker)
@@ -203,7 +211,7 @@ class Attempts:
         if finish_reason:
             self._dispatcher.note_cached(state, worker)
             if token.finish_reason and worker is not state.producer:
-                state.runs_on.remove(worker)  # It has ended the request itself.
+                state.runs_on.remove(worker)  # The worker has ended it, and needs no Cancel.
             self._dispatcher.lengths.learn(request, len(state.output_ids))
             self.end(state, finish_reason)
         elif worker is state.producer and state.decoder:
@@ -218,26 +226,25 @@ class Attempts:
             return
         reason = f"{worker.identity.id} dropped it: {failure.reason}"
         self._outbox.warn(f"Request {failure.request_id}: {reason}")
-        if state.quarantine.is_fatal_drop():
+        if self._quarantines[failure.request_id].is_fatal_drop():
             self.fail(state, errors.dropped_too_often(reason))
         else:
             self._restart(state, "dropped", now)
 
     def _restart(self, state: RequestState, cause: str, now: float) -> None:
-        self._begin_anew(state, cause)
+        self._begin_attempt(state, cause)
         self._place(state, now)
 
-    def _begin_anew(self, state: RequestState, cause: str) -> None:
+    def _begin_attempt(self, state: RequestState, cause: str) -> None:
         self._withdraw(state)
         state.attempt = state.new_attempt()
         self._failure_counts.restarts[cause] += 1
 
     def _withdraw(self, state: RequestState) -> None:
-        """Cancel this attempt wherever it may still be."""
-        self._mover.end(state)
-        cancel = Cancel(request_id=state.request.id, attempt=state.attempt)
+        """Cancels the current attempt on every worker that may still have it."""
+        self._migrator.call_off(state)
         for worker in reversed(state.runs_on):
-            self._outbox.send(worker, Command(cancel=cancel))
+            self._outbox.cancel(worker, state.request.id, state.attempt)
         state.runs_on.clear()
         state.claim_prompt(None)
         state.claim_decode(None)

@@ -1,13 +1,13 @@
-"""The router's logic: `handle(event, now)` returns actions, and does no I/O.
+"""The router's state machine: `handle(event, now)` returns actions, and does no I/O.
 
-It keeps track of the workers, and admits requests. From there on they are in `attempts.py`.
-A worker is first starting (`starts.py`), then meets its peers (`meetings.py`), and then serves.
+This file keeps track of the workers and admits requests; `attempts.py` takes each from there.
+A worker loads its model (`starts.py`), shakes hands with its peers (`handshakes.py`), and serves.
 """
 
 from collections import Counter
 
 from hotstage.config.policy.types import Placement, Policy
-from hotstage.protos.worker_pb2 import Command, Costs, Identity, Report
+from hotstage.protos.worker_pb2 import Command, Costs, Report
 from hotstage.router.control import errors
 from hotstage.router.control.attempts import Attempts
 from hotstage.router.control.events import (
@@ -18,6 +18,8 @@ from hotstage.router.control.events import (
     Event,
     Failed,
     Paused,
+    PeerLost,
+    PeerReported,
     PolicyEdited,
     Reported,
     Submitted,
@@ -26,35 +28,39 @@ from hotstage.router.control.events import (
     WorkerStarting,
 )
 from hotstage.router.control.failure_counts import FailureCounts, Loss
-from hotstage.router.control.handshakes import Meetings
+from hotstage.router.control.handshakes import Handshakes
 from hotstage.router.control.outbox import Outbox
+from hotstage.router.control.peers import Peers
 from hotstage.router.control.starts import Starts
 from hotstage.router.errors import ApiError
-from hotstage.router.scheduling.demand import Demand
 from hotstage.router.scheduling.dispatcher import Dispatcher
 from hotstage.router.scheduling.ledger import WorkerRecord
 from hotstage.router.scheduling.request import Request
 from hotstage.router.scheduling.request_state import RequestState
+from hotstage.router.scheduling.rules import Rules
 from hotstage.slo.step_time import StepCosts
 
 
 class RouterCore:
+    """All of one router's decisions. The service and the simulator both feed it events."""
+
     def __init__(self, policy: Policy, placement: Placement, weights: str | None = None) -> None:
         self.weights = weights  # The model's identity. If none is given, the first worker's.
-        self.refused: dict[str, str] = {}  # The weights of each worker that has others.
-        self.workers: dict[str, WorkerRecord] = {}  # Those that serve.
-        self.loaded: dict[str, WorkerRecord] = {}  # Those, and the ones still meeting their peers.
+        self.refused: dict[str, str] = {}  # The weights of each worker that has the wrong ones.
+        self.workers: dict[str, WorkerRecord] = {}  # The workers that serve, by id.
+        self.loaded: dict[str, WorkerRecord] = {}  # Those, and the ones still in a handshake.
         self.starts = Starts()
         self.dispatcher = Dispatcher(policy, placement, self.workers)
+        self.peers = Peers(self.workers, self.dispatcher)
         self.transfers: Counter[str] = Counter()  # By transport.
         self.transfer_bytes: Counter[str] = Counter()
         self.failure_counts = FailureCounts()
-        self.demand = Demand()
         self._outbox = Outbox(self.loaded)
-        self._meetings = Meetings(self.loaded, self._outbox)
+        self._handshakes = Handshakes(self.loaded, self._outbox)
         self._attempts = Attempts(
-            self.workers, self.dispatcher, self.demand, self.failure_counts, self._outbox
+            self.workers, self.dispatcher, self.peers, self.failure_counts, self._outbox
         )
+        self.requests = self._attempts.requests  # The open requests, by id.
 
     def handle(self, event: Event, now: float) -> list[Action]:
         match event:
@@ -63,7 +69,7 @@ class RouterCore:
             case Submitted(request):
                 self._submit(request, now)
             case Abandoned(request_id):
-                if state := self.entries.get(request_id):
+                if state := self.requests.get(request_id):
                     self._attempts.end(state, "cancelled")
             case WorkerStarting(identity):
                 self.starts.begin(identity, now)
@@ -75,22 +81,29 @@ class RouterCore:
                     self._configure(worker)
             case Drained(worker_id, is_draining):
                 self._outbox.send(self.workers[worker_id], Command(drain=is_draining))
-            case Paused(classes):
-                self.dispatcher.paused = classes
+            case Paused(classes, wall_time):
+                self.peers.pause(classes, wall_time)
+            case PeerReported(router_id, news):
+                self.peers.learn(router_id, news)
+            case PeerLost(router_id):
+                self.peers.forget(router_id)
             case Ticked():
                 self._tick(now)
-        for state, path in self.dispatcher.releases(now):
-            self._attempts.start(state, path, now)
+        while released := self.dispatcher.release_next(now):
+            self._attempts.start(*released, now)
         return self._outbox.take()
 
     @property
-    def entries(self) -> dict[str, RequestState]:
-        """The open requests, by id."""
-        return self._attempts.entries
+    def rules(self) -> Rules:
+        return self.dispatcher.rules
+
+    @property
+    def paused(self) -> frozenset[str]:
+        return self.dispatcher.paused
 
     @property
     def outage(self) -> str | None:
-        """Why no request can be served just now. It may still be taken, to wait for a worker."""
+        """Why no request can be served just now. One may still be admitted, to await a worker."""
         if self.dispatcher.can_serve:
             return None
         return "Every worker is draining" if self.workers else self.starts.outage
@@ -99,15 +112,16 @@ class RouterCore:
         return [worker for worker in self.workers.values() if worker.identity.role == role]
 
     def _tick(self, now: float) -> None:
-        self._meetings.retry(now)
-        self._join_the_ready(now)
+        self._handshakes.retry(now)
+        self._join_ready_workers(now)
         if not (self.workers or self._awaits_a_worker(now)):
-            for state in list(self.entries.values()):
+            for state in list(self.requests.values()):
                 self._attempts.fail(state, errors.unavailable(self.starts.outage))
-        self.demand.update(list(self.workers.values()), self.dispatcher.rules, now)
+        self.dispatcher.update_estimates(now)
         for worker in self.workers.values():
-            worker.note_time(now)
-            self._outbox.send(worker, Command(demand=self.demand.workers[worker.identity.role]))
+            worker.history.append((now, worker.activity))
+            demand = self.dispatcher.demand.workers[worker.identity.role]
+            self._outbox.send(worker, Command(demand=demand))
 
     def _awaits_a_worker(self, now: float) -> bool:
         return not self.workers and now < self.starts.give_up_at
@@ -118,29 +132,26 @@ class RouterCore:
             self._turn_away(state, errors.unavailable(outage), "failed")
         else:
             self._admit(state, now)
-        self.demand.note_arrival(state, is_taken=request.id in self.entries)
+        self.dispatcher.demand.note_arrival(state, is_admitted=request.id in self.requests)
 
     def _admit(self, state: RequestState, now: float) -> None:
         request = state.request
-        verdict = self.dispatcher.admit(state, now, self.entries.get(request.first_id))
-        if verdict.refusal:
-            self._turn_away(state, errors.overloaded(request.route, verdict.refusal), "refused")
+        decision = self.dispatcher.admit(state, now, self.requests.get(request.first_id))
+        if decision.refusal:
+            self._turn_away(state, errors.overloaded(request.route, decision.refusal), "refused")
         else:
-            self._attempts.open(state, verdict.path, now)
+            self._attempts.open(state, decision.path, now)
 
     def _turn_away(self, state: RequestState, error: ApiError, ending: str) -> None:
         self._outbox.add(Failed(state.request.id, error))
-        self._outbox.add(Ended(state.conclude(ending)))
+        self._outbox.add(Ended(state.outcome(ending)))
 
     def _read(self, worker_id: str, report: Report, now: float) -> None:
-        if report.HasField("identity"):
-            self._check_weights(report.identity, now)
+        is_first = report.HasField("identity")
+        if is_first:
+            self._note_loaded(report, now)
         if worker_id in self.refused:
             return
-        if report.HasField("identity"):
-            costs = _step_costs(report.costs)
-            self.loaded[worker_id] = WorkerRecord(report.identity, report.load, costs)
-            self.starts.begin(report.identity, now)
         worker = self.loaded[worker_id]
         was_draining, worker.load = worker.load.draining, report.load
         if worker.load.draining != was_draining:
@@ -154,30 +165,28 @@ class RouterCore:
             self.transfer_bytes[commit.transport] += commit.size_bytes
             self.failure_counts.fallbacks += commit.is_fallback
         self._attempts.read(report, worker, now)
-        if report.meetings or report.HasField("identity"):
-            self._read_meetings(worker, report, now)
+        for meeting in report.meetings:
+            self._handshakes.note(worker, meeting)
+        if is_first:
+            self._handshakes.introduce(worker, now)
+        if is_first or report.meetings:
+            self._join_ready_workers(now)
 
-    def _check_weights(self, identity: Identity, now: float) -> None:
+    def _note_loaded(self, report: Report, now: float) -> None:
+        identity = report.identity
+        self.starts.begin(identity, now)
         self.weights = self.weights or identity.weights or None
         if identity.weights and identity.weights != self.weights:
             self.refused[identity.id] = identity.weights
-            self.starts.begin(identity, now)
             self.starts.fail(identity.id, now)
-            self._outbox.warn(
-                f"{identity.id} on {identity.host} is not used: its weights are "
-                f"{identity.weights}, and the model's are {self.weights}. Give every host the "
-                "same files, and restart that worker."
+            self._outbox.warn(errors.wrong_weights(identity, self.weights))
+        else:
+            self.loaded[identity.id] = WorkerRecord(
+                identity, report.load, _step_costs(report.costs)
             )
 
-    def _read_meetings(self, worker: WorkerRecord, report: Report, now: float) -> None:
-        for meeting in report.meetings:
-            self._meetings.note(worker, meeting)
-        if report.HasField("identity"):
-            self._meetings.introduce(worker, now)
-        self._join_the_ready(now)
-
-    def _join_the_ready(self, now: float) -> None:
-        if ready := self._meetings.take_ready(now):
+    def _join_ready_workers(self, now: float) -> None:
+        if ready := self._handshakes.take_ready(now):
             for worker in ready:
                 self.workers[worker.identity.id] = worker
                 self.starts.succeed(worker.identity.id)
@@ -189,37 +198,37 @@ class RouterCore:
         if self.refused.pop(worker_id, None):
             return
         self.loaded.pop(worker_id, None)
-        self._meetings.forget(worker_id)
+        self._handshakes.forget(worker_id)
         if worker_id in self.workers:
             self._lose(self.workers.pop(worker_id), now)
         else:
             self.starts.fail(worker_id, now)
             self._outbox.warn(f"{worker_id} stopped before it could serve. Its log says why.")
-        self._join_the_ready(now)
+        self._join_ready_workers(now)
 
     def _lose(self, worker: WorkerRecord, now: float) -> None:
-        worker_id, rules = worker.identity.id, self.dispatcher.rules
+        worker_id = worker.identity.id
         for other in self.workers.values():
-            other.sources.pop(worker_id, None)
+            other.pulls.pop(worker_id, None)
         self.dispatcher.note_workers_changed()
         if not self.workers:
             self.starts.note_last_worker_lost(now)
 
-        bereft = [state for state in self.entries.values() if worker in state.runs_on]
-        if bereft or not worker.load.draining:
-            recompute_s = sum(worker.costs.chunk_s(0, state.length) for state in bereft)
-            self.failure_counts.note(Loss(worker_id, len(bereft), recompute_s))
-            self._outbox.warn(f"Lost {worker_id}; requests to move: {len(bereft)}")
-        for state in sorted(bereft, key=lambda state: rules.rank(state.route.traffic_class)):
+        affected = [state for state in self.requests.values() if worker in state.runs_on]
+        if affected or not worker.load.draining:
+            recompute_s = sum(worker.costs.chunk_s(0, state.length) for state in affected)
+            self.failure_counts.note(Loss(worker_id, len(affected), recompute_s))
+            self._outbox.warn(f"Lost {worker_id}; requests to move: {len(affected)}")
+        for state in sorted(affected, key=lambda state: self.rules.rank(state.route.traffic_class)):
             self._attempts.recover(state, worker, now)
-        self._attempts.review_moves()
+        self._attempts.review_migrations()
 
     def _note_workers_changed(self) -> None:
         self.dispatcher.note_workers_changed()
-        self._attempts.review_moves()
+        self._attempts.review_migrations()
 
     def _configure(self, worker: WorkerRecord) -> None:
-        self._outbox.send(worker, Command(configure=self.dispatcher.rules.for_workers))
+        self._outbox.send(worker, Command(configure=self.rules.for_workers))
 
 
 def _step_costs(costs: Costs) -> StepCosts:

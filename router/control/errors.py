@@ -1,6 +1,7 @@
-"""What the router says when it cannot serve a request, or cannot serve it in time."""
+"""The errors that the router's core gives callers, and the warnings that it logs."""
 
 from hotstage.config.policy.types import Route
+from hotstage.protos.worker_pb2 import Identity
 from hotstage.router.control.quarantine import MAX_DROPS
 from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.scheduling.admission import Refusal
@@ -39,8 +40,14 @@ def kills_workers() -> ApiError:
     )
 
 
+def wrong_weights(worker: Identity, weights: str | None) -> str:
+    return (
+        f"{worker.id} on {worker.host} is not used: its weights are {worker.weights}, and the "
+        f"model's are {weights}. Give every host the same files, and restart that worker."
+    )
+
+
 def unreachable(state: RequestState, target: str, alone_s: float) -> str:
-    """For the operator's log."""
     return (
         f"Route {state.route.name}: this hardware cannot meet the {target} target for a "
         f"{state.length}-token prompt; alone it would take {alone_s:.3g} s. Such "

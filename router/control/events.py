@@ -1,12 +1,24 @@
-"""What happens to the router's core, and what it asks for in return."""
+"""The events that the router's core handles, and the actions that it returns."""
 
 from dataclasses import dataclass
 
 from hotstage.config.policy.types import Policy
 from hotstage.protos.worker_pb2 import Command, Identity, Report, Token
 from hotstage.router.errors import ApiError
+from hotstage.router.scheduling.ledger import RequestGroup
 from hotstage.router.scheduling.outcome import Outcome
 from hotstage.router.scheduling.request import Request
+
+Placed = list[tuple[RequestGroup, tuple[float, float, float, float]]]  # With each one's `Amount`.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PeerNews:
+    """What one router's core tells the others."""
+
+    paused: tuple[float, list[str]]  # When the paused classes were last set. The latest holds.
+    served: list[tuple[str, str, int]]  # Class, tenant and tokens, since the last news.
+    placed: dict[str, tuple[Placed, Placed]]  # Its open prompts and decodes, by worker id.
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +42,7 @@ class WorkerStarting:
 
 @dataclass(frozen=True, slots=True)
 class Reported:
-    """A worker's first report has its identity."""
+    """A worker has sent a report. Its first has its identity."""
 
     worker_id: str
     report: Report
@@ -48,7 +60,7 @@ class PolicyEdited:
 
 @dataclass(frozen=True, slots=True)
 class Drained:
-    """The operator has asked for this worker to drain, or no longer."""
+    """The operator has asked for this worker to drain, or has undone that."""
 
     worker_id: str
     is_draining: bool
@@ -56,7 +68,21 @@ class Drained:
 
 @dataclass(frozen=True, slots=True)
 class Paused:
-    classes: frozenset[str]  # All that are.
+    """The operator has changed which classes are paused."""
+
+    classes: frozenset[str]  # All that are paused from now on.
+    wall_time: float = 0.0  # It orders the changes that were made on different routers.
+
+
+@dataclass(frozen=True, slots=True)
+class PeerReported:
+    router_id: str
+    news: PeerNews
+
+
+@dataclass(frozen=True, slots=True)
+class PeerLost:
+    router_id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,14 +115,14 @@ class Failed:
 
 @dataclass(frozen=True, slots=True)
 class Ended:
-    """Once for every request, whatever became of it."""
+    """A request has ended. This comes exactly once for each, whatever became of it."""
 
     outcome: Outcome
 
 
 @dataclass(frozen=True, slots=True)
 class Warn:
-    """Something for the operator's log."""
+    """A warning for the operator's log."""
 
     message: str
 
@@ -110,6 +136,8 @@ Event = (
     | PolicyEdited
     | Drained
     | Paused
+    | PeerReported
+    | PeerLost
     | Ticked
 )
 Action = Send | Output | Failed | Ended | Warn

@@ -10,13 +10,13 @@ LOSSES_KEPT = 16
 class Loss:
     worker: str
     requests: int
-    recompute_s: float  # Predicted, for the KV of them all.
+    recompute_s: float  # The predicted time to compute those requests' KV again.
 
 
 @dataclass(slots=True)
 class FailureCounts:
     workers_lost: int = 0
-    fallbacks: int = 0  # Transfers that took a slower way than they should have.
+    fallbacks: int = 0  # Transfers that fell back to a slower transport.
     latest_losses: deque[Loss] = field(default_factory=lambda: deque(maxlen=LOSSES_KEPT))
     restarts: Counter[str] = field(default_factory=Counter)  # By cause: lost, dropped or drained.
 

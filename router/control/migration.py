@@ -1,89 +1,113 @@
-"""Takes live requests off a draining worker, with their KV and without stopping them.
+"""Migrates live requests off a draining worker, with their KV and without stopping them.
 
-    router ── Share ──────────▶ source      which goes on decoding
-    router ◀─ Offer ─────────── source      of its whole blocks so far
-    router ── Run(only_pull) ─▶ target      which pulls them into its cache
-    router ◀─ Commit ────────── target
+    router ── Share ──────────▶ source        which goes on decoding
+    router ◀─ Offer ─────────── source        of the request's whole blocks so far
+    router ── Run(only_pull) ─▶ destination   which pulls them into its cache
+    router ◀─ Commit ────────── destination
 
-If it has grown much meanwhile, another round pulls the new blocks. The request then starts again
-on the target like any other that resumes, finds those blocks in the cache, and computes only its
-last few tokens. If anything fails, it computes more.
+If the request has grown much meanwhile, another round pulls the new blocks. It then resumes on
+the destination as it would after a failure, finds those blocks in the cache, and computes only
+its last few tokens. If any of this fails, it computes more.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from hotstage.kv_cache.spec import BLOCK_TOKENS
-from hotstage.protos.worker_pb2 import Cancel, Command, Offer, Share
+from hotstage.protos.worker_pb2 import Command, Offer, Share
+from hotstage.router.control.outbox import Outbox
 from hotstage.router.scheduling.dispatcher import Dispatcher
 from hotstage.router.scheduling.ledger import WorkerRecord
-from hotstage.router.scheduling.request_state import Move, RequestState
+from hotstage.router.scheduling.request_state import RequestState
 
-GAP_SHARE = 1 / 8  # Several requests may change workers in one step.
+# The part of its `max_gap` that a request may spend catching up. Several may do so in one step.
+GAP_SHARE = 1 / 8
 MAX_ROUNDS = 4
 
 
-class Mover:
-    def __init__(self, dispatcher: Dispatcher, send: Callable[[WorkerRecord, Command], None]):
+@dataclass(slots=True)
+class Migration:
+    """One round of copying a request's KV to another worker."""
+
+    state: RequestState
+    source: WorkerRecord
+    attempt: int  # Of the offer and the pull. The request itself runs on under its own.
+    destination: WorkerRecord | None = None  # Chosen when the first offer comes.
+    tokens: int = 0  # That the offer covers.
+    round: int = 1
+
+
+class Migrator:
+    def __init__(self, dispatcher: Dispatcher, outbox: Outbox) -> None:
+        self.under_way: dict[str, Migration] = {}  # By request id.
         self._dispatcher = dispatcher
-        self._send = send
+        self._outbox = outbox
 
-    def review(self, entries: Iterable[RequestState]) -> None:
-        """After any change in who drains or runs."""
-        for state in entries:
-            if (move := state.move) and not self._is_sound(move):
-                state.claim_decode(move.source if move.target else state.decoder)
-                self.end(state)
+    def find(self, request_id: str, attempt: int) -> Migration | None:
+        migration = self.under_way.get(request_id)
+        return migration if migration and migration.attempt == attempt else None
+
+    def review(self, requests: Iterable[RequestState]) -> None:
+        """Starts and calls off migrations, after a worker has joined, left or changed its drain."""
+        for state in requests:
+            migration = self.under_way.get(state.request.id)
+            if migration and not self._is_still_useful(migration):
+                state.claim_decode(migration.source if migration.destination else state.decoder)
+                self.call_off(state)
             host = state.runs_on[-1] if state.runs_on else None
-            if host and self._must_leave(host) and not state.move:
-                self._ask(state, Move(host, state.new_attempt()))
+            if host and self._must_leave(host) and state.request.id not in self.under_way:
+                self._ask_for_offer(Migration(state, host, state.new_attempt()))
 
-    def goes_another_round(self, state: RequestState, move: Move, target: WorkerRecord) -> bool:
-        """Once a pull is whole. It does if the tokens since would take the target too long."""
-        behind = state.length - move.tokens
-        is_quick = (
-            target.costs.chunk_s(move.tokens, behind) <= GAP_SHARE * state.route.slo.max_gap_s
-        )
-        if is_quick or behind < 2 * BLOCK_TOKENS or move.round == MAX_ROUNDS:
-            return False
-        self.let_go(state, move)
-        self._ask(state, Move(move.source, state.new_attempt(), target, round=move.round + 1))
-        return True
-
-    def pull(self, state: RequestState, move: Move, offer: Offer, now: float) -> bool:
-        """Returns False if no worker can take the offered KV."""
+    def pull(self, migration: Migration, offer: Offer, now: float) -> bool:
+        """Has the destination pull the offered KV. Returns False if no worker can take it."""
+        state = migration.state
         state.claim_decode(None)
-        move.target = move.target or self._dispatcher.destination_of(state, move.source)
-        if move.target is None:
+        if migration.destination is None:
+            migration.destination = self._dispatcher.destination_of(state, migration.source)
+        if migration.destination is None:
             return False
-        move.tokens = offer.tokens
-        state.claim_decode(move.target)
+        migration.tokens = offer.tokens
+        state.claim_decode(migration.destination)
         run = state.run(now, source=offer)
-        run.attempt, run.only_pull = move.attempt, True
+        run.attempt, run.only_pull = migration.attempt, True
         run.ClearField("processors")
-        self._send(move.target, Command(run=run))
+        self._outbox.send(migration.destination, Command(run=run))
         return True
 
-    def end(self, state: RequestState) -> None:
-        if move := state.move:
-            state.move = None
-            self.let_go(state, move)
+    def starts_another_round(self, migration: Migration, destination: WorkerRecord) -> bool:
+        """After a pull, copies again if computing the tokens since then would stall the stream."""
+        state = migration.state
+        behind = state.length - migration.tokens
+        catch_up_s = destination.costs.chunk_s(migration.tokens, behind)
+        is_quick = catch_up_s <= GAP_SHARE * state.route.slo.max_gap_s
+        if is_quick or behind < 2 * BLOCK_TOKENS or migration.round == MAX_ROUNDS:
+            return False
+        self.release(migration)
+        attempt, number = state.new_attempt(), migration.round + 1
+        self._ask_for_offer(Migration(state, migration.source, attempt, destination, round=number))
+        return True
 
-    def let_go(self, state: RequestState, move: Move) -> None:
-        """Frees what the move holds, whether or not it was made."""
-        cancel = Cancel(request_id=state.request.id, attempt=move.attempt)
-        for worker in filter(None, (move.target, move.source)):
-            self._send(worker, Command(cancel=cancel))
+    def call_off(self, state: RequestState) -> None:
+        if migration := self.under_way.pop(state.request.id, None):
+            self.release(migration)
 
-    def _ask(self, state: RequestState, move: Move) -> None:
-        state.move = move
+    def release(self, migration: Migration) -> None:
+        """Frees the blocks that the round holds on both workers, whether or not it succeeded."""
+        for worker in filter(None, (migration.destination, migration.source)):
+            self._outbox.cancel(worker, migration.state.request.id, migration.attempt)
+
+    def _ask_for_offer(self, migration: Migration) -> None:
+        state = migration.state
+        self.under_way[state.request.id] = migration
         share = Share(
-            request_id=state.request.id, attempt=state.attempt, offer_attempt=move.attempt
+            request_id=state.request.id, attempt=state.attempt, offer_attempt=migration.attempt
         )
-        self._send(move.source, Command(share=share))
+        self._outbox.send(migration.source, Command(share=share))
 
     def _must_leave(self, worker: WorkerRecord) -> bool:
         return worker.load.draining and self._dispatcher.can_serve
 
-    def _is_sound(self, move: Move) -> bool:
-        is_welcome = move.target is None or self._dispatcher.may_place_on(move.target)
-        return self._must_leave(move.source) and is_welcome
+    def _is_still_useful(self, migration: Migration) -> bool:
+        destination = migration.destination
+        is_welcome = destination is None or self._dispatcher.may_place_on(destination)
+        return self._must_leave(migration.source) and is_welcome

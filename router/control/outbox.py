@@ -1,8 +1,8 @@
-"""Collects what the router's core asks for while it handles one event."""
+"""Collects the actions of the router's core while it handles one event."""
 
 from collections.abc import Mapping
 
-from hotstage.protos.worker_pb2 import Command
+from hotstage.protos.worker_pb2 import Cancel, Command
 from hotstage.router.control.events import Action, Send, Warn
 from hotstage.router.scheduling.ledger import WorkerRecord
 
@@ -18,6 +18,9 @@ class Outbox:
     def send(self, worker: WorkerRecord, command: Command) -> None:
         if self._workers.get(worker.identity.id) is worker:  # It may have been lost since.
             self._actions.append(Send(worker.identity.id, command))
+
+    def cancel(self, worker: WorkerRecord, request_id: str, attempt: int) -> None:
+        self.send(worker, Command(cancel=Cancel(request_id=request_id, attempt=attempt)))
 
     def warn(self, message: str) -> None:
         self._actions.append(Warn(message))

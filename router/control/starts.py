@@ -6,28 +6,28 @@ from dataclasses import dataclass
 from hotstage.protos.worker_pb2 import Identity
 
 NO_WORKER = "No worker is running"
-# For a replacement to begin its start. Ray takes over 30 s to give up on a frozen worker.
+# How long a replacement may take to begin its start. Ray takes over 30 s to drop a frozen worker.
 NO_WORKER_TIMEOUT_S = 60.0
-START_LIMIT_S = 900.0  # In all. A large model is slow to load, to tune and to prove itself.
+START_LIMIT_S = 900.0  # For the whole outage. A large model is slow to load, tune and check.
 MAX_FAILED_STARTS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Start:
+class StartingWorker:
     identity: Identity
     began_at: float
 
 
 class Starts:
     def __init__(self) -> None:
-        self.under_way: dict[str, Start] = {}  # By worker id.
+        self.under_way: dict[str, StartingWorker] = {}  # By worker id.
         self._outage_began_at = math.inf
-        self._last_loss_at = -math.inf  # Of the last worker that served, or that was starting.
+        self._last_loss_at = -math.inf  # When the last serving or starting worker was lost.
         self._failed_starts = 0
 
     @property
     def give_up_at(self) -> float:
-        """While no worker serves, requests wait until then."""
+        """The time until which requests wait, while no worker serves."""
         if self._failed_starts >= MAX_FAILED_STARTS:
             return -math.inf
         limit = self._outage_began_at + START_LIMIT_S
@@ -41,7 +41,7 @@ class Starts:
         return f"{NO_WORKER}, and one is still starting" if self.under_way else NO_WORKER
 
     def begin(self, identity: Identity, now: float) -> None:
-        self.under_way.setdefault(identity.id, Start(identity, now))
+        self.under_way.setdefault(identity.id, StartingWorker(identity, now))
         self._outage_began_at = min(self._outage_began_at, now)  # A new router has seen no loss.
 
     def succeed(self, worker_id: str) -> None:

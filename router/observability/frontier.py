@@ -1,25 +1,25 @@
-"""Where a pool stands between latency and throughput: by its steps of late, and by its model."""
+"""A pool's trade-off between latency and throughput: as recently measured, and as modelled."""
 
 import math
 
-from hotstage.protos.worker_pb2 import Activity
+from hotstage.config.policy.types import Policy
 from hotstage.router import Json
-from hotstage.router.scheduling.ledger import WorkerRecord
-from hotstage.router.scheduling.rules import MAX_BATCH_SIZE, Rules
+from hotstage.router.control.snapshot import WorkerSnapshot
+from hotstage.router.scheduling.rules import MAX_BATCH_SIZE
 from hotstage.slo.step_time import StepCosts
 
 BATCH_SIZES = [2**power for power in range(MAX_BATCH_SIZE.bit_length())]
 REFERENCE_CONTEXT = 512  # For the knee, so that it moves with the workers and not with the traffic.
 
 
-def knee(workers: list[WorkerRecord], rules: Rules) -> float:
-    """The largest batch of answers that keeps the tightest per-token target, on average."""
-    tpot_budget_s = min(route.slo.tpot_s for route in rules.policy.all_routes())
+def knee(workers: list[WorkerSnapshot], policy: Policy) -> float:
+    """Returns the largest decode batch that meets the tightest `tpot`, as the workers' mean."""
+    tpot_budget_s = min(route.slo.tpot_s for route in policy.all_routes())
     return sum(_batch_within(tpot_budget_s, worker.costs) for worker in workers) / len(workers)
 
 
-def operating_point(workers: list[WorkerRecord]) -> Json:
-    """Over the last ten seconds or so. A step's figures are null if there was none."""
+def operating_point(workers: list[WorkerSnapshot]) -> Json:
+    """Returns the pool's figures for about ten seconds. A step's are null if it took none."""
     steps, busy_s = _recent(workers, "steps"), _recent(workers, "busy_s")
     return {
         "busy": min(busy_s / len(workers), 1.0),
@@ -30,9 +30,9 @@ def operating_point(workers: list[WorkerRecord]) -> Json:
     }
 
 
-def frontier(workers: list[WorkerRecord]) -> list[Json]:
-    """One worker's steps of decodes, at the context that the pool has had of late."""
-    costs, sequences = workers[0].costs, _recent(workers, "sequences")
+def frontier(workers: list[WorkerSnapshot], costs: StepCosts) -> list[Json]:
+    """Returns a decode step's time at each batch size, at the pool's recent mean context."""
+    sequences = _recent(workers, "sequences")
     context = _recent(workers, "context_tokens") / sequences if sequences else REFERENCE_CONTEXT
     times = {size: costs.step_s + size * costs.decode_s(round(context)) for size in BATCH_SIZES}
     return [{"batch_size": size, "step_s": step_s} for size, step_s in times.items()]
@@ -44,13 +44,13 @@ def _batch_within(tpot_budget_s: float, costs: StepCosts) -> float:
     return max(0.0, min(size, MAX_BATCH_SIZE))
 
 
-def _recent(workers: list[WorkerRecord], total: str) -> float:
-    """How fast that total of their `Activity` has grown, summed over them."""
+def _recent(workers: list[WorkerSnapshot], total: str) -> float:
+    """Returns how fast one field of `Activity` has grown, summed over the workers."""
     rate = 0.0
     for worker in workers:
-        # Not from the first look, which may come before the worker has told its totals.
-        looks: list[tuple[float, Activity]] = list(worker.history)[1:]
-        if len(looks) > 1:
-            (since, before), (until, after) = looks[0], looks[-1]
+        # The first sample is skipped, as it may predate the worker's first totals.
+        samples = worker.history[1:]
+        if len(samples) > 1:
+            (since, before), (until, after) = samples[0], samples[-1]
             rate += (getattr(after, total) - getattr(before, total)) / (until - since)
     return rate

@@ -1,7 +1,6 @@
-"""What /metrics says of the cluster. It is read from the router's ledger at each scrape."""
+"""What /metrics says of the cluster. Each scrape takes a snapshot of the router's core."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
@@ -12,10 +11,9 @@ from prometheus_client.registry import Collector
 from hotstage.config.settings import ClusterSettings
 from hotstage.engine.interface import DTYPE_BYTES
 from hotstage.models.spec import layer_and_head_parameters
-from hotstage.router.control.core import RouterCore
+from hotstage.router.control.snapshot import Snapshot, WorkerSnapshot
 from hotstage.router.observability.frontier import knee
 from hotstage.router.observability.recent import RecentOutcomes
-from hotstage.router.scheduling.ledger import WorkerRecord
 
 Family = type[GaugeMetricFamily] | type[CounterMetricFamily]
 Gauge, Total = GaugeMetricFamily, CounterMetricFamily
@@ -37,8 +35,10 @@ RESTART_CAUSES = ("lost", "dropped", "drained")
 
 
 class ClusterGauges(Collector):
-    def __init__(self, core: RouterCore, settings: ClusterSettings, recent: RecentOutcomes) -> None:
-        self._core = core
+    def __init__(
+        self, snapshot: Callable[[], Snapshot], settings: ClusterSettings, recent: RecentOutcomes
+    ) -> None:
+        self._snapshot = snapshot
         self._recent = recent
         self._model = settings.served_name
         self._roles = list(settings.pools)
@@ -48,17 +48,16 @@ class ClusterGauges(Collector):
         self._weight_bytes = parameters * number_bytes
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._of_workers()
-        yield from self._of_pools()
-        yield from self._of_policy()
-        yield from self._of_transfers_and_failure_counts()
-        yield from self._for_the_gateway()
+        cluster = self._snapshot()
+        yield from self._of_workers(cluster)
+        yield from self._of_pools(cluster)
+        yield from self._of_policy(cluster)
+        yield from self._of_transfers(cluster)
+        yield from self._for_the_gateway(cluster)
 
-    def _of_workers(self) -> Iterator[Metric]:
+    def _of_workers(self, cluster: Snapshot) -> Iterator[Metric]:
         def of_each(kind: Family, name: str, read: Callable[[Any], float], meaning: str) -> Metric:
-            values = {
-                (w.identity.id, w.identity.role): read(w) for w in self._core.workers.values()
-            }
+            values = {(w.identity.id, w.identity.role): read(w) for w in cluster.workers.values()}
             return _family(kind, f"worker_{name}", meaning, ("worker", "role"), values)
 
         for kind, name, source, meaning in WORKER_FIGURES:
@@ -66,25 +65,24 @@ class ClusterGauges(Collector):
         meaning = "Weights and KV that steps had to read. Over step seconds, it is the bandwidth."
         yield of_each(Total, "read_bytes", self._read_bytes, meaning)
 
-    def _read_bytes(self, worker: WorkerRecord) -> float:
+    def _read_bytes(self, worker: WorkerSnapshot) -> float:
         kv_bytes = worker.activity.context_tokens * worker.identity.kv_bytes_per_token
         return worker.activity.steps * self._weight_bytes + kv_bytes
 
-    def _of_pools(self) -> Iterator[Metric]:
-        core, label = self._core, ("role",)
-        pools = {role: core.pool(role) for role in self._roles}
+    def _of_pools(self, cluster: Snapshot) -> Iterator[Metric]:
+        label = ("role",)
+        pools = {role: cluster.pool(role) for role in self._roles}
         sizes = {role: len(workers) for role, workers in pools.items()}
-        demands = {role: core.demand.workers[role] for role in pools}
-        knees = {role: knee(pool, core.dispatcher.rules) for role, pool in pools.items() if pool}
+        demands = {role: cluster.demand[role] for role in pools}
+        knees = {role: knee(pool, cluster.policy) for role, pool in pools.items() if pool}
         yield _family(Gauge, "pool_workers", "Workers that are linked.", label, sizes)
         yield _family(Gauge, "pool_demand", "Workers that this router needs.", label, demands)
         yield _family(
             Gauge, "pool_knee", "The largest batch within the tightest tpot.", label, knees
         )
 
-    def _of_policy(self) -> Iterator[Metric]:
-        dispatcher = self._core.dispatcher
-        policy = dispatcher.rules.policy
+    def _of_policy(self, cluster: Snapshot) -> Iterator[Metric]:
+        policy = cluster.policy
         targets = {
             (route.name, target): seconds
             for route in policy.all_routes()
@@ -94,10 +92,10 @@ class ClusterGauges(Collector):
         enforced = {
             (route.name, name.removesuffix("_s")): seconds
             for route in policy.all_routes()
-            for name, seconds in self._recent.summary(route, time.monotonic())["targets"].items()
+            for name, seconds in self._recent.summary(route, cluster.taken_at)["targets"].items()
         }
         shares = {route.name: route.slo.percentile / 100 for route in policy.all_routes()}
-        waiting = {name: len(dispatcher.classes[name].backlog.queue) for name in policy.classes}
+        waiting = {name: cluster.classes[name].waiting for name in policy.classes}
         yield _family(Gauge, "target_seconds", "A route's targets.", ("route", "target"), targets)
         meaning = "The targets of the last minute's requests, with what their prompts' length adds."
         yield _family(Gauge, "enforced_target_seconds", meaning, ("route", "target"), enforced)
@@ -105,23 +103,19 @@ class ClusterGauges(Collector):
         meaning = "Requests that wait for a worker."
         yield _family(Gauge, "router_waiting", meaning, ("traffic_class",), waiting)
 
-    def _of_transfers_and_failure_counts(self) -> Iterator[Metric]:
-        core, failure_counts, way = self._core, self._core.failure_counts, ("transport",)
-        restarts = {cause: failure_counts.restarts[cause] for cause in RESTART_CAUSES}
-        yield _family(Total, "kv_transfers", "Committed transfers.", way, core.transfers)
-        yield _family(Total, "kv_transfer_bytes", "Their KV.", way, core.transfer_bytes)
+    def _of_transfers(self, cluster: Snapshot) -> Iterator[Metric]:
+        counts, way = cluster.failure_counts, ("transport",)
+        restarts = {cause: counts.restarts[cause] for cause in RESTART_CAUSES}
+        yield _family(Total, "kv_transfers", "Committed transfers.", way, cluster.transfers)
+        yield _family(Total, "kv_transfer_bytes", "Their KV.", way, cluster.transfer_bytes)
         yield _family(Total, "restarts", "Requests that went on elsewhere.", ("cause",), restarts)
-        yield Total(
-            "hotstage_kv_fallbacks", "Transfers that took a slower way.", failure_counts.fallbacks
-        )
-        yield Total(
-            "hotstage_workers_lost", "Workers that died or hung.", failure_counts.workers_lost
-        )
+        yield Total("hotstage_kv_fallbacks", "Transfers that took a slower way.", counts.fallbacks)
+        yield Total("hotstage_workers_lost", "Workers that died or hung.", counts.workers_lost)
 
-    def _for_the_gateway(self) -> Iterator[Metric]:
-        """Under the names that the Kubernetes inference gateway reads by default."""
-        loads = [worker.load for worker in self._core.workers.values()]
-        held = sum(len(state.backlog.queue) for state in self._core.dispatcher.classes.values())
+    def _for_the_gateway(self, cluster: Snapshot) -> Iterator[Metric]:
+        """Yields the load under the names that the Kubernetes inference gateway reads."""
+        loads = [worker.load for worker in cluster.workers.values()]
+        held = sum(one.waiting for one in cluster.classes.values())
         blocks = sum(load.kv_blocks_total for load in loads)
         figures = {
             "num_requests_waiting": held + sum(load.waiting for load in loads),
@@ -137,7 +131,7 @@ class ClusterGauges(Collector):
 def _family(
     kind: Family, name: str, meaning: str, labels: tuple[str, ...], values: Mapping[Any, float]
 ) -> Metric:
-    """With one label, a key is its value; with more, a tuple of them."""
+    """Returns a metric family. A key of `values` is one label's value, or a tuple of several."""
     family = kind(f"hotstage_{name}", meaning, labels=labels)
     for key, value in values.items():
         family.add_metric(key if len(labels) > 1 else [key], value)

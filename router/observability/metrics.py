@@ -1,7 +1,7 @@
 """What /metrics says of requests. No label is ever a caller's text."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -10,14 +10,14 @@ from prometheus_client.registry import Collector
 
 from hotstage.config.policy.types import Policy
 from hotstage.config.settings import ClusterSettings
-from hotstage.router.control.core import RouterCore
+from hotstage.router.control.snapshot import Snapshot
 from hotstage.router.observability.embeddings_outcome import EmbeddingsOutcome
 from hotstage.router.observability.gauges import ClusterGauges
 from hotstage.router.observability.recent import RecentOutcomes
 from hotstage.router.scheduling.outcome import FINISHED, Outcome
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 3, 6, 12, 30, 60, 150, 600)
-# By the target that each is held to.
+# Each histogram's name and meaning, by the target that it is held to.
 LATENCIES = {
     "ttft_s": ("first_token", "Time to the first token."),
     "tpot_s": ("per_token", "A request's mean time for each later token."),
@@ -39,9 +39,13 @@ class _SomeRoutes(Collector):
 
 
 class Metrics:
-    def __init__(self, core: RouterCore, settings: ClusterSettings, recent: RecentOutcomes) -> None:
+    """The router's Prometheus registry: ended requests' counters, and the cluster's gauges."""
+
+    def __init__(
+        self, snapshot: Callable[[], Snapshot], settings: ClusterSettings, recent: RecentOutcomes
+    ) -> None:
         self._registry = CollectorRegistry()
-        self._registry.register(ClusterGauges(core, settings, recent))
+        self._registry.register(ClusterGauges(snapshot, settings, recent))
         self._common: dict[str, Any] = {"namespace": "hotstage", "registry": self._registry}
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:

@@ -61,7 +61,7 @@ class RecentOutcomes:
             self._by_route[call.route.name].append(ended)
 
     def summary(self, route: Route, now: float) -> Json:
-        """Latencies are at the route's percentile, and `targets` are what they were held to."""
+        """Returns the route's figures: latencies at its percentile, and the targets they had."""
         kept = [one for one in self._by_route[route.name] if one.at > now - WINDOW_S]
         window_s = max(now - kept[0].at, 1.0) if len(kept) == MAX_KEPT else WINDOW_S
         good = [one for one in kept if one.is_good]

@@ -21,12 +21,11 @@ FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 << 20
 OLDER_FILES = 3
 
-
 log = logging.getLogger(__name__)
 
 
 class _File(RotatingFileHandler):
-    """A full disk costs lines of this log, and no request."""
+    """A log file that drops lines when its disk is full, so that no request fails for that."""
 
     _has_warned = False
 

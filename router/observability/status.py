@@ -1,13 +1,12 @@
-"""What /status says."""
+"""The body of /status, built from a snapshot of the router's core."""
 
-import time
 from dataclasses import asdict
-from typing import Any
 
-from hotstage.router.control.core import RouterCore
-from hotstage.router.control.handshakes import explain
+from hotstage.config.settings import ClusterSettings
+from hotstage.router import Json
+from hotstage.router.control.snapshot import Snapshot
 from hotstage.router.observability.frontier import frontier, knee, operating_point
-from hotstage.router.runtime.service import Router
+from hotstage.router.observability.recent import RecentOutcomes
 
 REASON_WITHHELD = "The server's log says why, as does /status when asked with the admin key."
 START_FACTS = ("id", "role", "host", "pid")
@@ -18,138 +17,110 @@ WORKER_LOAD = (
 )
 
 
-def cluster_status(router: Router) -> dict[str, Any]:
-    core = router.core
-    identities = [worker.identity for worker in core.workers.values()]
+def cluster_status(cluster: Snapshot, settings: ClusterSettings, recent: RecentOutcomes) -> Json:
+    identities = [worker.identity for worker in cluster.workers.values()]
     fingerprints = {identity.fingerprint for identity in identities}
     return {
-        "model": router.settings.served_name,
-        "weights": core.weights,
-        "system_fingerprint": router.system_fingerprint,
-        "max_context": router.settings.max_context,
-        "outage": router.outage,
-        "routers": [router.peer_routers.own(), *router.peer_routers.others.values()],
-        "pools": _pool_status(router),
-        "workers": _worker_status(core),
-        "starting": _start_status(core),
+        "model": settings.served_name,
+        "weights": cluster.weights,
+        "max_context": settings.max_context,
+        "pools": _pools(cluster, settings),
+        "workers": _workers(cluster),
+        "starting": _starting(cluster),
         "refused_workers": [
-            {"id": worker_id, "weights": weights} for worker_id, weights in core.refused.items()
+            {"id": worker_id, "weights": weights} for worker_id, weights in cluster.refused.items()
         ],
-        "classes": _class_status(core),
-        "routes": _route_status(router),
-        "refused_edit": router.refused_edit,
-        "kv_transfers": core.transfers.total(),
-        "kv_transfer_bytes": core.transfer_bytes.total(),
-        "pairs": _pair_status(core),
-        "unusable_pairs": _unusable_pairs(core),
-        "workers_lost": core.failure_counts.workers_lost,
-        "latest_losses": list(map(asdict, core.failure_counts.latest_losses)),
-        "restarts": dict(core.failure_counts.restarts),
+        "classes": [
+            {"name": name, **cluster.classes[name]._asdict()} for name in cluster.policy.classes
+        ],
+        "routes": _routes(cluster, recent),
+        "kv_transfers": cluster.transfers.total(),
+        "kv_transfer_bytes": cluster.transfer_bytes.total(),
+        "pairs": _pairs(cluster),
+        "unusable_pairs": [
+            {"from": producer_id, "to": consumer_id, "reason": reason}
+            for (consumer_id, producer_id), reason in sorted(cluster.unusable_pairs.items())
+        ],
+        "workers_lost": cluster.failure_counts.workers_lost,
+        "latest_losses": list(map(asdict, cluster.failure_counts.latest_losses)),
+        "restarts": dict(cluster.failure_counts.restarts),
         "exact": len(fingerprints) == 1 and all(identity.exact for identity in identities),
     }
 
 
-def callers_status(router: Router, its_routes: list[str]) -> dict[str, Any]:
-    """Without what only the operator may see: other callers' routes, and the policy's text."""
-    status = cluster_status(router)
+def callers_status(status: Json, its_routes: list[str]) -> Json:
+    """Removes what only the operator may see: other callers' routes, and the policy's text."""
     return status | {
         "routes": [route for route in status["routes"] if route["name"] in its_routes],
-        "refused_edit": router.refused_edit and REASON_WITHHELD,
+        "refused_edit": status["refused_edit"] and REASON_WITHHELD,
     }
 
 
-def _pool_status(router: Router) -> list[dict[str, Any]]:
-    core = router.core
+def _pools(cluster: Snapshot, settings: ClusterSettings) -> list[Json]:
     return [
         {
             "role": role,
             "workers": len(workers),
             "min_workers": pool.workers,
             "max_workers": pool.max_workers,
-            "demand": core.demand.workers[role],
+            "demand": cluster.demand[role],
             **operating_point(workers),
-            "knee": knee(workers, core.dispatcher.rules),
-            "frontier": frontier(workers),
+            "knee": knee(workers, cluster.policy),
+            "frontier": frontier(workers, cluster.costs[role]),
         }
-        for role, pool in router.settings.pools.items()
-        if (workers := core.pool(role))
+        for role, pool in settings.pools.items()
+        if (workers := cluster.pool(role))
     ]
 
 
-def _worker_status(core: RouterCore) -> list[dict[str, Any]]:
+def _workers(cluster: Snapshot) -> list[Json]:
     return [
         {name: getattr(worker.identity, name) for name in WORKER_FACTS}
         | {name: getattr(worker.load, name) for name in WORKER_LOAD}
         | {"step_time": asdict(worker.costs)}
-        for _, worker in sorted(core.workers.items())
+        for _, worker in sorted(cluster.workers.items())
     ]
 
 
-def _start_status(core: RouterCore) -> list[dict[str, Any]]:
+def _starting(cluster: Snapshot) -> list[Json]:
     return [
         {name: getattr(start.identity, name) for name in START_FACTS}
         | {
-            "stage": "meeting peers" if worker_id in core.loaded else "loading",
-            "elapsed_s": round(time.monotonic() - start.began_at, 1),
+            "stage": "meeting peers" if worker_id in cluster.loaded else "loading",
+            "elapsed_s": round(cluster.taken_at - start.began_at, 1),
         }
-        for worker_id, start in sorted(core.starts.under_way.items())
+        for worker_id, start in sorted(cluster.starting.items())
     ]
 
 
-def _unusable_pairs(core: RouterCore) -> list[dict[str, Any]]:
-    return [
-        {"from": producer_id, "to": receiver_id, "reason": explain(meeting)}
-        for receiver_id, receiver in sorted(core.loaded.items())
-        for producer_id, meeting in sorted(receiver.failed_meetings.items())
-    ]
-
-
-def _class_status(core: RouterCore) -> list[dict[str, Any]]:
-    dispatcher, classes = core.dispatcher, []
-    for name in dispatcher.rules.policy.classes:
-        state = dispatcher.classes[name]
-        prompts = sum(worker.prompts.of_class(name).requests for worker in core.workers.values())
-        classes.append(
-            {
-                "name": name,
-                "open": state.open.total,
-                "waiting": len(state.backlog.queue),
-                "prefilling": round(prompts),
-                "paused": name in dispatcher.paused,
-            }
-        )
-    return classes
-
-
-def _pair_status(core: RouterCore) -> list[dict[str, Any]]:
+def _pairs(cluster: Snapshot) -> list[Json]:
     return [
         {
             "from": producer_id,
-            "to": receiver_id,
-            "transport": source.transport,
-            "transfers": source.transfers,
-            "bytes_per_second": round(source.size_bytes / source.moving_s),
+            "to": consumer_id,
+            "transport": pulls.transport,
+            "transfers": pulls.transfers,
+            "bytes_per_second": round(pulls.size_bytes / pulls.moving_s),
         }
-        for receiver_id, receiver in sorted(core.workers.items())
-        for producer_id, source in sorted(receiver.sources.items())
+        for consumer_id, consumer in sorted(cluster.workers.items())
+        for producer_id, pulls in sorted(consumer.pulls.items())
     ]
 
 
-def _route_status(router: Router) -> list[dict[str, Any]]:
-    dispatcher = router.core.dispatcher
+def _routes(cluster: Snapshot, recent: RecentOutcomes) -> list[Json]:
     return [
         {
             "name": route.name,
             "class": route.traffic_class,
             "targets": route.slo.stated(),
             "on_overload": route.on_overload,
-            "last_minute": router.recent.summary(route, time.monotonic()),
-            "typical_output_tokens": dispatcher.lengths.typical(route.name),
+            "last_minute": recent.summary(route, cluster.taken_at),
+            "typical_output_tokens": cluster.typical_output_tokens[route.name],
             "unreachable_targets": {
                 target: requests
-                for (name, target), requests in dispatcher.unreachable.items()
+                for (name, target), requests in cluster.unreachable.items()
                 if name == route.name
             },
         }
-        for route in dispatcher.rules.policy.all_routes()
+        for route in cluster.policy.all_routes()
     ]

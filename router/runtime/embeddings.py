@@ -162,9 +162,8 @@ class Embeddings:
     def _lane(self, name: str) -> _Lane:
         if name not in self._lanes:
             assert self._encode is not None
-            dispatcher = self._router.core.dispatcher
             batcher = Batcher(
-                name, lambda: dispatcher.rules, self._encode, in_idle_time=name == BATCH
+                name, lambda: self._router.rules, self._encode, in_idle_time=name == BATCH
             )
             self._lanes[name] = _Lane(batcher)
         return self._lanes[name]

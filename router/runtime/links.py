@@ -16,6 +16,8 @@ TIMEOUT_S = 2.0  # A worker that is silent for this long is lost, unless it said
 
 
 class Links:
+    """Keeps one connection to each worker, and reports the worker lost when it ends."""
+
     def __init__(self, network: Network, dispatch: Callable[[Event], None]) -> None:
         self._network = network
         self._dispatch = dispatch

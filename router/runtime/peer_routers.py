@@ -1,7 +1,7 @@
-"""What the routers of one store tell each other, several times a second, through Redis.
+"""Carries news between the routers of one store, several times a second, through Redis.
 
 No request waits for any of it. Each router decides alone, on what it last heard, and goes on
-alone while Redis is down.
+alone while Redis is down. Quotas are settled here; the rest of the news is an event for the core.
 """
 
 import asyncio
@@ -12,68 +12,48 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import asdict, astuple, dataclass
-from typing import Any, Self
+from dataclasses import asdict, dataclass
+
+from pydantic import TypeAdapter, ValidationError
 
 from hotstage.router import Json
 from hotstage.router.control.core import RouterCore
-from hotstage.router.control.events import Event, Paused
+from hotstage.router.control.events import Event, PeerLost, PeerNews, PeerReported
+from hotstage.router.control.peers import NEWS_INTERVAL_S, PEER_TIMEOUT_S
 from hotstage.router.runtime.quotas import TokenRates
-from hotstage.router.scheduling.ledger import Amount, Group, Tally
-from hotstage.router.scheduling.outcome import Outcome
 from hotstage.store.backend import StoreError
 from hotstage.store.redis import RedisBackend
 
 log = logging.getLogger(__name__)
 
-INTERVAL_S = 0.2
-FORGET_AFTER_S = 3.0
-MAX_SERVED = 4096  # In one piece of news.
-
-Placed = list[list[Any]]  # A group and its amount, for each group.
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class News:
-    """Two releases overlap during an upgrade. A field may be added, with a default, but no more."""
+class News(PeerNews):
+    """One message. Two releases overlap during an upgrade, so only add fields, with defaults."""
 
-    about: Json  # The router that tells it, as /status shows that.
-    paused: tuple[float, list[str]]  # When the classes were last set. The latest holds.
+    about: Json  # The sender, as /status shows it.
     spent: dict[str, int]  # Tokens of each tenant's rate, since the last news.
-    levels: dict[str, float]  # What is left of each, for a router that has just started.
-    served: list[tuple[str, str, int]]  # Class, tenant and tokens, since the last news.
-    placed: dict[str, tuple[Placed, Placed]]  # Prompts and decodes, by worker.
+    levels: dict[str, float]  # What is left of each rate, for a router that has just started.
 
-    @classmethod
-    def decode(cls, encoded: bytes) -> Self:
-        told = json.loads(encoded)
-        return cls(**{name: told[name] for name in cls.__slots__ if name in told})
+
+decode_news = TypeAdapter(News).validate_json
 
 
 class PeerRouters:
+    """This router's end of the exchange, and the list of the peers that it hears from."""
+
     def __init__(self, core: RouterCore, rates: TokenRates, dispatch: Callable[[Event], None]):
         self._id = f"{socket.gethostname()}-{secrets.token_hex(2)}"
-        self.others: dict[str, Json] = {}
         self._core = core
         self._rates = rates
         self._dispatch = dispatch
-        self._heard_at: dict[str, float] = {}
-        self._paused_at = 0.0
-        self._served: list[tuple[str, str, int]] = []
+        self._heard: dict[str, tuple[float, Json]] = {}  # Each peer's last news: when, and `about`.
         self._is_cut_off = False
 
-    def own(self) -> Json:
-        policy_hash = self._core.dispatcher.rules.policy_hash
-        return {"id": self._id, "pid": os.getpid(), "policy_hash": policy_hash}
-
-    def pause(self, classes: frozenset[str]) -> None:
-        self._paused_at = max(time.time(), self._paused_at + 0.001)
-        self._dispatch(Paused(classes))
-
-    def note(self, outcome: Outcome) -> None:
-        if self._heard_at and outcome.workers and len(self._served) < MAX_SERVED:
-            tokens = len(outcome.request.prompt_ids) + outcome.output_tokens
-            self._served.append((outcome.traffic_class, outcome.request.tenant, tokens))
+    def describe(self) -> list[Json]:
+        """Returns this router and then its peers, as /status shows them."""
+        own = {"id": self._id, "pid": os.getpid(), "policy_hash": self._core.rules.policy_hash}
+        return [own, *(about for _, about in self._heard.values())]
 
     async def keep_in_touch(self, redis: RedisBackend) -> None:
         async with asyncio.TaskGroup() as group:
@@ -82,7 +62,7 @@ class PeerRouters:
 
     async def _tell(self, redis: RedisBackend) -> None:
         while True:
-            self._forget_the_silent()
+            self._forget_silent_peers()
             news = self._news()
             try:
                 await redis.tell_routers(json.dumps(asdict(news)).encode())
@@ -93,73 +73,39 @@ class PeerRouters:
             else:
                 self._rates.untold.subtract(news.spent)
                 self._is_cut_off = False
-            await asyncio.sleep(INTERVAL_S)
+            await asyncio.sleep(NEWS_INTERVAL_S)
 
     async def _listen(self, redis: RedisBackend) -> None:
         while True:
             try:
                 async for encoded in redis.hear_routers():
-                    self._learn(News.decode(encoded))
-            except (StoreError, ValueError, LookupError, TypeError) as error:
-                log.debug("No news came from the other routers: %r", error)
-                await asyncio.sleep(INTERVAL_S)
+                    self._learn(decode_news(encoded))
+            except (StoreError, ValidationError) as error:
+                log.debug("No news came from the peer routers: %r", error)
+                await asyncio.sleep(NEWS_INTERVAL_S)
 
     def _news(self) -> News:
-        served, self._served = self._served, []
-        dispatcher = self._core.dispatcher
         return News(
-            about=self.own(),
-            paused=(self._paused_at, sorted(dispatcher.paused)),
+            **asdict(self._core.peers.take_news()),
+            about=self.describe()[0],
             spent={tenant: tokens for tenant, tokens in self._rates.untold.items() if tokens},
             levels=self._rates.levels(),
-            served=served,
-            placed={
-                worker_id: (_encode(worker.prompts), _encode(worker.decodes))
-                for worker_id, worker in self._core.workers.items()
-                if worker.prompts or worker.decodes
-            },
         )
 
     def _learn(self, news: News) -> None:
-        router = news.about["id"]
-        if router == self._id:
+        router_id = news.about.get("id")
+        if not isinstance(router_id, str) or router_id == self._id:
             return
         for tenant, tokens in news.spent.items():
             self._rates.deduct(tenant, tokens)
-        if router not in self._heard_at:
+        if router_id not in self._heard:
             for tenant, level in news.levels.items():
                 self._rates.lower_to(tenant, level)
-        self._heard_at[router] = time.monotonic()
-        self.others[router] = news.about
+        self._heard[router_id] = time.monotonic(), news.about
+        self._dispatch(PeerReported(router_id, news))
 
-        for traffic_class, tenant, tokens in news.served:
-            self._core.dispatcher.charge(traffic_class, tenant, tokens)
-        for worker_id, worker in self._core.workers.items():
-            prompts, decodes = news.placed.get(worker_id, ([], []))
-            worker.prompts.of_other_routers[router] = _decode(prompts)
-            worker.decodes.of_other_routers[router] = _decode(decodes)
-        paused_at, classes = news.paused
-        if paused_at > self._paused_at:
-            self._paused_at = paused_at
-            self._dispatch(Paused(frozenset(classes)))
-
-    def _forget_the_silent(self) -> None:
-        for router, heard_at in list(self._heard_at.items()):
-            if heard_at < time.monotonic() - FORGET_AFTER_S:
-                del self._heard_at[router], self.others[router]
-                for worker in self._core.workers.values():
-                    worker.prompts.of_other_routers.pop(router, None)
-                    worker.decodes.of_other_routers.pop(router, None)
-
-
-def _encode(tally: Tally) -> Placed:
-    return [[list(group), astuple(amount)] for group, amount in tally.groups.items()]
-
-
-def _decode(placed: Placed) -> dict[Group, Amount]:
-    """A forecast tells tenants apart only among its own router's requests."""
-    groups: dict[Group, Amount] = {}
-    for group, amount in placed:
-        pooled = Group(*group)._replace(tenant=None, weight=1.0)
-        groups.setdefault(pooled, Amount()).add(Amount(*amount), 1)
-    return groups
+    def _forget_silent_peers(self) -> None:
+        for router_id, (heard_at, _) in list(self._heard.items()):
+            if heard_at < time.monotonic() - PEER_TIMEOUT_S:
+                del self._heard[router_id]
+                self._dispatch(PeerLost(router_id))

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Iterator
 
 from hotstage.config.policy.types import Policy, Route
 from hotstage.config.settings import ClusterSettings
+from hotstage.router import Json
 from hotstage.router.control.core import RouterCore
 from hotstage.router.control.errors import unavailable
 from hotstage.router.control.events import (
@@ -17,16 +18,19 @@ from hotstage.router.control.events import (
     Event,
     Failed,
     Output,
+    Paused,
     PolicyEdited,
     Send,
     Submitted,
     Ticked,
     Warn,
 )
+from hotstage.router.control.snapshot import Snapshot
 from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.observability.metrics import Metrics
 from hotstage.router.observability.recent import RecentOutcomes
 from hotstage.router.observability.request_log import RequestLog
+from hotstage.router.observability.status import cluster_status
 from hotstage.router.observability.tracing import tracer_from_environment
 from hotstage.router.processing.preprocessor import Preprocessor
 from hotstage.router.processing.prompts import Body
@@ -37,6 +41,7 @@ from hotstage.router.runtime.memory import MemoryBudget
 from hotstage.router.runtime.peer_routers import PeerRouters
 from hotstage.router.runtime.quotas import TokenRates, tokens_to_reserve
 from hotstage.router.scheduling.outcome import Outcome
+from hotstage.router.scheduling.rules import Rules
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +59,7 @@ class Router:
         self.preprocessor = Preprocessor(settings)
         self.tokenizer = self.preprocessor.tokenizer
         self.recent = RecentOutcomes()
-        self.metrics = Metrics(self.core, settings, self.recent)
+        self.metrics = Metrics(self.snapshot, settings, self.recent)
         self.rates = TokenRates(settings.policy)
         self.memory = MemoryBudget()
         self.peer_routers = PeerRouters(self.core, self.rates, self.dispatch)
@@ -82,6 +87,36 @@ class Router:
         quantization = self.settings.policy.model.quantization
         return f"fp_{self.core.weights}" + ("" if quantization == "none" else f"_{quantization}")
 
+    @property
+    def rules(self) -> Rules:
+        return self.core.rules
+
+    @property
+    def policy(self) -> Policy:
+        return self.core.rules.policy
+
+    @property
+    def paused(self) -> frozenset[str]:
+        return self.core.paused
+
+    def pause(self, classes: frozenset[str]) -> None:
+        """Pauses these classes and no others, on every router of the store."""
+        self.dispatch(Paused(classes, time.time()))
+
+    def worker_count(self, role: str | None = None) -> int:
+        return len(self.core.pool(role) if role else self.core.workers)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.core, time.monotonic())
+
+    def status(self) -> Json:
+        return cluster_status(self.snapshot(), self.settings, self.recent) | {
+            "system_fingerprint": self.system_fingerprint,
+            "outage": self.outage,
+            "routers": self.peer_routers.describe(),
+            "refused_edit": self.refused_edit,
+        }
+
     @contextlib.asynccontextmanager
     async def generate(self, body: Body, envelope: Envelope) -> AsyncIterator[Generation]:
         """Start a call. Leaving the block, for any reason, stops it and frees its KV."""
@@ -99,7 +134,7 @@ class Router:
                 self.dispatch(Submitted(request))
                 if generation.error:
                     raise generation.error
-            generation.traffic_class = self.core.entries[generation.id].route.traffic_class
+            generation.traffic_class = self.core.requests[generation.id].route.traffic_class
             yield generation
 
     @contextlib.contextmanager
@@ -109,7 +144,7 @@ class Router:
         """Refuses a call that may not start. A router that stops waits for the block to end."""
         if self._is_stopping:
             raise self._refusal(route, "stopping", unavailable(STOPPING))
-        if route.traffic_class in self.core.dispatcher.paused and not envelope.job:
+        if route.traffic_class in self.paused and not envelope.job:
             message = f"The operator has paused the class {route.traffic_class}. Try again later."
             raise self._refusal(route, "paused", ApiError(message, ErrorKind.UNAVAILABLE))
         with self._counting_refusal(route):
@@ -165,7 +200,6 @@ class Router:
 
     def _record(self, outcome: Outcome) -> None:
         self.rates.settle(outcome)
-        self.peer_routers.note(outcome)
         self.metrics.record(outcome)
         self.recent.add(outcome, time.monotonic())
         if self.request_log:

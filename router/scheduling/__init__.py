@@ -1,1 +1,1 @@
-"""Who is taken, where each request runs, and what the router knows of its workers. No I/O."""
+"""Admission, placement, and what the router knows of its workers. It does no I/O."""

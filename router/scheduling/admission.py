@@ -1,4 +1,4 @@
-"""Whether to take a request: under overload, refusing some keeps the rest within their targets."""
+"""Whether to admit a request: under overload, refusing some keeps the rest on time."""
 
 import math
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ from hotstage.router.scheduling.request_state import RequestState
 
 PRESSURE_MEMORY_S = 10.0
 PRESSURE_STEP = 0.05  # How far one decision moves the pressure.
-OVERLOADED = 0.15
-# How much of a target a forecast may take, in calm and under overload. A refusal is a certain
-# miss, so a calm cluster takes a chance. An overloaded one admits everything at the very limit,
-# and needs headroom. Limits that a request shares with its neighbours are taken as they are.
+OVERLOADED = 0.15  # The pressure at which the stricter limits below apply in full.
+# The fraction of a target that a forecast may use, in calm and under overload. A refusal is a
+# certain miss, so a calm cluster takes a chance. Under overload most admitted requests are close to
+# the limit, so it needs a margin. The limits on step time and KV, which protect others, have none.
 USABLE = {"ttft": (1.1, 0.85), "completion": (0.9, 0.75)}
-USABLE_TTFT_IF_LIGHT = 1.5  # If need be, a worker will clear a flood out of its way.
+USABLE_TTFT_IF_LIGHT = 1.5  # A worker preempts heavy tenants to keep a light one on time.
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +22,8 @@ class Refusal:
     retry_after_s: int
 
 
-def out_of_reach(state: RequestState, path: Path) -> dict[str, float]:
-    """The targets that the request would miss even with its workers to itself, and its times."""
+def unreachable_targets(state: RequestState, path: Path) -> dict[str, float]:
+    """Returns the targets that the request would miss even alone, with the time it would take."""
     slo, prefill, decode = state.route.slo, path.prefill.worker.costs, path.decode.worker.costs
     first_token_s = state.first_token_alone_s(prefill)
     step_s = decode.step_s + decode.decode_s(state.length)
@@ -36,23 +36,23 @@ def out_of_reach(state: RequestState, path: Path) -> dict[str, float]:
     return {target: seconds for target, (seconds, limit) in alone.items() if seconds > limit}
 
 
-class Gate:
-    """One class's admissions."""
+class AdmissionController:
+    """Judges one class's requests by their forecasts, more strictly as its refusals mount."""
 
     def __init__(self) -> None:
-        self._pressure = 0.0  # About the part of recent requests that were refused.
+        self._pressure = 0.0  # A moving average of the fraction of requests that were refused.
         self._pressure_at = 0.0
 
     def judge(
         self, state: RequestState, path: Path, waited_s: float, now: float, *, is_light: bool
     ) -> Refusal | None:
-        """`waited_s` includes its stay in the router's queue. A light tenant feels no pressure."""
+        """Returns why to refuse the request, or None. `waited_s` includes the backlog ahead."""
         self._pressure *= math.exp((self._pressure_at - now) / PRESSURE_MEMORY_S)
         self._pressure_at = now
         if path.prefill.is_idle and path.decode.is_idle:
             return None
         overload = 0.0 if is_light else min(self._pressure / OVERLOADED, 1.0)
-        if out_of_reach(state, path):
+        if unreachable_targets(state, path):
             # Refusing it helps nobody, unless it would take the place of one that can be on time.
             reason = "it could not meet its targets, and requests that could are being turned away"
             return Refusal(reason, retry_after_s=1) if overload == 1 else None
@@ -70,10 +70,10 @@ class Gate:
 def _first_miss(
     state: RequestState, path: Path, waited_s: float, usable: dict[str, float]
 ) -> Refusal | None:
-    for name, (expected, limit) in path.forecasts(state, waited_s).items():
-        outlook = path.prefill if name == "ttft" else path.decode
+    for name, (expected, limit) in path.expectations(state, waited_s).items():
+        forecast = path.prefill if name == "ttft" else path.decode
         allowed = limit * usable.get(name, 1.0)
-        if expected <= allowed or (outlook.is_idle and name != "completion"):
+        if expected <= allowed or (forecast.is_idle and name != "completion"):
             continue
         if name in usable:
             wait_s = min(expected - allowed, 60)

@@ -1,27 +1,26 @@
-"""One class's requests that wait at the router for a worker, and how fast they move."""
+"""One class's requests that wait at the router for a worker, and how fast that queue moves."""
 
 import math
 
-from hotstage.router.scheduling.ledger import Amount, Tally
+from hotstage.router.scheduling.forecast import Forecaster
+from hotstage.router.scheduling.ledger import Amount, PoolCosts, Tally
 from hotstage.router.scheduling.request_state import RequestState
 from hotstage.slo.deadlines import Urgency
 from hotstage.slo.fairness import Fairness
 from hotstage.slo.queue import FairQueue
-from hotstage.slo.step_time import StepCosts
 
 RATE_MEMORY_S = 30.0
-# Until the queue has been seen to move, it counts as having had this much of every worker's time,
-ASSUMED_USE = 0.9
-ASSUMED_S = 3.0  # for this long.
+# The rate's prior: as if the queue had had this share of every worker's time, for this long.
+ASSUMED_USE, ASSUMED_S = 0.9, 3.0
 
 
 class Backlog:
     def __init__(self, order: str) -> None:
         self.fairness = Fairness()
         self.queue: FairQueue[RequestState] = FairQueue(order, self.fairness)
-        self.waiting = Tally()
-        self._moved_at = 0.0
-        self._moved_s = 0.0  # Work released lately,
+        self.prompts, self.answers = Tally(), Tally()  # Of the queued requests.
+        self._released_at = 0.0
+        self._released_s = 0.0  # The work that was released lately,
         self._watched_s = 0.0  # in this much time with a queue.
 
     def reorder(self, order: str) -> None:
@@ -31,45 +30,45 @@ class Backlog:
 
     def hold(self, state: RequestState, now: float) -> None:
         if not self.queue:
-            self._moved_at = now
+            self._released_at = now
         self.queue.add(state)
-        self.waiting.put(state.request.id, state.group, _whole(state))
+        self.prompts.put(state.request.id, state.group, state.prompt_amount())
+        self.answers.put(state.request.id, state.group, state.whole_answer_amount())
 
-    def wait_s(self, ahead: Amount, costs: StepCosts, workers: int) -> float:
-        """How long this much of the queue takes to move, at the rate that it has lately."""
+    def wait_s(self, forecaster: Forecaster, costs: PoolCosts, workers: int) -> float:
+        """Returns how long the forecaster's request would wait here, at the recent rate."""
         # More urgent classes take what they need, so the rate is only known by watching.
-        rate = (self._moved_s + ASSUMED_S * ASSUMED_USE * workers) / (self._watched_s + ASSUMED_S)
-        return _work_s(ahead, costs) / min(rate, workers)
+        assumed_s = ASSUMED_S * ASSUMED_USE * workers
+        rate = (self._released_s + assumed_s) / (self._watched_s + ASSUMED_S)
+        ahead_s = _work_s(forecaster.ahead(self.prompts), forecaster.ahead(self.answers), costs)
+        return ahead_s / min(rate, workers)
 
-    def first(self, costs: StepCosts, now: float) -> RequestState:
-        return self.queue.heads(now, lambda e: urgency(e, costs, now) is Urgency.OVERDUE)[0]
+    def first(self, costs: PoolCosts, now: float) -> RequestState:
+        return self.queue.heads(now, lambda one: urgency(one, costs, now) is Urgency.OVERDUE)[0]
 
-    def release(self, state: RequestState, costs: StepCosts, now: float) -> None:
+    def release(self, state: RequestState, costs: PoolCosts, now: float) -> None:
         self.drop(state)
-        if (elapsed_s := now - self._moved_at) > 0:
+        if (elapsed_s := now - self._released_at) > 0:
             kept = math.exp(-elapsed_s / RATE_MEMORY_S)
-            self._moved_s = kept * self._moved_s + _work_s(_whole(state), costs)
+            work_s = _work_s(state.prompt_amount(), state.whole_answer_amount(), costs)
+            self._released_s = kept * self._released_s + work_s
             self._watched_s = kept * self._watched_s + elapsed_s
-            self._moved_at = now
+            self._released_at = now
         self.fairness.charge(state.deadlines.tenant, state.deadlines.size, state.deadlines.weight)
 
     def drop(self, state: RequestState) -> None:
         if state in self.queue:
             self.queue.remove(state)
-            self.waiting.drop(state.request.id)
+            self.prompts.drop(state.request.id)
+            self.answers.drop(state.request.id)
 
 
-def urgency(state: RequestState, costs: StepCosts, now: float) -> Urgency:
-    return state.deadlines.urgency(now, state.first_token_alone_s(costs), costs.shortest_s)
+def urgency(state: RequestState, costs: PoolCosts, now: float) -> Urgency:
+    first_token_s = state.first_token_alone_s(costs.prefill)
+    return state.deadlines.urgency(now, first_token_s, costs.decode.shortest_s)
 
 
-def _whole(state: RequestState) -> Amount:
-    """Its prompt and every step of its answer."""
-    whole, answer = state.prompt_amount(), state.decode_amount()
-    whole.tokens += answer.tokens
-    whole.context += answer.tokens * answer.context
-    return whole
-
-
-def _work_s(whole: Amount, costs: StepCosts) -> float:
-    return whole.prompts_s(costs) + whole.context * costs.context_s
+def _work_s(prompts: Amount, whole_answers: Amount, costs: PoolCosts) -> float:
+    decode = costs.decode
+    answers_s = whole_answers.tokens * decode.token_s + whole_answers.context * decode.context_s
+    return prompts.prompts_s(costs.prefill) + answers_s

@@ -7,10 +7,11 @@ so it adds a worker only when its deadline calls for one.
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 
 from hotstage.config.policy.types import DECODE, PREFILL
 from hotstage.kv_cache.spec import BLOCK_TOKENS
-from hotstage.router.scheduling.ledger import Amount, Group, WorkerRecord
+from hotstage.router.scheduling.ledger import Amount, RequestGroup, WorkerRecord
 from hotstage.router.scheduling.request_state import RequestState
 from hotstage.router.scheduling.rules import Rules
 from hotstage.slo.deadlines import PRESSING_S
@@ -20,14 +21,14 @@ MEMORY_S = 45.0
 UTILISATION = 0.8
 
 
-class Work:
-    """By group. The context of answers is summed over all their steps."""
+class GroupedWork:
+    """Prompts and whole answers, summed by group."""
 
     def __init__(self) -> None:
-        self.prompts: defaultdict[Group, Amount] = defaultdict(Amount)
-        self.answers: defaultdict[Group, Amount] = defaultdict(Amount)
+        self.prompts: defaultdict[RequestGroup, Amount] = defaultdict(Amount)
+        self.answers: defaultdict[RequestGroup, Amount] = defaultdict(Amount)
 
-    def add(self, group: Group, prompt: Amount, answer: Amount, times: float) -> None:
+    def add(self, group: RequestGroup, prompt: Amount, answer: Amount, times: float) -> None:
         self.prompts[group].add(prompt, times)
         self.answers[group].add(answer, times)
 
@@ -39,84 +40,86 @@ class Work:
         return sum(_decoding_s(*item, worker, rules) for item in self.answers.items())
 
 
-class Demand:
+class PoolDemand:
+    """Estimates each pool's size for the autoscaler, from this router's arrivals."""
+
     def __init__(self) -> None:
         self.workers = {PREFILL: 0.0, DECODE: 0.0}
-        self._arrived = Work()  # Since the last update.
-        self._owed = Work()  # In each second, to the open requests that can wait.
-        self._debts: dict[RequestState, tuple[Group, Amount, Amount]] = {}
+        self._arrived = GroupedWork()  # Since the last update.
+        self._owed = GroupedWork()  # Each second's part of the open requests that can wait.
+        self._debts: dict[RequestState, tuple[RequestGroup, Amount, Amount]] = {}
         self._busy = dict(self.workers)
         self._queued = 0.0
         self._updated_at: float | None = None
 
-    def note_arrival(self, state: RequestState, *, is_taken: bool) -> None:
-        if is_taken and not state.has_token_targets:
+    def note_arrival(self, state: RequestState, *, is_admitted: bool) -> None:
+        if is_admitted and not state.has_token_targets:
             self._debts[state] = debt = _work_of(state)
             self._owed.add(*debt, times=1 / _allowed_s(state))
-        elif self._updated_at is not None:  # Or nobody is collecting the arrivals.
+        elif self._updated_at is not None:  # Without ticks, they would pile up unread.
             self._arrived.add(*_work_of(state), times=1)
 
     def close(self, state: RequestState) -> None:
         if debt := self._debts.pop(state, None):
             self._owed.add(*debt, times=-1 / _allowed_s(state))
         if not self._debts:
-            self._owed = Work()  # Rid of rounding errors.
+            self._owed = GroupedWork()  # This clears the rounding errors.
 
-    def update(self, workers: list[WorkerRecord], rules: Rules, now: float) -> None:
-        arrived, self._arrived = self._arrived, Work()
+    def update(
+        self,
+        workers: Collection[WorkerRecord],
+        typical: dict[str, WorkerRecord],
+        rules: Rules,
+        now: float,
+    ) -> None:
+        arrived, self._arrived = self._arrived, GroupedWork()
         earlier, self._updated_at = self._updated_at, now
         if earlier is None or now <= earlier or not workers:
             return
         weight = 1 - math.exp((earlier - now) / MEMORY_S)
         self._queued += weight * (_to_clear_the_queues(workers) - self._queued)
-        by_role = {worker.identity.role: worker for worker in workers}
         needed = {}
-        for role in (PREFILL, DECODE):
-            typical = by_role.get(role, workers[0])
-            busy = arrived.worker_s(role, typical, rules) / (now - earlier)
+        for role, worker in typical.items():
+            busy = arrived.worker_s(role, worker, rules) / (now - earlier)
             self._busy[role] += weight * (busy - self._busy[role])
-            with_backlog = self._busy[role] + self._owed.worker_s(role, typical, rules)
+            with_backlog = self._busy[role] + self._owed.worker_s(role, worker, rules)
             needed[role] = max(self._busy[role] / UTILISATION, with_backlog)
         needed[PREFILL] = max(needed[PREFILL], self._queued)
-        # A pool with no other beside it does both jobs.
-        self.workers = needed if len(by_role) > 1 else dict.fromkeys(needed, sum(needed.values()))
+        does_both_jobs = typical[PREFILL] is typical[DECODE]
+        self.workers = dict.fromkeys(needed, sum(needed.values())) if does_both_jobs else needed
 
 
 def _allowed_s(state: RequestState) -> float:
-    """A caller's own deadline may be next to nothing. No new worker would come in time for it."""
+    """Returns the time to spread its work over. No new worker would come in time for less."""
     return max(state.route.slo.completion_s, PRESSING_S)
 
 
-def _work_of(state: RequestState) -> tuple[Group, Amount, Amount]:
-    answer = state.decode_amount()
-    answer.context *= answer.tokens
-    group = state.group._replace(tenant=None, weight=1.0, ttft_s=math.inf)
-    return group, state.prompt_amount(), answer
+def _work_of(state: RequestState) -> tuple[RequestGroup, Amount, Amount]:
+    group = state.group.pooled()._replace(ttft_s=math.inf)
+    return group, state.prompt_amount(), state.whole_answer_amount()
 
 
-def _decoding_s(group: Group, answers: Amount, worker: WorkerRecord, rules: Rules) -> float:
-    """Little's Law: answers stay for as many steps as they have tokens, and a step holds so many.
+def _decoding_s(group: RequestGroup, answers: Amount, worker: WorkerRecord, rules: Rules) -> float:
+    """Returns the worker time that these answers take, by Little's Law.
 
-    The pace, the KV pool or the batch size decides how many, and so how many steps it takes.
+    An answer stays for a step for each of its tokens. The TPOT budget, the KV pool or the batch
+    size limits how many answers a step holds, and so how many steps they all need.
     """
     costs, lane = worker.costs, rules.lane(group.traffic_class)
     computing_s = answers.tokens * costs.decode_s(0) + answers.context * costs.context_s
-    tpot_budget_s = (
-        group.tpot_budget_s
-        if group.tpot_budget_s < math.inf
-        else costs.fill_s(rules.responsive_step_s)
-    )
+    has_budget = group.tpot_budget_s < math.inf
+    longest_s = group.tpot_budget_s if has_budget else costs.fill_s(rules.responsive_step_s)
     kv_tokens = lane.max_kv_share * worker.load.kv_blocks_total * BLOCK_TOKENS
     steps = max(
-        computing_s / (max(tpot_budget_s, costs.shortest_s) - costs.step_s),
+        computing_s / (max(longest_s, costs.shortest_s) - costs.step_s),
         answers.context / kv_tokens,
         answers.tokens / lane.max_batch_size,
     )
     return computing_s + steps * costs.step_s
 
 
-def _to_clear_the_queues(workers: list[WorkerRecord]) -> float:
-    """Workers that would compute the queued prompts within their first-token targets."""
+def _to_clear_the_queues(workers: Collection[WorkerRecord]) -> float:
+    """Returns how many workers would compute the queued prompts within their `ttft` targets."""
     return sum(
         min(prompts.prompts_s(worker.costs) / group.ttft_s, prompts.requests)
         for worker in workers

@@ -1,11 +1,11 @@
-"""What a request would meet on each worker, by the ledger and that worker's step-time model."""
+"""Forecasts a request's latencies on a worker, from the ledger and its step-time model."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from hotstage.kv_cache.spec import BLOCK_TOKENS
-from hotstage.router.scheduling.ledger import Amount, Group, Tally, WorkerRecord
+from hotstage.router.scheduling.ledger import Amount, RequestGroup, Tally, WorkerRecord
 from hotstage.router.scheduling.request_state import RequestState
 from hotstage.router.scheduling.rules import Rules
 from hotstage.slo.step_time import StepCosts
@@ -14,25 +14,26 @@ LEAST_PROMPT_SHARE = 0.02  # Of a worker's time. It keeps a hopeless forecast fi
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Outlook:
+class Forecast:
+    """How one request would fare on one worker. Less urgent classes' work is left out."""
+
     worker: WorkerRecord
-    is_idle: bool  # But for less urgent classes.
-    queued_s: float  # The work in the prompts of its class and above.
-    backlog_s: float  # The same, and in their answers.
-    fill_s: float  # The longest step that it may have to wait for.
-    first_token_s: float  # If its prompt is computed here.
-    step_s: float  # If it decodes here.
-    tpot_budget_s: float  # What that step must not exceed, for it and for those already there.
-    fullness: float  # Of the places and the KV that its class may use; it waits beyond 1.
+    is_idle: bool
+    queued_s: float  # The work in the worker's prompts.
+    backlog_s: float  # The work in its prompts and its answers.
+    fill_s: float  # The longest step that the request may have to wait for.
+    first_token_s: float  # If the request's prompt is computed here.
+    step_s: float  # If the request decodes here.
+    tpot_budget_s: float  # The tightest limit on that step, of this and the other requests.
+    fullness: float  # The fraction of its class's batch size or KV in use. Above 1 it waits.
 
     @property
-    def has_room(self) -> bool:
-        """For its answer."""
+    def can_decode(self) -> bool:
         return self.fullness <= 1 and self.step_s <= self.tpot_budget_s
 
 
 class Forecaster:
-    """For one request. `open_requests` counts its class's, by tenant."""
+    """Makes one request's forecasts. `open_requests` counts its class's requests by tenant."""
 
     def __init__(self, state: RequestState, rules: Rules, open_requests: Mapping[str, int]) -> None:
         self._state = state
@@ -40,18 +41,16 @@ class Forecaster:
         self._rules = rules
         self._open_requests = open_requests
 
-    def outlook(self, worker: WorkerRecord) -> Outlook:
+    def forecast(self, worker: WorkerRecord) -> Forecast:
         costs, lane = worker.costs, self._rules.lane(self._class)
         prompts, answers = self._total(worker.prompts), self._total(worker.decodes)
-        paces = (
-            _reachable(group.tpot_budget_s, costs) for group, _ in self._senior(worker.decodes)
-        )
-        tpot_budget_s = min(paces, default=math.inf)
+        budgets = (group.tpot_budget_s for group, _ in self._as_urgent(worker.decodes))
+        tpot_budget_s = min((_reachable(one, costs) for one in budgets), default=math.inf)
         available, queued_s = self._available(worker), prompts.prompts_s(costs)
 
         neighbours, classmates = Amount(), 1.0
-        for group, amount in self._senior(worker.decodes):
-            part = self._fair_part(group)
+        for group, amount in self._as_urgent(worker.decodes):
+            part = self._fair_share(group)
             neighbours.add(amount, part)
             classmates += part * amount.requests if group.traffic_class == self._class else 0
         first_token_s = self._first_token_s(worker, neighbours, tpot_budget_s, available)
@@ -59,7 +58,7 @@ class Forecaster:
         kv_tokens = lane.max_kv_share * worker.load.kv_blocks_total * BLOCK_TOKENS
         places = min(lane.max_batch_size, lane.max_batch_tokens)
 
-        return Outlook(
+        return Forecast(
             worker=worker,
             is_idle=prompts.requests == answers.requests == 0,
             queued_s=queued_s,
@@ -73,10 +72,11 @@ class Forecaster:
             fullness=max(neighbours.context / kv_tokens, classmates / places),
         )
 
-    def prompts_ahead(self, tally: Tally) -> Amount:
+    def ahead(self, tally: Tally) -> Amount:
+        """Returns the part of this queued work that would go before the request."""
         own_ttft_s, ahead = self._state.group.ttft_s, Amount()
-        for group, amount in self._senior(tally):
-            part = self._fair_part(group)
+        for group, amount in self._as_urgent(tally):
+            part = self._fair_share(group)
             if group.traffic_class == self._class and group.ttft_s > own_ttft_s:
                 part *= own_ttft_s / group.ttft_s  # Only those that have waited long are due first.
             ahead.add(amount, part)
@@ -85,7 +85,7 @@ class Forecaster:
     def _first_token_s(
         self, worker: WorkerRecord, answers: Amount, tpot_budget_s: float, available: float
     ) -> float:
-        """Prompts get what the answers leave of each step."""
+        """Returns the time to the first token. Prompts get what answers leave of each step."""
         costs = worker.costs
         fill_s = costs.fill_s(self._rules.responsive_step_s)
         decoding_s = costs.step_s + answers.each_step_s(costs)
@@ -95,7 +95,7 @@ class Forecaster:
         )
         prompt_share = max(available * chunk_s / (decoding_s + chunk_s), LEAST_PROMPT_SHARE)
 
-        work = self.prompts_ahead(worker.prompts)
+        work = self.ahead(worker.prompts)
         work.add(self._state.prompt_amount(worker), 1)
         work_s = work.prompts_s(costs)
         step_under_way_s = (
@@ -103,20 +103,20 @@ class Forecaster:
         )
         return step_under_way_s + max(work_s / prompt_share, work_s + decoding_s)
 
-    def _senior(self, tally: Tally) -> Iterator[tuple[Group, Amount]]:
-        """The groups of its own class and of more urgent ones."""
+    def _as_urgent(self, tally: Tally) -> Iterator[tuple[RequestGroup, Amount]]:
+        """Yields the groups of the request's own class and of more urgent ones."""
         rank = self._rules.rank
         own_rank = rank(self._class)
-        return (item for item in tally.everyones() if rank(item[0].traffic_class) <= own_rank)
+        return (item for item in tally.of_all_routers() if rank(item[0].traffic_class) <= own_rank)
 
     def _total(self, tally: Tally) -> Amount:
         total = Amount()
-        for _, amount in self._senior(tally):
+        for _, amount in self._as_urgent(tally):
             total.add(amount, 1)
         return total
 
-    def _fair_part(self, group: Group) -> float:
-        """Another tenant of its class goes ahead of it, or beside it, only with a fair share."""
+    def _fair_share(self, group: RequestGroup) -> float:
+        """Returns the fraction of a group that competes with the request, under fair queueing."""
         deadlines = self._state.deadlines
         if group.traffic_class != self._class or group.tenant is None:
             return 1.0
@@ -127,12 +127,16 @@ class Forecaster:
         return min(1.0, fair_requests / self._open_requests[group.tenant])
 
     def _available(self, worker: WorkerRecord) -> float:
-        """The share of the worker's time to which no less urgent class has a claim."""
-        rules, placed = self._rules, (*worker.prompts.everyones(), *worker.decodes.everyones())
+        """Returns the share of the worker's time that less urgent classes' `min_share` leaves."""
+        rules, placed = (
+            self._rules,
+            (*worker.prompts.of_all_routers(), *worker.decodes.of_all_routers()),
+        )
         present = {rules.current(group.traffic_class) for group, _ in placed}
         lower = [name for name in present if rules.rank(name) > rules.rank(self._class)]
         return 1 - sum(rules.of(name).min_share for name in lower)
 
 
 def _reachable(tpot_budget_s: float, costs: StepCosts) -> float:
+    """A worker ignores a budget that no step could meet, and takes efficient steps instead."""
     return tpot_budget_s if tpot_budget_s >= costs.shortest_s else costs.efficient_s

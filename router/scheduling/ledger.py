@@ -9,10 +9,11 @@ import statistics
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from hotstage.config.policy.types import DECODE, PREFILL
 from hotstage.protos.worker_pb2 import Activity, Commit, Identity, Load, Meeting
-from hotstage.router.scheduling.prefix_index import CacheGuess
+from hotstage.router.scheduling.prefix_index import CachedPrefixes
 from hotstage.slo.step_time import StepCosts
 
 RECENT_TICKS = 10
@@ -20,8 +21,8 @@ COPY_SAMPLES = 15
 COPY_MEMORY_S = 60.0  # After that a link that was found slow is tried again.
 
 
-class Group(NamedTuple):
-    """Requests that a forecast need not tell apart."""
+class RequestGroup(NamedTuple):
+    """What a forecast needs to know of a request. Requests alike in this are summed."""
 
     traffic_class: str
     tenant: str | None  # None pools the tenants that have only one request open.
@@ -29,12 +30,24 @@ class Group(NamedTuple):
     ttft_s: float
     tpot_budget_s: float
 
+    def pooled(self) -> Self:
+        return self._replace(tenant=None, weight=1.0)
+
+
+class PoolCosts(NamedTuple):
+    """The step-time models for a request whose workers are not chosen yet."""
+
+    prefill: StepCosts
+    decode: StepCosts
+
 
 @dataclass(slots=True)
 class Amount:
+    """An amount of work, in the units that the step-time model prices."""
+
     requests: float = 0
     tokens: float = 0  # To compute.
-    pairs: float = 0  # Of prompts' tokens, to attend.
+    pairs: float = 0  # Pairs of prompt tokens to attend.
     context: float = 0  # Tokens of KV to read. An answer counts as it will be halfway through.
 
     def add(self, other: "Amount", times: float) -> None:
@@ -44,12 +57,12 @@ class Amount:
         self.context += times * other.context
 
     def prompts_s(self, costs: StepCosts) -> float:
-        """The work, if these are prompts."""
+        """Returns the time to compute this amount of prompts."""
         sampling_s = self.requests * costs.sample_s
         return self.tokens * costs.token_s + self.pairs * costs.pair_s + sampling_s
 
     def each_step_s(self, costs: StepCosts) -> float:
-        """What they add to every step, if these are answers."""
+        """Returns the time that this amount of answers adds to every step."""
         return self.requests * costs.decode_s(0) + self.context * costs.context_s
 
     def answers_s(self, costs: StepCosts) -> float:
@@ -57,18 +70,20 @@ class Amount:
 
 
 class Tally:
+    """The sum of some requests' work, by group."""
+
     def __init__(self) -> None:
-        self.groups: dict[Group, Amount] = {}
-        self.of_other_routers: dict[str, dict[Group, Amount]] = {}  # As they last said.
-        self._claims: dict[str, tuple[Group, Amount]] = {}
+        self.groups: dict[RequestGroup, Amount] = {}
+        self.of_peer_routers: dict[str, dict[RequestGroup, Amount]] = {}  # As they last said.
+        self._claims: dict[str, tuple[RequestGroup, Amount]] = {}
 
     def __len__(self) -> int:
         return len(self._claims)
 
-    def everyones(self) -> Iterable[tuple[Group, Amount]]:
-        if not self.of_other_routers:
+    def of_all_routers(self) -> Iterable[tuple[RequestGroup, Amount]]:
+        if not self.of_peer_routers:
             return self.groups.items()
-        tallies = self.groups, *self.of_other_routers.values()
+        tallies = self.groups, *self.of_peer_routers.values()
         return itertools.chain.from_iterable(groups.items() for groups in tallies)
 
     def of_class(self, traffic_class: str) -> Amount:
@@ -78,7 +93,7 @@ class Tally:
                 total.add(amount, 1)
         return total
 
-    def put(self, request_id: str, group: Group, amount: Amount) -> None:
+    def put(self, request_id: str, group: RequestGroup, amount: Amount) -> None:
         self.drop(request_id)
         self._claims[request_id] = group, amount
         self.groups.setdefault(group, Amount()).add(amount, 1)
@@ -91,9 +106,8 @@ class Tally:
                 del self.groups[group]
 
 
-@dataclass(slots=True)
-class Source:
-    """The hand-offs from one producer to one receiver, since they last changed transport."""
+class PullTotals(NamedTuple):
+    """The transfers from one producer to one consumer, since they last changed transport."""
 
     transport: str
     transfers: int = 0
@@ -103,40 +117,51 @@ class Source:
 
 @dataclass(slots=True, eq=False)
 class WorkerRecord:
+    """One worker as this router knows it: its last report, and the work placed on it."""
+
     identity: Identity
     load: Load  # As last reported.
     costs: StepCosts
     activity: Activity = field(default_factory=Activity)
     prompts: Tally = field(default_factory=Tally)
     decodes: Tally = field(default_factory=Tally)
-    cache: CacheGuess = field(default_factory=CacheGuess)
-    sources: dict[str, Source] = field(default_factory=dict)  # By the producer's id.
-    proven_producers: set[str] = field(default_factory=set)  # A trial hand-off from each passed.
-    failed_meetings: dict[str, Meeting] = field(default_factory=dict)  # By the producer's id.
+    cache: CachedPrefixes = field(default_factory=CachedPrefixes)
+    pulls: dict[str, PullTotals] = field(default_factory=dict)  # By the producer's id.
+    proven_producers: set[str] = field(default_factory=set)  # The handshake with each passed.
+    failed_handshakes: dict[str, Meeting] = field(default_factory=dict)  # By the producer's id.
     history: deque[tuple[float, Activity]] = field(
         default_factory=lambda: deque(maxlen=RECENT_TICKS)
     )
     _copies: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=COPY_SAMPLES))
 
-    def note_time(self, now: float) -> None:
-        self.history.append((now, self.activity))
-
     def can_pull_from(self, producer: "WorkerRecord") -> bool:
         return producer.identity.id in self.proven_producers
 
-    def note_source(self, producer_id: str, commit: Commit) -> None:
-        source = self.sources.get(producer_id)
-        if source is None or source.transport != commit.transport:
-            source = self.sources[producer_id] = Source(commit.transport)
-        source.transfers += 1
-        source.size_bytes += commit.size_bytes
-        source.moving_s += commit.moving_s
+    def note_pull(self, producer_id: str, commit: Commit) -> None:
+        before = self.pulls.get(producer_id)
+        if before is None or before.transport != commit.transport:
+            before = PullTotals(commit.transport)
+        self.pulls[producer_id] = before._replace(
+            transfers=before.transfers + 1,
+            size_bytes=before.size_bytes + commit.size_bytes,
+            moving_s=before.moving_s + commit.moving_s,
+        )
 
     def note_copy(self, tokens: int, seconds: float, now: float) -> None:
         self._copies.append((now, seconds / tokens))
 
     def copy_s(self, tokens: int, now: float) -> float:
-        """How long after the first token a hand-off to this worker is still copying."""
+        """Returns how long after its first token a hand-off to this worker is still copying."""
         rates = [rate for at, rate in self._copies if at > now - COPY_MEMORY_S]
         # A new pair's first copy is slow, and says little.
         return tokens * statistics.median_low(rates) if len(rates) >= 3 else 0.0
+
+
+def typical_workers(workers: Iterable[WorkerRecord]) -> dict[str, WorkerRecord]:
+    """Returns each pool's worker of median speed. If one pool is empty, the other does its job."""
+    by_speed = sorted(workers, key=lambda worker: worker.costs.shortest_s)
+    typical = {}
+    for role in (PREFILL, DECODE):
+        if pool := [worker for worker in by_speed if worker.identity.role == role] or by_speed:
+            typical[role] = pool[len(pool) // 2]
+    return typical

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from hotstage.router.scheduling.request import Request
 
-FIRST_GUESS_TOKENS = 128
+PRIOR_TOKENS = 128
 MEMORY_REQUESTS = 100
 
 
 @dataclass(slots=True)
 class _Mean:
-    tokens: float = FIRST_GUESS_TOKENS
+    tokens: float = PRIOR_TOKENS
     requests: int = 1
 
 

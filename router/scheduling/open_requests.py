@@ -3,7 +3,7 @@
 from collections import Counter
 
 LIGHT_RATIO = 3
-NEWCOMERS_SHARE = 1 / 8  # Of a class's places. A tenant that has this many leaves as many free.
+NEWCOMERS_SHARE = 1 / 8  # A tenant with this share of the places cannot take the last such share.
 
 
 class OpenRequests:
@@ -18,7 +18,7 @@ class OpenRequests:
         return self.total < (places - kept if is_heavy else places)
 
     def is_light(self, tenant: str) -> bool:
-        """Whether the tenant of a typical open request has several times as many as this one."""
+        """True if the tenant of a typical open request has several times as many open."""
         typical = self._sum_of_squares / max(self.total, 1)
         return typical >= LIGHT_RATIO * (self.by_tenant[tenant] + 1)
 

@@ -8,47 +8,52 @@ on one worker.
 from dataclasses import dataclass
 
 from hotstage.config.policy.types import DECODE, PREFILL, Placement
-from hotstage.router.scheduling.forecast import Outlook
+from hotstage.router.scheduling.forecast import Forecast
 from hotstage.router.scheduling.ledger import WorkerRecord
 from hotstage.router.scheduling.request_state import RequestState
 
 COMFORTABLE = 0.7  # `adaptive` splits as long as that takes no more of any target than this,
-WORTH_MIXING = 0.8  # or unless one worker would cut the strain to this part.
-HOBBLED = 0.7  # Of a prefill worker's speed. Below that, it hosts no stream that a decoder can.
+WORTH_COLOCATING = (
+    0.8  # and beyond that unless colocating cuts the SLO utilization to this fraction.
+)
+MIN_PREFILL_SPEED = 0.7  # A prefill worker avoids a stream that would slow it to less than this.
 FAR_AWAY = 1.2  # KV leaves its host only for a decoder whose steps are this much shorter.
 
 
 @dataclass(frozen=True, slots=True)
 class Path:
-    prefill: Outlook
-    decode: Outlook
+    """A placement: the forecasts on the worker for the prompt, and on the one for the answer."""
+
+    prefill: Forecast
+    decode: Forecast
     copy_s: float = 0.0
 
     @property
     def is_split(self) -> bool:
         return self.prefill is not self.decode
 
-    def forecasts(self, state: RequestState, waited_s: float) -> dict[str, tuple[float, float]]:
-        """For each thing that could make the request or its neighbours late: (expected, limit)."""
+    def expectations(self, state: RequestState, waited_s: float) -> dict[str, tuple[float, float]]:
+        """Returns (expected, limit) for each thing that could make it or its neighbours late."""
         slo, decode = state.route.slo, self.decode
         first_token_s = waited_s + self.prefill.first_token_s
         answer_s = self.copy_s + (state.expected_tokens - 1) * decode.step_s
-        forecasts = {
+        expectations = {
             "ttft": (first_token_s, state.ttft_s),
             "completion": (first_token_s + answer_s, slo.completion_s),
         }
         if state.has_token_targets and state.request.max_tokens > 1:
-            forecasts["tpot"] = (decode.step_s, decode.tpot_budget_s)
-            forecasts["max_gap"] = (self.copy_s + decode.step_s, slo.max_gap_s)
-            forecasts["room"] = (decode.fullness, 1.0)
-        return forecasts
+            expectations["tpot"] = (decode.step_s, decode.tpot_budget_s)
+            expectations["max_gap"] = (self.copy_s + decode.step_s, slo.max_gap_s)
+            expectations["room"] = (decode.fullness, 1.0)
+        return expectations
 
-    def strain(self, state: RequestState, waited_s: float) -> float:
-        """Above 1, a target is missed."""
-        return max(expected / limit for expected, limit in self.forecasts(state, waited_s).values())
+    def slo_utilization(self, state: RequestState, waited_s: float) -> float:
+        """Returns the largest fraction of any limit that it would use. Above 1, one is missed."""
+        pairs = self.expectations(state, waited_s).values()
+        return max(expected / limit for expected, limit in pairs)
 
     def makespan_s(self, state: RequestState) -> float:
-        """When the busier of its workers would be through with its work, this request included."""
+        """Returns how long the busier of its workers would need for all its work and this one."""
         prefill, decode = self.prefill, self.decode
         own_prompt_s = state.prompt_amount(prefill.worker).prompts_s(prefill.worker.costs)
         own_answer_s = state.decode_amount().answers_s(decode.worker.costs)
@@ -59,20 +64,20 @@ class Path:
 
 def choose_path(
     state: RequestState,
-    outlooks: list[Outlook],
-    takers: list[Outlook],
+    forecasts: list[Forecast],
+    takers: list[Forecast],
     placement: Placement,
     now: float,
 ) -> Path | None:
-    """Only `takers` may compute the prompt. None if the placement allows none of them to."""
-    decoders = _of_role(DECODE, outlooks)
-    has_both_pools = bool(decoders and _of_role(PREFILL, outlooks))
+    """Returns the best path whose prompt is on one of `takers`, or None if none is allowed."""
+    decoders = _of_role(DECODE, forecasts)
+    has_both_pools = bool(decoders and _of_role(PREFILL, forecasts))
     can_move = state.attempt == 0 and not state.request.family
     can_split = placement != "colocated" and has_both_pools and can_move
 
     split = None
     if can_split and (prefillers := _of_role(PREFILL, takers)):
-        prefill = min(prefillers, key=lambda outlook: (outlook.first_token_s, outlook.queued_s))
+        prefill = min(prefillers, key=lambda forecast: (forecast.first_token_s, forecast.queued_s))
         if peers := [one for one in decoders if one.worker.can_pull_from(prefill.worker)]:
             decode = best_decoder(peers, prefill.worker)
             split = Path(prefill, decode, decode.worker.copy_s(state.length, now))
@@ -82,8 +87,10 @@ def choose_path(
         return split
 
     hosts = _of_role(DECODE, takers) if placement == "split" and decoders else takers
-    if split and split.decode.has_room:
-        hosts = [host for host in hosts if _is_decoder(host) or not _would_hobble(state, host)]
+    if split and split.decode.can_decode:
+        hosts = [
+            host for host in hosts if _is_decoder(host) or not _would_slow_prefills(state, host)
+        ]
     paths = [Path(host, host) for host in hosts]
     waited_s = now - state.request.arrived_at
     if split and (follow_up := _on_the_last_turns_decoder(paths, split, state, waited_s)):
@@ -93,13 +100,13 @@ def choose_path(
             return split
         paths.insert(0, split)
     best = min(paths, key=lambda path: _cost(path, state, waited_s), default=None)
-    if split and best and _mixes_in_vain(best, state, waited_s):
+    if split and best and _colocates_in_vain(best, state, waited_s):
         return split
     return best
 
 
-def best_decoder(decoders: list[Outlook], producer: WorkerRecord) -> Outlook:
-    def cost(decoder: Outlook) -> tuple[bool, bool, float]:
+def best_decoder(decoders: list[Forecast], producer: WorkerRecord) -> Forecast:
+    def cost(decoder: Forecast) -> tuple[bool, bool, float]:
         is_far = decoder.worker.identity.host != producer.identity.host
         step_s = decoder.step_s * (FAR_AWAY if is_far else 1)
         return decoder.fullness > 1, decoder.step_s > decoder.tpot_budget_s, step_s
@@ -107,51 +114,54 @@ def best_decoder(decoders: list[Outlook], producer: WorkerRecord) -> Outlook:
     return min(decoders, key=cost)
 
 
-def _of_role(role: str, outlooks: list[Outlook]) -> list[Outlook]:
-    return [outlook for outlook in outlooks if outlook.worker.identity.role == role]
+def _of_role(role: str, forecasts: list[Forecast]) -> list[Forecast]:
+    return [forecast for forecast in forecasts if forecast.worker.identity.role == role]
 
 
-def _is_decoder(outlook: Outlook) -> bool:
-    return outlook.worker.identity.role == DECODE
+def _is_decoder(forecast: Forecast) -> bool:
+    return forecast.worker.identity.role == DECODE
 
 
-def _would_hobble(state: RequestState, host: Outlook) -> bool:
-    """A stream keeps its worker's steps short. If their fixed cost is high, prompts then crawl."""
+def _would_slow_prefills(state: RequestState, host: Forecast) -> bool:
+    """True if the stream's short steps would leave this worker little but their fixed cost."""
     fixed_s = host.worker.costs.step_s
     useful, useful_without = 1 - fixed_s / host.tpot_budget_s, 1 - fixed_s / host.fill_s
-    return state.is_paced and useful < HOBBLED * useful_without
+    return state.has_tpot_budget and useful < MIN_PREFILL_SPEED * useful_without
 
 
-def _mixes_in_vain(path: Path, state: RequestState, waited_s: float) -> bool:
-    """A crawling prompt costs the fleet capacity, which only a timely request is worth."""
-    if path.is_split or not _would_hobble(state, path.prefill):
+def _colocates_in_vain(path: Path, state: RequestState, waited_s: float) -> bool:
+    """True if colocating would slow this worker's prefills, for a request that is late anyway."""
+    if path.is_split or not _would_slow_prefills(state, path.prefill):
         return False
-    return path.strain(state, waited_s) > 1
+    return path.slo_utilization(state, waited_s) > 1
 
 
 def _on_the_last_turns_decoder(
     paths: list[Path], split: Path, state: RequestState, waited_s: float
 ) -> Path | None:
-    """Only a decode worker has the KV of a chat's last answer, and it hands nothing off."""
+    """Returns a colocated path on a worker that has more of the prompt cached, if that pays.
+
+    Only a decode worker has the KV of a chat's last answer, and it hands nothing off.
+    """
     on_prefiller = state.cached.get(split.prefill.worker, 0)
-    producers = [path for path in paths if state.cached.get(path.prefill.worker, 0) > on_prefiller]
-    best = min(producers, key=lambda path: path.prefill.first_token_s, default=None)
-    if best is None or best.strain(state, waited_s) > COMFORTABLE:
+    cached = [path for path in paths if state.cached.get(path.prefill.worker, 0) > on_prefiller]
+    best = min(cached, key=lambda path: path.prefill.first_token_s, default=None)
+    if best is None or best.slo_utilization(state, waited_s) > COMFORTABLE:
         return None
-    is_sooner = best.prefill.first_token_s <= WORTH_MIXING * split.prefill.first_token_s
+    is_sooner = best.prefill.first_token_s <= WORTH_COLOCATING * split.prefill.first_token_s
     return best if is_sooner else None
 
 
 def _is_plainly_good(split: Path, state: RequestState, waited_s: float) -> bool:
     prefill, decode = split.prefill, split.decode
     if decode.is_idle:
-        return prefill.queued_s <= prefill.fill_s  # It must not idle while prompts queue.
-    return state.is_paced and split.strain(state, waited_s) <= COMFORTABLE
+        return prefill.queued_s <= prefill.fill_s  # Otherwise the decoder should take a prompt.
+    return state.has_tpot_budget and split.slo_utilization(state, waited_s) <= COMFORTABLE
 
 
 def _cost(path: Path, state: RequestState, waited_s: float) -> tuple[bool, float]:
-    """A stream that can be on time goes where it has most slack. All else evens out the work."""
-    strain = path.strain(state, waited_s)
-    if strain <= 1 and state.is_paced:
-        return False, strain * (WORTH_MIXING if path.is_split else 1)
-    return strain > 1, path.makespan_s(state)
+    """Ranks a path: by slack for a stream that can be on time, and otherwise by makespan."""
+    utilization = path.slo_utilization(state, waited_s)
+    if utilization <= 1 and state.has_tpot_budget:
+        return False, utilization * (WORTH_COLOCATING if path.is_split else 1)
+    return utilization > 1, path.makespan_s(state)

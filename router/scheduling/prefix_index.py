@@ -1,7 +1,7 @@
-"""Which prefixes a worker is likely to hold, going by what this router has had it compute.
+"""Which prefixes each worker is likely to hold, going by what this router has had it compute.
 
-It steers placement and forecasts only. The worker looks in its own pool, so a wrong guess costs
-time and nothing else.
+Only placement and forecasts use these estimates. A worker looks in its own pool, so a wrong
+estimate costs time and nothing else.
 """
 
 from bisect import bisect_left
@@ -10,17 +10,49 @@ from collections import OrderedDict
 from hotstage.kv_cache.hashes import BlockHash
 from hotstage.kv_cache.spec import BLOCK_TOKENS
 
+WORKERS_PER_HASH = 2
+MAX_INDEXED_HASHES = 1 << 18
 
-class CacheGuess:
+
+class CachedPrefixes:
+    """A model of one worker's prefix cache: the same size, and the same order of eviction."""
+
     def __init__(self) -> None:
-        self.digests: OrderedDict[BlockHash, None] = OrderedDict()  # In the order of eviction.
+        self._hashes: OrderedDict[BlockHash, None] = OrderedDict()
 
     def note(self, prefix: list[BlockHash], pool_blocks: int) -> None:
-        for digest in reversed(prefix):
-            self.digests[digest] = None
-            self.digests.move_to_end(digest)
-        while len(self.digests) > pool_blocks:
-            self.digests.popitem(last=False)
+        for block_hash in reversed(prefix):
+            self._hashes[block_hash] = None
+            self._hashes.move_to_end(block_hash)
+        while len(self._hashes) > pool_blocks:
+            self._hashes.popitem(last=False)
 
     def tokens_of(self, prefix: list[BlockHash]) -> int:
-        return bisect_left(prefix, True, key=lambda one: one not in self.digests) * BLOCK_TOKENS
+        """Returns how many of the prefix's first tokens are likely to be cached."""
+        return bisect_left(prefix, True, key=lambda one: one not in self._hashes) * BLOCK_TOKENS
+
+
+class PrefixIndex:
+    """Finds the workers that have a prefix, in a fleet too large to check each of them.
+
+    It keeps who last computed the 1st, 2nd, 4th, 8th and so on block of each recent sequence.
+    """
+
+    def __init__(self) -> None:
+        self._worker_ids: OrderedDict[BlockHash, list[str]] = OrderedDict()
+
+    def note(self, prefix: list[BlockHash], worker_id: str) -> None:
+        for block_hash in _indexed(prefix):
+            others = [other for other in self._worker_ids.pop(block_hash, ()) if other != worker_id]
+            self._worker_ids[block_hash] = [worker_id, *others][:WORKERS_PER_HASH]
+        while len(self._worker_ids) > MAX_INDEXED_HASHES:
+            self._worker_ids.popitem(last=False)
+
+    def worker_ids(self, prefix: list[BlockHash]) -> list[str]:
+        """Returns the workers that have the furthest indexed block of this prefix."""
+        known = filter(None, map(self._worker_ids.get, reversed(_indexed(prefix))))
+        return next(known, [])
+
+
+def _indexed(prefix: list[BlockHash]) -> list[BlockHash]:
+    return [prefix[2**power - 1] for power in range(len(prefix).bit_length())]

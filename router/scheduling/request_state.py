@@ -1,15 +1,13 @@
 """All that the router keeps about one open request."""
 
 import math
-from dataclasses import dataclass
 from statistics import NormalDist
 
 from hotstage.config.policy.types import Route
 from hotstage.kv_cache.hashes import BlockHash, BlockHashes
 from hotstage.kv_cache.spec import reusable_blocks, reusable_tokens
 from hotstage.protos.worker_pb2 import Offer, RequestSlo, Run
-from hotstage.router.control.quarantine import Quarantine
-from hotstage.router.scheduling.ledger import Amount, Group, WorkerRecord
+from hotstage.router.scheduling.ledger import Amount, RequestGroup, WorkerRecord
 from hotstage.router.scheduling.outcome import Outcome, Timeline
 from hotstage.router.scheduling.request import Request
 from hotstage.router.scheduling.shortlist import Shortlist
@@ -17,45 +15,36 @@ from hotstage.slo.deadlines import Deadlines
 from hotstage.slo.step_time import StepCosts, attended_pairs
 
 
-@dataclass(slots=True)
-class Move:
-    source: WorkerRecord
-    attempt: int  # Of the offer and the pull. The request itself runs on under its own.
-    target: WorkerRecord | None = None  # Chosen when the offer comes.
-    tokens: int = 0
-    round: int = 1
-
-
 class RequestState:
+    """A request's tokens so far, its deadlines, and the workers whose ledgers count it."""
+
     def __init__(
         self, request: Request, weight: float, expected_tokens: int, cache_scope: str
     ) -> None:
         self.request = request
         self.cache_scope = cache_scope
-        self.cached: dict[WorkerRecord, int] = {}  # Tokens of the prompt.
-        self.cached_tokens = 0  # Those that the worker of its first token did find.
+        self.cached: dict[WorkerRecord, int] = {}  # Prompt tokens that each is likely to have.
+        self.cached_tokens = 0  # Prompt tokens that its worker really found cached.
         self.expected_tokens = expected_tokens
         self.output_ids: list[int] = []
         self.timeline = Timeline(request.arrived_at)
         self.attempt = self._last_attempt = 0
-        self.quarantine = Quarantine()
-        self.move: Move | None = None
-        self.prefiller: WorkerRecord | None = None  # Until the attempt's first token.
-        self.producer: WorkerRecord | None = None  # Of KV that is handed off, until the commit.
+        self.prefiller: WorkerRecord | None = None  # Computes the prompt, until a token comes.
+        self.producer: WorkerRecord | None = None  # Hands the KV off, until the commit.
         self.decoder: WorkerRecord | None = None  # Chosen at once, but told only with the offer.
-        self.runs_on: list[WorkerRecord] = []  # Those that were told of this attempt.
+        self.runs_on: list[WorkerRecord] = []  # The workers that have this attempt.
         self._weight = weight
         self._token_ids = list(request.prompt_ids)
         self._prefixes = BlockHashes(cache_scope, self._token_ids)
         self.serve_by(request.route)
 
     def serve_by(self, route: Route) -> None:
-        """At first the request's own route; another if it is demoted."""
+        """Takes its class and targets from this route: its own, or batch's if it is demoted."""
         request = self.request
         self.route = route
         self.ttft_s = route.slo.first_token_s(len(request.prompt_ids))
         self.deadlines = Deadlines(self.slo(request.arrived_at), self.length, request.arrived_at)
-        self.group = Group(
+        self.group = RequestGroup(
             route.traffic_class,
             request.tenant,
             self._weight,
@@ -68,19 +57,19 @@ class RequestState:
         return len(self.request.prompt_ids) + len(self.output_ids)
 
     @property
-    def is_paced(self) -> bool:
+    def has_tpot_budget(self) -> bool:
         return self.deadlines.tpot_budget_s < math.inf
 
     @property
     def has_token_targets(self) -> bool:
-        return self.is_paced or self.ttft_s < math.inf
+        return self.has_tpot_budget or self.ttft_s < math.inf
 
     def new_attempt(self) -> int:
         self._last_attempt += 1
         return self._last_attempt
 
     def run(self, now: float, source: Offer | None = None) -> Run:
-        """Tells a worker to go on from the tokens so far."""
+        """Returns the message that has a worker go on from the tokens so far."""
         request = self.request
         return Run(
             request_id=request.id,
@@ -97,14 +86,13 @@ class RequestState:
             prompt_logprobs=None if self.output_ids or source else request.prompt_logprobs,
             cache_scope=self.cache_scope,
             speculation=request.route.speculation,
-            trial_tokens=self.quarantine.trial_tokens,
         )
 
     def slo(self, now: float) -> RequestSlo:
         slo, age_s = self.route.slo, now - self.request.arrived_at
         return RequestSlo(
             age_s=age_s,
-            # A resumed stream's next token has as long again as its first had.
+            # A resumed stream gets a whole `ttft`, counted from now, for its next token.
             ttft_s=self.ttft_s + age_s if self.output_ids else self.ttft_s,
             tpot_s=slo.tpot_s,
             max_gap_s=slo.max_gap_s,
@@ -117,7 +105,7 @@ class RequestState:
         )
 
     def claim_prompt(self, worker: WorkerRecord | None) -> None:
-        """Count the prompt against this worker, and no longer against any other."""
+        """Counts the prompt against this worker, and no longer against any other."""
         if self.prefiller:
             self.prefiller.prompts.drop(self.request.id)
         self.prefiller = worker
@@ -131,17 +119,17 @@ class RequestState:
         if worker:
             worker.decodes.put(self.request.id, self.group, self.decode_amount())
 
-    def look_in(self, shortlist: Shortlist) -> None:
+    def match_prefix(self, shortlist: Shortlist) -> None:
         prefix = self._prefixes.up_to(reusable_blocks(len(self.request.prompt_ids)))
         if self.request.prompt_logprobs is None:
-            self.cached = {w: w.cache.tokens_of(prefix) for w in shortlist.producers(prefix)}
+            self.cached = {w: w.cache.tokens_of(prefix) for w in shortlist.likely_to_have(prefix)}
 
     def computed_prefix(self) -> list[BlockHash]:
-        """What the worker that gave its last token has KV for."""
+        """Returns the hashes of the blocks that the worker of its last token has filled."""
         self._token_ids[len(self.request.prompt_ids) :] = self.output_ids
         return self._prefixes.up_to(reusable_blocks(self.length))
 
-    def conclude(self, ending: str) -> Outcome:
+    def outcome(self, ending: str) -> Outcome:
         timeline = self.timeline
         path = "colocated" if timeline.transfer_s is None else "split"
         return Outcome(
@@ -156,7 +144,7 @@ class RequestState:
         )
 
     def prompt_amount(self, worker: WorkerRecord | None = None, computed: int = 0) -> Amount:
-        """What is left to compute on this worker, or on the one that has the most of it."""
+        """Returns the prompt work left on this worker, or on the one that has most cached."""
         request = self.request
         cached = self.cached.get(worker, 0) if worker else max(self.cached.values(), default=0)
         if request.follows_a_sibling:
@@ -170,3 +158,9 @@ class RequestState:
 
     def decode_amount(self) -> Amount:
         return Amount(1, self.expected_tokens, context=self.length + self.expected_tokens // 2)
+
+    def whole_answer_amount(self) -> Amount:
+        """Returns the work of its answer, with the context summed over all its steps."""
+        answer = self.decode_amount()
+        answer.context *= answer.tokens
+        return answer

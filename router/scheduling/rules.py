@@ -1,4 +1,4 @@
-"""What follows from a policy for scheduling: the classes' ranks, and the workers' orders."""
+"""What scheduling derives from a policy: the classes' ranks, and the limits sent to workers."""
 
 import hashlib
 
@@ -31,7 +31,7 @@ class Rules:
         )
 
     def current(self, traffic_class: str) -> str:
-        """Requests of a class that an edit has removed finish as the least urgent."""
+        """Returns the class that applies now. If an edit has removed this one, it is batch."""
         return traffic_class if traffic_class in self._ranks else BATCH
 
     def rank(self, traffic_class: str) -> int:

@@ -51,7 +51,7 @@ async def test_a_bad_field_is_named_before_any_stream_and_harms_no_neighbour(clu
     _, undisturbed = await cluster.post(COMPLETE, neighbour)
     cluster.engines["decode"].gate.clear()
     disturbed = asyncio.create_task(cluster.post(COMPLETE, neighbour))
-    await until(lambda: cluster.router.core.entries)
+    await until(lambda: cluster.router.core.requests)
 
     for path, fields, param in BAD_FIELDS:
         status, reply = await cluster.post(path, GOOD[path] | fields | {"stream": stream})
@@ -104,7 +104,7 @@ async def test_a_full_router_says_when_to_come_back(cluster):
     body = {"prompt": "Hi", "max_tokens": 2}
     cluster.engines["prefill"].gate.clear()
     first = asyncio.create_task(cluster.post(COMPLETE, body))
-    await until(lambda: cluster.router.core.entries)
+    await until(lambda: cluster.router.core.requests)
     async with cluster.http.post(COMPLETE, json=body) as response:
         assert (response.status, response.headers["retry-after"]) == (429, "1")
 

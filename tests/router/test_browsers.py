@@ -88,7 +88,7 @@ async def test_a_server_without_keys_answers_only_to_loopback_names(cluster):
         for method, path in [("GET", "/v1/files"), ("PUT", "/drain/classes/batch")]:
             async with cluster.http.request(method, path, headers=rebound) as response:
                 assert (await response.json())["error"]["code"] == "host_not_allowed"
-    assert not cluster.router.core.dispatcher.paused
+    assert not cluster.router.core.paused
 
 
 @pytest.mark.parametrize("has_key", [True, False], ids=["a key", "--allow-anonymous"])

@@ -96,14 +96,14 @@ async def test_leaving_or_a_refusal_ends_every_choice(cluster):
     for engine in cluster.engines.values():
         engine.gate.clear()
     caller = asyncio.create_task(cluster.post(COMPLETE, {"prompt": ["a", "b"], "n": 3}))
-    await until(lambda: len(cluster.router.core.entries) == 6)
+    await until(lambda: len(cluster.router.core.requests) == 6)
     caller.cancel()
-    await until(lambda: not cluster.router.core.entries)
+    await until(lambda: not cluster.router.core.requests)
 
     classes = built_in_classes() | {"interactive": TrafficClass(max_requests=3)}
     cluster.router.apply_policy(Policy(classes=classes))
     status, _ = await cluster.post(COMPLETE, {"prompt": "a", "n": 4, "stream": True})
-    assert (status, cluster.router.core.entries) == (429, {})
+    assert (status, cluster.router.core.requests) == (429, {})
     for engine in cluster.engines.values():
         engine.gate.set()
 

@@ -55,7 +55,7 @@ def test_a_backlog_adds_workers_only_when_its_deadline_needs_them(completion, ne
         cluster.submit(prompt(1000, first), max_tokens=10, route="batch")
     cluster.run_for(0.1)
     cluster.dispatch(Ticked())
-    assert (cluster.router.demand.workers["prefill"] > 1) == needs_more
+    assert (cluster.router.dispatcher.demand.workers["prefill"] > 1) == needs_more
 
 
 def test_a_pool_grows_at_once_and_shrinks_to_the_most_that_it_lately_needed():

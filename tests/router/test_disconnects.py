@@ -89,7 +89,7 @@ async def test_a_grpc_deadline_stops_the_work(cluster):
     with pytest.raises(grpc.aio.AioRpcError, match="DEADLINE_EXCEEDED"):
         async for _ in cluster.grpc.GenerateStream(GenerateRequest(**REQUEST), timeout=0.5):
             pass
-    await until(lambda: not cluster.router.core.entries)
+    await until(lambda: not cluster.router.core.requests)
     cluster.engines["decode"].gate.set()
 
 

@@ -170,11 +170,11 @@ async def test_calls_at_the_same_moment_cannot_all_spend_the_same_tokens(cluster
     calls = [asyncio.create_task(cluster.post(COMPLETE, BODY | limit)) for _ in range(40)]
     await until(lambda: sum(call.done() for call in calls) >= 38)
     assert {call.result()[0] for call in calls if call.done()} == {429}
-    assert cluster.router.core.entries
+    assert cluster.router.core.requests
 
     for call in calls:
         call.cancel()
-    await until(lambda: not cluster.router.core.entries)
+    await until(lambda: not cluster.router.core.requests)
     cluster.engines["decode"].gate.set()
     assert cluster.router.rates.levels()["anonymous"] > 480  # What they did not use came back.
 

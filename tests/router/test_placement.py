@@ -71,8 +71,8 @@ def test_the_phases_of_a_request_add_up_and_say_where_its_time_went():
 
 
 def test_a_large_fleet_shares_its_load_and_finds_cached_prompts_among_a_few(monkeypatch):
-    forecasts, outlook = [], Forecaster.outlook
-    monkeypatch.setattr(Forecaster, "outlook", lambda *a: forecasts.append(a) or outlook(*a))
+    forecasts, forecast = [], Forecaster.forecast
+    monkeypatch.setattr(Forecaster, "forecast", lambda *a: forecasts.append(a) or forecast(*a))
     cluster = two_workers(chat_policy(), "split", prefill=40, decode=40)
     chats = flood(cluster, 40, prompt_tokens=100, max_tokens=4, route="interactive")
     wait_for(cluster, *chats)

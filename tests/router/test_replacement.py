@@ -18,8 +18,8 @@ async def test_a_stream_and_a_batch_wait_while_status_shows_the_start(tiny, monk
         router, engine, client = cluster.router, cluster.engines["decode"], sdk(cluster)
         engine.gate.clear()
         batch = await submit(client, jsonl([request(0)]))
-        await until(lambda: router.core.entries)
-        (line,) = router.core.entries
+        await until(lambda: router.core.requests)
+        (line,) = router.core.requests
 
         links = RouterLinks(router.settings.network(), "decode", "127.0.0.1")
         await links.listen()
@@ -32,7 +32,7 @@ async def test_a_stream_and_a_batch_wait_while_status_shows_the_start(tiny, monk
         async with cluster.http.post(COMPLETE, json=BODY | {"stream": True}) as stream:
             await stream.content.readuntil(sse.KEEP_ALIVE)
             await asyncio.sleep(1.1)  # The router's clock ticks.
-            assert line in router.core.entries
+            assert line in router.core.requests
             status = await cluster.get("/status")
             assert status["outage"] == "No worker is running, and one is still starting"
             (starting,) = status["starting"]

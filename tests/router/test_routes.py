@@ -75,7 +75,7 @@ async def test_overload_over_http_and_grpc(cluster, on_overload, expected):
     cluster.router.apply_policy(policy(f"classes: {{interactive: {{{limits}}}}}"))
     cluster.engines["decode"].gate.clear()
     first = asyncio.create_task(cluster.post(COMPLETE, BODY))
-    await until(lambda: cluster.router.core.entries)
+    await until(lambda: cluster.router.core.requests)
 
     async with cluster.http.post(COMPLETE, json=BODY | {"stream": True}) as response:
         seen = response.status, response.headers["x-route"], response.headers["x-traffic-class"]

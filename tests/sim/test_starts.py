@@ -7,7 +7,7 @@ import pytest
 from hotstage.config.policy.types import Policy, built_in_classes
 from hotstage.protos.worker_pb2 import Meeting
 from hotstage.router.control.events import Ticked
-from hotstage.router.control.handshakes import MEETING_LIMIT_S, RETRY_INTERVAL_S
+from hotstage.router.control.handshakes import HANDSHAKE_TIMEOUT_S, RETRY_INTERVAL_S
 from hotstage.router.control.starts import MAX_FAILED_STARTS, NO_WORKER_TIMEOUT_S, START_LIMIT_S
 from hotstage.router.errors import ErrorKind
 from tests.support import faults
@@ -115,7 +115,7 @@ def test_a_peer_that_never_answers_does_not_block_a_start(peer_is):
         cluster.prefill[0].kill()
         cluster.run_for(0.01)
     else:
-        cluster.run_for(MEETING_LIMIT_S)
+        cluster.run_for(HANDSHAKE_TIMEOUT_S)
         cluster.dispatch(Ticked())
     assert newcomer.id in cluster.router.workers
 

@@ -10,7 +10,7 @@ import pytest
 from hotstage.kv_cache.manager import KVCacheManager
 from hotstage.kv_transfer.handoff import Consumer, Producer
 from hotstage.router.control.attempts import Attempts
-from hotstage.router.control.migration import Mover
+from hotstage.router.control.migration import Migrator
 from hotstage.worker.core import WorkerCore
 from tests.support.storms import Storm
 
@@ -46,13 +46,13 @@ def import_in_reverse(self, table, tokens, honest=KVCacheManager.import_blocks):
 
 BUGS = {
     "a lost router's work is kept": (WorkerCore, "_drop_work_of", lambda self, router: None),
-    "a move's lease is never ended": (Mover, "let_go", lambda self, entry, move: None),
+    "a move's lease is never ended": (Migrator, "release", lambda self, migration: None),
     "a failed pull keeps its blocks": (Consumer, "end", lambda self, key: self.pulls.pop(key)),
     "a dropped request is forgotten": (Attempts, "_note_failure", lambda *_: None),
     "a stale attempt is believed": (
         Attempts,
         "_current",
-        lambda self, request_id, attempt: self.entries.get(request_id),
+        lambda self, request_id, attempt: self.requests.get(request_id),
     ),
     "a move takes the wrong blocks": (WorkerCore, "_offer_whole_blocks", offer_blocks_in_reverse),
     "a cancelled read's blocks are never freed": (Producer, "end_read", lambda self, read_id: None),

@@ -4,7 +4,8 @@ from functools import partial
 
 from hotstage.net import SILENCE_LIMIT_S
 from hotstage.protos.worker_pb2 import Identity
-from hotstage.router.control.events import WorkerLost, WorkerStarting
+from hotstage.router.control.events import PeerLost, WorkerLost, WorkerStarting
+from hotstage.router.control.peers import PEER_TIMEOUT_S
 from hotstage.router.runtime.links import TIMEOUT_S
 from hotstage.worker.events import Leaving
 
@@ -29,28 +30,42 @@ def start_slowly(cluster, role, seconds, *, fails=False):
 
 
 def delay(worker, seconds):
-    worker.connections[-1].up.stall(seconds)
-    worker.connections[-1].down.stall(seconds)
+    for connection in worker.connections:
+        connection.up.stall(seconds)
+        connection.down.stall(seconds)
 
 
-def partition(cluster, worker, seconds):
-    """From the router. The worker runs on, until it too finds the link dead."""
-    connection = worker.connections[-1]
+def partition(cluster, worker, seconds, router):
+    """Cuts the worker off from one router. It runs on, until it too finds the link dead."""
+    connection = router.connections[worker.id]
     connection.is_cut = True
     after(cluster, TIMEOUT_S, connection.close_at_router)
     after(cluster, min(seconds, SILENCE_LIMIT_S), connection.close_at_worker)
-    after(cluster, max(seconds, TIMEOUT_S) + 0.01, worker.connect)
+    after(cluster, max(seconds, TIMEOUT_S) + 0.01, partial(worker.connect, router))
 
 
 def freeze(cluster, worker, seconds):
-    """When it thaws, it first sends what it had to say to a router that may have hung up."""
+    """When it thaws, it first sends what it had to say to routers that may have hung up."""
     worker.freeze()
     after(cluster, seconds, worker.thaw)
     if seconds > TIMEOUT_S:
-        connection = worker.connections[-1]
-        after(cluster, TIMEOUT_S, connection.close_at_router)
-        after(cluster, seconds + 0.01, connection.close_at_worker)
-        after(cluster, seconds + 0.02, worker.connect)
+        for router in cluster.fabric.routers:
+            connection = router.connections[worker.id]
+            after(cluster, TIMEOUT_S, connection.close_at_router)
+            after(cluster, seconds + 0.01, connection.close_at_worker)
+            after(cluster, seconds + 0.02, partial(worker.connect, router))
+
+
+def kill_router(cluster, router):
+    """Its callers lose their connections, and its peers find it silent."""
+    cluster.fabric.routers.remove(router)
+    for connection in router.connections.values():
+        connection.down.send(connection.close_at_worker)
+    for peer in cluster.fabric.routers:
+        after(cluster, PEER_TIMEOUT_S, partial(peer.dispatch, PeerLost(router.id)))
+    for caller in cluster.callers.values():
+        if caller.router is router:
+            caller.outcome = caller.outcome or "cut off"
 
 
 def terminate(cluster, worker):

@@ -76,7 +76,7 @@ class LocalCluster:
         cores = [worker.core for worker in self.workers.values() if not worker.failure]
         records = self.router.core.workers.values()
         return not (
-            self.router.core.entries
+            self.router.core.requests
             or any(
                 record.load.kv_blocks_used or record.prompts or record.decodes for record in records
             )

@@ -7,7 +7,7 @@ from functools import partial
 from hotstage.config.policy.types import Batching, Policy, Route, Slo, TrafficClass, Workers
 from hotstage.engine.draft_model import DraftingEngine
 from hotstage.router.control.events import Paused
-from hotstage.router.control.quarantine import TRIAL_AFTER_LOSSES
+from hotstage.router.control.quarantine import QUARANTINE_AFTER_LOSSES
 from tests.support import faults
 from tests.support.scenarios import FallibleEngine, finish, prompt
 from tests.support.toy import ToyCluster, ToyEngine
@@ -107,7 +107,7 @@ class Storm:
 
     def assert_that_it_had_to_fail(self, caller):
         if caller.error.code == "request_kills_workers":  # A third loss in a row, in its own step.
-            assert self.cluster.router.failure_counts.workers_lost > TRIAL_AFTER_LOSSES
+            assert self.cluster.router.failure_counts.workers_lost > QUARANTINE_AFTER_LOSSES
         else:
             assert "/health" in str(caller.error)
             assert not caller.record.workers, "It failed after it had been taken."
@@ -151,7 +151,9 @@ class Storm:
         return seconds
 
     def partition(self, worker):
-        faults.partition(self.cluster, worker, seconds := self.rng.choice([3, 12]))
+        faults.partition(
+            self.cluster, worker, seconds := self.rng.choice([3, 12]), self.cluster.routers[0]
+        )
         return seconds
 
     def delay(self, worker):

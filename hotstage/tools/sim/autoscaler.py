@@ -14,7 +14,7 @@ class SimPool:
     def __init__(
         self, clock: Clock, add_worker: Callable[[], SimWorker], least: int, most: int
     ) -> None:
-        """It starts at its largest."""
+        """The pool starts with `most` workers."""
         self._clock = clock
         self._add_worker = add_worker
         self._scaler = Scaler(least, most, SCALE_DOWN_AFTER_S)
@@ -24,7 +24,7 @@ class SimPool:
 
     @property
     def paid_for(self) -> int:
-        """Workers hold their GPUs while they start, and while they drain."""
+        """The workers that hold GPUs, including those that are starting or draining."""
         return len(self._running) + len(self._ready_at) + len(self._leaving)
 
     def adjust(self) -> None:

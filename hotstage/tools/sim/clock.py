@@ -37,7 +37,7 @@ class Link:
         self._last_arrival = 0.0
 
     def stall(self, seconds: float) -> None:
-        """Nothing that is sent from now on arrives sooner."""
+        """Holds back everything that is sent from now on, until this much time has passed."""
         self._last_arrival = max(self._last_arrival, self._clock.now + seconds)
 
     def send(self, on_arrival: Callback, takes_s: float = 0.0) -> None:
@@ -47,7 +47,7 @@ class Link:
 
 
 class Wire:
-    """A worker's way out to all the others. It carries one copy at a time."""
+    """A worker's network link to all the others, which carries one copy at a time."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock

@@ -11,23 +11,21 @@ from hotstage.protos.worker_pb2 import Address, Identity, LogitsRules, Sampling,
 from hotstage.router.control.core import RouterCore
 from hotstage.router.control.events import (
     Abandoned,
+    Action,
     Drained,
     Ended,
     Event,
     Failed,
     Output,
     PolicyEdited,
-    Send,
     Submitted,
-    Ticked,
     Warn,
-    WorkerLost,
-    WorkerStarting,
 )
 from hotstage.router.errors import ApiError
 from hotstage.router.scheduling.outcome import Outcome
 from hotstage.router.scheduling.request import Request, TextStream
 from hotstage.slo.step_time import StepCosts
+from hotstage.tools.sim.router import SimRouter
 from hotstage.tools.sim.scripted import NoopEngine
 from hotstage.tools.sim.worker import QUICK, Fabric, SimWorker
 
@@ -39,6 +37,7 @@ class Caller:
     """What the sender of a request sees."""
 
     request: Request
+    router: SimRouter
     tokens: list[Token] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
     text: str = ""
@@ -64,11 +63,14 @@ class NoText:
 
 
 class SimCluster:
+    """Routers, workers and callers in one process. Methods use the first router by default."""
+
     def __init__(
         self,
         *,
         prefill: int = 1,
         decode: int = 1,
+        routers: int = 1,
         placement: Placement = "split",
         policy: Policy | None = None,
         hardware: StepCosts = QUICK,
@@ -76,20 +78,29 @@ class SimCluster:
         seed: int = 0,
         on_end: Callable[[Caller], None] | None = None,
     ) -> None:
-        """With `on_end` it keeps no history, so that hours of traffic fit in memory."""
+        """With `on_end` it keeps no ended request or step, so hours of traffic fit in memory."""
         self.fabric = Fabric(seed, keeps_history=on_end is None)
         self.clock = self.fabric.clock
         self.policy = policy or Policy()
-        self.router = RouterCore(self.policy, placement)
         self.callers: dict[str, Caller] = {}
         self.warnings: list[str] = []
         self._numbers = itertools.count()
         self._on_end = on_end
         self._hardware = hardware
         self._make_engine = make_engine
+        self._placement = placement
+        self.routers = [self.add_router() for _ in range(routers)]  # Dead ones too.
+        self.router = self.routers[0].core
         self.prefill = [self.add_worker(PREFILL) for _ in range(prefill)]
         self.decode = [self.add_worker(DECODE) for _ in range(decode)]
         self.run_until_idle()
+
+    def add_router(self) -> SimRouter:
+        core = RouterCore(self.policy, self._placement)
+        router = SimRouter(core, self.clock, self.fabric.routers, self._tell_caller)
+        for worker in self.fabric.workers.values():
+            worker.connect(router)
+        return router
 
     def add_worker(
         self, role: str, engine: Engine | None = None, hardware: StepCosts | None = None
@@ -104,10 +115,10 @@ class SimCluster:
             kv_layout=str(engine.kv.layout),
             kv_address=Address(worker_id=worker_id),
         )
-        worker = SimWorker(identity, engine, hardware or self._hardware, self.fabric, self.dispatch)
+        worker = SimWorker(identity, engine, hardware or self._hardware, self.fabric)
         self.fabric.workers[worker_id] = worker
         if self.clock.now > 0:
-            worker.connect()
+            worker.connect(*self.fabric.routers)
         else:
             self.clock.call_at(0, partial(self._connect_as_founder, worker))
         return worker
@@ -125,11 +136,13 @@ class SimCluster:
         prompt_logprobs: int | None = None,
         family: str = "",
         processors: LogitsRules | None = None,
+        router: SimRouter | None = None,
     ) -> Caller:
+        router = router or self.routers[0]
         request = Request(
             id=f"request-{next(self._numbers)}",
             arrived_at=self.clock.now,
-            route=next(r for r in self.policy.all_routes() if r.name == route),
+            route=next(r for r in router.core.rules.policy.all_routes() if r.name == route),
             tenant=tenant,
             prompt_ids=prompt_ids,
             max_tokens=max_tokens,
@@ -140,16 +153,17 @@ class SimCluster:
             family=family,
             processors=processors,
         )
-        self.callers[request.id] = Caller(request)
-        self.dispatch(Submitted(request))
+        self.callers[request.id] = Caller(request, router)
+        router.dispatch(Submitted(request))
         return self.callers[request.id]
 
     def cancel(self, caller: Caller) -> None:
-        self.dispatch(Abandoned(caller.request.id))
+        caller.router.dispatch(Abandoned(caller.request.id))
 
     def edit_policy(self, policy: Policy) -> None:
         self.policy = policy
-        self.dispatch(PolicyEdited(policy))
+        for router in self.fabric.routers:
+            router.dispatch(PolicyEdited(policy))
 
     def drain(self, worker: SimWorker, *, undo: bool = False) -> None:
         self.dispatch(Drained(worker.id, is_draining=not undo))
@@ -170,59 +184,53 @@ class SimCluster:
     def run_until_idle(self) -> None:
         self.run_until(lambda: self.clock.is_idle)
 
+    def dispatch(self, event: Event) -> None:
+        self.routers[0].dispatch(event)
+
     def assert_no_leaks(self) -> None:
-        """Every request has ended, and nothing is held anywhere."""
-        assert all(caller.outcome for caller in self.callers.values()), "A request never ended."
-        assert not self.router.entries
-        for state in self.router.dispatcher.classes.values():
-            assert not any((state.open.by_tenant, state.backlog.queue, state.backlog.waiting))
+        """Checks that every request has ended, and that no worker or router holds anything."""
         alive = {name: worker for name, worker in self.fabric.workers.items() if worker.is_alive}
-        assert alive.keys() == self.router.workers.keys()
-        for worker_id, record in self.router.workers.items():
-            core = alive[worker_id].core
+        assert all(caller.outcome for caller in self.callers.values()), "A request never ended."
+        for worker_id, worker in alive.items():
+            core = worker.core
             held = {
-                "placements": record.prompts.groups or record.decodes.groups,
-                "reported blocks": record.load.kv_blocks_used,
-                "blocks": core.cache.used_blocks,
                 "sequences": core.scheduler.sequences,
                 "steps": core.scheduler.in_flight,
                 "leases": core.producer.leases,
                 "pulls": core.consumer.pulls,
+                "blocks": core.cache.used_blocks,
             }
-            assert not any(held.values()), f"{worker_id} still has {held}"
+            leaked = [name for name, things in held.items() if things]
+            assert not leaked, f"{worker_id} still has {', '.join(leaked)}."
+        for router in self.fabric.routers:
+            assert router.core.workers.keys() == alive.keys(), f"{router.id} has the wrong workers."
+            router.assert_no_leaks()
 
     def _connect_as_founder(self, worker: SimWorker) -> None:
-        """The first workers have met already. That spares a large fleet a message for each pair."""
+        """Connects one of the first workers. They skip their handshakes, one for every pair."""
         worker.core.consumer.proven_producers = self.fabric.workers.keys() - {worker.id}
-        worker.connect()
+        worker.connect(*self.fabric.routers)
 
     def _hand_over(self, caller: Caller) -> None:
         assert self._on_end
         self._on_end(self.callers.pop(caller.request.id))
 
-    def dispatch(self, event: Event) -> None:
-        for action in self.router.handle(event, self.clock.now):
-            match action:
-                case Send(worker_id, command):
-                    self.fabric.workers[worker_id].connections[-1].command(command)
-                case Output(request_id, token, text):
-                    caller = self.callers[request_id]
-                    assert not caller.outcome, f"{request_id} got a token after it had ended."
-                    caller.times.append(self.clock.now)
-                    if self.fabric.keeps_history:
-                        caller.tokens.append(token)
-                        caller.text += text
-                case Failed(request_id, error):
-                    self.callers[request_id].error = error
-                case Ended(record):
-                    caller = self.callers[record.request.id]
-                    assert caller.record is None, f"{record.request.id} ended twice."
-                    caller.record, caller.outcome = record, record.ending
-                    if self._on_end:
-                        self.clock.call_at(self.clock.now, partial(self._hand_over, caller))
-                case Warn(message):
-                    self.warnings.append(message)
-        if isinstance(event, WorkerLost | WorkerStarting) and not self.router.workers:
-            # Time does not tick here unless it matters, so that the cluster can go idle.
-            give_up_at = max(self.router.starts.give_up_at, self.clock.now)
-            self.clock.call_at(give_up_at, partial(self.dispatch, Ticked()))
+    def _tell_caller(self, action: Action) -> None:
+        match action:
+            case Output(request_id, token, text):
+                caller = self.callers[request_id]
+                assert not caller.outcome, f"{request_id} got a token after it had ended."
+                caller.times.append(self.clock.now)
+                if self.fabric.keeps_history:
+                    caller.tokens.append(token)
+                    caller.text += text
+            case Failed(request_id, error):
+                self.callers[request_id].error = error
+            case Ended(record):
+                caller = self.callers[record.request.id]
+                assert caller.record is None, f"{record.request.id} ended twice."
+                caller.record, caller.outcome = record, record.ending
+                if self._on_end:
+                    self.clock.call_at(self.clock.now, partial(self._hand_over, caller))
+            case Warn(message):
+                self.warnings.append(message)

@@ -1,4 +1,4 @@
-"""The connection between the router and one worker. Each side learns of its end in its own time."""
+"""The connection between a router and a worker. Each side notices separately that it has ended."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""One pull's connection: what the sender and the puller do, over simulated links."""
+"""One pull's connection: what the producer and the consumer do, over simulated links."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

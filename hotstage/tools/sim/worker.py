@@ -14,17 +14,20 @@ from hotstage.kv_transfer.handoff import (
     StopRead,
 )
 from hotstage.protos.worker_pb2 import Identity, Meeting
-from hotstage.router.control.events import Event as RouterEvent
 from hotstage.scheduler.sequence import Key
 from hotstage.slo.step_time import StepCosts, Work
 from hotstage.step import Step
 from hotstage.tools.sim.clock import Clock, Link, Wire
 from hotstage.tools.sim.connection import SimConnection
+from hotstage.tools.sim.router import SimRouter
 from hotstage.tools.sim.transfer import End, SimTransfer
 from hotstage.worker.calibration import SHORT_CONTEXT, calibrate
 from hotstage.worker.core import WorkerCore
 from hotstage.worker.events import (
     Action,
+    Compile,
+    Compiled,
+    CompileFailed,
     Event,
     LayersStored,
     RouterJoined,
@@ -40,33 +43,37 @@ QUICK = StepCosts(step_s=0.01, token_s=0.0002, sample_s=0, context_s=0, pair_s=0
 
 
 class Fabric:
-    """What workers share: the clock, and a way to reach each other."""
+    """What the simulated processes share: the clock, the delays, and a way to reach each other."""
 
     def __init__(self, seed: int, *, keeps_history: bool) -> None:
         self.clock = Clock(seed)
         self.keeps_history = keeps_history
         self.block_copy_s = 0.0  # For a block of KV to go from one worker to another.
-        self.meeting_s = 0.001  # For a worker to prove a hand-off from another.
+        self.meeting_s = 0.001  # For a worker's handshake with another.
         self.failed_meetings: dict[tuple[str, str], Meeting] = {}  # By consumer and producer.
+        self.compile_s = 0.02  # For a worker to compile a grammar.
+        self.compile: Callable[[Compile], Compiled | CompileFailed] = _without_a_tokenizer
+        self.routers: list[SimRouter] = []  # The live ones.
         self.workers: dict[str, SimWorker] = {}
         self.transfers: list[SimTransfer] = []  # By read id.
 
 
 class SimWorker:
+    """The real worker core around any engine. `hardware` decides how long each step takes."""
+
     def __init__(
         self,
         identity: Identity,
         engine: Engine,
         hardware: StepCosts,
         fabric: Fabric,
-        tell_router: Callable[[RouterEvent], None],
     ) -> None:
         self.id = identity.id
         self.is_alive = True
-        self.hardware = hardware  # The truth, which the worker's core has to learn.
+        self.hardware = hardware  # The true costs, which the worker's core has to learn.
         self.busy_s = 0.0
         self.steps: list[Step] = []  # Every one submitted.
-        self.connections: list[SimConnection] = []  # All that it has had; the last is current.
+        self.connections: list[SimConnection] = []  # All that it has had, by number.
         self.crashes_on: Callable[[Step], bool] = lambda step: False
         self._wire = Wire(fabric.clock)
         self._clock = fabric.clock
@@ -82,18 +89,18 @@ class SimWorker:
         )
         self._engine = engine
         self._fabric = fabric
-        self._tell_router = tell_router
         self._unhandled: list[Event] | None = None  # While it is frozen.
         self._pulls: dict[Key, SimTransfer] = {}
         self._busy_until = 0.0
 
-    def connect(self) -> None:
-        if self.is_alive:
-            number = len(self.connections)
-            self.connections.append(
-                SimConnection(self._clock, number, self.id, self._tell_router, self.dispatch)
-            )
-            self.dispatch(RouterJoined(number))
+    def connect(self, *routers: SimRouter) -> None:
+        for router in routers:
+            if self.is_alive and router.is_alive:
+                number = len(self.connections)
+                link = SimConnection(self._clock, number, self.id, router.dispatch, self.dispatch)
+                self.connections.append(link)
+                router.connections[self.id] = link
+                self.dispatch(RouterJoined(number))
 
     def dispatch(self, event: Event) -> None:
         if self._unhandled is not None:
@@ -113,9 +120,9 @@ class SimWorker:
 
     def kill(self) -> None:
         self.is_alive = False
-        connection = self.connections[-1]
-        if not connection.is_cut:
-            connection.up.send(connection.close_at_router)
+        for connection in self.connections:
+            if not connection.is_cut:
+                connection.up.send(connection.close_at_router)
         for transfer in self._fabric.transfers:
             if not (transfer.producer.is_open or transfer.consumer.is_open):
                 continue
@@ -132,6 +139,9 @@ class SimWorker:
                 self.kill()
             case Submit(step):
                 self._submit(step)
+            case Compile():
+                compiled = partial(self.dispatch, self._fabric.compile(action))
+                self._clock.call_at(self._clock.now + self._fabric.compile_s, compiled)
             case SendLayers(read_id):
                 blocks = len(action.manifest) * len(action.layers) / self._engine.kv.layout.layers
                 send = self._fabric.transfers[read_id].send
@@ -185,3 +195,7 @@ class SimWorker:
         interval = (done_at - self._clock.now) / len(events)
         for count, event in enumerate(events, start=1):
             self._clock.call_at(self._clock.now + count * interval, partial(self.dispatch, event))
+
+
+def _without_a_tokenizer(order: Compile) -> CompileFailed:
+    return CompileFailed(order.key, "this worker has no tokenizer")

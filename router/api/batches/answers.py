@@ -72,7 +72,7 @@ class Answerer:
                 return await reply_to(self._router, body, generation).whole(), generation.receipt
 
     def _job(self, batch: Batch, target_s: float) -> Job:
-        policy = self._router.core.dispatcher.rules.policy
+        policy = self._router.policy
         named = (route for route in policy.routes if route.name == batch.route)
         route = next(named, policy.class_route(BATCH))
         slo = Slo(completion_s=target_s)

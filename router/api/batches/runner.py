@@ -149,12 +149,12 @@ class BatchRunner:
 
     def _lines_at_once(self) -> int:
         """For each batch. Half of the class's places stay free for its other callers."""
-        core = self._router.core
-        if self._router.outage or BATCH in core.dispatcher.paused:
+        if self._router.outage or BATCH in self._router.paused:
             return 0
-        places = core.dispatcher.rules.of(BATCH).max_requests // 2
+        places = self._router.rules.of(BATCH).max_requests // 2
         sharing = sum(work.stage == self._progress for work in self._work.values())
-        return max(min(LINES_PER_WORKER * len(core.workers), places) // max(sharing, 1), 1)
+        lines = LINES_PER_WORKER * self._router.worker_count()
+        return max(min(lines, places) // max(sharing, 1), 1)
 
     async def _stop(self, batch_ids: list[str]) -> None:
         tasks = [self._work.pop(batch_id).task for batch_id in batch_ids]

@@ -90,9 +90,7 @@ def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
     app.include_router(operator_routes(router))
     app.add_middleware(_CountingReplies)
     app.add_middleware(_OwningUp)
-    app.add_middleware(
-        BrowserGuard, router.settings.access, lambda: router.core.dispatcher.rules.policy
-    )
+    app.add_middleware(BrowserGuard, router.settings.access, lambda: router.policy)
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:

@@ -138,7 +138,7 @@ async def test_a_cancel_stops_the_work_and_keeps_what_has_finished(cluster):
     assert (await client.batches.cancel(batch.id)).status == "cancelling"
     batch, output, errors = await finish(client, batch)
     assert (batch.status, ids(output), errors) == ("cancelled", [0, 1, 2], [])
-    assert not cluster.router.core.entries
+    assert not cluster.router.core.requests
     assert await client.batches.cancel(batch.id) == batch
     cluster.engines["decode"].gate.set()
 
@@ -154,7 +154,7 @@ async def test_when_the_window_closes_the_rest_is_reported_as_expired(cluster, c
     batch, output, errors = await finish(client, batch)
     assert (batch.status, ids(output), ids(errors)) == ("expired", [0, 1, 2], [3, 4, 5])
     assert {(row["error"]["code"], row["response"]) for row in errors} == {("batch_expired", None)}
-    assert not cluster.router.core.entries
+    assert not cluster.router.core.requests
     cluster.engines["decode"].gate.set()
 
 
@@ -165,7 +165,7 @@ async def test_a_batch_whose_window_is_closing_overtakes_an_earlier_one(
     log = tmp_path / "requests.jsonl"
     async with local_cluster(tiny, state_dir=log.parent) as cluster:
         cluster.router.apply_policy(policy("classes: {batch: {batching: {max_batch_size: 1}}}"))
-        client, entries = sdk(cluster), cluster.router.core.entries
+        client, entries = sdk(cluster), cluster.router.core.requests
         cluster.engines["prefill"].gate.clear()
         relaxed = await submit(client, jsonl(request(n, max_tokens=1) for n in range(40)))
         await until(lambda: len(entries) == 40)
@@ -193,7 +193,7 @@ def test_a_lines_target_shrinks_with_the_time_left_and_grows_with_progress():
 async def test_a_batch_larger_than_its_class_leaves_room_for_other_callers(cluster):
     routes = "routes: [{name: brief, max_output_tokens: 2}]"
     cluster.router.apply_policy(policy(f"classes: {{batch: {{max_requests: 8}}}}\n{routes}"))
-    client, entries = sdk(cluster, path="/routes/brief"), cluster.router.core.entries
+    client, entries = sdk(cluster, path="/routes/brief"), cluster.router.core.requests
     cluster.engines["decode"].gate.clear()
     batch = await submit(client, jsonl(map(request, range(30))))
     await until(lambda: len(entries) == 4)

@@ -27,6 +27,8 @@ WATCH_INTERVAL_S = 0.25
 
 @serve.deployment(name=ROUTER)
 class RouterActor:
+    """Runs one router and its servers. Callers connect to those, and not through Serve."""
+
     async def __init__(  # type: ignore[misc]
         self,
         settings: ClusterSettings,
@@ -65,7 +67,7 @@ class RouterActor:
                 raise RuntimeError("A part of the router has stopped.") from task.exception()
 
     async def __del__(self) -> None:
-        """Serve calls it to update, and when the node drains."""
+        """Finishes open calls. Serve calls this for an update, and when the node drains."""
         if hasattr(self, "_front_ends"):
             await self.finish()
             await self._front_ends.aclose()
@@ -99,4 +101,4 @@ class RouterActor:
                 await asyncio.sleep(WATCH_INTERVAL_S)
 
     def _is_complete(self, role: str) -> bool:
-        return len(self._router.core.pool(role)) >= self._router.settings.pools[role].workers
+        return self._router.worker_count(role) >= self._router.settings.pools[role].workers
