@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.clusters import cpu_cluster
 from benchmarks.scripted import load_scripted_engine, replay_scripted
-from hotstage.config.policy.load import parse_policy
+from hotstage.config.policy.load import parse_config
 from hotstage.config.policy.types import Slo
 from hotstage.errors import SetupError
 from hotstage.launch.options import Options
@@ -64,7 +64,7 @@ def run_simulated(
 ) -> list[Reply]:
     cluster = SimCluster(
         placement="adaptive",
-        policy=parse_policy(setting.policy_file(slo).encode(), Path("policy.json")),
+        policy=parse_config(setting.policy_file(slo).encode(), Path("policy.json")).policy,
         hardware=costs,
         make_engine=lambda role: NoopEngine(SIMULATED_KV_BLOCKS),
         seed=seed,

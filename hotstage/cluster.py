@@ -104,7 +104,7 @@ def running_cluster(settings: ClusterSettings) -> Iterator[Callable[[], None]]:
     state_dir, pools = settings.state_dir, settings.pools.values()
     assert state_dir, "Ray's home and logs go there."
     must_compile = not has_kernels() and any(pool.engine.backend == "cpu" for pool in pools)
-    _check_store(settings.policy.store, state_dir / STORE_FOLDER)
+    _check_store(settings.startup.store, state_dir / STORE_FOLDER)
     announce("Starting Ray")
     _set_log_format(settings)
     with local_ray(state_dir, cpus=sum(pool.cores for pool in pools), gpu_uuids=settings.gpu_uuids):

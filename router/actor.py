@@ -79,7 +79,7 @@ class RouterActor:
         state_dir, is_current = self._router.settings.state_dir, asyncio.Event()
         edits = follow_policy(
             file.path,
-            file.policy,
+            file.config,
             self._apply,
             self._router.refuse_edit,
             last_good=state_dir and state_dir / LAST_GOOD_POLICY,

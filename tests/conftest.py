@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tests.support.environment  # noqa: F401
-from hotstage.config.policy.types import EmbeddingModel
+from hotstage.config.policy.startup import EmbeddingModel
 from hotstage.errors import SetupError
 from hotstage.launch.embedding import find_embedding
 from hotstage.launch.prepare import fetch_model

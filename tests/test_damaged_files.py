@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotstage.config.policy.load import parse_policy
+from hotstage.config.policy.load import parse_config
 from hotstage.config.policy.types import Policy
 from hotstage.errors import SetupError
 from hotstage.router.api.batches.lines import read_lines
@@ -39,7 +39,7 @@ def damaged(draw, content):
 @given(damaged(POLICY))
 def test_a_policy(content):
     try:
-        parse_policy(content, EXAMPLE)
+        parse_config(content, EXAMPLE)
     except SetupError as error:
         assert EXAMPLE.name in str(error)  # noqa: PT017
 

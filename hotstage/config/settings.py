@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from hotstage.config.policy.access import Access
+from hotstage.config.policy.file import Config
+from hotstage.config.policy.startup import Startup
 from hotstage.config.policy.types import Placement, Policy
 from hotstage.engine.interface import Engine, EngineSettings
 from hotstage.models.checkpoint import Checkpoint
@@ -41,7 +43,7 @@ class Pool:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WatchedFile:
     path: Path
-    policy: Policy  # As it read at start-up, before flags overrode any of it.
+    config: Config  # As it read at start-up, before flags overrode any of it.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,7 +77,8 @@ class Tls:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ClusterSettings:
-    policy: Policy
+    startup: Startup
+    policy: Policy  # At start-up. A router follows its edits.
     policy_file: WatchedFile | None
     state_dir: Path | None = None  # With none, nothing outlasts the router.
     files_dir: Path | None = None

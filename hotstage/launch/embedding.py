@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from hotstage.config.policy.types import EmbeddingModel
+from hotstage.config.policy.startup import EmbeddingModel
 from hotstage.config.settings import Embedding, Pooling
 from hotstage.engine.weights.identity import identity_of_folder
 from hotstage.errors import SetupError

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from hotstage.config.policy.types import Policy, TensorParallel
+from hotstage.config.policy.startup import Startup, TensorParallel
 from hotstage.errors import SetupError
 from hotstage.launch import nvml
 from hotstage.launch.cuda_software import check_torch, check_triton
@@ -37,8 +37,8 @@ class Choice:
         return lines
 
 
-def choose_gpus(options: Options, policy: Policy) -> Choice:
-    backend = policy.workers.backend
+def choose_gpus(options: Options, startup: Startup) -> Choice:
+    backend = startup.workers.backend
     options.check_backend(backend)
     if "cpu" in (options.device, backend):
         return Choice()
@@ -54,7 +54,7 @@ def choose_gpus(options: Options, policy: Policy) -> Choice:
     if not is_required and all(unfit.get(gpu) == TOO_OLD for gpu in visible):
         return Choice(passed_over=unfit)  # Nothing could mend that, so it is no error.
     check_torch(driver)
-    choice = _choose(visible, unfit, options, policy.workers.tensor_parallel)
+    choice = _choose(visible, unfit, options, startup.workers.tensor_parallel)
     if backend != "reference":
         check_triton()
     return choice

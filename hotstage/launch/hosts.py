@@ -7,9 +7,11 @@ host, and a worker then sizes its KV pool from what it finds there.
 import logging
 from dataclasses import replace
 
+from hotstage.config.policy.file import Config
 from hotstage.config.policy.last_good import read_last_good
-from hotstage.config.policy.load import load_policy, parse_policy
-from hotstage.config.policy.types import DECODE, PREFILL, Model, Policy
+from hotstage.config.policy.load import load_config, parse_config
+from hotstage.config.policy.startup import Model, Startup
+from hotstage.config.policy.types import DECODE, PREFILL
 from hotstage.config.settings import EMBEDDER, LAST_GOOD_POLICY, ROUTER, ClusterSettings, Pool
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.weights.identity import pinned
@@ -26,9 +28,9 @@ log = logging.getLogger(__name__)
 
 
 def prepare_for_hosts(options: Options) -> ClusterSettings:
-    policy = _policy_or_last_good(options)
-    _check(options, policy)
-    settings = describe_cluster(options, policy, _unsized_pools, options.worker_cpus or 1)
+    config = _config_or_last_good(options)
+    _check(options, config.startup)
+    settings = describe_cluster(options, config, _unsized_pools, options.worker_cpus or 1)
     if hub.has_weights(settings.checkpoint):  # Otherwise a router learns them from its workers.
         settings = replace(settings, checkpoint=pinned(settings.checkpoint))
     return replace(settings, has_joined_a_cluster=True, fit_to_host=fit_to_host)
@@ -48,12 +50,12 @@ def fit_to_host(settings: ClusterSettings, deployment: str) -> ClusterSettings:
     return settings
 
 
-def _policy_or_last_good(options: Options) -> Policy:
+def _config_or_last_good(options: Options) -> Config:
     """Nobody watches a cluster restart in the night, so a broken edit must not keep it down."""
     if options.config is None:
-        return Policy()
+        return Config()
     try:
-        return load_policy(options.config)
+        return load_config(options.config)
     except SetupError as error:
         if options.state_dir is None:
             raise
@@ -61,27 +63,27 @@ def _policy_or_last_good(options: Options) -> Policy:
         if last_good is None:
             raise
         log.warning("Starting with the last good policy. %s", error)
-        return parse_policy(last_good, options.config)
+        return parse_config(last_good, options.config)
 
 
-def _check(options: Options, policy: Policy) -> None:
+def _check(options: Options, startup: Startup) -> None:
     if options.device == "auto":
         raise SetupError("The hosts may be unlike this one. Give --device cpu or --device cuda.")
-    options.check_backend(policy.workers.backend)
+    options.check_backend(startup.workers.backend)
     if not (options.port and options.grpc_port) or options.port == options.grpc_port:
         raise SetupError("Every router takes the same two ports. Give two that differ, and not 0.")
-    if options.routers > 1 and not policy.store:
+    if options.routers > 1 and not startup.store:
         raise SetupError("Several routers need Redis. Set `store` in the policy file.")
     if unknown := options.node_groups.keys() - {PREFILL, DECODE, ROUTER}:
         raise SetupError(f"A node group is for prefill, decode or router, not {min(unknown)!r}.")
 
 
 def _unsized_pools(
-    checkpoint: Checkpoint, policy: Policy, options: Options, draft: Checkpoint | None
+    checkpoint: Checkpoint, startup: Startup, options: Options, draft: Checkpoint | None
 ) -> dict[str, Pool]:
     """Enough for Ray to place the workers. A rank has a whole GPU."""
     counts = options.worker_counts()
-    degrees = checked_degrees(checkpoint, policy, counts)
+    degrees = checked_degrees(checkpoint, startup, counts)
     longest = checkpoint.architecture.max_positions
     engine = EngineSettings(
         backend="cuda" if options.device == "cuda" else "cpu",
@@ -89,8 +91,8 @@ def _unsized_pools(
         dtype="bfloat16" if options.dtype == "auto" else options.dtype,
         threads=options.worker_cpus or 1,
         kv_blocks=0,
-        max_context=policy.model.max_context or min(longest, policy.workers.kv_tokens or longest),
-        quantization=policy.model.quantization,
+        max_context=startup.model.max_context or min(longest, startup.workers.kv_tokens or longest),
+        quantization=startup.model.quantization,
         draft=draft,
     )
     return {
@@ -105,7 +107,7 @@ def _unsized_pools(
 
 
 def _with_tokenizers(settings: ClusterSettings) -> ClusterSettings:
-    embedding, described = settings.embedding, settings.policy.embeddings
+    embedding, described = settings.embedding, settings.startup.embeddings
     if embedding and described and not embedding.folder.is_dir():
         pinned = replace(described, revision=embedding.folder.name)
         embedding = find_embedding(pinned, embedding.threads)

@@ -26,7 +26,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     filter_repo_objects,
 )
 
-from hotstage.config.policy.types import EmbeddingModel, Model
+from hotstage.config.policy.startup import EmbeddingModel, Model
 from hotstage.errors import SetupError
 from hotstage.models.checkpoint import (
     ADAPTER,

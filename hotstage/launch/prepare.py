@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from hotstage.config.policy.load import load_policy
-from hotstage.config.policy.types import Model, Policy
+from hotstage.config.policy.file import Config
+from hotstage.config.policy.load import load_config
+from hotstage.config.policy.startup import Model, Startup
 from hotstage.config.settings import ClusterSettings, Pool, WatchedFile
 from hotstage.engine.load import load_engine
 from hotstage.engine.weights.identity import pinned
@@ -30,15 +31,15 @@ def prepare(options: Options) -> ClusterSettings:
     """For a cluster on this machine."""
     if options.routers != 1 or options.worker_cpus or options.node_groups:
         raise SetupError("--routers, --worker-cpus and --node-group need --address. Remove them.")
-    policy = load_policy(options.config) if options.config else Policy()
+    config = load_config(options.config)
     port, grpc_port = _check_ports(options)
     options = replace(options, port=port, grpc_port=grpc_port)
-    choice = choose_gpus(options, policy)
+    choice = choose_gpus(options, config.startup)
     for line in choice.report():
         print(line, file=sys.stderr)
     machine = replace(survey(), gpus=choice.taken)
     settings = describe_cluster(
-        options, policy, partial(size_pools, machine=machine), machine.cores
+        options, config, partial(size_pools, machine=machine), machine.cores
     )
     for checkpoint in settings.checkpoints:
         fetch_weights(checkpoint)
@@ -50,26 +51,27 @@ def prepare(options: Options) -> ClusterSettings:
 
 
 def describe_cluster(
-    options: Options, files_policy: Policy, size: Callable[..., dict[str, Pool]], cores: int
+    options: Options, config: Config, size: Callable[..., dict[str, Pool]], cores: int
 ) -> ClusterSettings:
     """It fetches no weights but the embedding model's."""
     access = find_access(options)
-    policy = access.applied_to(_with_flags(files_policy, options))
+    policy, startup = access.applied_to(config.policy), _with_flags(config.startup, options)
     tls = check_tls(options)
-    checkpoint = hub.find_model(policy.model)
-    draft = _find_draft(policy.model.draft, checkpoint) if policy.model.draft else None
-    pools = size(checkpoint, policy, options, draft=draft)
-    if policy.model.chat_template:
-        _check_template(checkpoint, policy.model.chat_template)
+    checkpoint = hub.find_model(startup.model)
+    draft = _find_draft(startup.model.draft, checkpoint) if startup.model.draft else None
+    pools = size(checkpoint, startup, options, draft=draft)
+    if startup.model.chat_template:
+        _check_template(checkpoint, startup.model.chat_template)
     path = options.config
     return ClusterSettings(
+        startup=startup,
         policy=policy,
-        policy_file=WatchedFile(path=path.absolute(), policy=files_policy) if path else None,
+        policy_file=WatchedFile(path=path.absolute(), config=config) if path else None,
         state_dir=options.state_dir and options.state_dir.resolve(),
         files_dir=options.files_dir and options.files_dir.resolve(),
-        embedding=find_embedding(policy.embeddings, cores) if policy.embeddings else None,
+        embedding=find_embedding(startup.embeddings, cores) if startup.embeddings else None,
         checkpoint=checkpoint,
-        served_name=policy.model.served_name or policy.model.id,
+        served_name=startup.model.served_name or startup.model.id,
         max_context=min(pool.engine.max_context for pool in pools.values()),
         placement=options.placement,
         pools=pools,
@@ -110,12 +112,12 @@ def _find_draft(draft_id: str, checkpoint: Checkpoint) -> Checkpoint:
     return draft
 
 
-def _with_flags(policy: Policy, options: Options) -> Policy:
-    if not options.model or options.model == policy.model.id:
-        return policy
+def _with_flags(startup: Startup, options: Options) -> Startup:
+    if not options.model or options.model == startup.model.id:
+        return startup
     # A revision belongs to the model that the file names.
-    model: Model = replace(policy.model, id=options.model, revision=None)
-    return replace(policy, model=model)
+    model: Model = replace(startup.model, id=options.model, revision=None)
+    return replace(startup, model=model)
 
 
 def _check_ports(options: Options) -> list[int]:

@@ -46,7 +46,7 @@ def fit_to_chosen_gpu(
 
 def fit_to_given_gpu(settings: ClusterSettings, role: str) -> ClusterSettings:
     """In a cluster that was joined, a worker has a whole GPU, which nothing has checked yet."""
-    driver, own, backend = nvml.read_driver(), _own_gpu(), settings.policy.workers.backend
+    driver, own, backend = nvml.read_driver(), _own_gpu(), settings.startup.workers.backend
     assert driver
     check_torch(driver)
     if reason := why_unfit(own, backend):
@@ -68,7 +68,7 @@ def fit_to_given_cores(settings: ClusterSettings, role: str) -> ClusterSettings:
 
 
 def _fit_to_gpu(settings: ClusterSettings, role: str, planned_bytes: int) -> ClusterSettings:
-    if settings.policy.workers.backend != "reference":
+    if settings.startup.workers.backend != "reference":
         check_triton_cache()
     own = _own_gpu()
     planned = _sized(settings, role, gpu=replace(own, free_bytes=planned_bytes))
@@ -117,6 +117,6 @@ def _sized(
         gpus=(gpu,) * engine.ranks if gpu else (),
     )
     options = Options(prefill=int(role == PREFILL), decode=int(role == DECODE), dtype=engine.dtype)
-    model = replace(settings.policy.model, max_context=settings.max_context)
-    policy = replace(settings.policy, model=model)
-    return size_pools(settings.checkpoint, policy, options, machine, engine.draft)[role].engine
+    model = replace(settings.startup.model, max_context=settings.max_context)
+    startup = replace(settings.startup, model=model)
+    return size_pools(settings.checkpoint, startup, options, machine, engine.draft)[role].engine

@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict, replace
 
-from hotstage.config.policy.types import TensorParallel
+from hotstage.config.policy.startup import TensorParallel
 from hotstage.launch.options import Options
 
 # Of the GPUs. It is a starting point for any traffic, since adaptive placement lets either pool

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 
-from hotstage.config.policy.types import Policy
+from hotstage.config.policy.startup import Startup
 from hotstage.config.settings import Pool
 from hotstage.engine.interface import DtypeName, EngineSettings
 from hotstage.errors import SetupError
@@ -37,7 +37,7 @@ class Room:
 
 def size_pools(
     checkpoint: Checkpoint,
-    policy: Policy,
+    startup: Startup,
     options: Options,
     machine: Machine,
     draft: Checkpoint | None = None,
@@ -45,14 +45,14 @@ def size_pools(
     """On GPUs it sizes for the least free one. A worker that starts on another takes more."""
     gpus = machine.gpus
     if gpus:
-        options = with_counts(options, policy.workers.tensor_parallel, len(gpus))
+        options = with_counts(options, startup.workers.tensor_parallel, len(gpus))
     ranges = options.worker_counts()
-    degrees = checked_degrees(checkpoint, policy, ranges)
+    degrees = checked_degrees(checkpoint, startup, ranges)
     ranks = {role: most * degrees[role] for role, (_, most) in ranges.items()}
-    _check_policy(checkpoint, policy)
+    _check_startup(checkpoint, startup)
     dtype: DtypeName = "bfloat16" if options.dtype == "auto" else options.dtype
     draft_model = draft.architecture if draft else None
-    footprint = Footprint(checkpoint.architecture, dtype, policy.model.quantization, draft_model)
+    footprint = Footprint(checkpoint.architecture, dtype, startup.model.quantization, draft_model)
 
     threads = _share_cores(machine.cores, ranks)
     gpus_each = _gpus_each(sum(ranks.values()), len(gpus))
@@ -62,26 +62,28 @@ def size_pools(
             room = _room_on_gpu(footprint, machine, degrees[role], gpus_each, options)
         else:
             room = _room_on_cpu(machine, degrees[role], sum(ranks.values()))
-        kv_blocks, max_context = _size_kv(checkpoint.name, footprint, policy, room)
+        kv_blocks, max_context = _size_kv(checkpoint.name, footprint, startup, room)
         engine = EngineSettings(
-            backend=policy.workers.backend or ("cuda" if gpus else "cpu"),
+            backend=startup.workers.backend or ("cuda" if gpus else "cpu"),
             device="cuda" if gpus else "cpu",
             dtype=dtype,
             threads=threads[role],
             kv_blocks=kv_blocks,
             max_context=max_context,
             ranks=degrees[role],
-            products=policy.workers.products,
-            quantization=policy.model.quantization,
+            products=startup.workers.products,
+            quantization=startup.model.quantization,
             draft=draft,
         )
         pools[role] = Pool(workers=least, max_workers=most, gpus_each=gpus_each, engine=engine)
     return pools
 
 
-def checked_degrees(checkpoint: Checkpoint, policy: Policy, roles: Iterable[str]) -> dict[str, int]:
+def checked_degrees(
+    checkpoint: Checkpoint, startup: Startup, roles: Iterable[str]
+) -> dict[str, int]:
     model = checkpoint.architecture
-    degrees = {role: asdict(policy.workers.tensor_parallel)[role] for role in roles}
+    degrees = {role: asdict(startup.workers.tensor_parallel)[role] for role in roles}
     for role, degree in degrees.items():
         if not model.divides_by(degree):
             possible = [str(n) for n in range(1, model.kv_heads + 1) if model.divides_by(n)]
@@ -93,12 +95,12 @@ def checked_degrees(checkpoint: Checkpoint, policy: Policy, roles: Iterable[str]
     return degrees
 
 
-def _check_policy(checkpoint: Checkpoint, policy: Policy) -> None:
-    if policy.workers.kv_transport == "nixl" and not nixl.is_installed():
+def _check_startup(checkpoint: Checkpoint, startup: Startup) -> None:
+    if startup.workers.kv_transport == "nixl" and not nixl.is_installed():
         raise SetupError(f"workers.kv_transport is nixl, but {nixl.NOT_INSTALLED}.")
-    if policy.workers.products == "cublas" and policy.model.quantization == "int8":
+    if startup.workers.products == "cublas" and startup.model.quantization == "int8":
         raise SetupError("cuBLAS cannot multiply by int8 weights. Remove workers.products.")
-    context, kv_tokens = policy.model.max_context, policy.workers.kv_tokens
+    context, kv_tokens = startup.model.max_context, startup.workers.kv_tokens
     positions = checkpoint.architecture.max_positions
     if context and context > positions:
         raise SetupError(
@@ -151,9 +153,9 @@ def _room_on_cpu(machine: Machine, ranks: int, all_ranks: int) -> Room:
     )
 
 
-def _size_kv(name: str, footprint: Footprint, policy: Policy, room: Room) -> tuple[int, int]:
+def _size_kv(name: str, footprint: Footprint, startup: Startup, room: Room) -> tuple[int, int]:
     """A worker's KV blocks, and the longest context that they allow."""
-    asked_context, asked_tokens = policy.model.max_context, policy.workers.kv_tokens
+    asked_context, asked_tokens = startup.model.max_context, startup.workers.kv_tokens
     context = asked_context or footprint.model.max_positions
     fitting_tokens = footprint.kv_tokens(room.size_bytes, room.ranks)
     least_tokens = asked_tokens or asked_context or min(MIN_CONTEXT, context)

@@ -163,7 +163,7 @@ class WorkerActor:
             pool.engine.ranks,
             checkpoint.pinned_identity,
         )
-        host, transport = self._links.identity.host, settings.policy.workers.kv_transport
+        host, transport = self._links.identity.host, settings.startup.workers.kv_transport
         starting = self._worker.start(self.role, host, settings.max_context, transport, self._links)
         await self._followers.beside(starting)
 

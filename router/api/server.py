@@ -93,7 +93,7 @@ async def _running(*chores: Coroutine[Any, Any, None]) -> AsyncIterator[list[asy
 async def _store(settings: ClusterSettings) -> AsyncIterator[Store]:
     with contextlib.ExitStack() as stack:
         state_dir = settings.state_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        url, folder = settings.policy.store, state_dir / STORE_FOLDER
+        url, folder = settings.startup.store, state_dir / STORE_FOLDER
         async with open_store(url, folder, files_folder=settings.files_dir) as store:
             yield store
 

@@ -33,7 +33,7 @@ SEED_STRIDE = 0x9E3779B97F4A7C15  # Between choices, so that nearby seeds share 
 class Preprocessor:
     def __init__(self, settings: ClusterSettings) -> None:
         checkpoint = settings.checkpoint
-        self.tokenizer = Tokenizer(checkpoint.folder, settings.policy.model.chat_template)
+        self.tokenizer = Tokenizer(checkpoint.folder, settings.startup.model.chat_template)
         self._settings = settings
         self._reader = PromptReader(
             self.tokenizer, checkpoint.architecture.vocabulary, settings.max_context

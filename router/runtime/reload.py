@@ -9,26 +9,15 @@ import codecs
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable
-from dataclasses import fields
-from operator import attrgetter
 from pathlib import Path
 
+from hotstage.config.policy.file import Config
 from hotstage.config.policy.last_good import keep_last_good, read_last_good
-from hotstage.config.policy.load import parse_policy, read_policy
-from hotstage.config.policy.types import Model, Policy
+from hotstage.config.policy.load import parse_config, read_file
+from hotstage.config.policy.types import Policy
 from hotstage.errors import SetupError
 
 POLL_INTERVAL_S = 0.5
-START_UP_KEYS = (
-    *(f"model.{field.name}" for field in fields(Model)),
-    "workers.backend",
-    "workers.products",
-    "workers.tensor_parallel",
-    "workers.kv_tokens",
-    "workers.kv_transport",
-    "embeddings",
-    "store",
-)
 # What an emptied file may still hold, in UTF-8 or UTF-16.
 BLANK_BYTES = b" \t\r\n\0" + codecs.BOM_UTF8 + codecs.BOM_UTF16
 
@@ -39,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 async def follow_policy(
     path: Path,
-    running: Policy,
+    running: Config,
     apply: Callable[[Policy], None],
     refuse: Callable[[str], None],
     *,
@@ -48,17 +37,21 @@ async def follow_policy(
 ) -> None:
     """Call `apply` or `refuse` once for each edit, for ever.
 
-    `running` is the file's policy at start-up, before any flag overrode it. A router that restarts
+    `running` is what the file said at start-up, before any flag overrode it. A router that restarts
     while the file is broken goes by the copy in `last_good`.
     """
 
     async def take(look: Look, is_first_look: bool) -> None:
         # A file that was blank at start-up too has not been emptied.
-        may_be_blank = is_first_look and running == Policy()
-        policy = await asyncio.to_thread(_load, look, path, may_be_blank)
-        _check_needs_no_restart(policy, running, path)
-        if not (is_first_look and _is_same(policy, running)):
-            apply(policy)
+        may_be_blank = is_first_look and running == Config()
+        edited = await asyncio.to_thread(_load, look, path, may_be_blank)
+        if changed := running.startup.differences(edited.startup):
+            raise SetupError(
+                f"{path}: a change to {', '.join(changed)} needs a restart, so none of this edit "
+                "applies. Undo that change, or restart."
+            )
+        if not (is_first_look and _is_same(edited.policy, running.policy)):
+            apply(edited.policy)
 
     is_first_look = True
     async for look in _settled_looks(path):
@@ -93,26 +86,17 @@ async def _settled_looks(path: Path) -> AsyncIterator[Look]:
 
 def _look(path: Path) -> Look:
     try:
-        return read_policy(path)
+        return read_file(path)
     except SetupError as error:
         return str(error)
 
 
-def _load(look: Look, path: Path, may_be_blank: bool) -> Policy:
+def _load(look: Look, path: Path, may_be_blank: bool) -> Config:
     if isinstance(look, str):
         raise SetupError(look)
     if not look.strip(BLANK_BYTES) and not may_be_blank:
         raise SetupError(f"{path} is empty. To go back to the defaults, write {{}} in it.")
-    return parse_policy(look, path)
-
-
-def _check_needs_no_restart(policy: Policy, running: Policy, path: Path) -> None:
-    changed = [key for key in START_UP_KEYS if attrgetter(key)(policy) != attrgetter(key)(running)]
-    if changed:
-        raise SetupError(
-            f"{path}: a change to {', '.join(changed)} needs a restart, so none of this edit "
-            "applies. Undo that change, or restart."
-        )
+    return parse_config(look, path)
 
 
 def _is_same(policy: Policy, other: Policy) -> bool:

@@ -84,7 +84,7 @@ class Router:
         """Names the weights as they are served. On a joined cluster it may await a worker."""
         if self.core.weights is None:
             return None
-        quantization = self.settings.policy.model.quantization
+        quantization = self.settings.startup.model.quantization
         return f"fp_{self.core.weights}" + ("" if quantization == "none" else f"_{quantization}")
 
     @property

@@ -69,5 +69,5 @@ def test_an_ascii_terminal_gets_escapes(check, monkeypatch):
 def test_it_imports_neither_torch_nor_ray(check):
     timings = check(POLICY, "-X", "importtime").stderr.splitlines()
     imported = {line.split("|")[-1].strip() for line in timings}
-    assert "pydantic" in imported
+    assert "ruamel.yaml" in imported
     assert not imported & {"torch", "ray"}

@@ -6,7 +6,7 @@ import httpx
 import pytest
 import yaml
 
-from hotstage.config.policy.load import parse_policy
+from hotstage.config.policy.load import parse_config
 from tests.support.chart import (
     CHART,
     DEPLOY,
@@ -106,7 +106,10 @@ def test_an_upgrade_builds_a_new_cluster_only_after_a_deploy_that_failed(api, ku
 def test_the_mounted_policy_is_valid(variant, monkeypatch):
     monkeypatch.setenv("HOTSTAGE_STORE", "redis://demo-redis:6379/1")
     text = render(*VARIANTS[variant])["ConfigMap", "demo-policy"]["data"]["policy.yaml"]
-    assert parse_policy(text.encode(), DEPLOY / "policy.yaml").store == "redis://demo-redis:6379/1"
+    assert (
+        parse_config(text.encode(), DEPLOY / "policy.yaml").startup.store
+        == "redis://demo-redis:6379/1"
+    )
 
 
 def test_only_an_edit_that_needs_a_restart_changes_the_ray_service(tmp_path):

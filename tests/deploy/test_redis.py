@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import pytest
 
-from hotstage.config.policy.load import parse_policy
+from hotstage.config.policy.load import parse_config
 from hotstage.store.backend import StoreError
 from hotstage.store.redis import RedisBackend
 from tests.support.chart import DEPLOY, expanded, pod_templates, render, variables_of
@@ -50,7 +50,7 @@ async def kept_bytes(rendered, folder, monkeypatch):
         if name.startswith("HOTSTAGE_"):
             monkeypatch.setenv(name, value.replace("/mnt/redis-ca", str(folder)))
     text = rendered["ConfigMap", "demo-policy"]["data"]["policy.yaml"]
-    backend = RedisBackend(parse_policy(text.encode(), DEPLOY / "policy.yaml").store)
+    backend = RedisBackend(parse_config(text.encode(), DEPLOY / "policy.yaml").startup.store)
     async with contextlib.aclosing(backend):
         assert await backend.commit({("table", "key"): b"value"}, expected={})
         return (await backend.room()).kept_bytes

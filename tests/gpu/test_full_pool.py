@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hotstage.config.policy.types import Model, Policy
+from hotstage.config.policy.startup import Model, Startup
 from hotstage.engine.load import load_backends
 from hotstage.kv_cache.spec import blocks_for
 from hotstage.launch.footprint import GB, GPU_SHARE
@@ -44,8 +44,8 @@ def test_the_largest_step_fits_beside_a_full_pool(tmp_path, config, card_bytes, 
     model = replace(open_checkpoint(tmp_path, config), weight_files=())
     gpu = Gpu(index=0, total_bytes=card_bytes, free_bytes=card_bytes)
     machine = Machine(cores=8, memory_bytes=64 * GB, gpus=(gpu,))
-    policy = Policy(model=Model(quantization=quantization))
-    (pool,) = size_pools(model, policy, Options(), machine).values()
+    startup = Startup(model=Model(quantization=quantization))
+    (pool,) = size_pools(model, startup, Options(), machine).values()
     card = Card(memory_bytes=int(card_bytes * GPU_SHARE), foreign_bytes=CONTEXT_BYTES)
 
     with installed(Host(tmp_path, cards=(card,), computes=False)):

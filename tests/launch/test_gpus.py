@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotstage.config.policy.types import TensorParallel
+from hotstage.config.policy.startup import TensorParallel
 from hotstage.errors import SetupError
 from hotstage.launch import nvml
 from hotstage.launch.options import Options

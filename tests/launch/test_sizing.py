@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from hotstage.config.policy.types import Model, Policy, TensorParallel, Workers
+from hotstage.config.policy.startup import Model, Startup, TensorParallel, WorkerSetup
 from hotstage.errors import SetupError
 from hotstage.launch.footprint import GB
 from hotstage.launch.machine import Machine, usable_cores, usable_memory
@@ -25,7 +25,9 @@ LLAMA_8B = {
 
 
 def parallel(prefill, decode):
-    return Policy(workers=Workers(tensor_parallel=TensorParallel(prefill=prefill, decode=decode)))
+    return Startup(
+        workers=WorkerSetup(tensor_parallel=TensorParallel(prefill=prefill, decode=decode))
+    )
 
 
 @pytest.fixture
@@ -39,7 +41,7 @@ def large(tiny):
 )
 def test_workers_share_the_cores(tiny, cores, prefill, decode, threads):
     options = Options(prefill=prefill, decode=decode)
-    pools = size_pools(tiny, Policy(), options, replace(LAPTOP, cores=cores))
+    pools = size_pools(tiny, Startup(), options, replace(LAPTOP, cores=cores))
     assert [pool.engine.threads for pool in pools.values()] == threads
 
 
@@ -70,7 +72,7 @@ def test_a_containers_memory_limit_is_respected(tmp_path):
 def test_workers_ask_for_gpus_where_there_are_any(large, gpus, workers, share):
     machine = replace(LAPTOP, gpus=(H100,) * gpus)
     for pool in size_pools(
-        large, Policy(), Options(prefill=1, decode=workers - 1), machine
+        large, Startup(), Options(prefill=1, decode=workers - 1), machine
     ).values():
         assert (pool.gpus_each, pool.engine.device, pool.engine.backend) == (share, "cuda", "cuda")
         kv_bytes = pool.engine.kv_blocks * 16 * 131_072
@@ -86,43 +88,43 @@ def test_each_rank_gets_a_whole_gpu_and_its_share_of_a_larger_pool(large):
 def test_asking_for_nixl_without_it_names_the_extra(tiny, monkeypatch):
     monkeypatch.setattr("hotstage.kv_transfer.nixl.is_installed", lambda: False)
     with pytest.raises(SetupError, match=r"pip install '\.\[nixl\]'"):
-        size_pools(tiny, Policy(workers=Workers(kv_transport="nixl")), Options(), LAPTOP)
+        size_pools(tiny, Startup(workers=WorkerSetup(kv_transport="nixl")), Options(), LAPTOP)
 
 
 def test_the_context_shrinks_to_the_kv_that_fits(large):
-    pool = size_pools(large, Policy(), Options(), replace(LAPTOP, memory_bytes=40 * GB))["decode"]
+    pool = size_pools(large, Startup(), Options(), replace(LAPTOP, memory_bytes=40 * GB))["decode"]
     assert 8192 < pool.engine.max_context == pool.engine.kv_blocks * 16 < 16_384
 
 
 @pytest.mark.parametrize(
-    ("policy", "options", "message"),
+    ("startup", "options", "message"),
     [
-        (Policy(), Options(), "needs 16.1 GB for weights .* run one worker"),
-        (Policy(), Options(dtype="float32"), "use --dtype bfloat16"),
-        (Policy(model=Model(max_context=10**6)), Options(), "only 131072 positions"),
+        (Startup(), Options(), "needs 16.1 GB for weights .* run one worker"),
+        (Startup(), Options(dtype="float32"), "use --dtype bfloat16"),
+        (Startup(model=Model(max_context=10**6)), Options(), "only 131072 positions"),
         (
-            Policy(model=Model(max_context=99), workers=Workers(kv_tokens=64)),
+            Startup(model=Model(max_context=99), workers=WorkerSetup(kv_tokens=64)),
             Options(),
             "not fit in",
         ),
         (parallel(3, 1), Options(), "3 for prefill, but the 8 KV heads .* Give 1 or 2 or 4 or 8"),
-        (Policy(), Options(prefill=0, placement="split"), "leave --placement out"),
+        (Startup(), Options(prefill=0, placement="split"), "leave --placement out"),
     ],
 )
-def test_what_cannot_work_is_refused_with_a_cure(large, policy, options, message):
+def test_what_cannot_work_is_refused_with_a_cure(large, startup, options, message):
     with pytest.raises(SetupError, match=message):
-        size_pools(large, policy, options, LAPTOP)
+        size_pools(large, startup, options, LAPTOP)
 
 
 def test_a_pool_that_is_too_large_is_told_what_would_fit(tiny):
     with pytest.raises(SetupError, match=r"To go on, lower workers\.kv_tokens to \d+"):
-        size_pools(tiny, Policy(workers=Workers(kv_tokens=10**9)), Options(), LAPTOP)
+        size_pools(tiny, Startup(workers=WorkerSetup(kv_tokens=10**9)), Options(), LAPTOP)
 
 
 def test_int8_weights_leave_more_room_for_kv_and_a_draft_model_leaves_less(large, tiny):
     def kv_blocks(model, draft=None):
         machine = replace(LAPTOP, gpus=(H100, H100))
-        pools = size_pools(large, Policy(model=model), Options(), machine, draft)
+        pools = size_pools(large, Startup(model=model), Options(), machine, draft)
         return pools["decode"].engine.kv_blocks
 
     assert kv_blocks(Model(), tiny) < kv_blocks(Model()) < kv_blocks(Model(quantization="int8"))

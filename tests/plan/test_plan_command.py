@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from hotstage.cli.main import app
-from hotstage.config.policy.load import parse_policy
+from hotstage.config.policy.load import parse_config
 from hotstage.errors import SetupError
 
 STEP_TIME = {"step_s": 0.02, "token_s": 0.001}
@@ -107,7 +107,7 @@ def test_what_it_says_to_run_is_a_policy_with_the_targets_that_it_assumed(plan, 
     output = CliRunner().invoke(app, ["plan", *files, "--placement", "colocated"]).output
     result = json.loads((tmp_path / "plan" / "plan.json").read_text())
     lines = output.partition("in the policy file:")[2].partition("Then")[0]
-    slo = parse_policy(lines.encode(), tmp_path / "policy.yaml").classes["interactive"].slo
+    slo = parse_config(lines.encode(), tmp_path / "policy.yaml").policy.classes["interactive"].slo
     assert slo.stated() == pytest.approx(result["targets"]["interactive"])
     assert slo.ttft_per_1k_tokens_s > 0
     assert f"prefill.workers=0,decode.workers={result['answers'][0]['gpus']}" in output

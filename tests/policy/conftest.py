@@ -1,6 +1,6 @@
 import pytest
 
-from hotstage.config.policy.load import load_policy
+from hotstage.config.policy.load import load_config
 
 
 @pytest.fixture
@@ -8,6 +8,6 @@ def load(tmp_path):
     def load(content):
         path = tmp_path / "policy.yaml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_policy(path)
+        return load_config(path)
 
     return load

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from hotstage.config.policy.load import load_policy
-from hotstage.config.policy.types import Batching, Match, Model, Policy, Route, Slo, Tenant, Workers
+from hotstage.config.policy.file import Config
+from hotstage.config.policy.load import load_config
+from hotstage.config.policy.startup import Model
+from hotstage.config.policy.types import Batching, Match, Route, Slo, Tenant, Workers
 from hotstage.errors import SetupError
 
 EXAMPLE = Path(__file__).parents[2] / "deploy/chat.yaml"
@@ -18,8 +20,9 @@ def digest(key):
 
 
 def test_the_example_reads_as_written():
-    policy = load_policy(EXAMPLE)
-    assert policy.model == Model(served_name="smol", max_context=4096)
+    config = load_config(EXAMPLE)
+    policy = config.policy
+    assert config.startup.model == Model(served_name="smol", max_context=4096)
     assert policy.classes["interactive"].slo == Slo(
         ttft_s=0.4, ttft_per_1k_tokens_s=1, tpot_s=0.033, max_gap_s=0.25
     )
@@ -39,7 +42,7 @@ def test_the_example_reads_as_written():
 
 
 def test_a_loaded_policy_can_be_sent_to_a_process_that_has_no_parser():
-    sent = pickle.dumps(load_policy(EXAMPLE))
+    sent = pickle.dumps(load_config(EXAMPLE))
     assert b"ruamel" not in sent
     assert b"pydantic" not in sent
 
@@ -48,21 +51,23 @@ def test_a_loaded_policy_can_be_sent_to_a_process_that_has_no_parser():
     "content", ["", "{}", "# nothing\n", "classes:\nroutes:\n", "classes:\n  batch:\n    slo:\n"]
 )
 def test_what_is_left_out_has_its_default(load, content):
-    assert load(content) == Policy()
+    assert load(content) == Config()
 
 
 def test_a_model_may_be_just_its_id(load):
-    assert load("model: some/model").model == Model(id="some/model")
+    assert load("model: some/model").startup.model == Model(id="some/model")
 
 
 def test_a_template_is_given_in_place_or_in_a_file_beside_the_policy(load, tmp_path):
     (tmp_path / "chat.jinja").write_text("{{ messages }}")
-    assert load("model: {chat_template: chat.jinja}").model.chat_template == "{{ messages }}"
-    assert load("model: {chat_template: '{{ 1 }}'}").model.chat_template == "{{ 1 }}"
+    assert (
+        load("model: {chat_template: chat.jinja}").startup.model.chat_template == "{{ messages }}"
+    )
+    assert load("model: {chat_template: '{{ 1 }}'}").startup.model.chat_template == "{{ 1 }}"
 
 
 def test_one_limit_leaves_the_classs_other_defaults(load):
-    batch = load("classes: {batch: {batching: {max_batch_size: 3}}}").classes["batch"]
+    batch = load("classes: {batch: {batching: {max_batch_size: 3}}}").policy.classes["batch"]
     assert batch.batching == Batching(max_batch_size=3, order="shortest")
     assert (batch.slo, batch.min_share) == (Slo(completion_s=600), 0.05)
 
@@ -75,7 +80,7 @@ def test_every_key_of_a_class(load):
               {max_batch_size: AUTO, max_batch_tokens: 1_024, max_wait: 0ms, max_kv_share: 7%}
             min_share: 0
             max_requests: 9
-    """).classes["batch"]
+    """).policy.classes["batch"]
     assert batch.batching == Batching(
         max_batch_tokens=1024, max_wait_s=0, max_kv_share=0.07, order="shortest"
     )
@@ -83,13 +88,16 @@ def test_every_key_of_a_class(load):
 
 
 def test_further_classes_rank_between_the_built_in_two(load):
-    classes = load("classes: {batch: {}, voice: {}, code: {}, interactive: {}}").classes
+    classes = load("classes: {batch: {}, voice: {}, code: {}, interactive: {}}").policy.classes
     assert list(classes) == ["interactive", "voice", "code", "batch"]
 
 
 @pytest.mark.parametrize(("slo", "expected"), [("{tpot: 1s}", Slo(tpot_s=1)), ("None", Slo())])
 def test_a_classs_slo_replaces_the_built_in_one_whole(load, slo, expected):
-    assert load(f"classes: {{interactive: {{slo: {slo}}}}}").classes["interactive"].slo == expected
+    assert (
+        load(f"classes: {{interactive: {{slo: {slo}}}}}").policy.classes["interactive"].slo
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,7 +113,7 @@ def test_a_routes_slo_overrides_its_classs_key_by_key(load, slo, expected):
     policy = load(f"""
         classes: {{own: {{slo: {{ttft: 1s, ttft_per_1k_tokens: 3s, tpot: 1s, percentile: 99}}}}}}
         routes: [{{name: a, class: own, slo: {slo}}}]
-    """)
+    """).policy
     assert policy.routes[0].slo == expected
 
 
@@ -123,7 +131,9 @@ def test_a_routes_slo_overrides_its_classs_key_by_key(load, slo, expected):
     ],
 )
 def test_only_stated_targets_refuse_by_default(load, in_class, in_route, of_class, of_route):
-    policy = load(f"classes: {{interactive: {{{in_class}}}}}\nroutes: [{{name: a, {in_route}}}]")
+    policy = load(
+        f"classes: {{interactive: {{{in_class}}}}}\nroutes: [{{name: a, {in_route}}}]"
+    ).policy
     assert policy.classes["interactive"].on_overload == of_class
     assert policy.routes[0].on_overload == of_route
 
@@ -143,7 +153,7 @@ def test_every_condition(load):
               max_prompt_tokens: 5
           - {{name: b, match: ALL}}
           - {{name: c}}
-    """)
+    """).policy
     everything = Match(
         endpoints=("chat", "completions"),
         headers={
@@ -163,18 +173,19 @@ def test_every_condition(load):
 
 def test_choices_and_class_references_read_alike_in_any_spelling(load):
     policy = load("""
-        workers: {scheduling: Prefill_First, backend: CPU}
+        workers: {scheduling: Prefill_First}
         classes: {long-form: {batching: {order: ARRIVAL}}}
         routes: [{name: a, class: Long_Form}]
-    """)
-    assert policy.workers == Workers(scheduling="prefill-first", backend="cpu")
+    """).policy
+    assert load("workers: {backend: CPU}").startup.workers.backend == "cpu"
+    assert policy.workers == Workers(scheduling="prefill-first")
     assert policy.classes["long-form"].batching.order == "arrival"
     assert policy.routes[0].traffic_class == "long-form"
 
 
 @pytest.mark.parametrize("duration", ["33ms", "33 MS", "33\u00a0ms", ".033s", "0.00055 min"])
 def test_durations(load, duration):
-    policy = load(f"classes: {{batch: {{batching: {{max_wait: {duration}}}}}}}")
+    policy = load(f"classes: {{batch: {{batching: {{max_wait: {duration}}}}}}}").policy
     assert policy.classes["batch"].batching.max_wait_s == 0.033
 
 
@@ -183,22 +194,25 @@ def test_anchors_and_merges(load):
         classes:
           a: &shared {min_share: 10%, max_requests: 7}
           b: {<<: *shared, max_requests: 8}
-    """).classes
+    """).policy.classes
     assert (classes["b"].min_share, classes["b"].max_requests) == (0.1, 8)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(load, encoding):
-    assert load(EXAMPLE.read_text().replace("\n", "\r\n").encode(encoding)) == load_policy(EXAMPLE)
+    assert load(EXAMPLE.read_text().replace("\n", "\r\n").encode(encoding)) == load_config(EXAMPLE)
 
 
 @pytest.mark.parametrize("indent", [None, 2, "\t"])
 def test_json_reads_the_same(load, indent):
-    assert load(json.dumps(YAML(typ="safe").load(EXAMPLE), indent=indent)) == load_policy(EXAMPLE)
+    assert load(json.dumps(YAML(typ="safe").load(EXAMPLE), indent=indent)) == load_config(EXAMPLE)
 
 
 def test_an_emoji_that_json_has_escaped_is_one_character(load):
     template = "\N{ROBOT FACE} {{ messages }}"
-    assert load(json.dumps({"model": {"chat_template": template}})).model.chat_template == template
+    assert (
+        load(json.dumps({"model": {"chat_template": template}})).startup.model.chat_template
+        == template
+    )
     with pytest.raises(SetupError, match="half a character"):
         load(json.dumps({"model": {"chat_template": "\ud83e {{ messages }}"}}))

@@ -5,8 +5,8 @@ import pytest
 from jsonschema import Draft202012Validator
 from ruamel.yaml import YAML
 
+from hotstage.config.policy.file import Config
 from hotstage.config.policy.schema import policy_schema
-from hotstage.config.policy.types import Policy
 from hotstage.errors import SetupError
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -43,7 +43,7 @@ def test_an_example_is_valid_and_names_the_schema(load, name):
     content = (DEPLOY / f"{name}.yaml").read_text()
     assert content.startswith("# yaml-language-server: $schema=policy.schema.json\n")
     assert fits_schema(content)
-    assert load(content).routes
+    assert load(content).policy.routes
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_an_example_is_valid_and_names_the_schema(load, name):
 )
 def test_the_schema_and_the_loader_both_accept(load, content):
     assert fits_schema(content)
-    assert load(content) != Policy()
+    assert load(content) != Config()
 
 
 @pytest.mark.parametrize(

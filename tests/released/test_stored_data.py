@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from hotstage.config.policy.load import load_policy
+from hotstage.config.policy.load import load_config
 from hotstage.router.api.batches.replies import batch_reply, file_reply
 from hotstage.store.batches import Result
 from hotstage.store.open import open_store
@@ -52,7 +52,7 @@ async def text_of(store, file_id):
 
 
 def test_a_request_log_gives_every_request():
-    calls = read_trace(RELEASE / "requests.jsonl", load_policy(RELEASE / "policy.yaml"))
+    calls = read_trace(RELEASE / "requests.jsonl", load_config(RELEASE / "policy.yaml").policy)
     assert [(c.at_s, c.route, c.tenant, c.prompt_tokens, c.output_tokens) for c in calls] == [
         (0, "interactive", "anonymous", 13, 4),
         (0.054, "voice", "acme", 25, 5),
@@ -75,7 +75,7 @@ def test_a_sweep_opens_whole_and_is_a_baseline_for_the_same_flags(tmp_path):
     baseline = read_baseline(RELEASE)
     assert_is_whole(baseline, "sweep.json")
 
-    policy = load_policy(RELEASE / "policy.yaml")
+    policy = load_config(RELEASE / "policy.yaml").policy
     options = Options(
         urls=[], out=tmp_path, axis="concurrency", loads=[1, 4], route="voice", scale_lengths=0.1
     )

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from hotstage.config.policy.load import parse_policy
+from hotstage.config.policy.load import parse_config
 from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.runtime.classify import Classifier, Envelope
 
@@ -27,7 +27,7 @@ VOICE = {"x-app": "Phone", "x-version": "2"}
 
 @pytest.fixture
 def classifier():
-    return Classifier(parse_policy(POLICY, Path("policy.yaml")))
+    return Classifier(parse_config(POLICY, Path("policy.yaml")).policy)
 
 
 def envelope(**fields):
@@ -41,7 +41,7 @@ def route_name(classifier, prompt_tokens=1, **fields):
 
 
 def classifier_of(policy):
-    return Classifier(parse_policy(policy.encode(), Path("policy.yaml")))
+    return Classifier(parse_config(policy.encode(), Path("policy.yaml")).policy)
 
 
 @pytest.mark.parametrize(

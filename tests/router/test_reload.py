@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from hotstage.config.policy.load import load_policy
+from hotstage.config.policy.load import load_config
 from hotstage.config.policy.types import Policy
 from hotstage.router.runtime import reload
 
@@ -20,7 +20,7 @@ class Follower:
 
     def start(self, running=None, apply=None):
         report = self.outcomes.put_nowait
-        running = running or load_policy(self.path)
+        running = running or load_config(self.path)
         following = reload.follow_policy(self.path, running, apply or report, report)
         self.task = asyncio.create_task(following)
 
@@ -45,12 +45,12 @@ async def follower(tmp_path, monkeypatch):
     follower = Follower(tmp_path / "policy.yaml")
     follower.save(ORIGINAL)
 
-    def counted_read(path, read=reload.read_policy):
+    def counted_read(path, read=reload.read_file):
         follower.polls += 1
         return read(path)
 
     monkeypatch.setattr(reload, "POLL_INTERVAL_S", POLL_S)
-    monkeypatch.setattr(reload, "read_policy", counted_read)
+    monkeypatch.setattr(reload, "read_file", counted_read)
     yield follower
     follower.task.cancel()
     await asyncio.wait([follower.task])
@@ -60,13 +60,13 @@ async def test_an_edit_is_applied_once(follower):
     follower.start()
     assert await follower.stays_quiet()
     follower.save(EDITED + "\nworkers: {scheduling: decode-first}")
-    assert await follower.outcome() == load_policy(follower.path)
+    assert await follower.outcome() == load_config(follower.path).policy
     assert await follower.stays_quiet()
 
 
 async def test_an_edit_made_during_start_up_is_applied_even_if_only_of_rank(follower):
     follower.save("classes: {a: {}, b: {}}")
-    running = load_policy(follower.path)
+    running = load_config(follower.path)
     follower.save("classes: {b: {}, a: {}}")
     follower.start(running)
     assert list((await follower.outcome()).classes) == ["interactive", "b", "a", "batch"]
@@ -92,7 +92,7 @@ async def test_a_file_that_was_always_blank_is_not_refused(follower):
     ],
 )
 async def test_a_bad_edit_is_refused_once_and_can_be_put_back(follower, content, message):
-    running = load_policy(follower.path)
+    running = load_config(follower.path)
     follower.start(running)
     if content is None:
         follower.path.unlink()
@@ -102,12 +102,12 @@ async def test_a_bad_edit_is_refused_once_and_can_be_put_back(follower, content,
     assert await follower.stays_quiet()
 
     follower.save(ORIGINAL)
-    assert await follower.outcome() == running
+    assert await follower.outcome() == running.policy
 
 
 async def test_a_half_written_file_is_passed_over(follower, monkeypatch):
     looks = iter([b"", b"routes: [{na", b"routes: []"])
-    monkeypatch.setattr(reload, "read_policy", lambda _: next(looks, EDITED.encode()))
+    monkeypatch.setattr(reload, "read_file", lambda _: next(looks, EDITED.encode()))
     follower.start()
     assert (await follower.outcome()).routes[0].name == "edited"
 

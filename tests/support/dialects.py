@@ -56,7 +56,7 @@ def save_tagged_model(folder):
 
 def speaking(checkpoint, chat_format, **options):
     def amend(settings):
-        model = replace(settings.policy.model, chat_template=TEMPLATES[chat_format])
-        return replace(settings, policy=replace(settings.policy, model=model))
+        model = replace(settings.startup.model, chat_template=TEMPLATES[chat_format])
+        return replace(settings, startup=replace(settings.startup, model=model))
 
     return local_cluster(checkpoint, amend=amend, **{"kv_blocks": 512} | options)

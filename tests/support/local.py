@@ -110,7 +110,7 @@ async def local_cluster(
             worker = cluster.workers[role] = Worker(
                 engine, settings.network(), Grammars(checkpoint), weights=identity_of(checkpoint)
             )
-            transport = settings.policy.workers.kv_transport
+            transport = settings.startup.workers.kv_transport
             await worker.start(role, "127.0.0.1", settings.max_context, transport)
             engine.submitted = 0
             stack.push_async_callback(worker.stop)

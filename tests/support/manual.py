@@ -7,7 +7,7 @@ import pytest
 import yaml
 from pydantic import TypeAdapter
 
-from hotstage.config.policy.load import parse_policy
+from hotstage.config.policy.load import parse_config
 from hotstage.launch.options import Options
 
 ROOT = Path(__file__).parents[2]
@@ -35,4 +35,4 @@ def assert_is_accepted(text):
         options = TypeAdapter(Options).validate_python(arguments)
         assert all(hasattr(options, name) for name in arguments)
     else:
-        assert parse_policy(text.encode(), ROOT / "policy.yaml")
+        assert parse_config(text.encode(), ROOT / "policy.yaml")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-from hotstage.config.policy.load import parse_policy
+from hotstage.config.policy.load import parse_config
 from hotstage.slo.step_time import StepCosts, Work
 from hotstage.tools.sim.cluster import SimCluster
 from hotstage.tools.sim.scripted import NoopEngine
@@ -17,7 +17,7 @@ TARGETS = "{ttft: 1s, tpot: 100ms, max_gap: 600ms}"
 
 
 def policy(text):
-    return parse_policy(text.encode(), Path("policy.yaml"))
+    return parse_config(text.encode(), Path("policy.yaml")).policy
 
 
 def chat_policy(slo=TARGETS, interactive="", batch="", rest=""):

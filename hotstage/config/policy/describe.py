@@ -1,24 +1,28 @@
-"""Puts a loaded policy into words, for `hotstage check`."""
+"""Puts a loaded policy file into words, for `hotstage check`.
 
-import math
-import re
+Each key is printed by its name, as its kind shows it. This file only words some of them better.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 from hotstage.config.policy.document import printable
-from hotstage.config.policy.names import ANONYMOUS, without_secrets
+from hotstage.config.policy.file import TOP_KEYS, Config
+from hotstage.config.policy.keys import KeyValue, key_values, phrases
+from hotstage.config.policy.names import ANONYMOUS
+from hotstage.config.policy.startup import EmbeddingModel
 from hotstage.config.policy.types import (
     BATCH,
     CLASS_HEADER,
     INTERACTIVE,
-    EmbeddingModel,
     Match,
     Policy,
     Route,
     Slo,
     Tenant,
-    TrafficClass,
 )
+from hotstage.config.policy.values import SIZE
 
-SECRET_HEADER = re.compile("authorization|cookie|key|secret|token")
 ON_OVERLOAD = {
     "refuse": "refuse (429)",
     "demote": f"demote (to the route {BATCH})",
@@ -26,80 +30,83 @@ ON_OVERLOAD = {
 }
 
 
-def describe(policy: Policy) -> str:
-    lines = ["Model and workers", *_rows(_start_up(policy), indent=2)]
+def describe(config: Config) -> str:
+    policy = config.policy
+    lines = ["Model and workers", *_general_rows(config)]
 
     lines += ["", "Routes (the first match wins)"]
     for route in policy.all_routes():
-        lines += [f"  {route.name}", *_rows(_route(route, policy))]
+        lines += [f"  {route.name}", *_route_rows(route, policy)]
 
     lines += ["", "Classes (the most urgent first)"]
-    for name, traffic_class in policy.classes.items():
-        lines += [f"  {name}", *_rows(_limits(traffic_class))]
+    for name, traffic_class in policy.classes.items():  # Its route has shown the other two keys.
+        lines += [f"  {name}", *_rows(key_values(traffic_class), without=("slo", "on_overload"))]
 
     if policy.tenants:
-        tenants = {name: _tenant(tenant) for name, tenant in policy.tenants.items()}
-        lines += ["", f"Tenants ({_admission(policy)})", *_rows(tenants, indent=2)]
-    if policy.cors_origins:
-        lines += ["", "Web pages that may call", *(f"  {one}" for one in policy.cors_origins)]
+        lines += ["", f"Tenants ({_admission(policy)})"]
+        lines += [_row(name, _tenant(tenant), indent=2) for name, tenant in policy.tenants.items()]
+    if policy.cors.origins:
+        lines += ["", "Web pages that may call", *(f"  {one}" for one in policy.cors.origins)]
     return "\n".join(map(printable, lines))
 
 
-def _rows(rows: dict[str, str], indent: int = 4) -> list[str]:
-    return [f"{' ' * indent + label:<22} {value}" for label, value in rows.items()]
+def _row(label: str, text: str, indent: int = 4) -> str:
+    return f"{' ' * indent + label:<22} {text}"
 
 
-def _start_up(policy: Policy) -> dict[str, str]:
-    model, workers = policy.model, policy.workers
-    template, degrees = model.chat_template, workers.tensor_parallel
-    rows = {
-        "model": model.id,
-        "revision": model.revision,
-        "served_name": model.served_name,
-        "max_context": model.max_context,
-        "chat_template": template and f"{len(template)} characters",
-        "draft": model.draft,
-        "quantization": model.quantization,
-        "backend": workers.backend,
-        "products": workers.products,
-        "tensor_parallel": f"prefill {degrees.prefill} and decode {degrees.decode}",
-        "kv_tokens": workers.kv_tokens,
-        "kv_transport": workers.kv_transport,
-        "prefix_cache": workers.prefix_cache,
-        "scheduling": workers.scheduling,
-        "embeddings": _embeddings(policy.embeddings),
-        "store": policy.store and without_secrets(policy.store),
-        "max_storage": f"{_size(policy.max_storage_bytes)} for each tenant",
+def _rows(
+    keys: Iterable[KeyValue],
+    without: Collection[str],
+    texts: Mapping[str, str | None] = {},
+    indent: int = 4,
+) -> list[str]:
+    """A row for each key that has a value. `texts` replaces what some of them show."""
+    rows = []
+    for one in keys:
+        text = texts.get(one.path, one.shown)
+        if text is not None and one.path not in without:
+            rows.append(_row(one.key.name, text, indent))
+    return rows
+
+
+def _general_rows(config: Config) -> list[str]:
+    startup, order = config.startup, list(TOP_KEYS)
+    keys = [*key_values(startup), *key_values(config.policy)]
+    keys.sort(key=lambda one: order.index(one.path.partition(".")[0]))
+    degrees = startup.workers.tensor_parallel
+    texts = {
+        "workers.tensor_parallel": f"prefill {degrees.prefill} and decode {degrees.decode}",
+        "embeddings": _embeddings(startup.embeddings) if startup.embeddings else None,
+        "max_storage": f"{SIZE.show(config.policy.max_storage_bytes)} for each tenant",
     }
-    return {key: str(value) for key, value in rows.items() if value is not None}
+    elsewhere = ("model.id", "classes", "routes", "tenants", "cors.origins")
+    return [_row("model", startup.model.id, indent=2), *_rows(keys, elsewhere, texts, indent=2)]
 
 
-def _embeddings(model: EmbeddingModel | None) -> str | None:
-    if model is None:
-        return None
-    revision = f" at {model.revision}" if model.revision else ""
-    name = f" as {model.served_name}" if model.served_name else ""
-    return f"{model.id}{revision}{name}; long inputs are {'cut' if model.truncate else 'refused'}"
+def _embeddings(model: EmbeddingModel) -> str:
+    wording = {"id": "{}", "revision": "at {}", "served_name": "as {}"}
+    name = " ".join(phrases(replace(model, truncate=False), wording))
+    return f"{name}; long inputs are {'cut' if model.truncate else 'refused'}"
 
 
-def _route(route: Route, policy: Policy) -> dict[str, str]:
+def _route_rows(route: Route, policy: Policy) -> list[str]:
     if route.name in policy.classes and not _is_hidden_by_catch_all(route.name, policy):
         conditions = _class_conditions(route.name)
     else:
         conditions = _conditions(route.match)
-    return {
-        "url": f"/routes/{route.name}/v1",
+    texts = {
         "match": conditions,
-        "class": route.traffic_class,
         "slo": _targets(route.slo),
-        "max_output_tokens": str(route.max_output_tokens or "no cap"),
-        "speculation": route.speculation,
         "on_overload": ON_OVERLOAD[route.on_overload],
     }
+    return [_row("url", f"/routes/{route.name}/v1"), *_rows(key_values(route), ["name"], texts)]
 
 
 def _is_hidden_by_catch_all(class_name: str, policy: Policy) -> bool:
-    """A route that matches all still leaves a less urgent class the requests that ask for it."""
+    """True if a route with `match: all` takes the requests that ask for this class.
+
+    It takes none from a class that is less urgent than its own.
+    """
     ranks = list(policy.classes)
     return any(
         route.match == Match() and ranks.index(route.traffic_class) >= ranks.index(class_name)
@@ -117,53 +124,24 @@ def _class_conditions(name: str) -> str:
 def _conditions(match: Match | None) -> str:
     if match is None:
         return "only by its URL"
-    choices = {
-        "endpoint": match.endpoints,
-        **{f"header {name}": _shown(name, wanted) for name, wanted in match.headers.items()},
-        "tenant": match.tenants,
-        "service_tier": match.service_tiers,
+    wording = {
+        "endpoint": "endpoint is {}",
+        "header": "{}",
+        "tenant": "tenant is {}",
+        "service_tier": "service_tier is {}",
+        "api_key": "api_key is listed ({})",
+        "stream": "streamed" if match.stream else "not streamed",
+        "min_prompt_tokens": "prompt of at least {} tokens",
+        "max_prompt_tokens": "prompt of at most {} tokens",
     }
-    conditions = [f"{key} is {' or '.join(wanted)}" for key, wanted in choices.items() if wanted]
-    if match.key_digests:
-        conditions.append(f"api_key is listed ({_key_count(match.key_digests)})")
-    if match.stream is not None:
-        conditions.append("streamed" if match.stream else "not streamed")
-    if match.min_prompt_tokens:
-        conditions.append(f"prompt of at least {match.min_prompt_tokens} tokens")
-    if match.max_prompt_tokens is not None:
-        conditions.append(f"prompt of at most {match.max_prompt_tokens} tokens")
-    return ", and ".join(conditions) or "all"
-
-
-def _shown(header: str, wanted: tuple[str, ...]) -> tuple[str, ...]:
-    return ("(hidden)",) if SECRET_HEADER.search(header) else wanted
+    return ", and ".join(phrases(match, wording)) or "all"
 
 
 def _targets(slo: Slo) -> str:
-    targets = []
-    if math.isfinite(slo.ttft_s):
-        first_token = f"ttft {_duration(slo.ttft_s)}"
-        if slo.ttft_per_1k_tokens_s:
-            first_token += f" + {_duration(slo.ttft_per_1k_tokens_s)} per 1,000 prompt tokens"
-        targets.append(first_token)
-    others = {"tpot": slo.tpot_s, "max_gap": slo.max_gap_s, "completion": slo.completion_s}
-    targets += [f"{key} {_duration(value)}" for key, value in others.items() if value < math.inf]
-    if not targets:
+    if slo == Slo(percentile=slo.percentile):
         return "none"
-    return ", ".join([*targets, f"percentile {slo.percentile:g}"])
-
-
-def _limits(traffic_class: TrafficClass) -> dict[str, str]:
-    batching = traffic_class.batching
-    return {
-        "max_batch_size": str(batching.max_batch_size or "auto"),
-        "max_batch_tokens": str(batching.max_batch_tokens or "auto"),
-        "max_wait": "auto" if batching.max_wait_s is None else _duration(batching.max_wait_s),
-        "max_kv_share": f"{batching.max_kv_share * 100:g}%",
-        "order": batching.order,
-        "min_share": f"{traffic_class.min_share * 100:g}%",
-        "max_requests": str(traffic_class.max_requests),
-    }
+    wording = {"ttft": "ttft {}", "ttft_per_1k_tokens": "+ {} per 1,000 prompt tokens"}
+    return ", ".join(phrases(slo, wording, always=["percentile"])).replace(", +", " +")
 
 
 def _admission(policy: Policy) -> str:
@@ -175,29 +153,11 @@ def _admission(policy: Policy) -> str:
 
 
 def _tenant(tenant: Tenant) -> str:
-    terms = [f"weight {tenant.weight:g}", _key_count(tenant.key_digests)]
-    if tenant.max_class != INTERACTIVE:
-        terms.append(f"class {tenant.max_class} at most")
-    if tenant.tokens_per_minute:
-        terms.append(f"{tenant.tokens_per_minute} tokens a minute")
-    if tenant.max_storage_bytes:
-        terms.append(f"{_size(tenant.max_storage_bytes)} stored")
-    return ", ".join(terms)
-
-
-def _key_count(digests: tuple[str, ...]) -> str:
-    return "1 key" if len(digests) == 1 else f"{len(digests) or 'no'} keys"
-
-
-def _size(size_bytes: int) -> str:
-    return f"{size_bytes / 1e9:g}GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:g}MB"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:g}ms"
-    if seconds % 3600 == 0:
-        return f"{seconds / 3600:g}h"
-    if seconds % 60 == 0:
-        return f"{seconds / 60:g}m"
-    return f"{seconds:g}s"
+    wording = {
+        "weight": "weight {}",
+        "api_keys": "{}",
+        "max_class": "class {} at most",
+        "tokens_per_minute": "{} tokens a minute",
+        "max_storage": "{} stored",
+    }
+    return ", ".join(phrases(tenant, wording, always=["weight", "api_keys"]))

@@ -9,20 +9,11 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.constructor import RoundTripConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from hotstage.config.policy.kinds import PolicyError
 from hotstage.errors import SetupError
-
-Place = tuple[str | int, ...]  # Keys and list positions, from the top of the file.
 
 # The parser quotes the file's values after these words, and a value may be an API key.
 _QUOTED_VALUES = re.compile(r"( with value |(?<=alias) |(?<=handle) ).*", re.DOTALL)
-
-
-class PolicyError(ValueError):
-    """A fault at a place in the file. Within a section, the place is relative to it."""
-
-    def __init__(self, place: Place, message: str) -> None:
-        super().__init__(message)
-        self.place = place
 
 
 class _AsTyped(RoundTripConstructor):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from urllib.parse import urlsplit
 
 ANONYMOUS = "anonymous"
+ANY_ORIGIN = "*"
 MAX_NAME_CHARACTERS = 64
 
 

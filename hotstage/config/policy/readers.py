@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from urllib.parse import quote, urlsplit
 
-from hotstage.config.policy.names import MAX_NAME_CHARACTERS, fold, key_digest, suggest
-from hotstage.config.policy.types import ANY_ORIGIN
+from hotstage.config.policy.names import ANY_ORIGIN, MAX_NAME_CHARACTERS, fold, key_digest, suggest
 
 SECONDS_PER_UNIT = {
     **dict.fromkeys(["ms", "msec", "millisecond", "milliseconds"], Decimal("0.001")),
@@ -105,9 +104,11 @@ def read_choice(value: object, *, meanings: Mapping[str, object]) -> object:
     return meanings[fold(typed)]
 
 
-def read_or_keyword(value: object, *, keyword: str, read: Callable[[object], object]) -> object:
+def read_or_keyword(
+    value: object, *, keyword: str, meaning: object, read: Callable[[object], object]
+) -> object:
     if fold(read_word(value)) == keyword:
-        return keyword
+        return meaning
     try:
         return read(value)
     except ValueError as error:
@@ -194,9 +195,3 @@ def api_key_digest(value: object) -> str:
     if not re.fullmatch(r"[!-~]+", key):
         raise ValueError("a key is ASCII with no spaces; leave out `Bearer`, and list keys in [ ]")
     return key_digest(key)
-
-
-def read_list(value: object) -> object:
-    if value is None or value == []:
-        raise ValueError("needs a value")
-    return value if isinstance(value, list) else [value]

@@ -1,67 +1,39 @@
-"""Fills in a policy file's defaults, and checks the rules that span several keys."""
+"""Applies the rules of a policy file that span several keys: inheritance, and consistency."""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from hotstage.config.policy.document import Place, PolicyError
+from hotstage.config.policy.file import Config
+from hotstage.config.policy.keys import Stated, build
+from hotstage.config.policy.kinds import Place, PolicyError
 from hotstage.config.policy.names import ANONYMOUS, fold, suggest
-from hotstage.config.policy.sections import (
-    TARGETS,
-    BatchingSection,
-    ClassSection,
-    MatchSection,
-    ModelSection,
-    PolicyFile,
-    RouteSection,
-    Section,
-    SloSection,
-    TenantSection,
-    WorkersSection,
-)
+from hotstage.config.policy.startup import Model, Startup
 from hotstage.config.policy.types import (
     BATCH,
-    INTERACTIVE,
-    Batching,
-    EmbeddingModel,
     Match,
-    Model,
     OnOverload,
     Policy,
     Route,
     Slo,
     Tenant,
-    TensorParallel,
     TrafficClass,
-    Workers,
     built_in_classes,
 )
-from hotstage.config.policy.values import AUTO, NONE
 
 
-def resolve(file: PolicyFile, folder: Path) -> Policy:
+def resolve(stated: Stated, folder: Path) -> Config:
     """`folder` holds the file, and any chat template that it names."""
-    sections = {name: section or ClassSection() for name, section in (file.classes or {}).items()}
-    classes = _classes(sections)
-    model, routes = _model(file.model, folder), _routes(file.routes or [], classes, sections)
-    _check_has_draft_model(routes, model)
-    return Policy(
-        model=model,
-        classes=classes,
-        routes=routes,
-        tenants=_tenants(file.tenants or {}, classes),
-        workers=_workers(file.workers or WorkersSection()),
-        embeddings=EmbeddingModel(**_stated(file.embeddings)) if file.embeddings else None,
-        store=file.store,
-        max_storage_bytes=file.max_storage or Policy().max_storage_bytes,
-        cors_origins=tuple(file.cors.origins) if file.cors else (),
-    )
-
-
-def _stated(section: Section | None) -> dict[str, Any]:
-    return {key: value for key, value in section or () if value is not None}
+    startup, policy = build(Startup, stated), build(Policy, stated)
+    stated_classes = stated.get("classes", {})
+    classes = _classes(stated_classes)
+    startup = replace(startup, model=_with_template_source(startup.model, folder))
+    routes = _routes(stated.get("routes", ()), classes, stated_classes)
+    _check_has_draft_model(routes, startup.model)
+    tenants = _tenants(policy.tenants, classes)
+    policy = replace(policy, classes=classes, routes=routes, tenants=tenants)
+    return Config(startup=startup, policy=policy)
 
 
 def _check_distinct(names: Iterable[str], place: Place, compare_as: Callable[[str], str]) -> None:
@@ -72,13 +44,7 @@ def _check_distinct(names: Iterable[str], place: Place, compare_as: Callable[[st
             raise PolicyError((*place, name), f"reads the same as {first}; keep one of them")
 
 
-def _workers(section: WorkersSection) -> Workers:
-    degrees = TensorParallel(**_stated(section.tensor_parallel))
-    return replace(Workers(**_stated(section)), tensor_parallel=degrees)
-
-
-def _model(section: ModelSection | None, folder: Path) -> Model:
-    model = Model(**_stated(section))
+def _with_template_source(model: Model, folder: Path) -> Model:
     template = model.chat_template
     if template is None or "{{" in template or "{%" in template:
         return model
@@ -91,82 +57,68 @@ def _model(section: ModelSection | None, folder: Path) -> Model:
     return replace(model, chat_template=source)
 
 
-def _classes(sections: dict[str, ClassSection]) -> dict[str, TrafficClass]:
-    _check_distinct(sections, ("classes",), fold)
+def _classes(stated: dict[str, Stated]) -> dict[str, TrafficClass]:
+    _check_distinct(stated, ("classes",), fold)
     classes = built_in_classes()
-    for name, section in sections.items():
-        classes[name] = _class(name, section, classes.get(name, TrafficClass()))
+    for name, keys in stated.items():
+        classes[name] = _class(name, keys, classes.get(name, TrafficClass()))
     classes[BATCH] = classes.pop(BATCH)  # The least urgent, whatever the file's order.
 
     shares = {name: each.min_share for name, each in classes.items() if each.min_share}
     if round(sum(shares.values()), 9) >= 1:
-        last = [name for name, section in sections.items() if section.min_share][-1]
+        last = [name for name, keys in stated.items() if keys.get("min_share")][-1]
         terms = ", ".join(f"{name} {share:g}" for name, share in shares.items())
         message = f"the classes' shares must add up to less than 1, but are {terms}"
         raise PolicyError(("classes", last, "min_share"), message)
     return classes
 
 
-def _class(name: str, section: ClassSection, default: TrafficClass) -> TrafficClass:
+def _class(name: str, stated: Stated, default: TrafficClass) -> TrafficClass:
     place = ("classes", name)
-    _check_demotion(section.on_overload, name, place)
-    slo = default.slo if section.slo is None else _slo(section.slo, Slo(), place)
-    return TrafficClass(
-        slo=slo,
-        batching=_batching(section.batching, default.batching),
-        min_share=default.min_share if section.min_share is None else section.min_share,
-        max_requests=section.max_requests or default.max_requests,
-        on_overload=section.on_overload or _default_on_overload(slo, section.slo),
-    )
+    _check_demotion(stated, name, place)
+    slo = _slo(stated["slo"], Slo(), place) if "slo" in stated else default.slo
+    on_overload = _on_overload(slo, stated)
+    return replace(build(TrafficClass, stated, default), slo=slo, on_overload=on_overload)
 
 
-def _batching(section: BatchingSection | None, default: Batching) -> Batching:
-    limits: dict[str, Any] = {}
-    for key, value in _stated(section).items():
-        field = "max_wait_s" if key == "max_wait" else key
-        limits[field] = None if value == AUTO else value
-    return replace(default, **limits)
-
-
-def _slo(section: SloSection, inherited: Slo, owner: Place) -> Slo:
-    stated = _stated(section)
-    if section.ttft == NONE:
-        stated.setdefault("ttft_per_1k_tokens", NONE)
-
-    changes: dict[str, Any] = {}
-    for key, value in stated.items():
-        field = f"{key}_s" if key in TARGETS else key
-        changes[field] = getattr(Slo(), field) if value == NONE else value
-    slo = replace(inherited, **changes)
-
+def _slo(stated: Stated, inherited: Slo, owner: Place) -> Slo:
+    if stated.get("ttft") == math.inf:  # `ttft: none` also removes what is added to it.
+        inherited = replace(inherited, ttft_per_1k_tokens_s=0.0)
+    slo = build(Slo, stated, inherited)
     if slo.ttft_per_1k_tokens_s and math.isinf(slo.ttft_s):
         raise PolicyError((*owner, "slo", "ttft_per_1k_tokens"), "is added to ttft; set ttft too")
     return slo
 
 
-def _default_on_overload(slo: Slo, stated: SloSection | None) -> OnOverload:
-    """Built-in targets steer the scheduler, but only the operator's own refuse anybody."""
-    has_targets = slo != Slo(percentile=slo.percentile)
-    return "refuse" if stated is not None and has_targets else "queue"
+def _on_overload(slo: Slo, stated: Stated) -> OnOverload:
+    """By default, only targets that the file states refuse anybody. Built-in ones only steer."""
+    has_own_targets = "slo" in stated and slo != Slo(percentile=slo.percentile)
+    default: OnOverload = "refuse" if has_own_targets else "queue"
+    return stated.get("on_overload") or default
 
 
-def _check_demotion(on_overload: OnOverload | None, class_name: str, owner: Place) -> None:
-    if on_overload == "demote" and class_name == BATCH:
+def _check_demotion(stated: Stated, class_name: str, owner: Place) -> None:
+    if stated.get("on_overload") == "demote" and class_name == BATCH:
         message = "demote sends requests to the batch class, where these are; use refuse or queue"
         raise PolicyError((*owner, "on_overload"), message)
 
 
 def _routes(
-    sections: list[RouteSection],
-    classes: dict[str, TrafficClass],
-    class_sections: dict[str, ClassSection],
+    stated: Iterable[Stated], classes: dict[str, TrafficClass], stated_classes: dict[str, Stated]
 ) -> tuple[Route, ...]:
     routes: list[Route] = []
-    for index, section in enumerate(sections):
-        place = ("routes", index)
-        class_name = _find_class(section.traffic_class or INTERACTIVE, classes, (*place, "class"))
-        class_section = class_sections.get(class_name, ClassSection())
-        route = _route(section, class_name, classes[class_name].slo, class_section, place)
+    for index, keys in enumerate(stated):
+        place, route = ("routes", index), build(Route, keys)
+        class_name = _find_class(route.traffic_class, classes, (*place, "class"))
+        _check_demotion(keys, class_name, place)
+        slo = _slo(keys.get("slo", {}), classes[class_name].slo, place)
+        route = replace(
+            route,
+            match=route.match and _match(route.match, (*place, "match")),
+            traffic_class=class_name,
+            slo=slo,
+            on_overload=_on_overload(slo, stated_classes.get(class_name, {}) | keys),
+        )
         _check_route_fits(route, routes, classes, place)
         routes.append(route)
     return tuple(routes)
@@ -178,27 +130,6 @@ def _find_class(typed: str, names: Iterable[str], place: Place) -> str:
         cure = suggest(typed, spellings.values(), plural="classes")
         raise PolicyError(place, f"unknown class {typed}; {cure}")
     return spellings[fold(typed)]
-
-
-def _route(
-    section: RouteSection,
-    class_name: str,
-    class_slo: Slo,
-    class_section: ClassSection,
-    place: Place,
-) -> Route:
-    _check_demotion(section.on_overload, class_name, place)
-    slo = class_slo if section.slo is None else _slo(section.slo, class_slo, place)
-    on_overload = section.on_overload or class_section.on_overload
-    return Route(
-        name=section.name,
-        match=None if section.match is None else _match(section.match, (*place, "match")),
-        traffic_class=class_name,
-        slo=slo,
-        max_output_tokens=section.max_output_tokens,
-        speculation=section.speculation or "none",
-        on_overload=on_overload or _default_on_overload(slo, section.slo or class_section.slo),
-    )
 
 
 def _check_route_fits(
@@ -223,45 +154,27 @@ def _check_has_draft_model(routes: tuple[Route, ...], model: Model) -> None:
             raise PolicyError(("routes", index, "speculation"), message)
 
 
-def _match(section: MatchSection, place: Place) -> Match:
-    _check_distinct(section.header, (*place, "header"), str.lower)
-    if section.min_prompt_tokens > (section.max_prompt_tokens or math.inf):
+def _match(match: Match, place: Place) -> Match:
+    _check_distinct(match.headers, (*place, "header"), str.lower)
+    if match.min_prompt_tokens > (match.max_prompt_tokens or math.inf):
         message = "is less than min_prompt_tokens, so no prompt can match"
         raise PolicyError((*place, "max_prompt_tokens"), message)
-    return Match(
-        endpoints=section.endpoint,
-        headers={name.lower(): wanted for name, wanted in section.header.items()},
-        key_digests=section.api_key,
-        tenants=tuple(name.lower() for name in section.tenant),
-        service_tiers=section.service_tier,
-        stream=section.stream,
-        min_prompt_tokens=section.min_prompt_tokens,
-        max_prompt_tokens=section.max_prompt_tokens,
-    )
+    headers = {name.lower(): wanted for name, wanted in match.headers.items()}
+    return replace(match, headers=headers, tenants=tuple(map(str.lower, match.tenants)))
 
 
-def _tenants(
-    sections: dict[str, TenantSection | None], class_names: Iterable[str]
-) -> dict[str, Tenant]:
-    _check_distinct(sections, ("tenants",), str.lower)
+def _tenants(stated: dict[str, Tenant], class_names: Iterable[str]) -> dict[str, Tenant]:
+    _check_distinct(stated, ("tenants",), str.lower)
     tenants = {}
     owners: dict[str, str] = {}
-    for name, section in sections.items():
-        section = section or TenantSection()
+    for name, tenant in stated.items():
         place = ("tenants", name, "api_keys")
-        digests = section.api_keys or ()
-        if digests and name.lower() == ANONYMOUS:
+        if tenant.key_digests and name.lower() == ANONYMOUS:
             raise PolicyError(place, f"{ANONYMOUS} is the tenant of callers with no key; rename it")
-        for index, digest in enumerate(digests):
+        for index, digest in enumerate(tenant.key_digests):
             if owners.setdefault(digest, name) != name:
                 message = f"this key is also {owners[digest]}'s; a key belongs to one tenant"
                 raise PolicyError((*place, index), message)
-        cap = section.max_class or INTERACTIVE
-        tenants[name.lower()] = Tenant(
-            weight=section.weight or Tenant().weight,
-            key_digests=digests,
-            max_class=_find_class(cap, class_names, ("tenants", name, "max_class")),
-            tokens_per_minute=section.tokens_per_minute,
-            max_storage_bytes=section.max_storage,
-        )
+        max_class = _find_class(tenant.max_class, class_names, ("tenants", name, "max_class"))
+        tenants[name.lower()] = replace(tenant, max_class=max_class)
     return tenants

@@ -1,36 +1,59 @@
 """Prints the policy file's JSON Schema: `python -m hotstage.config.policy.schema`."""
 
+import ast
+import inspect
+import itertools
 import json
+from dataclasses import MISSING
 from typing import Any
 
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
-from pydantic_core import core_schema
+from hotstage.config.policy.file import TOP_KEYS
+from hotstage.config.policy.keys import DeclaredKey, keys_of
+from hotstage.config.policy.kinds import JsonSchema
 
-from hotstage.config.policy.sections import PolicyFile
-
-
-class _ForEditors(GenerateJsonSchema):
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
-        """A section's defaults only mark what was left out, so they are not shown."""
-        return self.generate_inner(schema["schema"])
-
-    def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
-        """pydantic's own would let a misspelt name through, with anything under it."""
-        json_schema = {
-            "type": "object",
-            "propertyNames": self.generate_inner(schema["keys_schema"]),
-            "additionalProperties": self.generate_inner(schema["values_schema"]),
-        }
-        self.update_with_validations(json_schema, schema, self.ValidationsMapping.object)
-        return json_schema
+TITLES = {"TrafficClass": "Class", "EmbeddingModel": "Embeddings"}  # Others are the type's name.
 
 
-def policy_schema() -> dict[str, Any]:
-    schema = PolicyFile.model_json_schema(schema_generator=_ForEditors)
-    return {"$schema": _ForEditors.schema_dialect, **schema, "title": "Hotstage policy"}
+def policy_schema() -> JsonSchema:
+    definitions: JsonSchema = {}
+
+    def section(title: str, keys: dict[str, DeclaredKey]) -> JsonSchema:
+        properties = {name: referring(key.kind.schema) | _help(key) for name, key in keys.items()}
+        required = [name for name, key in keys.items() if key.default is MISSING]
+        schema = {"additionalProperties": False, "properties": properties}
+        return (
+            schema
+            | ({"required": required} if required else {})
+            | {"title": title, "type": "object"}
+        )
+
+    def referring(node: Any) -> Any:
+        """Defines each section that `node` refers to, and names that definition in its place."""
+        if isinstance(node, tuple):
+            title = f"{TITLES.get(node[-1].__name__, node[-1].__name__)}Section"
+            definitions[title] = section(title, keys_of(*node))
+            return f"#/$defs/{title}"
+        if isinstance(node, dict):
+            return {name: referring(node[name]) for name in sorted(node)}
+        return list(map(referring, node)) if isinstance(node, list) else node
+
+    top = section("Hotstage policy", TOP_KEYS)
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "$defs": dict(sorted(definitions.items())),
+        "description": "A Hotstage policy: the model, latency targets, routes and tenants.",
+        **top,
+    }
+
+
+def _help(key: DeclaredKey) -> JsonSchema:
+    """The docstring under the key's field, which only the source has."""
+    (owner,) = ast.parse(inspect.getsource(key.owner)).body
+    for pair in itertools.pairwise(ast.iter_child_nodes(owner)):
+        match pair:
+            case ast.AnnAssign(ast.Name(key.attribute)), ast.Expr(ast.Constant(docstring)):
+                return {"description": docstring}
+    return {}
 
 
 if __name__ == "__main__":

@@ -1,20 +1,20 @@
-"""A policy after loading: checked, and with every default filled in."""
+"""The keys of the policy file that are live. startup.py has those that need a restart."""
 
 import math
-from dataclasses import asdict, dataclass, field
-from typing import Literal
+from dataclasses import asdict, dataclass, field, replace
+from typing import Annotated, Literal, get_args
 
-from hotstage.config.policy.names import ANONYMOUS
-from hotstage.engine.interface import BackendName, MatmulName, Quantization
-from hotstage.kv_transfer.layout import TransportChoice
+from hotstage.config.policy import values
+from hotstage.config.policy.keys import Key, group, keys_of, section
+from hotstage.config.policy.kinds import by_name, list_of, one_or_more, or_blank, or_shorthand
+from hotstage.config.policy.names import ANONYMOUS, ANY_ORIGIN, fold
+from hotstage.config.policy.values import API_KEYS, COUNT, SIZE, TARGET, choice, or_keyword
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INTERACTIVE = "interactive"
 BATCH = "batch"
 PREFILL = "prefill"
 DECODE = "decode"
 CLASS_HEADER = "x-traffic-class"
-ANY_ORIGIN = "*"
 
 Placement = Literal["adaptive", "split", "colocated"]
 Scheduling = Literal["chunked", "prefill-first", "decode-first"]
@@ -31,116 +31,167 @@ ENDPOINT_PATHS: dict[str, Endpoint] = {
     "/v1/embeddings": "embeddings",
 }
 
+Target = Annotated[float, Key(or_keyword(TARGET, "none", math.inf))]
+CountOrAuto = Annotated[int | None, Key(or_keyword(COUNT, "auto", None))]
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Slo:
     """Latency targets. One that is not set is infinite."""
 
-    ttft_s: float = math.inf
-    ttft_per_1k_tokens_s: float = 0.0
-    tpot_s: float = math.inf
-    max_gap_s: float = math.inf
-    completion_s: float = math.inf
-    percentile: float = 95.0
+    ttft_s: Target = math.inf
+    """Time to the first token, such as 400ms."""
+    ttft_per_1k_tokens_s: Annotated[float, Key(or_keyword(TARGET, "none", 0.0))] = 0.0
+    """Added to `ttft` for each 1,000 prompt tokens."""
+    tpot_s: Target = math.inf
+    """Mean time for each output token after the first."""
+    max_gap_s: Target = math.inf
+    """The longest pause between two tokens."""
+    completion_s: Target = math.inf
+    """Time to the last token."""
+    percentile: Annotated[float, Key(values.PERCENTILE)] = 95.0
+    """The share of requests that should meet the targets. It sets the headroom."""
 
     def first_token_s(self, prompt_tokens: int) -> float:
         return self.ttft_s + self.ttft_per_1k_tokens_s * prompt_tokens / 1000
 
     def stated(self) -> dict[str, float]:
-        """For JSON, which has no infinity. `Slo(**slo.stated())` is the same."""
+        """The fields that are set, for JSON, which has no infinity. `Slo(**...)` reads them."""
         return {name: value for name, value in asdict(self).items() if 0 < value < math.inf}
+
+
+def _expand_no_targets(typed: object) -> object:
+    if not isinstance(typed, str):
+        return typed
+    if fold(typed) != "none":
+        raise ValueError("expected `none`, or targets such as `ttft: 400ms`")
+    return {name: "none" for name, key in keys_of(Slo).items() if key.kind.unset == "none"}
+
+
+_SLO = or_blank(or_shorthand(section(Slo), choice("none"), _expand_no_targets))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Batching:
     """A class's limits on each worker. None is `auto`."""
 
-    max_batch_size: int | None = None
-    max_batch_tokens: int | None = None  # In one step: one for a decode, many for a prompt.
-    max_kv_share: float = 1.0
-    max_wait_s: float | None = None
+    max_batch_size: CountOrAuto = None
+    """A cap on the class's sequences in one step."""
+    max_batch_tokens: CountOrAuto = None
+    """A cap on the class's tokens in one step."""
+    max_wait_s: Annotated[float | None, Key(or_keyword(values.DURATION, "auto", None))] = None
+    """How long an otherwise idle worker waits for a fuller step."""
+    max_kv_share: Annotated[float, Key(values.POOL_SHARE)] = 1.0
+    """The most of each worker's KV pool that the class may hold."""
     order: Order = "deadline"
+    """Which of a tenant's waiting prompts goes first."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TrafficClass:
-    slo: Slo = Slo()
-    batching: Batching = Batching()
-    min_share: float = 0.0
-    max_requests: int = 4096  # Open at once, on each router.
+    slo: Annotated[Slo, Key(_SLO)] = Slo()
+    """Latency targets. They replace a built-in class's targets whole."""
+    batching: Annotated[Batching, Key(or_blank(group(Batching)))] = Batching()
+    """Limits on each worker."""
+    min_share: Annotated[float, Key(values.TIME_SHARE)] = 0.0
+    """The share of a worker's time, over 10 s, that the class is sure to get."""
+    max_requests: int = 4096
+    """Open requests of the class on a router. More get 429."""
     on_overload: OnOverload = "queue"
+    """What becomes of a request that would miss its targets."""
+
+
+_ENDPOINT = values.meaning_of({name: name for name in get_args(Endpoint)} | ENDPOINT_PATHS)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Match:
-    """Every condition must hold. A tuple lists alternatives, and an empty one is no condition."""
+    """Conditions in lower case, which must all hold. A tuple lists alternatives, or is empty."""
 
-    endpoints: tuple[Endpoint, ...] = ()
-    headers: dict[str, tuple[str, ...]] = field(default_factory=dict)  # All in lower case.
-    key_digests: tuple[str, ...] = ()  # SHA-256 of API keys, in hex.
-    tenants: tuple[str, ...] = ()
-    service_tiers: tuple[str, ...] = ()  # In lower case.
+    endpoints: Annotated[tuple[Endpoint, ...], Key(one_or_more(_ENDPOINT), "endpoint")] = ()
+    """The API that was called."""
+    headers: Annotated[dict[str, tuple[str, ...]], Key(values.HEADERS, "header")] = field(
+        default_factory=dict
+    )
+    """Header names and their values, compared without case."""
+    key_digests: Annotated[tuple[str, ...], Key(API_KEYS, "api_key")] = ()
+    """The bearer key: plain, sha256:HEX or env:NAME."""
+    tenants: Annotated[tuple[str, ...], Key(one_or_more(values.TENANT_NAME), "tenant")] = ()
+    """The caller's tenant."""
+    service_tiers: Annotated[tuple[str, ...], Key(values.LOWER_WORDS, "service_tier")] = ()
+    """The request's `service_tier`."""
     stream: bool | None = None
-    min_prompt_tokens: int = 0
+    """Whether the answer is streamed."""
+    min_prompt_tokens: Annotated[int, Key(values.count_from(0))] = 0
+    """The shortest prompt that matches."""
     max_prompt_tokens: int | None = None
+    """The longest prompt that matches."""
+
+
+def _expand_all(typed: object) -> object:
+    if isinstance(typed, str) and fold(typed) == "all":
+        return {}
+    if not isinstance(typed, dict) or not typed:
+        raise ValueError("expected `all`, or conditions such as `header: {x-app: voice}`")
+    return typed
+
+
+_CONDITIONS = section(Match, holds_api_keys=True, minProperties=1)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Route:
-    name: str
-    match: Match | None = None  # With none, only its URL leads here.
-    traffic_class: str = INTERACTIVE
-    slo: Slo = Slo()
-    max_output_tokens: int | None = None
+    name: Annotated[str, Key(values.NAME, planned=True)]
+    """The route's base URL is /routes/NAME/v1."""
+    match: Annotated[Match | None, Key(or_shorthand(_CONDITIONS, choice("all"), _expand_all))] = (
+        None
+    )
+    """Conditions that must all hold, or `all`. Left out, only the route's URL leads here."""
+    traffic_class: Annotated[str, Key(name="class", planned=True)] = INTERACTIVE
+    """The class that serves it; `interactive` if left out."""
+    slo: Annotated[Slo, Key(_SLO, planned=True)] = Slo()
+    """Overrides the class's targets key by key; `none` removes one."""
+    max_output_tokens: Annotated[int | None, Key(replace(COUNT, unset="no cap"), planned=True)] = (
+        None
+    )
+    """Lowers a request's `max_tokens` to this."""
     speculation: Speculation = "none"
-    on_overload: OnOverload = "queue"
+    """Draft tokens by `lookup` in the text so far, or with `model.draft`. No answer changes."""
+    on_overload: Annotated[OnOverload, Key(planned=True)] = "queue"
+    """What becomes of a request that would miss its targets."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tenant:
-    weight: float = 1.0
-    key_digests: tuple[str, ...] = ()  # SHA-256 of API keys, in hex.
-    max_class: str = INTERACTIVE  # The most urgent that it may use.
+    weight: Annotated[float, Key(values.WEIGHT, planned=True)] = 1.0
+    """Its share of a busy class, relative to other tenants; 1 if left out."""
+    key_digests: Annotated[tuple[str, ...], Key(API_KEYS, "api_keys", planned=True)] = ()
+    """Bearer keys: plain, sha256:HEX or env:NAME. Once any tenant has one, callers need one."""
+    max_class: str = INTERACTIVE
+    """The most urgent class that it may use."""
     tokens_per_minute: int | None = None
-    max_storage_bytes: int | None = None  # In place of the policy's.
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Model:
-    id: str = DEFAULT_MODEL
-    revision: str | None = None
-    served_name: str | None = None
-    max_context: int | None = None
-    chat_template: str | None = None  # Jinja source.
-    draft: str | None = None
-    quantization: Quantization = "none"
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class EmbeddingModel:
-    id: str
-    revision: str | None = None
-    served_name: str | None = None
-    truncate: bool = False
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TensorParallel:
-    """How many ranks share each layer, in a worker of each role."""
-
-    prefill: int = 1
-    decode: int = 1
+    """Prompt and output tokens. Beyond this rate its requests get 429."""
+    max_storage_bytes: Annotated[int | None, Key(SIZE, planned=True)] = None
+    """The most that its files and results may take, in place of the policy's `max_storage`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Workers:
-    backend: BackendName | None = None
-    products: MatmulName = "exact"
-    tensor_parallel: TensorParallel = TensorParallel()
-    kv_tokens: int | None = None
-    kv_transport: TransportChoice = "auto"
-    prefix_cache: PrefixCache = "tenant"
-    scheduling: Scheduling = "chunked"
+    """The keys of `workers` that a running worker can change."""
+
+    prefix_cache: Annotated[PrefixCache, Key(planned=True)] = "tenant"
+    """Who may reuse the KV of a prompt or an answer: its own `tenant`, or everyone (`shared`)."""
+    scheduling: Annotated[Scheduling, Key(planned=True)] = "chunked"
+    """How a worker that both prefills and decodes shares its steps."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Cors:
+    origins: Annotated[tuple[str, ...], Key(values.ORIGINS, planned=True)]
+    """The sites whose pages may call, such as https://app.example.com; "*" is every site."""
+
+    def allows(self, origin: str) -> bool:
+        return origin in self.origins or ANY_ORIGIN in self.origins
 
 
 def built_in_classes() -> dict[str, TrafficClass]:
@@ -152,18 +203,31 @@ def built_in_classes() -> dict[str, TrafficClass]:
     }
 
 
+_CLASSES = or_blank(by_name(values.NAME, or_blank(section(TrafficClass))))
+_TENANTS = or_blank(by_name(values.TENANT_NAME, or_blank(section(Tenant, holds_api_keys=True))))
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Policy:
-    model: Model = Model()
-    # Most urgent first: interactive, the file's own, and then batch.
-    classes: dict[str, TrafficClass] = field(default_factory=built_in_classes)
-    routes: tuple[Route, ...] = ()  # The file's own. No route has the name of a class.
-    tenants: dict[str, Tenant] = field(default_factory=dict)
-    workers: Workers = Workers()
-    embeddings: EmbeddingModel | None = None
-    store: str | None = field(default=None, repr=False)  # A Redis URL, which may hold a password.
-    max_storage_bytes: int = 5 * 10**9  # For each tenant.
-    cors_origins: tuple[str, ...] = ()  # As browsers spell them, in lower case.
+    """The part of a policy file that a running cluster follows as the file is edited.
+
+    The classes are in order of urgency. The routes are the file's own, and none has a class's name.
+    """
+
+    classes: Annotated[dict[str, TrafficClass], Key(_CLASSES, planned=True)] = field(
+        default_factory=built_in_classes
+    )
+    """Kinds of traffic. `interactive` and `batch` are built in; others rank between them."""
+    routes: Annotated[tuple[Route, ...], Key(or_blank(list_of(section(Route))), planned=True)] = ()
+    """The first route that matches a request serves it."""
+    tenants: Annotated[dict[str, Tenant], Key(_TENANTS, planned=True)] = field(default_factory=dict)
+    """Callers who share each class fairly."""
+    workers: Annotated[Workers, Key(or_blank(group(Workers)))] = Workers()
+    """Settings of every worker."""
+    max_storage_bytes: Annotated[int, Key(SIZE, planned=True)] = 5 * 10**9
+    """The most that each tenant's files and results may take; 5GB if left out."""
+    cors: Annotated[Cors, Key(or_blank(group(Cors)))] = Cors(origins=())
+    """Which web pages may call. Any other site's get 403."""
 
     @property
     def has_keys(self) -> bool:
@@ -178,7 +242,7 @@ class Policy:
         return self.tenants.get(tenant, Tenant()).max_storage_bytes or self.max_storage_bytes
 
     def class_route(self, name: str) -> Route:
-        """Each class has a route of its own name, for requests that match none of the file's."""
+        """The route of a class's own name, which takes requests that match none of the file's."""
         traffic_class = self.classes[name]
         return Route(
             name=name,

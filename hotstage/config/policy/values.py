@@ -1,57 +1,45 @@
-"""The kinds of value in a policy file: the reader of each, and how the JSON Schema states it."""
+"""The plain kinds of value in a policy file: how each is read, stated in the schema and printed."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import BeforeValidator, GetPydanticSchema, PlainValidator
-
-from hotstage.config.policy.names import MAX_NAME_CHARACTERS
-from hotstage.config.policy.readers import (
-    BYTES_PER_UNIT,
-    DECIMAL,
-    HEADER_NAME,
-    NAME,
-    ORIGIN,
-    SECONDS_PER_UNIT,
-    api_key_digest,
-    duration_s,
-    read_as_typed,
-    read_choice,
-    read_count,
-    read_header_name,
-    read_list,
-    read_lower_word,
-    read_name,
-    read_number,
-    read_or_keyword,
-    read_origin,
-    read_redis_url,
-    read_share,
-    read_size_bytes,
-    read_target,
-    read_tenant_name,
-    read_word,
+from hotstage.config.policy import readers
+from hotstage.config.policy.kinds import (
+    JsonSchema,
+    Kind,
+    by_name,
+    list_of,
+    not_empty,
+    one_or_more,
+    or_shorthand,
 )
-from hotstage.config.policy.types import (
-    ANY_ORIGIN,
-    ENDPOINT_PATHS,
-    Endpoint,
-    OnOverload,
-    Order,
-    PrefixCache,
-    Scheduling,
-    Speculation,
-)
-from hotstage.engine.interface import BackendName, MatmulName, Quantization
-from hotstage.kv_transfer.layout import TransportChoice
+from hotstage.config.policy.names import ANY_ORIGIN, MAX_NAME_CHARACTERS, without_secrets
 
-JsonSchema = dict[str, Any]
-T = TypeVar("T")
 
-AUTO = "auto"
-NONE = "none"
+def choice(*words: str) -> Kind:
+    """One of these words, in any spelling."""
+    return meaning_of({word: word for word in words})
+
+
+def meaning_of(meanings: Mapping[str, object]) -> Kind:
+    """One of these words, in any spelling, which stands for its value in `meanings`."""
+    # The enum is what an editor offers as completions.
+    forms = [{"enum": list(meanings)}, _matching(_any_spelling(*meanings))]
+    return Kind(partial(readers.read_choice, meanings=meanings), forms)
+
+
+def count_from(least: int) -> Kind:
+    return Kind(partial(readers.read_count, least=least), [{"type": "integer", "minimum": least}])
+
+
+def or_keyword(kind: Kind, keyword: str, meaning: object) -> Kind:
+    """A value of this kind, or else the keyword, which stands for `meaning`."""
+    read = partial(readers.read_or_keyword, keyword=keyword, meaning=meaning, read=kind.read)
+    forms = kind.forms + meaning_of({keyword: meaning}).forms
+    return replace(kind, read=read, forms=forms, unset=keyword)
 
 
 def _any_spelling(*words: str) -> str:
@@ -69,138 +57,92 @@ def _matching(pattern: str) -> JsonSchema:
     return {"type": "string", "pattern": f"^{pattern}$"}
 
 
-def _words_schema(*words: str) -> JsonSchema:
-    # The enum is what an editor offers as completions.
-    return {"anyOf": [{"enum": list(words)}, _matching(_any_spelling(*words))]}
+def _show_duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:g}ms"
+    if seconds % 3600 == 0:
+        return f"{seconds / 3600:g}h"
+    if seconds % 60 == 0:
+        return f"{seconds / 60:g}m"
+    return f"{seconds:g}s"
 
 
-def _kind(read: Callable[[object], object], *forms: JsonSchema) -> GetPydanticSchema:
-    """An annotation: `read` reads the value, and the JSON Schema allows any of `forms`."""
-    schema = forms[0] if len(forms) == 1 else {"anyOf": list(forms)}
-    validator = PlainValidator(lambda value: read(value))
-    return GetPydanticSchema(validator.__get_pydantic_core_schema__, lambda *_: dict(schema))
+def _show_size(size_bytes: int) -> str:
+    return f"{size_bytes / 1e9:g}GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:g}MB"
 
 
-def _one_of(*words: str) -> GetPydanticSchema:
-    return _kind(
-        partial(read_choice, meanings={word: word for word in words}), _words_schema(*words)
+def _show_share(share: float) -> str:
+    return f"{share * 100:g}%"
+
+
+def _show_headers(headers: dict[str, tuple[str, ...]]) -> str:
+    return ", and ".join(
+        f"header {name} is {'(hidden)' if _SECRET_HEADER.search(name) else ' or '.join(wanted)}"
+        for name, wanted in headers.items()
     )
 
 
-def _count_from(least: int) -> GetPydanticSchema:
-    return _kind(partial(read_count, least=least), {"type": "integer", "minimum": least})
+def _show_key_count(digests: tuple[str, ...]) -> str:
+    return "1 key" if len(digests) == 1 else f"{len(digests) or 'no'} keys"
 
 
-def _keyword_or(
-    keyword: str, read: Callable[[object], object], form: JsonSchema
-) -> GetPydanticSchema:
-    return _kind(partial(read_or_keyword, keyword=keyword, read=read), form, _words_schema(keyword))
-
-
+_SECRET_HEADER = re.compile("authorization|cookie|key|secret|token")
 _NOT_ZERO = "(?=[0-9.]*[1-9])"
-_DURATION = rf"{DECIMAL}\s*{_any_spelling(*SECONDS_PER_UNIT)}"
+_DURATION = rf"{readers.DECIMAL}\s*{_any_spelling(*readers.SECONDS_PER_UNIT)}"
+_SIZE = rf"{readers.DECIMAL}\s*{_any_spelling(*readers.BYTES_PER_UNIT)}"
 _UNDER_100 = r"(?:[0-9]{1,2}(?:\.[0-9]+)?|\.[0-9]+)"
+_REDIS_URL = _any_spelling("redis://", "rediss://", "env:") + ".+"
 _SCALAR: JsonSchema = {"type": ["string", "number", "boolean"], "minLength": 1}
-_ENDPOINTS = {name: name for name in get_args(Endpoint)} | ENDPOINT_PATHS
-_FLAGS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
+_FLAG = meaning_of(
+    {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
+)
 
-Text = Annotated[str, _kind(read_as_typed, _SCALAR)]
-Word = Annotated[str, _kind(read_word, _SCALAR)]
-LowerWord = Annotated[str, _kind(read_lower_word, _SCALAR)]
-Name = Annotated[str, _kind(read_name, _matching(NAME))]
-TenantName = Annotated[str, _kind(read_tenant_name, _SCALAR | {"maxLength": MAX_NAME_CHARACTERS})]
-HeaderName = Annotated[str, _kind(read_header_name, _matching(HEADER_NAME))]
-KeyDigest = Annotated[str, _kind(api_key_digest, _SCALAR)]
-Origin = Annotated[str, _kind(read_origin, _matching(ORIGIN), {"const": ANY_ORIGIN})]
-RedisUrl = Annotated[
-    str, _kind(read_redis_url, _matching(_any_spelling("redis://", "rediss://", "env:") + ".+"))
-]
+WORD = Kind(readers.read_word, [_SCALAR])
+LOWER_WORDS = one_or_more(Kind(readers.read_lower_word, [_SCALAR]))
+LONG_TEXT = Kind(readers.read_as_typed, [_SCALAR], lambda text: f"{len(text)} characters")
+NAME = Kind(readers.read_name, [_matching(readers.NAME)])
+TENANT_NAME = Kind(readers.read_tenant_name, [_SCALAR | {"maxLength": MAX_NAME_CHARACTERS}])
+_ORIGIN = Kind(readers.read_origin, [_matching(readers.ORIGIN), {"const": ANY_ORIGIN}])
+ORIGINS = or_shorthand(
+    list_of(_ORIGIN), _ORIGIN, lambda typed: [typed] if isinstance(typed, str) else typed
+)
+REDIS_URL = Kind(readers.read_redis_url, [_matching(_REDIS_URL)], without_secrets)
+API_KEYS = replace(one_or_more(Kind(readers.api_key_digest, [_SCALAR])), show=_show_key_count)
+_HEADER_NAME = Kind(readers.read_header_name, [_matching(readers.HEADER_NAME)])
+_HEADERS = not_empty(by_name(_HEADER_NAME, LOWER_WORDS), minProperties=1)
+HEADERS = replace(_HEADERS, show=_show_headers)
+FLAG = replace(_FLAG, forms=[{"type": "boolean"}, *_FLAG.forms])
 
-Count = Annotated[int, _count_from(1)]
-CountFromZero = Annotated[int, _count_from(0)]
-ContextTokens = Annotated[int, _count_from(2)]
-PoolTokens = Annotated[int, _count_from(16)]
-CountOrAuto = Annotated[
-    int | Literal["auto"],
-    _keyword_or(AUTO, partial(read_count, least=1), {"type": "integer", "minimum": 1}),
-]
-
-Size = Annotated[
-    int,
-    _kind(read_size_bytes, _matching(rf"{_NOT_ZERO}{DECIMAL}\s*{_any_spelling(*BYTES_PER_UNIT)}")),
-]
-SecondsOrAuto = Annotated[
-    float | Literal["auto"], _keyword_or(AUTO, duration_s, _matching(_DURATION))
-]
-Target = Annotated[
-    float | Literal["none"], _keyword_or(NONE, read_target, _matching(_NOT_ZERO + _DURATION))
-]
-
-Percentile = Annotated[
-    float,
-    _kind(
-        partial(read_number, allowed=lambda p: 50 <= p < 100, expected="at least 50 and under 100"),
-        {"type": "number", "minimum": 50, "exclusiveMaximum": 100},
+COUNT = count_from(1)
+SIZE = Kind(readers.read_size_bytes, [_matching(_NOT_ZERO + _SIZE)], _show_size)
+DURATION = Kind(readers.duration_s, [_matching(_DURATION)], _show_duration)
+TARGET = Kind(readers.read_target, [_matching(_NOT_ZERO + _DURATION)], _show_duration)
+PERCENTILE = Kind(
+    partial(
+        readers.read_number, allowed=lambda p: 50 <= p < 100, expected="at least 50 and under 100"
     ),
-]
-Weight = Annotated[
-    float,
-    _kind(
-        partial(
-            read_number,
-            allowed=lambda w: 0.001 <= w < math.inf,
-            expected="a number of 0.001 or more",
-        ),
-        {"type": "number", "minimum": 0.001},
+    [{"type": "number", "minimum": 50, "exclusiveMaximum": 100}],
+    "{:g}".format,
+)
+WEIGHT = Kind(
+    partial(
+        readers.read_number,
+        allowed=lambda weight: 0.001 <= weight < math.inf,
+        expected="a number of 0.001 or more",
     ),
-]
-TimeShare = Annotated[
-    float,
-    _kind(
-        partial(read_share, allowed=lambda share: 0 <= share < 1, expected="from 0 to under 1"),
-        {"type": "number", "minimum": 0, "exclusiveMaximum": 1},
-        _matching(rf"{_UNDER_100}\s*%"),
-    ),
-]
-PoolShare = Annotated[
-    float,
-    _kind(
-        partial(read_share, allowed=lambda share: 0 < share <= 1, expected="above 0 and at most 1"),
+    [{"type": "number", "minimum": 0.001}],
+    "{:g}".format,
+)
+TIME_SHARE = Kind(
+    partial(readers.read_share, allowed=lambda s: 0 <= s < 1, expected="from 0 to under 1"),
+    [{"type": "number", "minimum": 0, "exclusiveMaximum": 1}, _matching(rf"{_UNDER_100}\s*%")],
+    _show_share,
+)
+POOL_SHARE = Kind(
+    partial(readers.read_share, allowed=lambda s: 0 < s <= 1, expected="above 0 and at most 1"),
+    [
         {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
         _matching(rf"{_NOT_ZERO}(?:{_UNDER_100}|100(?:\.0+)?)\s*%"),
-    ),
-]
-
-# These two may be left out, but not left blank.
-OptionalCount = Annotated[int | None, _count_from(1)]
-OptionalFlag = Annotated[
-    bool | None,
-    _kind(partial(read_choice, meanings=_FLAGS), {"type": "boolean"}, _words_schema(*_FLAGS)),
-]
-
-EndpointChoice = Annotated[
-    Endpoint, _kind(partial(read_choice, meanings=_ENDPOINTS), _words_schema(*_ENDPOINTS))
-]
-BackendChoice = Annotated[BackendName, _one_of(*get_args(BackendName))]
-MatmulChoice = Annotated[MatmulName, _one_of(*get_args(MatmulName))]
-KVTransportChoice = Annotated[TransportChoice, _one_of(*get_args(TransportChoice))]
-QuantizationChoice = Annotated[Quantization, _one_of(*get_args(Quantization))]
-PrefixCacheChoice = Annotated[PrefixCache, _one_of(*get_args(PrefixCache))]
-SpeculationChoice = Annotated[Speculation, _one_of(*get_args(Speculation))]
-SchedulingChoice = Annotated[Scheduling, _one_of(*get_args(Scheduling))]
-OrderChoice = Annotated[Order, _one_of(*get_args(Order))]
-OverloadChoice = Annotated[OnOverload, _one_of(*get_args(OnOverload))]
-NoneKeyword = Annotated[str, _one_of(NONE)]
-AllKeyword = Annotated[str, _one_of("all")]
-
-
-def _item_or_list_schema(core_schema: Any, handler: Any) -> JsonSchema:
-    items = handler(core_schema)
-    return {"anyOf": [items["items"], items | {"minItems": 1}]}
-
-
-OneOrMore = Annotated[
-    tuple[T, ...],
-    BeforeValidator(read_list),
-    GetPydanticSchema(get_pydantic_json_schema=_item_or_list_schema),
-]
+    ],
+    _show_share,
+)

@@ -1,28 +1,17 @@
-"""What a plan makes of each key of a policy. A key that is not listed here is named as unused."""
+"""What a plan makes of each key of a policy. The report names the keys that it does not use."""
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
+from itertools import chain
 
-from hotstage.config.policy.types import Model, Policy, Route, Tenant, Workers
+from hotstage.config.policy.file import Config
+from hotstage.config.policy.keys import key_values
+from hotstage.config.policy.startup import Startup
+from hotstage.config.policy.types import Policy
 from hotstage.errors import SetupError
 from hotstage.tools.plan.options import Options
 from hotstage.tools.plan.profile import Profile
 
-SIMULATED = {
-    "classes",
-    "model.max_context",
-    *("routes.name", "routes.traffic_class", "routes.slo"),
-    *("routes.max_output_tokens", "routes.on_overload"),
-    "tenants.weight",
-    *("workers.kv_tokens", "workers.prefix_cache", "workers.scheduling"),
-}
-# These change no request's cost, as a trace gives lengths in tokens.
-WITHOUT_EFFECT = {
-    *("store", "max_storage_bytes", "cors_origins"),
-    *("model.served_name", "model.chat_template"),
-    *("tenants.key_digests", "tenants.max_storage_bytes"),
-}
 NOT_SIMULATED = "it is not simulated"
 IN_THE_PROFILE = "the profile's step times and KV pools are taken as they are"
 REASONS = {
@@ -37,25 +26,24 @@ REASONS = {
 }
 
 
-def unused_keys(policy: Policy, options: Options) -> dict[str, str]:
+def unused_keys(config: Config, options: Options) -> dict[str, str]:
     """The keys that the policy sets and that could change the answer, each with the reason."""
-    used = SIMULATED | WITHOUT_EFFECT
-    if options.model:
-        used.add("model.quantization")
-    if options.model == policy.model.id:
+    used = {"model.quantization"} if options.model else set()
+    if options.model == config.startup.model.id:
         used |= {"model.id", "model.revision"}
-    return {key: REASONS.get(key, NOT_SIMULATED) for key in _set_keys(policy) if key not in used}
+    unused = (path for path in _unplanned_keys(config) if path not in used)
+    return {path: REASONS.get(path, NOT_SIMULATED) for path in unused}
 
 
 def without_speculation(policy: Policy) -> Policy:
-    """Made-up tokens say nothing about how often a guess would be right."""
+    """Made-up tokens say nothing about how often a draft token would be accepted."""
     return replace(policy, routes=tuple(replace(r, speculation="none") for r in policy.routes))
 
 
-def with_the_policys_pools(profile: Profile, policy: Policy) -> Profile:
+def with_the_policys_pools(profile: Profile, startup: Startup) -> Profile:
     """Keeps the kinds of worker that would start under the policy, with the pool that it asks."""
-    asked_tokens = policy.workers.kv_tokens
-    least_tokens = max(asked_tokens or 0, policy.model.max_context or 0)
+    asked_tokens = startup.workers.kv_tokens
+    least_tokens = max(asked_tokens or 0, startup.model.max_context or 0)
     kinds = [
         replace(kind, kv_tokens=asked_tokens or kind.kv_tokens)
         for kind in profile.workers
@@ -71,18 +59,13 @@ def with_the_policys_pools(profile: Profile, policy: Policy) -> Profile:
     return replace(profile, workers=kinds)
 
 
-def _set_keys(policy: Policy) -> Iterator[str]:
-    sections: dict[str, tuple[Any, list[Any]]] = {
-        "model": (Model(), [policy.model]),
-        "workers": (Workers(), [policy.workers]),
-        "routes": (Route(name=""), list(policy.routes)),
-        "tenants": (Tenant(), list(policy.tenants.values())),
-    }
-    yield from (name for name in _changed(policy, Policy()) if name not in sections)
-    for section, (default, values) in sections.items():
-        for value in values:
-            yield from (f"{section}.{name}" for name in _changed(value, default))
-
-
-def _changed(value: Any, default: Any) -> list[str]:
-    return [f.name for f in fields(value) if getattr(value, f.name) != getattr(default, f.name)]
+def _unplanned_keys(config: Config) -> Iterator[str]:
+    """The paths of the keys that are not at their defaults, and not declared as `planned`."""
+    policy = config.policy
+    keys = chain(
+        key_values(config.startup),
+        key_values(policy),
+        *(key_values(route, "routes.") for route in policy.routes),
+        *(key_values(tenant, "tenants.") for tenant in policy.tenants.values()),
+    )
+    return (path for path, key, value in keys if not key.planned and value != key.default)

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, replace
 
-from hotstage.config.policy.load import load_policy
+from hotstage.config.policy.load import load_config
 from hotstage.config.policy.types import INTERACTIVE, Policy
 from hotstage.errors import SetupError
 from hotstage.tools.load.calls import Call
@@ -26,12 +26,13 @@ SEARCH_WINDOW_S = 600.0
 
 
 def run_plan(options: Options) -> None:
-    stated = load_policy(options.config) if options.config else Policy()
-    profile = find_profile(options.profile, options.model, stated.model)
-    max_context = stated.model.max_context or profile.max_context
+    config = load_config(options.config)
+    startup, stated = config.startup, config.policy
+    profile = find_profile(options.profile, options.model, startup.model)
+    max_context = startup.model.max_context or profile.max_context
     demand = Demand.of(_calls(options, stated, max_context), options.backlog, max_context)
     policy = stated if options.config else _suited(stated, demand, profile)
-    usable = _of_degrees(with_the_policys_pools(profile, policy), options.tensor_parallel)
+    usable = _of_degrees(with_the_policys_pools(profile, startup), options.tensor_parallel)
     setup = Setup(profile=usable, policy=without_speculation(policy), max_context=max_context)
     prepare_folder(options.out)
     write_json(options.out / "profile.json", profile)
@@ -60,7 +61,7 @@ def run_plan(options: Options) -> None:
         seconds=demand.seconds,
         targets={route: setup.targets[route].stated() for route in _routes(demand)},
         are_targets_loosened=INTERACTIVE in _routes(demand) and policy != stated,
-        unused_keys=unused_keys(stated, options),
+        unused_keys=unused_keys(config, options),
         answers=sorted(answers, key=lambda answer: (answer.gpus, -answer.good_share)),
         without_answer=[search.layout for search in searches if not search.smallest],
         attempts=[attempt for search in searches for attempt in search.attempts],

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from hotstage.client import base_url
 from hotstage.config.policy.access import KEY_VARIABLE
 from hotstage.config.policy.document import parse_document
-from hotstage.config.policy.load import read_policy
-from hotstage.config.policy.types import Model
+from hotstage.config.policy.load import read_file
+from hotstage.config.policy.startup import Model
 from hotstage.errors import SetupError
 from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.launch.hub import find_model
@@ -87,7 +87,7 @@ def _data_sheet(name: str) -> DataSheet:
 
 
 def _read(path: Path, kind: type[Kind]) -> Kind:
-    return check_saved(parse_document(read_policy(path), path), kind, path)
+    return check_saved(parse_document(read_file(path), path), kind, path)
 
 
 async def _watch(url: str) -> list[dict[str, Any]]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from rich.progress import Progress
 
-from hotstage.config.policy.load import load_policy
-from hotstage.config.policy.types import Policy, Route, Slo
+from hotstage.config.policy.load import load_config
+from hotstage.config.policy.types import Route, Slo
 from hotstage.errors import SetupError
 from hotstage.tools.load.generator import Run
 from hotstage.tools.report.document import Section, number, share
@@ -44,7 +44,7 @@ SETTLE_S = 0.3  # For the server to drop what was cut off.
 class Sweep:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._policy = load_policy(options.config) if options.config else Policy()
+        self._policy = load_config(options.config).policy
         self._baseline = read_baseline(options.baseline) if options.baseline else None
         self._seconds = _seconds_a_point(options)
         self._points: list[tuple[Subject, list[Point]]] = []

@@ -15,7 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotstage.config.policy.access import KEY_VARIABLE, Access, is_loopback
-from hotstage.config.policy.types import ANY_ORIGIN, CLASS_HEADER, Policy
+from hotstage.config.policy.types import CLASS_HEADER, Policy
 from hotstage.router.api.http.exchange import error_response
 from hotstage.router.errors import ApiError, ErrorKind
 
@@ -52,7 +52,7 @@ class BrowserGuard:
         if not _is_from_another_site(headers):
             return self._app
         origin = headers.get("origin", "").lower()
-        if origin and (origin in policy.cors_origins or ANY_ORIGIN in policy.cors_origins):
+        if origin and policy.cors.allows(origin):
             return self._with_cors
         return _refusal(
             "This request comes from another site's page. To allow that, list the page's origin "

@@ -10,7 +10,7 @@ import openai
 import pytest
 from sentence_transformers import SentenceTransformer
 
-from hotstage.config.policy.types import EmbeddingModel
+from hotstage.config.policy.startup import EmbeddingModel
 from hotstage.embedder.encoder import Encoder
 from hotstage.errors import SetupError
 from hotstage.launch.embedding import find_embedding

@@ -1,0 +1,88 @@
+"""The keys of the policy file that need a restart. types.py has those that are live."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from hotstage.config.policy.keys import Key, group, key_values, or_one_value, section
+from hotstage.config.policy.kinds import or_blank
+from hotstage.config.policy.values import COUNT, LONG_TEXT, REDIS_URL, WORD, count_from
+from hotstage.engine.interface import BackendName, MatmulName, Quantization
+from hotstage.kv_transfer.layout import TransportChoice
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Model:
+    id: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub id or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    served_name: Annotated[str | None, Key(planned=True)] = None
+    """What clients give as `model`."""
+    max_context: Annotated[int | None, Key(count_from(2), planned=True)] = None
+    """Prompt plus answer, in tokens."""
+    chat_template: Annotated[str | None, Key(LONG_TEXT, planned=True)] = None  # Loaded: the source.
+    """Jinja source, or a file relative to this one."""
+    draft: str | None = None
+    """A smaller model with the same tokenizer, for routes with `speculation: draft`."""
+    quantization: Quantization = "none"
+    """`int8` halves the weights' size, at a small loss in accuracy."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EmbeddingModel:
+    id: str
+    """A sentence-transformers model: a hub id or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    served_name: str | None = None
+    """What clients give as `model`."""
+    truncate: bool = False
+    """Cut an input that is too long for the model, rather than refuse it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TensorParallel:
+    """The number of ranks that split each layer between them, in a worker of each role."""
+
+    prefill: int = 1
+    decode: int = 1
+
+
+_TP_SIZES = or_one_value(section(TensorParallel), COUNT, "prefill", "decode")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerSetup:
+    """The keys of `workers` that a worker is built with."""
+
+    backend: BackendName | None = None
+    """`reference` is plain PyTorch: slower, and not exact."""
+    products: MatmulName = "exact"
+    """The cuda back end's matrix products. With `cublas`, answers depend on the batch."""
+    tensor_parallel: Annotated[TensorParallel, Key(_TP_SIZES)] = TensorParallel()
+    """How many GPUs share each layer of a worker: one number, or one for each role."""
+    kv_tokens: Annotated[int | None, Key(count_from(16), planned=True)] = None
+    """The size of each worker's KV pool."""
+    kv_transport: TransportChoice = "auto"
+    """How KV moves between workers. `auto` takes the fastest way for each pair."""
+
+
+_EMBEDDINGS = or_one_value(section(EmbeddingModel), WORD, "id")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Startup:
+    """The part of a policy file that a cluster is built from. An edit to it needs a restart."""
+
+    model: Annotated[Model, Key(or_one_value(group(Model), WORD, "id"))] = Model()
+    """A hub id or a folder, or the model's settings."""
+    workers: Annotated[WorkerSetup, Key(or_blank(group(WorkerSetup)))] = WorkerSetup()
+    embeddings: Annotated[EmbeddingModel | None, Key(_EMBEDDINGS)] = None
+    """The model behind /v1/embeddings: a hub id or a folder, or its settings."""
+    store: Annotated[str | None, Key(REDIS_URL, planned=True)] = field(default=None, repr=False)
+    """Keeps files and batches in Redis, not SQLite: redis://HOST:PORT/DATABASE or env:NAME."""
+
+    def differences(self, other: "Startup") -> list[str]:
+        """The paths of the keys whose values differ in `other`."""
+        pairs = zip(key_values(self), key_values(other), strict=True)
+        return [ours.path for ours, theirs in pairs if ours.value != theirs.value]
