@@ -6,13 +6,15 @@ from functools import partial
 
 from hotstage.config.policy.types import Batching, Policy, Route, Slo, TrafficClass, Workers
 from hotstage.engine.draft_model import DraftingEngine
+from hotstage.kv_cache.spec import KVFootprint
 from hotstage.router.control.events import Paused
 from hotstage.router.control.quarantine import QUARANTINE_AFTER_LOSSES
 from tests.support import faults
 from tests.support.scenarios import FallibleEngine, finish, prompt
-from tests.support.toy import ToyCluster, ToyEngine
+from tests.support.toy import LAYOUT, ToyCluster, ToyEngine
 
 TURNS = 10
+LONGEST_REQUEST = 120
 
 
 def random_slo(rng):
@@ -63,21 +65,22 @@ def random_prompt(rng, cluster):
     return (start + prompt(90, len(texts)))[: rng.randint(1, 90)]
 
 
-def drafting_engine(blocks):
-    return DraftingEngine(ToyEngine(blocks), FallibleEngine(blocks, 0.8), 0.1)
+def drafting_engine(blocks, windows):
+    return DraftingEngine(ToyEngine(blocks, windows), FallibleEngine(blocks, 0.8, windows), 0.1)
 
 
 class Storm:
-    def __init__(self, seed):
+    def __init__(self, seed, windows=LAYOUT.windows):
+        self.windows = windows
         self.rng = rng = random.Random(seed)
-        blocks = rng.choice([8, 12, 100])
+        blocks = KVFootprint(windows).peak_blocks(LONGEST_REQUEST) + rng.choice([0, 4, 92])
         make_engine = rng.choice([ToyEngine, ToyEngine, drafting_engine])
         self.cluster = ToyCluster(
             prefill=rng.randint(1, 2),
             decode=rng.randint(1, 3),
             placement=rng.choice(["adaptive", "split", "colocated"]),
             policy=random_policy(rng),
-            make_engine=lambda role: make_engine(blocks),
+            make_engine=lambda role: make_engine(blocks, windows),
             seed=seed,
         )
         self.cluster.fabric.block_copy_s = rng.choice([0, 0.001, 0.02])
@@ -99,7 +102,7 @@ class Storm:
                 self.spoil_a_transfer()
             if rng.random() < 0.35 and (worker := self.victim()):
                 self.busy_until[worker] = cluster.clock.now + rng.choice(mishaps)(worker) + 0.1
-        finish(cluster)
+        finish(cluster, self.windows)
         for caller in cluster.callers.values():
             if caller.outcome == "failed":
                 self.assert_that_it_had_to_fail(caller)

@@ -2,16 +2,20 @@
 
 A block that is misplaced, reused too soon or copied too early therefore changes the answer. So
 does any wrong penalty, bias or grammar mask, even on a token that would not have been sampled.
+
+Each group of layers sees only its window. Its last layer stores the oldest token that each row
+attends to, so a block that was freed too soon shows even in the middle of a prompt.
 """
 
 from concurrent.futures import Future
+from dataclasses import replace
 
 import numpy as np
 import xxhash
 
 from hotstage.engine.batch import flatten
 from hotstage.engine.sampling import adjust
-from hotstage.kv_cache.spec import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS, blocks_for
 from hotstage.kv_transfer.layout import KVLayout
 from hotstage.kv_transfer.shm import SharedKV
 from hotstage.step import Sample
@@ -22,9 +26,15 @@ LAYOUT = KVLayout(layers=4, block_bytes=BLOCK_TOKENS * 8, contents="toy")
 PLAIN_LOGITS = np.ones(VOCABULARY, np.float32)
 
 
-def next_token(token_ids):
+def next_token(token_ids, windows=LAYOUT.windows):
     """Returns the toy model's token after these, worked out with no pool."""
-    return _hash(np.array([token_ids] * LAYOUT.layers, np.int64))
+    contexts = []
+    for window in windows:
+        layers = np.array([token_ids] * LAYOUT.layers, np.int64)
+        if window:
+            layers[-1] = layers[0, _oldest(np.arange(len(token_ids)), window)]
+        contexts.append(layers[:, -window:] if window else layers)
+    return _hash(np.hstack(contexts))
 
 
 def adjusted_token(token_id, logits):
@@ -37,31 +47,42 @@ class ToyEngine:
     exact = True
     fingerprint = "toy"
 
-    def __init__(self, kv_blocks):
-        self.kv = SharedKV.create(LAYOUT, kv_blocks)
-        self._slots = self.kv.data.view(np.int64)  # [layers, blocks, block_tokens]: token ids
+    def __init__(self, kv_blocks, windows=LAYOUT.windows):
+        self.kv = SharedKV.create(replace(LAYOUT, windows=windows), kv_blocks)
+        self._slots = self.kv.data.view(np.int64).reshape(LAYOUT.layers, -1)  # Token ids.
         self._samples = []
 
     def submit(self, step, on_layers):
         batch = flatten(step.spans, self._samples)
-        entries, slots = np.divmod(batch.positions, BLOCK_TOKENS)
-        self._slots[:, batch.tables[batch.table_starts + entries], slots] = batch.token_ids
+        groups = [
+            (np.concatenate([s.tables[group][: blocks_for(s.end)] for s in step.spans]), window)
+            for group, window in enumerate(self.kv.layout.windows)
+        ]
+        for table, window in groups:
+            own = _places(table, batch.table_starts, batch.positions)
+            self._slots[:, own] = batch.token_ids
+            if window:
+                oldest = _places(table, batch.table_starts, _oldest(batch.positions, window))
+                self._slots[-1, own] = self._slots[0, oldest]
         if step.layers_per_report:
             for layers in range(1, LAYOUT.layers + 1):
                 on_layers(layers)
 
         chosen = []
         for row in batch.sampled_rows:
-            table = batch.tables[batch.table_starts[row] :][: entries[row] + 1]
-            context = self._slots[:, table].reshape(LAYOUT.layers, -1)
-            chosen.append(self.choose(context[:, : batch.positions[row] + 1]))
+            end, table_start = batch.positions[row] + 1, batch.table_starts[row]
+            seen = [
+                _places(table, table_start, np.arange(max(end - (window or end), 0), end))
+                for table, window in groups
+            ]
+            chosen.append(self.choose(self._slots[:, np.concatenate(seen)]))
         self._samples = list(map(Sample, self._adjusted(step.spans, iter(chosen))))
         done = Future()
         done.set_result(self._samples)
         return done
 
     def choose(self, context):
-        """Returns the next token. `context` is [layers, tokens]."""
+        """Returns the next token. `context` is [layers, the tokens that each group sees]."""
         return _hash(context)
 
     def _adjusted(self, spans, chosen):
@@ -96,6 +117,14 @@ class ToyCluster(SimCluster):
 
     def __init__(self, make_engine=lambda role: ToyEngine(kv_blocks=256), **settings):
         super().__init__(make_engine=make_engine, **settings)
+
+
+def _places(table, table_starts, positions):
+    return table[table_starts + positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+
+
+def _oldest(positions, window):
+    return np.maximum(positions - window + 1, 0)
 
 
 def _hash(array):
