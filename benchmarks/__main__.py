@@ -5,8 +5,14 @@ from typing import Annotated, Literal
 import typer
 
 from hotstage.cli.flags import Model
+from hotstage.cli.main import main
 
-bench = typer.Typer(help="Measure Hotstage on this machine.", no_args_is_help=True)
+bench = typer.Typer(
+    help="Measure Hotstage on this machine.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 
 Threads = Annotated[int, typer.Option(min=1, help="For every contestant.")]
 
@@ -120,4 +126,4 @@ def bench_crowd(streams: Annotated[int, typer.Option(min=1)] = 2000) -> None:
 
 
 if __name__ == "__main__":
-    bench()
+    main(bench)

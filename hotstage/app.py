@@ -1,6 +1,6 @@
 """The import path for `serve deploy` and for a RayService: `hotstage.app:build`."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -8,15 +8,16 @@ from pydantic import TypeAdapter, ValidationError
 from hotstage.cluster import application
 from hotstage.config.policy.names import suggest
 from hotstage.errors import SetupError
-from hotstage.launch.hosts import prepare_for_hosts
+from hotstage.launch.hosts import fit_and_lock
 from hotstage.launch.options import Options
+from hotstage.launch.prepare import prepare
 
 __all__ = ["build"]
 
 
 def build(args: dict[str, Any]) -> Any:
-    """The arguments are the flags of `hotstage serve`, with underscores."""
-    known = [field.name for field in fields(Options)]
+    """The Serve application. `args` has the flags of `hotstage serve`, with underscores."""
+    known = [field.name for field in fields(Options) if field.name != "address"]
     for name in args.keys() - known:
         raise SetupError(f"args.{name} is unknown; {suggest(name, known, plural='arguments')}")
     try:
@@ -24,4 +25,5 @@ def build(args: dict[str, Any]) -> Any:
     except ValidationError as invalid:
         error = invalid.errors()[0]
         raise SetupError(f"args.{error['loc'][0]}: {error['msg']}.") from None
-    return application(prepare_for_hosts(options))
+    settings = prepare(replace(options, address="auto"))  # Ray's word for the cluster we are in.
+    return application(replace(settings, fit_to_host=fit_and_lock))

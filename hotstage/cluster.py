@@ -100,25 +100,34 @@ SIGNAL_CHECK_INTERVAL_S = 0.2
 
 @contextlib.contextmanager
 def running_cluster(settings: ClusterSettings) -> Iterator[Callable[[], None]]:
-    """Serves on this machine for the length of the block. Yields a way to finish open requests."""
+    """Serves for the length of the block. It yields a function that lets open requests finish."""
+    log_as(settings.log_format)
+    if settings.log_format == "json":  # Ray must leave each line whole.
+        os.environ.update(RAY_DISABLE_WORKER_LOG_PREFIX="1", RAY_DEDUP_LOGS="0")
+    address = settings.ray_address
+    ray = _joined_ray(address) if address else _own_ray(settings)
+    with ray as logs, _deployed(settings, logs) as finish:
+        yield finish
+
+
+@contextlib.contextmanager
+def _own_ray(settings: ClusterSettings) -> Iterator[str]:
+    """Starts Ray on this machine, and yields where its logs will be."""
     state_dir, pools = settings.state_dir, settings.pools.values()
     assert state_dir, "Ray's home and logs go there."
     must_compile = not has_kernels() and any(pool.engine.backend == "cpu" for pool in pools)
     _check_store(settings.startup.store, state_dir / STORE_FOLDER)
     announce("Starting Ray")
-    _set_log_format(settings)
     with local_ray(state_dir, cpus=sum(pool.cores for pool in pools), gpu_uuids=settings.gpu_uuids):
         compiling = " and compiling kernels (the first time only; about a minute)"
         announce("Loading the model" + (compiling if must_compile else ""))
-        with _deployed(settings, logs=str(state_dir / LOGS_FOLDER)) as finish:
-            yield finish
+        yield str(state_dir / LOGS_FOLDER)
 
 
 @contextlib.contextmanager
-def joined_cluster(settings: ClusterSettings, address: str) -> Iterator[Callable[[], None]]:
-    """The same, on a Ray cluster of which this machine is a node. That cluster lives on."""
+def _joined_ray(address: str) -> Iterator[str]:
+    """Joins a Ray cluster of which this machine is a node. That cluster outlives the block."""
     os.environ.update(QUIET_RAY | NO_REPORTS)
-    _set_log_format(settings)
     import ray
     from ray import serve
 
@@ -133,8 +142,7 @@ def joined_cluster(settings: ClusterSettings, address: str) -> Iterator[Callable
     serve.start(**SERVE_OPTIONS)
     try:
         announce("Placing the replicas, and loading the model")
-        with _deployed(settings, logs="Ray's logs") as finish:
-            yield finish
+        yield "Ray's logs"
     finally:
         serve.delete(APPLICATION)
         ray.shutdown()
@@ -305,12 +313,6 @@ def _cause_in(message: str) -> str | None:
     if "failed to start" not in message:
         return None
     return setup_error_in(message) or last_line(message)
-
-
-def _set_log_format(settings: ClusterSettings) -> None:
-    log_as(settings.log_format)
-    if settings.log_format == "json":  # Ray must leave each line whole.
-        os.environ.update(RAY_DISABLE_WORKER_LOG_PREFIX="1", RAY_DEDUP_LOGS="0")
 
 
 def _quiet_serve() -> None:

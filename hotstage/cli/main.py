@@ -102,34 +102,12 @@ def serve(
 
     If HOTSTAGE_API_KEY is set, callers need that key, or one from the policy file.
     """
+    flags = dict(locals())  # Each but node_group is the field of Options with the same name.
     from hotstage.cli.serve import node_groups_of, serve_until_interrupted
     from hotstage.launch.options import Options
 
-    options = Options(
-        model=model,
-        config=config,
-        host=host,
-        port=port,
-        grpc_port=grpc_port,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-        allow_anonymous=allow_anonymous,
-        prefill=prefill,
-        decode=decode,
-        max_prefill=max_prefill,
-        max_decode=max_decode,
-        scale_down_after=scale_down_after,
-        placement=placement,
-        device=device,
-        dtype=dtype,
-        state_dir=state_dir,
-        files_dir=files_dir,
-        log_format=log_format,
-        routers=routers,
-        worker_cpus=worker_cpus,
-        node_groups=node_groups_of(node_group or []),
-    )
-    serve_until_interrupted(options, address)
+    node_groups = node_groups_of(flags.pop("node_group") or [])
+    serve_until_interrupted(Options(**flags, node_groups=node_groups))
 
 
 @app.command()
@@ -189,10 +167,11 @@ app.command()(sweep)
 app.command()(plan)
 
 
-def main() -> None:
+def main(commands: typer.Typer = app) -> None:
+    """Runs a command. An error that the user can mend is one line, with no traceback."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
-        app()
+        commands()
     except SetupError as error:
         sys.exit(f"error: {error}")

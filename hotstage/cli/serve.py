@@ -8,12 +8,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from hotstage.cluster import joined_cluster, running_cluster, wait_for_stop_signal
+from hotstage.cluster import running_cluster, wait_for_stop_signal
 from hotstage.config.policy.access import KEY_VARIABLE
 from hotstage.config.settings import ClusterSettings, Pool
 from hotstage.errors import SetupError
 from hotstage.kv_cache.spec import BLOCK_TOKENS
-from hotstage.launch.hosts import prepare_for_hosts
 from hotstage.launch.options import Options, default_state_dir
 from hotstage.launch.prepare import prepare
 from hotstage.launch.security import owning_state_dir
@@ -21,18 +20,13 @@ from hotstage.net import host_and_port
 from hotstage.progress import announce
 
 
-def serve_until_interrupted(options: Options, address: str | None) -> None:
+def serve_until_interrupted(options: Options) -> None:
     started_at = time.monotonic()
     state_dir = options.state_dir or default_state_dir()
     options = replace(options, state_dir=state_dir)
     with contextlib.suppress(KeyboardInterrupt), owning_state_dir(state_dir):
-        if address:
-            settings = prepare_for_hosts(options)
-            cluster = joined_cluster(settings, address)
-        else:
-            settings = prepare(options)
-            cluster = running_cluster(settings)
-        with cluster as finish_requests:
+        settings = prepare(options)
+        with running_cluster(settings) as finish_requests:
             print(_welcome(settings, time.monotonic() - started_at), flush=True)
             wait_for_stop_signal()
             announce("Stopping once the open requests have ended (Ctrl-C again cuts them off)")

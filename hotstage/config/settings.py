@@ -100,9 +100,13 @@ class ClusterSettings:
     scale_down_after_s: float
     log_format: LogFormat = "text"
     load_engine: Callable[[Checkpoint, EngineSettings], Engine]
-    has_joined_a_cluster: bool = False
+    ray_address: str | None = None  # With none, the launcher starts a Ray of its own.
     # Sizes a replica of that deployment for its own GPU or host, and fetches what it needs there.
     fit_to_host: Callable[["ClusterSettings", str], "ClusterSettings"] | None = None
+
+    @property
+    def has_joined_a_cluster(self) -> bool:
+        return self.ray_address is not None
 
     def for_replica(self, deployment: str) -> "ClusterSettings":
         return self.fit_to_host(self, deployment) if self.fit_to_host else self

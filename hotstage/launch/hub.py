@@ -89,11 +89,14 @@ def has_weights(checkpoint: Checkpoint) -> bool:
     return all(path.is_file() for path in checkpoint.weight_paths)
 
 
-def download_weights(checkpoint: Checkpoint) -> None:
-    commit = checkpoint.folder.name  # The same one that the description came from.
-    with _explaining_errors(checkpoint.name, revision=None):
-        for name in checkpoint.weight_files:  # On this thread, so that Ctrl-C stops it.
-            hf_hub_download(checkpoint.name, name, revision=commit)
+def fetch_weights(checkpoint: Checkpoint) -> None:
+    if not has_weights(checkpoint):
+        announce("Downloading the weights")
+        commit = checkpoint.folder.name  # The same one that the description came from.
+        with _explaining_errors(checkpoint.name, revision=None):
+            for name in checkpoint.weight_files:  # On this thread, so that Ctrl-C stops it.
+                hf_hub_download(checkpoint.name, name, revision=commit)
+    check_weights(checkpoint)
 
 
 def fetch_embedding_model(model: EmbeddingModel) -> Path:

@@ -37,7 +37,7 @@ class Options:
     state_dir: Path | None = None
     files_dir: Path | None = None
     log_format: LogFormat = "text"
-    # These three are for a Ray cluster that is joined.
+    address: str | None = None  # Of a Ray cluster to join. The last three flags need it.
     routers: int = 1
     worker_cpus: int | None = None
     node_groups: dict[str, str] = field(default_factory=dict)

@@ -60,12 +60,12 @@ def check_tls(options: Options) -> Tls | None:
 
 
 @contextlib.contextmanager
-def owning_state_dir(state_dir: Path) -> Iterator[None]:
+def owning_state_dir(state_dir: Path, wait_s: float = 0) -> Iterator[None]:
     """Refuses a second cluster, which would serve the first one's files under its own keys."""
-    lock = filelock.FileLock(state_dir / LOCK_FILE, mode=FILE_MODE)
+    lock = filelock.FileLock(state_dir / LOCK_FILE, mode=FILE_MODE, thread_local=False)
     try:
         state_dir.mkdir(mode=FOLDER_MODE, parents=True, exist_ok=True)
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=wait_s)
     except filelock.Timeout:
         raise SetupError(
             f"Another cluster is using {state_dir}. Stop it, or give this one its own --state-dir."

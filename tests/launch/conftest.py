@@ -30,8 +30,7 @@ def plug_in(monkeypatch, tmp_path):
 @pytest.fixture
 def real_model(tiny, monkeypatch):
     """A function that stands a published config.json in for the hub, and returns the model's id."""
-    for launcher in ("prepare", "hosts"):
-        monkeypatch.setattr(f"hotstage.launch.{launcher}.fetch_weights", lambda checkpoint: None)
+    monkeypatch.setattr("hotstage.launch.hub.fetch_weights", lambda checkpoint: None)
 
     def real_model(name):
         config = json.loads(data_file(f"models/configs/{name}_config.json").read_text())

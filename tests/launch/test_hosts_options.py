@@ -4,7 +4,6 @@ import pytest
 
 from hotstage.app import build
 from hotstage.errors import SetupError
-from hotstage.launch.hosts import prepare_for_hosts
 from hotstage.launch.options import Options
 from hotstage.launch.prepare import prepare
 
@@ -16,6 +15,8 @@ from hotstage.launch.prepare import prepare
         ({"decode": "many"}, "args.decode"),
         ({}, "--device cpu or --device cuda"),
         ({"device": "cpu", "routers": 2}, "need Redis"),
+        ({"device": "cpu", "routers": 0}, "1 or more"),
+        ({"device": "cpu", "address": "10.0.0.1:6379"}, "args.address is unknown"),
         ({"device": "cpu", "port": 0}, "not 0"),
         ({"device": "cpu", "node_groups": {"decoder": "a"}}, "not 'decoder'"),
         ({"device": "cpu", "decode": 3, "max_decode": 2}, "from 1 to --max-decode"),
@@ -32,10 +33,10 @@ def test_flags_for_several_hosts_need_an_address():
 
 
 def test_a_host_with_no_gpu_can_describe_gpu_workers_and_each_worker_sizes_itself(tiny):
-    on_gpus = prepare_for_hosts(Options(model=str(tiny.folder), device="cuda"))
+    on_gpus = prepare(Options(address="auto", model=str(tiny.folder), device="cuda"))
     assert on_gpus.pools["decode"].gpus_each == 1
 
-    on_cpus = prepare_for_hosts(Options(model=str(tiny.folder), device="cpu"))
+    on_cpus = prepare(Options(address="auto", model=str(tiny.folder), device="cpu"))
     engine = on_cpus.for_replica("decode").pools["decode"].engine
     assert (engine.threads, engine.max_context) == (1, 512)
     assert engine.kv_blocks > 0

@@ -6,9 +6,9 @@ from pydantic import TypeAdapter
 
 from hotstage.errors import SetupError
 from hotstage.launch.footprint import GB
-from hotstage.launch.hosts import prepare_for_hosts
 from hotstage.launch.machine import Machine
 from hotstage.launch.options import Options
+from hotstage.launch.prepare import prepare
 from hotstage.tools.plan import estimate
 from tests.support.chart import CHART, render
 from tests.support.cuda.host import uuid_of
@@ -137,7 +137,7 @@ def test_each_example_of_the_chart_fits_its_pods(
     monkeypatch.setenv("HOTSTAGE_API_KEY", "sk-of-the-charts-secret")
     serve_config = yaml.safe_load(rendered["RayService", "demo"]["spec"]["serveConfigV2"])
     args = serve_config["applications"][0]["args"] | {"config": tmp_path / "policy.yaml"}
-    settings = prepare_for_hosts(TypeAdapter(Options).validate_python(args))
+    settings = prepare(TypeAdapter(Options).validate_python(args | {"address": "auto"}))
 
     assert settings.max_context == model.get("max_context", 8192)
     for role in ("prefill", "decode"):

@@ -6,8 +6,8 @@ import pytest
 
 from hotstage.errors import SetupError
 from hotstage.launch import replica
-from hotstage.launch.hosts import prepare_for_hosts
 from hotstage.launch.options import Options
+from hotstage.launch.prepare import prepare
 from tests.support.machines import H100, LLAMA_8B, RTX_4090, T4, in_use, kv_tokens
 
 SHORT_CONTEXT = "model: {id: a/b, max_context: 8192}\n"
@@ -31,7 +31,9 @@ def joined(real_model, tmp_path):
     def joined(policy=SHORT_CONTEXT):
         path = tmp_path / "policy.yaml"
         path.write_text(policy)
-        return prepare_for_hosts(Options(model=real_model(LLAMA_8B), config=path, device="cuda"))
+        return prepare(
+            Options(address="auto", model=real_model(LLAMA_8B), config=path, device="cuda")
+        )
 
     return joined
 

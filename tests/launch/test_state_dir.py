@@ -1,14 +1,19 @@
 """A state directory serves one cluster at a time, and no other user."""
 
+import contextlib
 import subprocess
+import threading
+from dataclasses import replace
 
 import pytest
 
+from hotstage import app
 from hotstage.cluster import _keep_logs
 from hotstage.config.policy.last_good import keep_last_good
 from hotstage.errors import SetupError
-from hotstage.launch.hosts import prepare_for_hosts
+from hotstage.launch import hosts
 from hotstage.launch.options import Options
+from hotstage.launch.prepare import prepare
 from hotstage.launch.security import owning_state_dir
 from tests.support.batches import finish, jsonl, request, sdk, submit
 from tests.support.local import local_cluster
@@ -29,12 +34,50 @@ def test_a_second_cluster_is_refused_until_the_first_stops(tmp_path):
         pass
 
 
+@pytest.fixture
+def start_router(tiny, tmp_path, monkeypatch):
+    """Does what the router of a cluster from `build` does first. Its process ends with the test."""
+    monkeypatch.setattr(app, "application", lambda settings: settings)
+
+    def start_router(policy="{}", wait_s=0):
+        monkeypatch.setattr(hosts, "PREDECESSOR_WAIT_S", wait_s)
+        (config := tmp_path / "policy.yaml").write_text(policy)
+        args = {"model": str(tiny.folder), "device": "cpu", "state_dir": tmp_path, "config": config}
+        app.build(args).for_replica("router")
+
+    with hosts._until_exit:
+        yield start_router
+
+
+def test_the_router_of_a_built_cluster_holds_the_directory(start_router, tmp_path):
+    with owning_state_dir(tmp_path), pytest.raises(SetupError, match="Another cluster is using"):
+        start_router()
+    start_router()
+    with pytest.raises(SetupError, match="Another cluster is using"), owning_state_dir(tmp_path):
+        pass
+
+
+def test_it_waits_for_the_router_that_it_replaces(start_router, tmp_path):
+    predecessor = contextlib.ExitStack()
+    predecessor.enter_context(owning_state_dir(tmp_path))
+    threading.Timer(0.3, predecessor.close).start()
+    start_router(wait_s=60)
+    with pytest.raises(SetupError, match="Another cluster is using"):
+        start_router()
+
+
+def test_with_redis_two_clusters_may_share_it_for_an_upgrade(start_router, tmp_path):
+    start_router("store: redis://127.0.0.1/1")  # Nothing connects to it.
+    with owning_state_dir(tmp_path):
+        start_router("store: redis://127.0.0.1/1")
+
+
 def test_a_cluster_never_falls_back_on_another_files_policy(tiny, tmp_path):
     def start(name):
         options = Options(
             model=str(tiny.folder), config=tmp_path / name, state_dir=tmp_path, device="cpu"
         )
-        return prepare_for_hosts(options).policy
+        return prepare(replace(options, address="auto")).policy
 
     keep_last_good(b"tenants: {a: }", tmp_path / "first.yaml", tmp_path / "policy.last-good")
     assert list(start("first.yaml").tenants) == ["a"]

@@ -34,7 +34,7 @@ password's variable, because the kubelet would put the password in without escap
 {{- end }}
 
 {{/* The policy as mounted. Unless it names a store, it gets the chart's Redis. */}}
-{{- define "hotstage.config.policy" -}}
+{{- define "hotstage.policy" -}}
 {{- if not (kindIs "string" .Values.policy) }}{{ fail "policy must be the file's text. Write `policy: |`, or use --set-file." }}{{ end -}}
 {{- $keys := fromYaml .Values.policy -}}
 {{- if $keys.Error }}{{ fail (printf "policy is no YAML (%s). Run `hotstage check` on it." $keys.Error) }}{{ end -}}

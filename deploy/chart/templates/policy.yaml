@@ -4,4 +4,4 @@ metadata:
   name: {{ .Release.Name }}-policy
   labels: {{- include "hotstage.labels" . | nindent 4 }}
 data:
-  policy.yaml: {{ printf "%s\n" (include "hotstage.config.policy" .) | quote }}
+  policy.yaml: {{ printf "%s\n" (include "hotstage.policy" .) | quote }}
