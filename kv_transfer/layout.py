@@ -11,8 +11,9 @@ from typing import Any, Literal, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hotstage.kv_cache.spec import Window
+from hotstage.kv_cache.spec import BLOCK_TOKENS, Window
 from hotstage.protos.transfer_pb2 import Export
+from hotstage.protos.worker_pb2 import Identity
 
 Bytes = NDArray[np.uint8]
 Buffer = Any  # Bytes that are where the pool is: a numpy array, or a tensor on its device.
@@ -34,6 +35,14 @@ class KVLayout:
 
     def size_bytes(self, blocks: int) -> int:
         return self.layers * blocks * self.block_bytes
+
+    def identity(self) -> Identity:
+        """Returns what routers need to know of it, to be merged into the worker's identity."""
+        return Identity(
+            kv_layout=str(self),
+            kv_bytes_per_token=self.size_bytes(self.groups) // BLOCK_TOKENS,
+            kv_windows=[window or 0 for window in self.windows],
+        )
 
     def widened(self, shards: int) -> Self:
         return replace(self, block_bytes=self.block_bytes * shards)

@@ -619,6 +619,7 @@ class Identity(google.protobuf.message.Message):
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: builtins.int
     KV_LAYOUT_FIELD_NUMBER: builtins.int
     KV_ADDRESS_FIELD_NUMBER: builtins.int
+    KV_WINDOWS_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Names one incarnation: a restarted worker has a new id."""
@@ -636,6 +637,10 @@ class Identity(google.protobuf.message.Message):
     """The identity of its model. A router uses only workers that have the same."""
     @property
     def kv_address(self) -> global___Address: ...
+    @property
+    def kv_windows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Of each group of layers, in tokens. 0 is full attention."""
+
     def __init__(
         self,
         *,
@@ -649,10 +654,11 @@ class Identity(google.protobuf.message.Message):
         kv_bytes_per_token: builtins.int = ...,
         kv_layout: builtins.str = ...,
         kv_address: global___Address | None = ...,
+        kv_windows: collections.abc.Iterable[builtins.int] | None = ...,
         weights: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["kv_address", b"kv_address"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exact", b"exact", "fingerprint", b"fingerprint", "host", b"host", "id", b"id", "kv_address", b"kv_address", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_layout", b"kv_layout", "pid", b"pid", "role", b"role", "tensor_parallel", b"tensor_parallel", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exact", b"exact", "fingerprint", b"fingerprint", "host", b"host", "id", b"id", "kv_address", b"kv_address", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_layout", b"kv_layout", "kv_windows", b"kv_windows", "pid", b"pid", "role", b"role", "tensor_parallel", b"tensor_parallel", "weights", b"weights"]) -> None: ...
 
 global___Identity = Identity
 

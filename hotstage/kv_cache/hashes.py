@@ -6,11 +6,23 @@ block's tokens, and all the tokens before them.
 
 from array import array
 from hashlib import blake2b
+from typing import NamedTuple
 
 from hotstage.kv_cache.spec import BLOCK_TOKENS
 
 HASH_BYTES = 16
 BlockHash = bytes
+
+
+class CacheScope(NamedTuple):
+    """All that sets a request's KV apart besides its tokens. Its `repr` starts the chain of hashes.
+
+    Anything else that comes to change the KV, such as an adapter, is one more field here.
+    """
+
+    tenant: str | None  # None if all tenants share the cache.
+    salt: str | None  # The caller's `cache_salt`.
+    request: str | None  # With the cache off, only one request's own choices share blocks.
 
 
 class BlockHashes:

@@ -47,12 +47,17 @@ def tables_over(blocks: Iterable[int], groups: int) -> list[list[int]]:
 
 
 class KVFootprint:
-    """The blocks of a pool that a request takes, as a function of its length."""
+    """What a request takes of a worker's pool, as a function of its length.
+
+    Pools are measured in blocks, or in the unit of `workers.kv_tokens`: tokens with KV in every
+    layer. A request to a windowed model takes fewer such tokens than it has.
+    """
 
     def __init__(self, windows: Sequence[Window]) -> None:
-        self.groups = len(windows)
+        """A window of None or 0 is a full group. No windows at all are one full group."""
         # The blocks that each group keeps behind the block of the next token. None is all of them.
-        self.kept = [window and blocks_for(window) for window in windows]
+        self.kept = [blocks_for(window) if window else None for window in windows] or [None]
+        self.groups = len(self.kept)
         self.windowed_groups = self.groups - self.kept.count(None)
 
     def first_blocks(self, block: int) -> list[int]:
@@ -60,7 +65,7 @@ class KVFootprint:
         return [max(block - kept, 0) if kept else 0 for kept in self.kept]
 
     def held_tokens(self, tokens: float) -> float:
-        """The tokens whose KV is held at this length, averaged over the groups."""
+        """The tokens of a pool that an answer holds when it has reached this length."""
         if not self.windowed_groups:
             return tokens
         held = (min(tokens, (kept + 1) * BLOCK_TOKENS) if kept else tokens for kept in self.kept)
@@ -71,13 +76,14 @@ class KVFootprint:
         blocks = blocks_for(tokens)
         return sum(min(blocks, rolling_blocks(kept)) if kept else blocks for kept in self.kept)
 
-    def longest_request(self, pool_blocks: int, most_tokens: int) -> int:
+    def peak_tokens(self, tokens: int) -> int:
+        return math.ceil(self.peak_blocks(tokens) / self.groups) * BLOCK_TOKENS
+
+    def longest_request(self, pool_tokens: int, most_tokens: int) -> int:
         """The most tokens, up to `most_tokens`, that a request can have in a pool of this size."""
-        lengths = range(1, most_tokens + 1)
-        return bisect_right(lengths, pool_blocks, key=self.peak_blocks)
+        return bisect_right(range(1, most_tokens + 1), pool_tokens, key=self.peak_tokens)
 
     def pool_tokens(self, pool_blocks: int) -> int:
-        """A pool's size in the unit of `workers.kv_tokens`: tokens with KV in every layer."""
         return pool_blocks // self.groups * BLOCK_TOKENS
 
     def pool_blocks(self, pool_tokens: int) -> int:

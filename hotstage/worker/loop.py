@@ -9,7 +9,6 @@ from concurrent.futures import Future
 from hotstage.engine.draft_model import draft_cost_of
 from hotstage.engine.grammar import Grammars
 from hotstage.engine.interface import Engine
-from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.kv_transfer.handoff import MeetPeer, SendLayers, StartPull, StopPull, StopRead
 from hotstage.kv_transfer.layout import TransportChoice
 from hotstage.kv_transfer.peers import transports_for
@@ -94,11 +93,10 @@ class Worker:
             weights=self._weights or "",
             exact=engine.exact,
             tensor_parallel=self._ranks,
-            kv_bytes_per_token=engine.kv.layout.size_bytes(1) // BLOCK_TOKENS,
-            kv_layout=str(engine.kv.layout),
             kv_address=Address(worker_id=links.identity.id, host=host, port=kv_port),
         )
         identity.MergeFrom(links.identity)
+        identity.MergeFrom(engine.kv.layout.identity())
         self.core = WorkerCore(
             identity=identity,
             model=model,

@@ -9,7 +9,7 @@ from hotstage.router.scheduling.ledger import RequestGroup
 from hotstage.router.scheduling.outcome import Outcome
 from hotstage.router.scheduling.request import Request
 
-Placed = list[tuple[RequestGroup, tuple[float, float, float, float]]]  # With each one's `Amount`.
+Placed = list[tuple[RequestGroup, tuple[float, ...]]]  # With each one's `Amount`.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -77,7 +77,7 @@ def _workers(cluster: Snapshot) -> list[Json]:
     return [
         {name: getattr(worker.identity, name) for name in WORKER_FACTS}
         | {name: getattr(worker.load, name) for name in WORKER_LOAD}
-        | {"step_time": asdict(worker.costs)}
+        | {"kv_windows": list(worker.identity.kv_windows), "step_time": asdict(worker.costs)}
         for _, worker in sorted(cluster.workers.items())
     ]
 

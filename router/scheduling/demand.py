@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from hotstage.config.policy.types import DECODE, PREFILL
-from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.router.scheduling.ledger import Amount, RequestGroup, WorkerRecord
 from hotstage.router.scheduling.request_state import RequestState
 from hotstage.router.scheduling.rules import Rules
@@ -109,10 +108,11 @@ def _decoding_s(group: RequestGroup, answers: Amount, worker: WorkerRecord, rule
     computing_s = answers.tokens * costs.decode_s(0) + answers.context * costs.context_s
     has_budget = group.tpot_budget_s < math.inf
     longest_s = group.tpot_budget_s if has_budget else costs.fill_s(rules.responsive_step_s)
-    kv_tokens = lane.max_kv_share * worker.load.kv_blocks_total * BLOCK_TOKENS
+    length = max(answers.context / max(answers.tokens, 1e-9), 1)  # On average.
+    held = answers.context * (worker.footprint.held_tokens(length) / length)
     steps = max(
         computing_s / (max(longest_s, costs.shortest_s) - costs.step_s),
-        answers.context / kv_tokens,
+        held / (lane.max_kv_share * worker.pool_tokens),
         answers.tokens / lane.max_batch_size,
     )
     return computing_s + steps * costs.step_s

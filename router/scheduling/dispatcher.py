@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hotstage.config.policy.types import BATCH, DECODE, PREFILL, Placement, Policy, Tenant
+from hotstage.kv_cache.hashes import CacheScope
 from hotstage.router.scheduling.admission import AdmissionController, Refusal, unreachable_targets
 from hotstage.router.scheduling.backlog import Backlog, urgency
 from hotstage.router.scheduling.demand import PoolDemand
@@ -180,11 +181,13 @@ class Dispatcher:
 
     def _cache_scope(self, request: Request) -> str:
         sharing = self.rules.policy.workers.prefix_cache
-        if sharing == "none":
-            return f"request {request.family or request.id}"
-        if request.cache_salt:
-            return f"salt {request.cache_salt!r} of {request.tenant}"
-        return "shared" if sharing == "shared" else f"tenant {request.tenant}"
+        is_shared = sharing == "shared" and not request.cache_salt
+        scope = CacheScope(
+            tenant=None if is_shared else request.tenant,
+            salt=request.cache_salt,
+            request=(request.family or request.id) if sharing == "none" else None,
+        )
+        return repr(scope)
 
     def _judge(self, state: RequestState, now: float) -> Decision:
         name, tenant = state.route.traffic_class, state.request.tenant

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.router.scheduling.ledger import Amount, RequestGroup, Tally, WorkerRecord
 from hotstage.router.scheduling.request_state import RequestState
 from hotstage.router.scheduling.rules import Rules
@@ -54,8 +53,8 @@ class Forecaster:
             neighbours.add(amount, part)
             classmates += part * amount.requests if group.traffic_class == self._class else 0
         first_token_s = self._first_token_s(worker, neighbours, tpot_budget_s, available)
-        neighbours.add(self._state.decode_amount(), 1)
-        kv_tokens = lane.max_kv_share * worker.load.kv_blocks_total * BLOCK_TOKENS
+        neighbours.add(self._state.decode_amount(worker), 1)
+        kv_tokens = lane.max_kv_share * worker.pool_tokens
         places = min(lane.max_batch_size, lane.max_batch_tokens)
 
         return Forecast(
@@ -69,7 +68,7 @@ class Forecaster:
             tpot_budget_s=min(
                 tpot_budget_s, _reachable(self._state.deadlines.tpot_budget_s, costs)
             ),
-            fullness=max(neighbours.context / kv_tokens, classmates / places),
+            fullness=max(neighbours.held / kv_tokens, classmates / places),
         )
 
     def ahead(self, tally: Tally) -> Amount:

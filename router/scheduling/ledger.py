@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from hotstage.config.policy.types import DECODE, PREFILL
+from hotstage.kv_cache.spec import KVFootprint
 from hotstage.protos.worker_pb2 import Activity, Commit, Identity, Load, Meeting
 from hotstage.router.scheduling.prefix_index import CachedPrefixes
 from hotstage.slo.step_time import StepCosts
@@ -49,12 +50,14 @@ class Amount:
     tokens: float = 0  # To compute.
     pairs: float = 0  # Pairs of prompt tokens to attend.
     context: float = 0  # Tokens of KV to read. An answer counts as it will be halfway through.
+    held: float = 0  # Tokens of a KV pool that answers take. A window makes it less than `context`.
 
     def add(self, other: "Amount", times: float) -> None:
         self.requests += times * other.requests
         self.tokens += times * other.tokens
         self.pairs += times * other.pairs
         self.context += times * other.context
+        self.held += times * other.held
 
     def prompts_s(self, costs: StepCosts) -> float:
         """Returns the time to compute this amount of prompts."""
@@ -133,6 +136,14 @@ class WorkerRecord:
         default_factory=lambda: deque(maxlen=RECENT_TICKS)
     )
     _copies: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=COPY_SAMPLES))
+    footprint: KVFootprint = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.footprint = KVFootprint(self.identity.kv_windows)
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.footprint.pool_tokens(self.load.kv_blocks_total)
 
     def can_pull_from(self, producer: "WorkerRecord") -> bool:
         return producer.identity.id in self.proven_producers

@@ -20,11 +20,12 @@ class CachedPrefixes:
     def __init__(self) -> None:
         self._hashes: OrderedDict[BlockHash, None] = OrderedDict()
 
-    def note(self, prefix: list[BlockHash], pool_blocks: int) -> None:
+    def note(self, prefix: list[BlockHash], pool_tokens: int) -> None:
+        """A windowed model can resume a prefix that is longer than its pool, so that one stays."""
         for block_hash in reversed(prefix):
             self._hashes[block_hash] = None
             self._hashes.move_to_end(block_hash)
-        while len(self._hashes) > pool_blocks:
+        while len(self._hashes) > max(pool_tokens // BLOCK_TOKENS, len(prefix)):
             self._hashes.popitem(last=False)
 
     def tokens_of(self, prefix: list[BlockHash]) -> int:

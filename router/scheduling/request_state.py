@@ -35,7 +35,7 @@ class RequestState:
         self.runs_on: list[WorkerRecord] = []  # The workers that have this attempt.
         self._weight = weight
         self._token_ids = list(request.prompt_ids)
-        self._prefixes = BlockHashes(cache_scope, self._token_ids)
+        self._hashes = BlockHashes(cache_scope, self._token_ids)
         self.serve_by(request.route)
 
     def serve_by(self, route: Route) -> None:
@@ -117,17 +117,17 @@ class RequestState:
             self.decoder.decodes.drop(self.request.id)
         self.decoder = worker
         if worker:
-            worker.decodes.put(self.request.id, self.group, self.decode_amount())
+            worker.decodes.put(self.request.id, self.group, self.decode_amount(worker))
 
     def match_prefix(self, shortlist: Shortlist) -> None:
-        prefix = self._prefixes.up_to(reusable_blocks(len(self.request.prompt_ids)))
+        prefix = self._hashes.up_to(reusable_blocks(len(self.request.prompt_ids)))
         if self.request.prompt_logprobs is None:
             self.cached = {w: w.cache.tokens_of(prefix) for w in shortlist.likely_to_have(prefix)}
 
     def computed_prefix(self) -> list[BlockHash]:
         """Returns the hashes of the blocks that the worker of its last token has filled."""
         self._token_ids[len(self.request.prompt_ids) :] = self.output_ids
-        return self._prefixes.up_to(reusable_blocks(self.length))
+        return self._hashes.up_to(reusable_blocks(self.length))
 
     def outcome(self, ending: str) -> Outcome:
         timeline = self.timeline
@@ -156,8 +156,10 @@ class RequestState:
     def first_token_alone_s(self, costs: StepCosts) -> float:
         return costs.step_s + self.prompt_amount().prompts_s(costs)
 
-    def decode_amount(self) -> Amount:
-        return Amount(1, self.expected_tokens, context=self.length + self.expected_tokens // 2)
+    def decode_amount(self, worker: WorkerRecord | None = None) -> Amount:
+        context = self.length + self.expected_tokens // 2
+        held = worker.footprint.held_tokens(context) if worker else 0
+        return Amount(1, self.expected_tokens, context=context, held=held)
 
     def whole_answer_amount(self) -> Amount:
         """Returns the work of its answer, with the context summed over all its steps."""

@@ -33,7 +33,7 @@ class Shortlist:
         return self._by_id.get(worker.identity.id) is worker
 
     def note_cached(self, prefix: list[BlockHash], worker: WorkerRecord) -> None:
-        worker.cache.note(prefix, worker.load.kv_blocks_total)
+        worker.cache.note(prefix, worker.pool_tokens)
         if not self._is_small:
             self._index.note(prefix, worker.identity.id)
 

@@ -112,3 +112,14 @@ def test_half_done_prompts_that_share_blocks_never_deadlock(windows, blocks):
     callers = [cluster.submit(prompt(100) + prompt(400, n), max_tokens=40) for n in range(1, 7)]
     finish(cluster, windows)
     assert all(caller.outcome == "length" for caller in callers)
+
+
+@pytest.mark.parametrize(("windows", "answers_that_fit"), [((None,), 1), (MISTRAL, 12)])
+def test_the_router_counts_only_the_window_against_a_pool(windows, answers_that_fit):
+    cluster = one_worker(windows, 60)
+    caller = cluster.submit(prompt(600), max_tokens=100)
+    cluster.run_until(lambda: caller.tokens)
+    [worker] = cluster.router.workers.values()
+    [answer] = worker.decodes.groups.values()
+    assert worker.pool_tokens // answer.held == answers_that_fit
+    finish(cluster, windows)

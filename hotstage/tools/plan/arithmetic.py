@@ -55,7 +55,7 @@ def roomy_targets(slo: Slo, calls: list[Call], profile: Profile) -> Slo:
 
 def _could_serve(duty: Duty, kind: WorkerKind, demand: Demand, setup: Setup) -> bool:
     """Whether enough requests would be good if each had such a worker to itself."""
-    costs = kind.costs
+    costs, footprint = kind.costs, setup.profile.footprint
 
     def is_good_alone(call: Call) -> bool:
         slo, length = setup.targets[call.route], call.prompt_tokens + call.output_tokens
@@ -68,7 +68,7 @@ def _could_serve(duty: Duty, kind: WorkerKind, demand: Demand, setup: Setup) -> 
             slo.tpot_s, slo.max_gap_s, slo.completion_s / call.output_tokens
         )
         return (
-            length <= kind.kv_tokens
+            footprint.peak_tokens(length) <= kind.kv_tokens
             and (is_prompt_good or duty == "answers")
             and (is_answer_good or duty == "prompts")
         )
@@ -86,9 +86,10 @@ def _workers_needed(duty: Duty, kind: WorkerKind, demand: Demand, setup: Setup) 
     paces = (setup.targets[call.route].tpot_s * CUSHION for call in demand.calls)
     step_s = min([costs.efficient_s, *paces])
     useful = max(1 - costs.step_s / step_s, LEAST_USEFUL)
+    held_tokens = setup.profile.footprint.held_tokens
     kv_tokens = sum(
         resident(1 / demand.seconds, call.output_tokens * step_s)
-        * (call.prompt_tokens + call.output_tokens / 2)
+        * held_tokens(call.prompt_tokens + call.output_tokens / 2)
         for call in calls
     )
     return max(work_s / demand.seconds / useful, kv_tokens / kind.kv_tokens / USABLE)

@@ -42,8 +42,8 @@ def without_speculation(policy: Policy) -> Policy:
 
 def with_the_policys_pools(profile: Profile, startup: Startup) -> Profile:
     """Keeps the kinds of worker that would start under the policy, with the pool that it asks."""
-    asked_tokens = startup.workers.kv_tokens
-    least_tokens = max(asked_tokens or 0, startup.model.max_context or 0)
+    asked_tokens, context = startup.workers.kv_tokens, startup.model.max_context or 0
+    least_tokens = max(asked_tokens or 0, min(context, profile.footprint.peak_tokens(context)))
     kinds = [
         replace(kind, kv_tokens=asked_tokens or kind.kv_tokens)
         for kind in profile.workers
@@ -51,9 +51,12 @@ def with_the_policys_pools(profile: Profile, startup: Startup) -> Profile:
     ]
     if not kinds:
         most_tokens = min(max(k.kv_tokens for k in profile.workers), asked_tokens or least_tokens)
-        key = "workers.kv_tokens" if asked_tokens == least_tokens else "model.max_context"
+        is_asked = asked_tokens == least_tokens
+        key, value = (
+            ("workers.kv_tokens", asked_tokens) if is_asked else ("model.max_context", context)
+        )
         raise SetupError(
-            f"{key} is {least_tokens:,}, but the largest KV pool holds {most_tokens:,} tokens, so "
+            f"{key} is {value:,}, but the largest KV pool holds {most_tokens:,} tokens, so "
             "no worker would start. Lower it, or plan for larger workers."
         )
     return replace(profile, workers=kinds)

@@ -5,10 +5,12 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, with_config
 
+from hotstage.kv_cache.spec import KVFootprint
 from hotstage.slo.step_time import StepCosts
 
 Version = Annotated[int, Field(ge=1, le=1)]
 Count = Annotated[int, Field(gt=0, le=10**9)]
+Window = Annotated[int, Field(ge=0, le=10**9)]  # Of a group of layers. 0 is full attention.
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Cost = Annotated[float, Field(ge=0, le=60)]
 Source = Literal["measured", "fitted", "estimated"]
@@ -56,9 +58,14 @@ class Profile:
     source: Source
     notes: str = ""
     kv_bytes_per_token: Count
+    kv_windows: Annotated[tuple[Window, ...], Field(min_length=1, max_length=256)] = (0,)
     max_context: Count | None = None  # Unless the policy sets one. None leaves it to the pools.
     link_bytes_per_s: Positive | None = None  # From one worker to another. None takes no time.
     workers: Annotated[list[WorkerKind], Field(min_length=1)]
+
+    @property
+    def footprint(self) -> KVFootprint:
+        return KVFootprint(self.kv_windows)
 
     @property
     def devices(self) -> str:

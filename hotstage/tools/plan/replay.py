@@ -13,7 +13,7 @@ from hotstage.tools.load.calls import Call, Reply
 from hotstage.tools.plan.fleet import Demand, Fleet, Pool, Setup, ending_within
 from hotstage.tools.sim.autoscaler import SimPool
 from hotstage.tools.sim.cluster import Caller, SimCluster
-from hotstage.tools.sim.scripted import NoopEngine
+from hotstage.tools.sim.scripted import SMALLEST_LAYOUT, NoopEngine
 from hotstage.tools.sim.traffic import reply_of, submit
 from hotstage.tools.sim.worker import SimWorker
 
@@ -59,14 +59,13 @@ class Replay:
         self._misses_left = misses_allowed(demand.calls, setup)
 
         profile = setup.profile
-        block_bytes = BLOCK_TOKENS * profile.kv_bytes_per_token
+        block_bytes = BLOCK_TOKENS * profile.kv_bytes_per_token / profile.footprint.groups
         self.cluster = SimCluster(
             prefill=0, decode=0, placement=placement, policy=setup.policy, on_end=self._note_end
         )
         self.cluster.fabric.block_copy_s = block_bytes / (profile.link_bytes_per_s or math.inf)
         kv_tokens = min(setup.kind(pool.tensor_parallel).kv_tokens for pool in pools)
-        kv_tokens -= kv_tokens % BLOCK_TOKENS
-        self._max_context = min(kv_tokens, setup.max_context or kv_tokens)
+        self._max_context = profile.footprint.longest_request(kv_tokens, setup.max_context or 10**9)
         self._pools: list[tuple[Pool, SimPool]] = []
         for role, pool in zip((PREFILL, DECODE)[-len(pools) :], pools, strict=True):
             add, least = partial(self._add_worker, role, pool), pool.min_workers or pool.workers
@@ -95,7 +94,9 @@ class Replay:
 
     def _add_worker(self, role: str, pool: Pool) -> SimWorker:
         kind = self._setup.kind(pool.tensor_parallel)
-        engine = NoopEngine(kind.kv_tokens // BLOCK_TOKENS)
+        profile = self._setup.profile
+        blocks = kind.kv_tokens // BLOCK_TOKENS * profile.footprint.groups
+        engine = NoopEngine(blocks, replace(SMALLEST_LAYOUT, windows=profile.kv_windows))
         return self.cluster.add_worker(role, engine, kind.costs)
 
     def _autoscale(self) -> None:

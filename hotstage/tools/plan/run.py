@@ -140,7 +140,9 @@ def _layouts(options: Options, demand: Demand, setup: Setup) -> list[Layout]:
 
 def _cure(demand: Demand, setup: Setup) -> str:
     most_tokens = max(kind.kv_tokens for kind in setup.profile.workers)
-    if too_long := sum(c.prompt_tokens + c.output_tokens > most_tokens for c in demand.calls):
+    lengths = (call.prompt_tokens + call.output_tokens for call in demand.calls)
+    peaks = map(setup.profile.footprint.peak_tokens, lengths)
+    if too_long := sum(peak > most_tokens for peak in peaks):
         return f"{too_long} requests do not fit a KV pool of {most_tokens:,} tokens."
     roomy = (
         f"{route}: {as_yaml(roomy_targets(setup.targets[route], demand.calls, setup.profile))}"

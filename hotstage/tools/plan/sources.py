@@ -12,7 +12,7 @@ from hotstage.config.policy.document import parse_document
 from hotstage.config.policy.load import read_file
 from hotstage.config.policy.startup import Model
 from hotstage.errors import SetupError
-from hotstage.kv_cache.spec import BLOCK_TOKENS
+from hotstage.kv_cache.spec import KVFootprint
 from hotstage.launch.hub import find_model
 from hotstage.models.checkpoint import open_checkpoint
 from hotstage.progress import announce
@@ -60,16 +60,18 @@ def profile_of(statuses: list[dict[str, Any]], name: str) -> Profile:
     workers = [worker for status in statuses for worker in status["workers"]]
     degrees = sorted({worker["tensor_parallel"] for worker in workers})
     speeds = [pair["bytes_per_second"] for pair in statuses[-1]["pairs"]]
+    windows = tuple(workers[0].get("kv_windows") or [0])
     return Profile(
         version=1,
         name=name,
         source="measured",
         notes="" if speeds else "It had handed off no KV, so a hand-off is taken to cost no time.",
         kv_bytes_per_token=workers[0]["kv_bytes_per_token"],
+        kv_windows=windows,
         max_context=statuses[-1].get("max_context"),
         link_bytes_per_s=statistics.median(speeds) if speeds else None,
         workers=[
-            _kind([worker for worker in workers if worker["tensor_parallel"] == degree])
+            _kind([worker for worker in workers if worker["tensor_parallel"] == degree], windows)
             for degree in degrees
         ],
     )
@@ -105,13 +107,13 @@ async def _watch(url: str) -> list[dict[str, Any]]:
     return statuses
 
 
-def _kind(workers: list[dict[str, Any]]) -> WorkerKind:
+def _kind(workers: list[dict[str, Any]], windows: tuple[int, ...]) -> WorkerKind:
     costs = {
         cost.name: statistics.fmean(worker["step_time"][cost.name] for worker in workers)
         for cost in fields(StepTime)
     }
     return WorkerKind(
         tensor_parallel=workers[0]["tensor_parallel"],
-        kv_tokens=min(worker["kv_blocks_total"] for worker in workers) * BLOCK_TOKENS,
+        kv_tokens=KVFootprint(windows).pool_tokens(min(one["kv_blocks_total"] for one in workers)),
         step_time=StepTime(**costs),
     )

@@ -112,9 +112,9 @@ class SimCluster:
             role=role,
             fingerprint=engine.fingerprint,
             exact=engine.exact,
-            kv_layout=str(engine.kv.layout),
             kv_address=Address(worker_id=worker_id),
         )
+        identity.MergeFrom(engine.kv.layout.identity())
         worker = SimWorker(identity, engine, hardware or self._hardware, self.fabric)
         self.fabric.workers[worker_id] = worker
         if self.clock.now > 0:
