@@ -4,6 +4,7 @@ HOTSTAGE_TEST_SEEDS=FIRST:END chooses other seeds, or replays one.
 """
 
 import os
+import re
 
 import pytest
 
@@ -11,7 +12,10 @@ from hotstage.kv_cache.manager import KVCacheManager
 from hotstage.kv_transfer.handoff import Consumer, Producer
 from hotstage.router.control.attempts import Attempts
 from hotstage.router.control.migration import Migrator
+from hotstage.router.control.peers import Peers
+from hotstage.step import Span
 from hotstage.worker.core import WorkerCore
+from hotstage.worker.events import Compile
 from tests.support.storms import Storm
 
 SEEDS = range(*map(int, os.environ.get("HOTSTAGE_TEST_SEEDS", "0:200").split(":")))
@@ -24,7 +28,7 @@ def test_a_storm_changes_nothing_but_timing(seed):
 
 @pytest.mark.parametrize("seed", [7312, 9611])
 def test_evicting_a_sequence_whose_blocks_are_shared_does_not_go_round_in_circles(seed):
-    Storm(seed).run()
+    Storm(seed, is_plain=True).run()
 
 
 def test_a_seed_replays_to_the_microsecond():
@@ -44,33 +48,87 @@ def import_in_reverse(self, table, tokens, honest=KVCacheManager.import_blocks):
     return manifest
 
 
+def drop_the_work_of_all(self, router, honest=WorkerCore._drop_work_of):
+    for any_router in range(20):
+        honest(self, any_router)
+
+
+def compile_without_the_output(self, key, grammar, output_ids, honest=Compile.__init__):
+    honest(self, key, grammar, [])
+
+
+def believe_any_attempt(self, request_id, attempt):
+    return self.requests.get(request_id)
+
+
+def do_nothing(*arguments):
+    pass
+
+
+def forget_the_pull(self, key):
+    return self.pulls.pop(key)
+
+
+WRONG_TOKEN, NEVER_ENDED = "got a wrong token", "A request never ended"
+# Each bug: the attribute that is replaced, its replacement, and what the audit must then say.
 BUGS = {
-    "a lost router's work is kept": (WorkerCore, "_drop_work_of", lambda self, router: None),
-    "a move's lease is never ended": (Migrator, "release", lambda self, migration: None),
-    "a failed pull keeps its blocks": (Consumer, "end", lambda self, key: self.pulls.pop(key)),
-    "a dropped request is forgotten": (Attempts, "_note_failure", lambda *_: None),
+    "a lost router's work is kept": (
+        WorkerCore,
+        "_drop_work_of",
+        do_nothing,
+        "still has sequences",
+    ),
+    "a lost router takes its peers' work with it": (
+        WorkerCore,
+        "_drop_work_of",
+        drop_the_work_of_all,
+        NEVER_ENDED,
+    ),
+    "a lost router's placements are kept": (Peers, "forget", do_nothing, "peers' placements"),
+    "a migration's lease is never ended": (Migrator, "release", do_nothing, "still has .*leases"),
+    "a failed pull keeps its blocks": (Consumer, "end", forget_the_pull, "still has blocks"),
+    "a dropped request is forgotten": (Attempts, "_note_failure", do_nothing, NEVER_ENDED),
     "a stale attempt is believed": (
         Attempts,
         "_current",
-        lambda self, request_id, attempt: self.requests.get(request_id),
+        believe_any_attempt,
+        "still has .*leases",
     ),
-    "a move takes the wrong blocks": (WorkerCore, "_offer_whole_blocks", offer_blocks_in_reverse),
-    "a cancelled read's blocks are never freed": (Producer, "end_read", lambda self, read_id: None),
+    "a migration takes the wrong blocks": (
+        WorkerCore,
+        "_offer_whole_blocks",
+        offer_blocks_in_reverse,
+        WRONG_TOKEN,
+    ),
+    "a read's blocks are never freed": (Producer, "end_read", do_nothing, "still has leases"),
     "a pull fills its blocks in the wrong order": (
         KVCacheManager,
         "import_blocks",
         import_in_reverse,
+        WRONG_TOKEN,
     ),
+    "a resumed grammar starts afresh": (
+        Compile,
+        "__init__",
+        compile_without_the_output,
+        WRONG_TOKEN,
+    ),
+    "a penalty misses the token in flight": (Span, "awaits_token", False, WRONG_TOKEN),
 }
 
 
-@pytest.mark.parametrize("bug", BUGS)
-def test_a_planted_bug_is_caught(bug, monkeypatch):
-    def run_storms():
-        for seed in range(200):
-            Storm(seed).run()
+def failure_of(seed):
+    try:
+        Storm(seed).run()
+    except Exception as error:
+        return str(error)
+    return ""
 
-    monkeypatch.setattr(*BUGS[bug])
-    monkeypatch.setattr("hotstage.tools.sim.cluster.MAX_TICKS", 50_000)
-    with pytest.raises((AssertionError, KeyError)):
-        run_storms()
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught_by_the_check_that_is_meant_for_it(bug, monkeypatch):
+    *planted, finding = BUGS[bug]
+    monkeypatch.setattr(*planted)
+    monkeypatch.setattr("hotstage.tools.sim.cluster.MAX_TICKS", 20_000)
+    # A bug may also hang a storm or crash it. Neither counts as having found the bug.
+    assert any(re.search(finding, failure_of(seed)) for seed in range(100))

@@ -1,7 +1,8 @@
 """Helpers for stories told on a SimCluster."""
 
 from hotstage.config.policy.types import BATCH, INTERACTIVE, Batching, Policy, TrafficClass
-from tests.support.toy import LAYOUT, VOCABULARY, ToyEngine, next_token
+from tests.support.toy import LAYOUT, VOCABULARY, ToyEngine, adjusted_token, next_token
+from tests.support.toy_rules import dead_end_of, reference_logits
 
 
 class FallibleEngine(ToyEngine):
@@ -37,25 +38,31 @@ def lanes(interactive=None, batch=None):
 
 
 def right_answer(caller, windows=LAYOUT.windows):
-    tokens = list(caller.request.prompt_ids)
-    for _ in range(caller.request.max_tokens):
-        tokens.append(next_token(tokens, windows))
-    return tokens[len(caller.request.prompt_ids) :]
+    """Returns the toy model's first `max_tokens` tokens, or those before a grammar's dead end."""
+    request, output_ids = caller.request, []
+    while len(output_ids) not in (request.max_tokens, dead_end_of(request)):
+        token_id = next_token(request.prompt_ids + output_ids, windows)
+        if request.processors:
+            token_id = adjusted_token(token_id, reference_logits(request, output_ids))
+        output_ids.append(token_id)
+    return output_ids
 
 
 def finish(cluster, windows=LAYOUT.windows):
-    """Run to the end, then audit: nothing is held, and every token is the right one."""
+    """Runs to the end, then audits: every token is the right one, and nothing is held."""
     cluster.run_until_idle()
-    cluster.assert_no_leaks()
-    for caller in cluster.callers.values():
-        answer = right_answer(caller, windows)
-        assert caller.token_ids == answer[: len(caller.tokens)]
-        assert caller.outcome != "length" or caller.token_ids == answer
-        if caller.tokens and caller.request.prompt_logprobs is not None:
+    for request_id, caller in cluster.callers.items():
+        answer, tokens = right_answer(caller, windows), caller.token_ids
+        assert tokens == answer[: len(tokens)], f"{request_id} got a wrong token."
+        if caller.outcome == "length":
+            assert len(tokens) == caller.request.max_tokens, f"{request_id} was cut short."
+        if tokens and caller.request.prompt_logprobs is not None:
             # The toy model scores a row by saying what it would sample there.
             ids = caller.request.prompt_ids
             expected = [next_token(ids[:end], windows) for end in range(1, len(ids))]
-            assert [token.id for token in caller.tokens[0].prompt] == expected
+            scores = [token.id for token in caller.tokens[0].prompt]
+            assert scores == expected, f"{request_id} got wrong prompt logprobs."
+    cluster.assert_no_leaks()
 
 
 def stage_of(caller, worker):

@@ -7,11 +7,13 @@ from functools import partial
 from hotstage.config.policy.types import Batching, Policy, Route, Slo, TrafficClass, Workers
 from hotstage.engine.draft_model import DraftingEngine
 from hotstage.kv_cache.spec import KVFootprint
-from hotstage.router.control.events import Paused
-from hotstage.router.control.quarantine import QUARANTINE_AFTER_LOSSES
+from hotstage.router.control.events import Paused, PolicyEdited
+from hotstage.router.control.quarantine import MAX_DROPS, QUARANTINE_AFTER_LOSSES
+from hotstage.worker.events import Compiled, CompileFailed
 from tests.support import faults
 from tests.support.scenarios import FallibleEngine, finish, prompt
 from tests.support.toy import LAYOUT, ToyCluster, ToyEngine
+from tests.support.toy_rules import ToyMatcher, dead_end_of, random_rules
 
 TURNS = 10
 LONGEST_REQUEST = 120
@@ -70,20 +72,26 @@ def drafting_engine(blocks, windows):
 
 
 class Storm:
-    def __init__(self, seed, windows=LAYOUT.windows):
+    def __init__(self, seed, windows=LAYOUT.windows, *, is_plain=False):
+        """A plain storm has one router and no logits rules, and is otherwise the seed's own."""
         self.windows = windows
         self.rng = rng = random.Random(seed)
+        self.extras = random.Random(f"extras {seed}")  # For all that a plain storm leaves out.
+        self.rules_share = 0 if is_plain else 0.4
         blocks = KVFootprint(windows).peak_blocks(LONGEST_REQUEST) + rng.choice([0, 4, 92])
         make_engine = rng.choice([ToyEngine, ToyEngine, drafting_engine])
         self.cluster = ToyCluster(
             prefill=rng.randint(1, 2),
             decode=rng.randint(1, 3),
+            routers=1 if is_plain else self.extras.randint(1, 2),
             placement=rng.choice(["adaptive", "split", "colocated"]),
             policy=random_policy(rng),
             make_engine=lambda role: make_engine(blocks, windows),
             seed=seed,
         )
         self.cluster.fabric.block_copy_s = rng.choice([0, 0.001, 0.02])
+        self.cluster.fabric.compile_s = self.extras.choice([0, 0.005, 0.1])
+        self.cluster.fabric.compile = self.compile
         self.busy_until = {}  # A worker has one fault at a time.
 
     def run(self):
@@ -95,13 +103,15 @@ class Storm:
             if rng.random() < 0.25:
                 cluster.cancel(rng.choice(list(cluster.callers.values())[-4:]))
             if rng.random() < 0.1:
-                cluster.edit_policy(random_policy(rng))
+                self.edit_policy()
             if rng.random() < 0.05:
                 self.pause()
             if rng.random() < 0.4:
                 self.spoil_a_transfer()
             if rng.random() < 0.35 and (worker := self.victim()):
                 self.busy_until[worker] = cluster.clock.now + rng.choice(mishaps)(worker) + 0.1
+            if len(cluster.fabric.routers) > 1 and self.extras.random() < 0.1:
+                self.replace_a_router()
         finish(cluster, self.windows)
         for caller in cluster.callers.values():
             if caller.outcome == "failed":
@@ -109,16 +119,46 @@ class Storm:
         return cluster
 
     def assert_that_it_had_to_fail(self, caller):
-        if caller.error.code == "request_kills_workers":  # A third loss in a row, in its own step.
-            assert self.cluster.router.failure_counts.workers_lost > QUARANTINE_AFTER_LOSSES
+        request, error = caller.request, caller.error
+        if error.code == "request_kills_workers":  # A third loss in a row, in its own step.
+            had_to = caller.router.core.failure_counts.workers_lost > QUARANTINE_AFTER_LOSSES
+        elif error.code == "invalid_schema":
+            had_to = len(caller.tokens) == dead_end_of(request)
+        elif "/health" in str(error):  # Every worker was draining when it came.
+            had_to = not caller.record.workers
         else:
-            assert "/health" in str(caller.error)
-            assert not caller.record.workers, "It failed after it had been taken."
+            drops = sum(f"Request {request.id}: " in line for line in self.cluster.warnings)
+            had_to = drops >= MAX_DROPS
+        assert had_to, f"{request.id} need not have failed: {error}"
+
+    def any_router(self):
+        return self.extras.choice(self.cluster.fabric.routers)
+
+    def compile(self, order):
+        if self.extras.random() < 0.05:
+            return CompileFailed(order.key, "out of memory")
+        return Compiled(order.key, ToyMatcher(order.grammar, order.output_ids))
+
+    def edit_policy(self):
+        """Routers notice an edit at different times."""
+        cluster = self.cluster
+        cluster.policy = random_policy(self.rng)
+        edit = PolicyEdited(cluster.policy)
+        cluster.dispatch(edit)
+        for router in cluster.fabric.routers[1:]:
+            faults.after(cluster, 0.1, partial(router.dispatch, edit))
+
+    def replace_a_router(self):
+        """The first router lives on, since the drains are asked of it."""
+        faults.kill_router(self.cluster, self.cluster.fabric.routers[-1])
+        faults.after(self.cluster, self.extras.choice([0.01, 0.2]), self.cluster.add_router)
 
     def submit(self):
         rng, cluster = self.rng, self.cluster
         prompt_ids, choices = random_prompt(rng, cluster), rng.choice([1, 1, 1, 1, 3])
-        route, tenant = rng.choice(cluster.policy.all_routes()).name, rng.choice("abc")
+        router = self.any_router()
+        route, tenant = rng.choice(router.core.rules.policy.all_routes()).name, rng.choice("abc")
+        rules = random_rules(self.extras) if self.extras.random() < self.rules_share else None
         family = f"request-{len(cluster.callers)}" if choices > 1 else ""
         for _ in range(choices):
             cluster.submit(
@@ -129,11 +169,13 @@ class Storm:
                 stop_ids=tuple(rng.sample(range(1000), 15)),
                 prompt_logprobs=None if family else rng.choice([None, None, 0]),
                 family=family,
+                processors=rules,
+                router=router,
             )
 
     def victim(self):
-        now, linked = self.cluster.clock.now, self.cluster.router.workers
-        workers = [self.cluster.fabric.workers[name] for name in linked]
+        now, fabric = self.cluster.clock.now, self.cluster.fabric
+        workers = [fabric.workers[name] for name in self.cluster.router.workers]
         sound = [worker for worker in workers if self.busy_until.get(worker, 0) <= now]
         return self.rng.choice(sound) if sound else None
 
@@ -154,9 +196,8 @@ class Storm:
         return seconds
 
     def partition(self, worker):
-        faults.partition(
-            self.cluster, worker, seconds := self.rng.choice([3, 12]), self.cluster.routers[0]
-        )
+        seconds = self.rng.choice([3, 12])
+        faults.partition(self.cluster, worker, seconds, self.any_router())
         return seconds
 
     def delay(self, worker):
@@ -170,9 +211,10 @@ class Storm:
         return seconds
 
     def pause(self):
-        paused = frozenset([self.rng.choice(list(self.cluster.policy.classes))])
-        self.cluster.dispatch(Paused(paused))
-        faults.after(self.cluster, 0.3, partial(self.cluster.dispatch, Paused(frozenset())))
+        cluster, now = self.cluster, self.cluster.clock.now
+        paused = frozenset([self.rng.choice(list(cluster.policy.classes))])
+        self.any_router().dispatch(Paused(paused, now))
+        faults.after(cluster, 0.3, partial(cluster.dispatch, Paused(frozenset(), now + 0.3)))
 
     def spoil_a_transfer(self):
         under_way = [one for one in self.cluster.fabric.transfers if one.consumer.is_open]

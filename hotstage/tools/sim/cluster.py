@@ -89,7 +89,7 @@ class SimCluster:
         self._hardware = hardware
         self._make_engine = make_engine
         self._placement = placement
-        self.routers = [self.add_router() for _ in range(routers)]  # Dead ones too.
+        self.routers = [self.add_router() for _ in range(routers)]  # Those that it began with.
         self.router = self.routers[0].core
         self.prefill = [self.add_worker(PREFILL) for _ in range(prefill)]
         self.decode = [self.add_worker(DECODE) for _ in range(decode)]
