@@ -125,5 +125,17 @@ def bench_crowd(streams: Annotated[int, typer.Option(min=1)] = 2000) -> None:
     report(streams)
 
 
+@bench.command("costly")
+def bench_costly(
+    words: Annotated[
+        list[str] | None, typer.Argument(help="Send only the cases whose names have one of these.")
+    ] = None,
+) -> None:
+    """A router's growth and longest stall under the costliest requests. It needs Linux."""
+    from benchmarks.costly.report import report
+
+    report(words or [])
+
+
 if __name__ == "__main__":
     main(bench)

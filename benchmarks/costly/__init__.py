@@ -1,0 +1,1 @@
+"""`python -m benchmarks costly`: what the costliest requests within the limits cost a router."""

@@ -1,0 +1,154 @@
+"""The costliest requests that are known, at or just over each limit that the docs state."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.costly.caller import Caller
+from hotstage.protos.inference_pb2 import EmbedRequest, GenerateRequest
+
+Cases = dict[str, Callable[[], str]]
+
+COMPLETE, CHAT, EMBED = "/v1/completions", "/v1/chat/completions", "/v1/embeddings"
+HEALTH = "/grpc.health.v1.Health/Check"
+GET = b"GET /health HTTP/1.1\r\n"
+HELLO = [{"role": "user", "content": "Hi"}]
+EMOJI = "\N{GRINNING CAT FACE WITH SMILING EYES}"  # One makes a Python string four times as large.
+
+
+def all_cases(caller: Caller) -> Cases:
+    groups = (_connections, _bodies, _prompts, _replies, _files, _grpc)
+    return {name: send for group in groups for name, send in group(caller).items()}
+
+
+def warm_up(caller: Caller) -> None:
+    """Has the router load whatever it loads on first use."""
+    caller.post(CHAT, _chat("a " * 900) | {"response_format": {"type": "json_object"}})
+    caller.post(EMBED, {"input": "a"})
+    caller.rpc("Generate", b"")
+
+
+def _connections(caller: Caller) -> Cases:
+    def unfinished(number: int, size_bytes: int) -> bytes:
+        head = f"POST {COMPLETE} HTTP/1.1\r\nx-tenant: t{number}\r\ncontent-length: 8388608\r\n\r\n"
+        return head.encode() + b" " * size_bytes
+
+    chunked = f"POST {COMPLETE} HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n".encode()
+    return {
+        "a header of 500 MB": lambda: caller.raw([GET + b"a: ", *[b"x" * 10**6] * 500]),
+        "100,000 pipelined requests": lambda: caller.raw([(GET + b"\r\n") * 100_000]),
+        "a million chunks": lambda: caller.raw([chunked, b"1\r\n \r\n" * 10**6, b"0\r\n\r\n"]),
+        "8,000 unfinished headers": lambda: caller.abandon([GET + b"a: " + b"x" * 32_000] * 8000),
+        "4,000 unfinished small bodies": lambda: caller.abandon([unfinished(0, 65_000)] * 4000),
+        "100 unfinished large bodies": lambda: caller.abandon(
+            unfinished(number, 8_388_000) for number in range(100)
+        ),
+    }
+
+
+def _bodies(caller: Caller) -> Cases:
+    def ignored(value: str) -> str:
+        return caller.post(COMPLETE, f'{{"prompt": "a", "x": {value}}}')
+
+    part = {"type": "text", "text": "a"}
+    return {
+        "a body of keys and numbers": lambda: ignored(_keys_and_numbers()),
+        "a body of long keys": lambda: ignored(_keys(62_000, prefix="k" * 110)),
+        "a body of 15-digit numbers": lambda: ignored(_list_of("1" * 15, 499_000)),
+        "a body of 400-digit numbers": lambda: ignored(_list_of("9" * 400, 20_000)),
+        "a body of floats": lambda: ignored(_list_of("1.2345678901e-9", 499_000)),
+        "a body of escapes": lambda: ignored('"' + "\\\\" * 4_000_000 + '"'),
+        "a body of wide text": lambda: ignored('"' + EMOJI + "a" * 8_300_000 + '"'),
+        "a body of 13,000 parts": lambda: caller.post(CHAT, _chat([part] * 13_000)),
+        "100 bodies of 8 MB": lambda: caller.post(COMPLETE, {"model": "x" * 8_000_000}, 100),
+    }
+
+
+def _prompts(caller: Caller) -> Cases:
+    def tokenize(prompt: str) -> str:
+        return caller.post("/tokenize", {"prompt": prompt})
+
+    def complete(prompt: object, **fields: object) -> str:
+        return caller.post(COMPLETE, {"prompt": prompt, "max_tokens": 1, **fields})
+
+    return {
+        "a prompt of 262,144 spaces": lambda: complete(" " * 262_144),
+        "a prompt of 499,000 ids": lambda: complete([12345] * 499_000),
+        "512 prompts of 950 ids": lambda: complete([[n] * 950 for n in range(512)]),
+        "128 choices of 8,000 ids": lambda: complete([5] * 8000, n=128),
+        "4,096 messages": lambda: caller.post(CHAT, {"messages": HELLO * 4096}),
+        "tokenize 2M spaces": lambda: tokenize(" " * 2_097_152),
+        "tokenize 2M characters of words": lambda: tokenize(" information" * 174_000),
+        "tokenize spaces, then emoji": lambda: tokenize(" " * 1_048_576 + EMOJI * 500_000),
+        "detokenize 260,000 ids": lambda: caller.post("/detokenize", {"tokens": [12345] * 260_000}),
+        "embed 2,048 paragraphs": lambda: caller.post(EMBED, {"input": ["word " * 250] * 2048}),
+        "embed 8 MB of spaces": lambda: caller.post(EMBED, {"input": ["a" + " " * 4000] * 2048}),
+    }
+
+
+def _replies(caller: Caller) -> Cases:
+    wide = _chat("Hi") | {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 97}
+    scored = {"prompt": [5] * 6000, "n": 2, "echo": True, "logprobs": 20, "max_tokens": 0}
+    return {
+        "a reply of 262,144 logprobs": lambda: caller.post(CHAT, wide),
+        "a stream of 262,144 logprobs": lambda: caller.post(CHAT, wide | {"stream": True}),
+        "a reply that scores its prompt": lambda: caller.post(COMPLETE, scored),
+    }
+
+
+def _files(caller: Caller) -> Cases:
+    def lines(body: str, count: int, id_prefix: str = "") -> str:
+        return caller.batch(
+            f'{{"custom_id": "{id_prefix}{number}", "body": {body}}}' for number in range(count)
+        )
+
+    def unread_downloads() -> str:
+        request = f"GET /v1/files/{caller.upload(bytes(16 << 20))}/content HTTP/1.1\r\n\r\n"
+        return caller.abandon([request.encode()] * 300)
+
+    return {
+        "64 uploads of 8 MB": lambda: caller.uploads(bytes(8_000_000), 64),
+        "300 unread downloads": unread_downloads,
+        "batch lines of keys and numbers": lambda: lines(_keys_and_numbers(), 3),
+        "a batch line of 2.7M lists": lambda: lines(_list_of("[]", 2_700_000), 1),
+        "a batch of 50,000 long ids": lambda: lines("{}", 50_000, id_prefix=EMOJI * 500),
+        "a batch of blank lines": lambda: caller.batch(itertools.repeat("", 1_100_000)),
+    }
+
+
+def _grpc(caller: Caller) -> Cases:
+    def generate(times: int = 1, gzip: bool = False, **fields: Any) -> str:
+        return caller.rpc("Generate", GenerateRequest(**fields).SerializeToString(), times, gzip)
+
+    paragraphs = EmbedRequest(input=["word " * 250] * 2048).SerializeToString()
+    empty_message = GenerateRequest(messages=[{}]).SerializeToString()
+    return {
+        "gRPC: 4M messages": lambda: caller.rpc("Generate", empty_message * 4_000_000),
+        "gRPC: 62,000 messages": lambda: caller.rpc("Generate", empty_message * 62_000),
+        "gRPC: 499,000 ids": lambda: generate(prompt_ids=[12345] * 499_000),
+        "gRPC: 262,144 logprobs": lambda: generate(
+            messages=HELLO, n=128, logprobs=20, max_tokens=97
+        ),
+        "gRPC: embed 2,048 paragraphs": lambda: caller.rpc("Embed", paragraphs),
+        "gRPC: 400 MB": lambda: generate(model="x" * 400_000_000),
+        "gRPC: 400 MB in gzip": lambda: generate(gzip=True, model="x" * 400_000_000),
+        "gRPC: 100 calls of 8 MB": lambda: generate(100, model="x" * 8_000_000, prompt="a"),
+        "gRPC: 4,000 calls of 64 kB": lambda: generate(4000, model="x" * 64_000, prompt="a"),
+        "gRPC: 100 health checks of 8 MB": lambda: caller.rpc(HEALTH, bytes(8_000_000), 100),
+    }
+
+
+def _chat(content: object) -> dict[str, object]:
+    return {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+
+
+def _list_of(value: str, count: int) -> str:
+    return "[" + ",".join([value] * count) + "]"
+
+
+def _keys(count: int, prefix: str) -> str:
+    return "{" + ",".join(f'"{prefix}{number}":1.5' for number in range(count)) + "}"
+
+
+def _keys_and_numbers() -> str:
+    return f'{{"prompt": "a", "x": {_keys(30_000, "k")}, "y": {_list_of("1" * 25, 255_000)}}}'
