@@ -186,9 +186,12 @@ def test_its_serve_config_runs_as_rendered_and_restarts_past_a_broken_policy(tin
         head.start_ray(head, "routers", 0)
         worker.start_ray(head, "cpu", 2)
         deploy_and_ask()
-        probe = pod_templates(rendered)[-1]["spec"]["containers"][0]["readinessProbe"]["httpGet"]
+        probe = pod_templates(rendered)[-1]["spec"]["containers"][0]["livenessProbe"]["httpGet"]
         for host in (head, worker):
             assert http.get(f"http://{host.address}:{probe['port']}{probe['path']}").is_success
+        probe = pod_templates(rendered)[-1]["spec"]["containers"][0]["readinessProbe"]
+        *command, _, service_port = probe["exec"]["command"]
+        worker.run(BIN / "python", *command[1:], head.address, service_port)
 
         policy.write_text(policy.read_text() + "routes: [{name: voice}]\n")
         wait_for(lambda: "voice" in (tmp_path / "state/policy.last-good").read_text())

@@ -1,6 +1,7 @@
 """The store, as a router's pod would open it, on a real Redis with the chart's settings."""
 
 import contextlib
+import json
 import socket
 import subprocess
 from collections import defaultdict
@@ -16,7 +17,7 @@ from tests.support.server import wait_for
 from tests.support.stores import free_port
 from tests.support.tls import save_certificates
 
-PASSWORD = "a/b#c?d%41@e:[f]+g"
+PASSWORD = "a/b#c?d%41@e:[f]+g  *\th"
 
 
 @contextlib.contextmanager
@@ -60,6 +61,23 @@ async def test_any_password_opens_the_store_which_leaves_ray_a_quarter(tmp_path,
     port = free_port()
     with charts_redis(tmp_path, port, "--port", port):
         assert await kept_bytes(render_external(port), tmp_path, monkeypatch) == 128 << 20
+
+
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_ray_gets_the_whole_password_although_kuberay_does_not_quote_it(ending):
+    (before,) = pod_templates(render())[0]["spec"]["containers"][0]["args"]
+    start = f"{before} && ulimit -n 64; printf '<%s>' --redis-password=$REDIS_PASSWORD"
+    variables = {"REDIS_PASSWORD": PASSWORD + ending}
+    given = subprocess.check_output(["/bin/bash", "-c", "--", start], env=variables, text=True)
+    assert given == f"<--redis-password={PASSWORD}>"
+
+
+@pytest.mark.parametrize(("value", "argument"), [("1gb", "1gb"), (1 << 30, "1073741824")])
+def test_the_most_memory_may_be_a_number_of_bytes(value, argument):
+    redis = render("--set-json", f"redis.maxMemory={json.dumps(value)}")[
+        "StatefulSet", "demo-redis"
+    ]
+    assert argument in redis["spec"]["template"]["spec"]["containers"][0]["args"]
 
 
 async def test_an_external_redis_is_reached_over_tls_and_verified(tmp_path, monkeypatch):

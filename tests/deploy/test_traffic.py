@@ -5,9 +5,12 @@ import subprocess
 import sys
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from tests.support.chart import pod_templates, render
 from tests.support.local import local_cluster, until
+from tests.support.stores import free_port
 from tests.support.tls import save_certificates
 
 NAME, COMPONENT = "app.kubernetes.io/name", "app.kubernetes.io/component"
@@ -79,6 +82,28 @@ def test_kuberays_own_service_leads_only_to_routers():
         if offered["name"] == port["targetPort"]
     ]
     assert targets == ["router"]
+
+
+async def test_a_worker_is_ready_only_while_ray_and_a_router_are():
+    probe = pod_templates(render())[-1]["spec"]["containers"][0]["readinessProbe"]
+    _, flag, script, *arguments = probe["exec"]["command"]
+    assert arguments == ["52365", "demo-api", "8000"]
+
+    async def complaint(agent_port, service_port):
+        command = [sys.executable, flag, script, str(agent_port), "127.0.0.1", str(service_port)]
+        done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+        assert bool(done.returncode) == bool(done.stderr)
+        return done.stderr
+
+    async def healthy(request):
+        return web.Response()
+
+    agent = web.Application()
+    agent.router.add_get("/api/healthz", healthy)
+    async with TestServer(agent, host="127.0.0.1") as server:
+        assert not await complaint(server.port, server.port)
+        assert "No router is ready" in await complaint(server.port, free_port())
+        assert "Ray is not healthy" in await complaint(free_port(), server.port)
 
 
 @pytest.mark.parametrize("has_tls", [False, True])

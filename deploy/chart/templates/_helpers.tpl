@@ -33,7 +33,7 @@ password's variable, because the kubelet would put the password in without escap
 {{- end }}
 {{- end }}
 
-{{/* The policy as mounted. Unless it names a store, it gets the chart's Redis. */}}
+{{/* The policy file as it is mounted. Unless it names a store, it gets the chart's Redis. */}}
 {{- define "hotstage.policy" -}}
 {{- if not (kindIs "string" .Values.policy) }}{{ fail "policy must be the file's text. Write `policy: |`, or use --set-file." }}{{ end -}}
 {{- $keys := fromYaml .Values.policy -}}
@@ -72,8 +72,8 @@ node_groups:
   decode: {{ .Values.decode.group }}
 {{- end }}
 
-{{/* Changes with whatever needs a restart. It is in every pod, so KubeRay then builds a second
-cluster and moves over, where Serve would have restarted the replicas in place. The groups are
+{{/* A hash of every setting that needs a restart. Every pod carries it, so a change makes KubeRay
+build a second cluster, where Serve would have restarted the replicas in place. The groups are
 in it because KubeRay ignores an edit that changes only their numbers of pods. */}}
 {{- define "hotstage.revision" -}}
 {{- $policy := fromYaml .Values.policy -}}
@@ -81,8 +81,8 @@ in it because KubeRay ignores an edit that changes only their numbers of pods. *
 {{ list (pick $policy "model" "embeddings" "store") $workers .Values.groups (include "hotstage.args" .) | toJson | sha256sum | trunc 16 }}
 {{- end }}
 
-{{/* Goes up when an upgrade finds that the last deploy failed. KubeRay never tries the same
-application twice, but it builds a new cluster for a head that has changed. New pods also have the
+{{/* A count that goes up when an upgrade finds that the last deploy failed. KubeRay never tries the
+same application twice, but it builds a new cluster for a head that has changed. New pods also have the
 corrected policy and Secrets from their start. */}}
 {{- define "hotstage.attempt" -}}
 {{- $service := dict -}}
@@ -95,7 +95,7 @@ corrected policy and Secrets from their start. */}}
 {{ if has "DEPLOY_FAILED" $states }}{{ add1 $attempt }}{{ else }}{{ $attempt }}{{ end }}
 {{- end }}
 
-{{/* Ray would wait for ever for GPUs that no pod has. It takes root and a group's name. */}}
+{{/* Fails if a group lacks GPUs, for which Ray would wait for ever. It takes root and name. */}}
 {{- define "hotstage.checkGpus" -}}
 {{- $values := .root.Values -}}
 {{- $group := get $values.groups .name -}}
@@ -179,6 +179,9 @@ spec:
       image: {{ required "Set image to one that you have built with deploy/Dockerfile." $values.image }}
       {{- if $locksMemory }}
       command: {{- include "hotstage.startWithIpcLock" . | nindent 8 }}
+      {{- else if eq .component "head" }}
+      # KubeRay runs this before `ray start`, to which it gives the Redis password without quotes.
+      args: ["IFS=$'\\n' && set -f"]
       {{- end }}
       resources:
         requests: {{ toJson .group.resources }}
@@ -226,18 +229,25 @@ spec:
         failureThreshold: 2
       lifecycle:  # Until the Service has let go of the pod, requests still come.
         preStop: {exec: {command: [sleep, "10"]}}
-      {{- else }}
-      # KubeRay's own would ask Serve's proxy, which is off.
+      {{- else if eq .component "worker" }}
       readinessProbe:
-        httpGet: {path: /api/healthz, port: 52365}
-        timeoutSeconds: 5
-      {{- if eq .component "worker" }}
+        exec:
+          command:
+            - python
+            - -c
+            - {{ .root.Files.Get "files/worker_probe.py" | quote }}
+            - "52365"
+            - {{ $name }}-api
+            - {{ $values.service.httpPort | quote }}
+        timeoutSeconds: 15
       lifecycle:  # When a whole cluster goes, its routers stop first.
         preStop: {exec: {command: [sleep, "10"]}}
       {{- else }}
+      readinessProbe:  # KubeRay's own would ask Serve's proxy, which is off.
+        httpGet: {path: /api/healthz, port: 52365}
+        timeoutSeconds: 5
       lifecycle:  # The others need the head in order to drain.
         preStop: {exec: {command: [sleep, "80"]}}
-      {{- end }}
       {{- end }}
       livenessProbe:
         httpGet: {path: /api/healthz, port: 52365}

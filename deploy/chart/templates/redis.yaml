@@ -40,7 +40,7 @@ spec:
             - --appendfsync
             - always
             - --maxmemory
-            - {{ .Values.redis.maxMemory }}
+            - {{ .Values.redis.maxMemory | toJson | trimAll "\"" | quote }}  # Also a number of bytes.
             - --maxmemory-policy
             - noeviction
           env: {{- include "hotstage.fromSecret" (dict "root" . "keys" (dict "PASSWORD" "redis_password")) | trim | nindent 12 }}
