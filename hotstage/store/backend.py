@@ -1,4 +1,4 @@
-"""The little that a database has to do. All that is known of files and batches is built on it.
+"""The interface to a database, on which files and batches are built.
 
 A back end holds tables of rows, sorted by key, and the contents of files. At its first use it sets
 up an empty store, or refuses one of a later format; so a router can start while its store is down.
@@ -7,7 +7,7 @@ up an empty store, or refuses one of a later format; so a router can start while
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from typing import NamedTuple, Protocol
 
-# Of the tables, their rows and each back end's layout. Every later release must open this one.
+# It covers the tables, their rows and each back end's layout. Every later release must open it.
 FORMAT_VERSION = 2
 CHUNK_BYTES = 1 << 20
 TIMEOUT_S = 10.0
@@ -30,8 +30,10 @@ class NoRoomError(StoreFullError):
 
 
 class Room(NamedTuple):
+    """The free space of a disk or of a Redis server."""
+
     free_bytes: int
-    kept_bytes: int  # How many of those are for whatever shares the disk or the server.
+    kept_bytes: int  # Of those, the reserve for other users of the disk or the server.
 
     def check(self, size_bytes: int, *, may_take_half_of_kept: bool = False) -> None:
         kept_bytes = self.kept_bytes // 2 if may_take_half_of_kept else self.kept_bytes
@@ -48,12 +50,14 @@ class LostContentError(StoreError):
 
 
 class Contents(Protocol):
+    """The bytes of files, and of the parts that hold the results of open batches."""
+
     async def write(self, file_id: str, chunks: AsyncIterable[bytes]) -> None: ...
 
     def read(self, file_id: str) -> AsyncIterator[bytes]: ...
 
     async def write_at(self, part_id: str, start: int, content: bytes) -> None:
-        """A part is a content that grows, and that is read a piece at a time."""
+        """Writes into a part, which unlike a file can grow and be read at any offset."""
 
     async def read_at(self, part_id: str, start: int, size_bytes: int) -> bytes: ...
 
@@ -63,6 +67,8 @@ class Contents(Protocol):
 
 
 class Backend(Protocol):
+    """Tables of rows, sorted by key, with conditional writes."""
+
     contents: Contents
 
     async def get(self, table: str, keys: list[str]) -> list[bytes | None]: ...
@@ -77,7 +83,7 @@ class Backend(Protocol):
     async def drop(self, table: str) -> None: ...
 
     async def room(self) -> Room:
-        """For rows. Whoever adds any checks it, since a commit is tried even in a full store."""
+        """Returns the room for rows. Check it before adding any, since `commit` does not."""
 
     async def aclose(self) -> None: ...
 
@@ -93,7 +99,7 @@ def check_version(version: int, place: str) -> None:
 async def rows_of(
     backend: Backend, table: str, page: int, *, after: str | None = None, descending: bool = False
 ) -> AsyncIterator[bytes]:
-    """Every row in order, with at most `page` of them in memory."""
+    """Yields a table's rows in order, with at most `page` of them in memory."""
     while keys := await backend.keys(table, page, after=after, descending=descending):
         for row in await backend.get(table, keys):
             if row is not None:

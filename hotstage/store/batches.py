@@ -30,10 +30,14 @@ CLAIM_S = 10.0
 PAGE = 128
 TAKING_RESULTS = ("in_progress", "cancelling")
 MAX_TRIES = 100
+MAX_HISTORY_BYTES = 8_000_000  # Of one tenant's ended batches. Most take about 800.
+HISTORY_PAGE = 32_768  # More records than fit in those bytes.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
+    """One row of a batch's output file or error file."""
+
     line: int
     is_error: bool
     json: bytes
@@ -42,6 +46,8 @@ class Result:
 
 
 class Batches:
+    """The batches in a store. Any number of routers may change them at once."""
+
     def __init__(self, backend: Backend, files: Files, clock: Callable[[], float]) -> None:
         self._backend = backend
         self._files = files
@@ -49,7 +55,7 @@ class Batches:
         self._clock = clock
 
     async def create(self, batch: Batch) -> bool:
-        """False if its input file has gone."""
+        """Stores a new batch. Returns False if its input file has been deleted meanwhile."""
         (await self._backend.room()).check(0)
         table = files_table(batch.tenant)
         (file,) = await self._backend.get(table, [batch.input_file_id])
@@ -63,11 +69,12 @@ class Batches:
         return decode(Batch, row) if row else None
 
     async def of(self, tenant: str, after: str | None) -> AsyncIterator[Batch]:
-        """The newest first."""
+        """Yields the tenant's batches, the newest first."""
         async for row in rows_of(self._backend, _table(tenant), PAGE, after=after, descending=True):
             yield decode(Batch, row)
 
     async def open(self) -> list[Batch]:
+        """Returns every tenant's batches that have not yet ended and been tidied."""
         ids = await self._backend.keys(OPEN, MAX_OPEN)
         by_tenant: dict[str, list[str]] = {}
         for batch_id, claim in zip(ids, await self._backend.get(OPEN, ids), strict=True):
@@ -83,7 +90,7 @@ class Batches:
         return {batch.input_file_id for batch in await self.open()}
 
     async def claim(self, batch: Batch, runner: str) -> bool:
-        """Takes or renews the batch, unless another runner has done so lately."""
+        """Takes or renews the lease on a batch. Returns False if another runner holds it."""
         (row,) = await self._backend.get(OPEN, [batch.id])
         if row is None:
             return False
@@ -110,7 +117,7 @@ class Batches:
         raise _contended(batch)
 
     async def record(self, batch: Batch, results: Sequence[Result]) -> Batch:
-        """Keeps each result, unless its line has one or the batch takes no more."""
+        """Stores each result whose line has none yet, and returns the batch with its new counts."""
         batch = decode(Batch, await self._row(batch))
         if batch.status not in TAKING_RESULTS or not results:
             return batch
@@ -177,13 +184,29 @@ class Batches:
             await self._results.delete(batch.id)
 
     async def tidy(self, ended: Batch) -> None:
+        """Frees what an ended batch no longer needs, and adds it to its tenant's history."""
         await self._results.delete(ended.id)
         for kind in (OUTPUT, ERRORS):
             await self._backend.drop(f"{kind}/{ended.id}")
-        await self._backend.commit({(OPEN, ended.id): None}, expected={})
+        ended_at = max(ended.reached_at.values(), default=0)
+        entry = _history_table(ended.tenant), f"{ended_at:012d}/{ended.id}/{len(encode(ended))}"
+        await self._backend.commit({(OPEN, ended.id): None, entry: ended.id.encode()}, expected={})
+        await self._trim_history(ended.tenant)
+
+    async def _trim_history(self, tenant: str) -> None:
+        """Deletes the batches that ended first. No API can, so they would fill the store."""
+        history, total_bytes = _history_table(tenant), 0
+        deletions: dict[tuple[str, str], None] = {}
+        for key in await self._backend.keys(history, HISTORY_PAGE, descending=True):
+            _, batch_id, size_bytes = key.split("/")
+            total_bytes += int(size_bytes)
+            if total_bytes > MAX_HISTORY_BYTES:
+                deletions |= {(history, key): None, (_table(tenant), batch_id): None}
+        if deletions:
+            await self._backend.commit(deletions, expected={})
 
     async def _check_room(self, batch: Batch, more_bytes: int) -> None:
-        """There must be room to copy all its results into files too, so that the batch can end."""
+        """Requires room for a second copy of all the results, which ending the batch makes."""
         (await self._backend.room()).check(0)
         (await self._backend.contents.room()).check(batch.result_bytes + 2 * more_bytes)
 
@@ -206,7 +229,7 @@ class Batches:
         return list(by_key.values())
 
     async def _drafts(self, batch: Batch) -> dict[str, File]:
-        """By kind. If one cannot be written, none is left."""
+        """Writes the output and error files, by kind. If either fails, neither is left."""
         if batch.result_bytes:
             room = await self._backend.contents.room()
             room.check(batch.result_bytes, may_take_half_of_kept=True)
@@ -233,7 +256,7 @@ class Batches:
 
 
 def _sole_fingerprint(batch: Batch, results: Sequence[Result]) -> str | None:
-    """Two routers with different weights may race for a batch. The first result decides."""
+    """Returns the batch's one fingerprint. If routers with two race, the first result decides."""
     found = {batch.system_fingerprint, *(result.system_fingerprint for result in results)} - {None}
     if len(found) > 1:
         raise StoreError(f"Other weights have answered lines of {batch.id}, so it waits for them.")
@@ -250,6 +273,10 @@ def _without_results(batch: Batch, code: str, cause: str) -> Batch:
 
 def _table(tenant: str) -> str:
     return f"batches/{tenant}"
+
+
+def _history_table(tenant: str) -> str:
+    return f"ended/{tenant}"
 
 
 def _address(batch: Batch) -> tuple[str, str]:

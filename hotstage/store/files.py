@@ -22,12 +22,14 @@ def files_table(tenant: str) -> str:
 
 
 def rows_for(file: File) -> Rows:
-    """What makes a draft exist."""
+    """Returns the rows that publish a drafted file."""
     expiry = _sweep_row(file.id, file.tenant, file.expires_at) if file.expires_at else {}
     return {(files_table(file.tenant), file.id): encode(file), **expiry}
 
 
 class Files:
+    """The files in a store."""
+
     def __init__(self, backend: Backend, clock: Callable[[], float]) -> None:
         self._backend = backend
         self._clock = clock

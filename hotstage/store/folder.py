@@ -18,7 +18,7 @@ from hotstage.store.records import FILE_PREFIX
 T = TypeVar("T")
 
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
-KEPT_SHARE = 0.05
+KEPT_FRACTION = 0.05
 MAX_KEPT_BYTES = 1 << 30
 
 
@@ -33,7 +33,7 @@ def room_in(folder: Path) -> Room:
     disk = shutil.disk_usage(existing)
     if not disk.total:  # Some network volumes do not tell.
         return Room(sys.maxsize, 0)
-    return Room(disk.free, min(int(KEPT_SHARE * disk.total), MAX_KEPT_BYTES))
+    return Room(disk.free, min(int(KEPT_FRACTION * disk.total), MAX_KEPT_BYTES))
 
 
 def close_folder(folder: Path) -> None:
@@ -110,7 +110,7 @@ class FolderContents:
             raise LostContentError(file_id) from None
 
     def _make_durable(self, file: IO[bytes]) -> None:
-        """So that not even a power cut leaves a row that names a missing content."""
+        """Syncs the file and its folder, so that no power cut leaves a row without its content."""
         file.flush()
         os.fsync(file.fileno())
         folder = os.open(self._folder, os.O_RDONLY)

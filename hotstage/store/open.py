@@ -15,6 +15,8 @@ from hotstage.store.sqlite import SqliteBackend
 
 
 class Store:
+    """Files and batches, on one back end."""
+
     def __init__(self, backend: Backend, clock: Callable[[], float]) -> None:
         self.backend = backend
         self.clock = clock
@@ -32,7 +34,7 @@ async def open_store(
     clock: Callable[[], float] = time.time,
     files_folder: Path | None = None,
 ) -> AsyncIterator[Store]:
-    """In Redis if there is a URL, or else in the folder. Files' contents may have their own."""
+    """Opens Redis if there is a URL, or else SQLite in `folder`. `files_folder` takes contents."""
     backend: Backend = RedisBackend(redis_url) if redis_url else SqliteBackend(folder)
     if files_folder:
         await asyncio.to_thread(close_folder, files_folder)

@@ -4,6 +4,7 @@
     files/TENANT      file id             File
     batches/TENANT    batch id            Batch
     open              batch id            Claim, until the batch has ended and been tidied
+    ended/TENANT      TIME/batch id/BYTES the batch's id; the key has its end and its row's size
     output/BATCH      line number         where a line of the batch's output file is
     errors/BATCH      line number         where a line of its error file is
     parts/BATCH       part id             the same id, of a content that holds such lines
@@ -60,7 +61,7 @@ class Batch:
     metadata: dict[str, str] | None = None
     output_lifetime_s: int | None = None
     input_bytes: int = 0
-    system_fingerprint: str | None = None  # That of its first answer. The rest must have the same.
+    system_fingerprint: str | None = None  # Its first answer's, which the rest must share.
 
     status: Status = "validating"
     reached_at: dict[str, int] = field(default_factory=dict)  # By status.
@@ -89,7 +90,7 @@ class Batch:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Claim:
-    """Which router works on a batch. It spares the others the work; no result depends on it."""
+    """A router's lease on a batch. It spares the others the work; no result depends on it."""
 
     tenant: str
     runner: str | None = None
@@ -108,5 +109,5 @@ def decode(kind: type[Record], row: bytes) -> Record:
 
 
 def new_id(prefix: str) -> str:
-    """Ids sort by age, so a list can go on after one that has since been deleted."""
+    """Returns an id that sorts by age, so that a list can resume after a deleted item."""
     return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(8)}"

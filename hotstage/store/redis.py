@@ -37,7 +37,7 @@ CONTENT = "hotstage:content:"
 ROUTERS = "hotstage:routers:"
 PROBE = "hotstage:probe"
 MAX_CONNECTIONS = 32
-KEPT_SHARE = 0.25
+KEPT_FRACTION = 0.25
 
 # Each row takes two KEYS (its table's hash and set) and two ARGV (its key, and its value or '').
 # The last of ARGV is how many rows are conditions; the rest are writes.
@@ -115,7 +115,7 @@ class RedisBackend:
             memory = await self._info("memory")
             limit_bytes = memory.get("maxmemory") or memory.get("total_system_memory")
             if limit_bytes:
-                return Room(limit_bytes - memory["used_memory"], int(KEPT_SHARE * limit_bytes))
+                return Room(limit_bytes - memory["used_memory"], int(KEPT_FRACTION * limit_bytes))
             await self._redis.set(PROBE, "")  # This server tells only by refusing a write.
             return Room(sys.maxsize, 0)
 
@@ -124,7 +124,7 @@ class RedisBackend:
             await self._redis.publish(self._channel, news)
 
     async def hear_routers(self) -> AsyncIterator[bytes]:
-        """What every router tells, this one too. Silence is therefore a failure."""
+        """Yields every router's messages. They include this one's, so silence is a failure."""
         with self._explaining_errors():
             async with self._redis.pubsub() as subscription:
                 with _keeping_cancellation():
@@ -152,7 +152,7 @@ class RedisBackend:
         self._is_prepared = True
 
     async def _info(self, section: str) -> dict[str, Any]:
-        """Empty if the server does not tell."""
+        """Returns a section of INFO, which is empty if the server forbids that command."""
         try:
             return dict(await self._redis.info(section))
         except ResponseError:
@@ -170,7 +170,7 @@ class RedisBackend:
 
 
 def _check_keeps_data(info: dict[str, Any], place: str) -> None:
-    """A volatile policy evicts only keys that expire, and none of ours does."""
+    """Refuses a Redis that may lose data. A volatile policy is safe: no key of ours expires."""
     if info.get("maxmemory_policy", "").startswith("allkeys"):
         raise StoreError(
             f"The Redis at {place} evicts keys ({info['maxmemory_policy']}), so files and batches "
@@ -185,7 +185,7 @@ def _check_keeps_data(info: dict[str, Any], place: str) -> None:
 
 @contextlib.contextmanager
 def _keeping_cancellation() -> Iterator[None]:
-    """redis-py sends through `asyncio.wait_for`, which on Python 3.11 can swallow a cancel."""
+    """Raises a cancel that redis-py's `asyncio.wait_for` has swallowed, as it can on 3.11."""
     task = asyncio.current_task()
     assert task is not None
     earlier_cancels = task.cancelling()

@@ -38,7 +38,7 @@ class Results:
         return rows
 
     async def read(self, table: str) -> AsyncIterator[bytes]:
-        """Each result that the table's rows stand for, in order."""
+        """Yields the result that each of the table's rows points to, in order."""
         async for row in rows_of(self._backend, table, PAGE):
             if row.startswith(POINTER):
                 part_id, start, size_bytes = row.removeprefix(POINTER).decode().split()

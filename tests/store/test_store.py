@@ -213,6 +213,26 @@ async def test_two_routers_that_race_leave_each_line_one_result(place):
         assert place.contents() == {batch.input_file_id, ended.output_file_id, ended.error_file_id}
 
 
+async def test_a_tenants_batches_that_ended_first_are_deleted(place, monkeypatch):
+    async def end(batch):
+        place.clock.ahead_s += 1
+        await store.batches.conclude(batch)
+        await store.batches.tidy(await store.batches.get(batch.tenant, batch.id))
+
+    monkeypatch.setattr("hotstage.store.batches.MAX_HISTORY_BYTES", 25_000)
+    async with place.open() as store:
+        files = [await add(store, b"x", tenant=tenant) for tenant in ["lab", *["acme"] * 5]]
+        batches = [replace(batch_of(file), metadata={"a": "x" * 10_000}) for file in files]
+        for batch in batches:
+            await store.batches.create(batch)
+        others, still_open, slow, *quick = batches
+        for batch in (others, *quick, slow):
+            await end(batch)
+        kept = [batch.id async for batch in store.batches.of("acme", None)]
+        assert kept == [quick[-1].id, slow.id, still_open.id]
+        assert await store.batches.get("lab", others.id)
+
+
 async def test_a_claim_holds_while_it_is_renewed(store, place):
     batch = await start(store)
     for _ in range(3):
