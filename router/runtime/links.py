@@ -61,6 +61,7 @@ class Links:
             while True:
                 if report.HasField("load"):
                     self._dispatch(Reported(worker_id, report))
+                    await asyncio.sleep(0)  # Or a backlog of reports would be read in one turn.
                 elif report.HasField("silence_s"):
                     link.announced_silence_s = report.silence_s
                 elif report.HasField("starting"):

@@ -46,6 +46,7 @@ from hotstage.router.scheduling.rules import Rules
 log = logging.getLogger(__name__)
 
 TICK_S = 1.0
+SUBMITTING_TURN_S = 0.01  # Submitting hundreds of choices at once would stall every stream.
 STOPPING = "This router is stopping"
 
 
@@ -127,14 +128,19 @@ class Router:
             answer_tokens = tokens_to_reserve(body, envelope)
             with self._counting_refusal(first.route):
                 self.rates.check_choices(call.requests, answer_tokens)
+            pause_at = time.thread_time() + SUBMITTING_TURN_S
             for request in call.requests:
+                if request is not first and time.thread_time() > pause_at:
+                    await asyncio.sleep(0)
+                    pause_at = time.thread_time() + SUBMITTING_TURN_S
                 self._generations[request.id] = generation
                 submitted.callback(self._forget, request.id)
                 self.rates.charge(request, answer_tokens)
                 self.dispatch(Submitted(request))
                 if generation.error:
                     raise generation.error
-            generation.traffic_class = self.core.requests[generation.id].route.traffic_class
+                if request is first:
+                    generation.traffic_class = self.core.requests[first.id].route.traffic_class
             yield generation
 
     @contextlib.contextmanager
