@@ -82,10 +82,13 @@ class Caller:
         return "left open"
 
     def rpc(self, method: str, message: bytes, times: int = 1, gzip: bool = False) -> str:
+        """Sends the calls at once, from several tenants."""
         path = method if "/" in method else f"/hotstage.v1.Inference/{method}"
         compression = grpc.Compression.Gzip if gzip else None
         with grpc.insecure_channel(self._grpc_address, CHANNEL_OPTIONS, compression) as channel:
-            calls = [channel.unary_unary(path).future(message, TIMEOUT_S) for _ in range(times)]
+            start = channel.unary_unary(path).future
+            tenants = ((("x-tenant", f"t{number % 4}"),) for number in range(times))
+            calls = [start(message, TIMEOUT_S, metadata) for metadata in tenants]
             return _tally(call.code().name for call in calls)
 
     def _status_after(self, path: str, passing_status: str) -> str:

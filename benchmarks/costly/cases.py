@@ -48,14 +48,15 @@ def _connections(caller: Caller) -> Cases:
 
 def _bodies(caller: Caller) -> Cases:
     def ignored(value: str) -> str:
-        return caller.post(COMPLETE, f'{{"prompt": "a", "x": {value}}}')
+        return caller.post(COMPLETE, f'{{"prompt": "a", "max_tokens": 1, "x": {value}}}')
 
     part = {"type": "text", "text": "a"}
     return {
         "a body of keys and numbers": lambda: ignored(_keys_and_numbers()),
         "a body of long keys": lambda: ignored(_keys(62_000, prefix="k" * 110)),
         "a body of 15-digit numbers": lambda: ignored(_list_of("1" * 15, 499_000)),
-        "a body of 400-digit numbers": lambda: ignored(_list_of("9" * 400, 20_000)),
+        "a body of 400-digit numbers": lambda: ignored(_list_of("9" * 400, 3300)),
+        "a body of 37-digit numbers": lambda: ignored(_list_of("9" * 37, 62_000)),
         "a body of floats": lambda: ignored(_list_of("1.2345678901e-9", 499_000)),
         "a body of escapes": lambda: ignored('"' + "\\\\" * 4_000_000 + '"'),
         "a body of wide text": lambda: ignored('"' + EMOJI + "a" * 8_300_000 + '"'),
@@ -151,4 +152,5 @@ def _keys(count: int, prefix: str) -> str:
 
 
 def _keys_and_numbers() -> str:
-    return f'{{"prompt": "a", "x": {_keys(30_000, "k")}, "y": {_list_of("1" * 25, 255_000)}}}'
+    keys, numbers = _keys(30_000, "k"), _list_of("1" * 18, 255_000)
+    return f'{{"prompt": "a", "max_tokens": 1, "x": {keys}, "y": {numbers}}}'

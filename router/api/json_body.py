@@ -10,16 +10,17 @@ MAX_BODY_VALUES = 500_000
 OBJECT_VALUES = 7  # A string, key, list or object costs about as much as this many numbers.
 MAX_BODY_OBJECTS = MAX_BODY_VALUES // OBJECT_VALUES
 MAX_DIGITS = 400  # The time to read a number grows with the square of its length.
+LONG_DIGITS = 19  # So many digits of a number leave 64 bits, and cost as much as an object.
 DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def values_in(body: bytes | bytearray) -> int:
-    """An upper bound, which is quick to find."""
+    """Returns an upper bound on the number of values, without parsing."""
     return sum(map(body.count, b",[{"))
 
 
 def decode_json(body: bytes | bytearray) -> object:
-    """The parser refuses to nest more than 200 deep."""
+    """Raises an ApiError beyond any limit. The parser itself refuses a depth over 200."""
     if values_in(body) > MAX_BODY_VALUES:
         message = f"The body has over {MAX_BODY_VALUES:,} commas and brackets. Send less at once."
         raise ApiError(message, ErrorKind.TOO_LARGE)
@@ -32,15 +33,16 @@ def decode_json(body: bytes | bytearray) -> object:
 
 
 def _check_structure(body: bytes | bytearray) -> None:
-    """Looks only at what is outside strings, so a prompt may quote any JSON."""
+    """Weighs the values. Only text outside strings counts, so a prompt may quote any JSON."""
     unescaped = body.replace(b"\\\\", b"__").replace(b'\\"', b"__")
     pieces = unescaped.split(b'"', 2 * MAX_BODY_OBJECTS + 2)
     outside = b" ".join(pieces[::2])
-    objects = len(pieces) // 2 + outside.count(b"]") + outside.count(b"}")
-    if outside.count(b",") + OBJECT_VALUES * objects > MAX_BODY_VALUES:
-        message = "The body has too many strings, keys, lists and objects. Send less at once."
+    zeros = outside.translate(DIGITS_AS_ZEROS)
+    if b"0" * (MAX_DIGITS + 1) in zeros:
+        message = f"A number has over {MAX_DIGITS} digits. Send it as a string."
         raise ApiError(message, ErrorKind.TOO_LARGE)
-    if b"0" * (MAX_DIGITS + 1) in outside.translate(DIGITS_AS_ZEROS):
-        raise ApiError(
-            f"A number has over {MAX_DIGITS} digits. Send it as a string.", ErrorKind.TOO_LARGE
-        )
+    objects = len(pieces) // 2 + outside.count(b"]") + outside.count(b"}")
+    objects += zeros.count(b"0" * LONG_DIGITS)
+    if outside.count(b",") + OBJECT_VALUES * objects > MAX_BODY_VALUES:
+        message = "The body has too many strings, lists, objects or long numbers. Send less."
+        raise ApiError(message, ErrorKind.TOO_LARGE)

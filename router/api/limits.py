@@ -29,6 +29,6 @@ async def in_parsers_turn(size_bytes: int, parse: Callable[[], Parsed]) -> Parse
 async def parse_json(
     encoded: bytes | bytearray, check: Callable[[Any], Parsed], hold: Hold
 ) -> Parsed:
-    """`hold` covers the bytes already, and grows to cover what they become."""
+    """Returns the checked body. `hold` covers its bytes already, and grows to cover its values."""
     hold.grow(VALUE_BYTES * min(values_in(encoded), MAX_BODY_VALUES))
     return await in_parsers_turn(len(encoded), lambda: check(decode_json(encoded)))

@@ -3,7 +3,7 @@
 One body is bounded in bytes and in values, by `api/json_body.py`. This file bounds them all
 together. A request holds part of one budget, from its first byte until its reply has been sent,
 and no tenant may hold more than half. A small request holds nothing, so it is never refused
-because of large ones; `max_requests` bounds those.
+because of large ones. `api/http/waiting.py` and `max_requests` bound the small ones.
 """
 
 import contextlib
@@ -19,6 +19,8 @@ TOKEN_BYTES = 80  # The most that a body needs for one token of its prompt.
 
 
 class MemoryBudget:
+    """The bytes that each tenant's open requests hold."""
+
     def __init__(self) -> None:
         self.by_tenant: Counter[str] = Counter()
         self.total = 0
@@ -46,31 +48,31 @@ class MemoryBudget:
 
 
 class Hold:
-    """What one request has of the budget."""
+    """One request's part of the memory budget."""
 
     def __init__(self, budget: MemoryBudget, tenant: str) -> None:
         self._budget = budget
-        self._tenant = tenant
+        self.tenant = tenant
         self._size_bytes = 0
 
     def grow(self, more_bytes: int) -> None:
         """Raises a 429 if there is no room. A request that is alone always has room."""
         size_bytes = self._size_bytes + more_bytes
         if change_bytes := _charge(size_bytes) - _charge(self._size_bytes):
-            self._budget.check_room(self._tenant, change_bytes)
+            self._budget.check_room(self.tenant, change_bytes)
         self.set(size_bytes)
 
     def add_reply(self, size_bytes: int) -> None:
-        """A reply is never refused, since it exists already. No single one fills a share."""
+        """Counts a reply until it is read. It exists already, so it is never refused."""
         self.set(max(self._size_bytes, min(size_bytes, TENANT_BYTES // 2)))
 
     def excuse(self, prompt_tokens: int) -> None:
-        """Gives back what an admitted prompt explains, so long contexts are not held to it."""
+        """Releases an admitted prompt's bytes, or a few long contexts would fill the budget."""
         self.set(max(self._size_bytes - TOKEN_BYTES * prompt_tokens, 0))
 
     def set(self, size_bytes: int) -> None:
         if change_bytes := _charge(size_bytes) - _charge(self._size_bytes):
-            self._budget.count(self._tenant, change_bytes)
+            self._budget.count(self.tenant, change_bytes)
         self._size_bytes = size_bytes
 
 

@@ -42,9 +42,17 @@ async def test_each_limit_is_refused_by_its_field(cluster):
         ("[" + "0," * 500_000 + "0]", 413),
         ("[" + '"\\\\",' * 70_000 + "0]", 413),
         ("[" + ("9" * 401 + ",") * 200 + "0]", 413),
+        ("[" + ("9" * 19 + ",") * 70_000 + "0]", 413),
         ('"' + '[\\"' * 70_000 + "9" * 401 + '"', 200),
     ],
-    ids=["deep", "wide", "many strings", "long numbers", "the same within a string"],
+    ids=[
+        "deep",
+        "wide",
+        "many strings",
+        "long numbers",
+        "many large numbers",
+        "the same within a string",
+    ],
 )
 async def test_json_that_is_too_deep_or_too_wide_is_not_built(cluster, value, status):
     body = io.BytesIO(b'{"prompt": "Hi", "max_tokens": 1, "unknown": %s}' % value.encode())

@@ -1,4 +1,4 @@
-"""What callers can make the router hold is bounded, whichever door they use."""
+"""What callers can make the router hold is bounded, over HTTP, over gRPC or in a batch."""
 
 import asyncio
 import contextlib
@@ -7,10 +7,15 @@ import socket
 
 import grpc
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from hotstage.protos.inference_pb2 import DetokenizeRequest, GenerateRequest, Message
+from hotstage.router.api.grpc import receiving
+from hotstage.router.api.grpc.health import MAX_WATCHES
 from hotstage.router.api.grpc.receiving import MAX_TENANT_READS
 from hotstage.router.api.grpc.wire import count_values
+from hotstage.router.api.http import connection, waiting
 from hotstage.router.api.json_body import OBJECT_VALUES
 from hotstage.router.runtime import memory
 from tests.support.api import COMPLETE
@@ -31,9 +36,9 @@ def small_budget(monkeypatch):
 
 @contextlib.asynccontextmanager
 async def sending(cluster, data):
-    connection = socket.create_connection(("127.0.0.1", cluster.router.settings.port))
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
-    reader, writer = await asyncio.open_connection(sock=connection)
+    client = socket.create_connection(("127.0.0.1", cluster.router.settings.port))
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    reader, writer = await asyncio.open_connection(sock=client)
     writer.write(data)
     try:
         yield reader
@@ -95,6 +100,40 @@ async def test_unfinished_bodies_fill_only_their_tenants_share(cluster, small_bu
             )
 
 
+async def is_closed(reader):
+    with contextlib.suppress(ConnectionResetError):
+        async with asyncio.timeout(30):
+            return await reader.read() == b""
+    return True
+
+
+@pytest.mark.parametrize("unfinished", [GET + b"a: ", CHUNKED + b"ffff\r\n"], ids=["head", "body"])
+async def test_small_unfinished_requests_are_closed_oldest_first(cluster, monkeypatch, unfinished):
+    monkeypatch.setattr(waiting, "MAX_WAITING_BYTES", 200_000)
+    async with contextlib.AsyncExitStack() as stack:
+        silent = [
+            await stack.enter_async_context(sending(cluster, unfinished + b"x" * 30_000))
+            for _ in range(10)
+        ]
+        assert await is_closed(silent[0])
+        assert (await cluster.post(COMPLETE, SMALL))[0] == 200
+        assert (silent[-1].at_eof(), silent[-1].exception()) == (False, None)
+
+
+async def test_a_new_connection_displaces_a_silent_one_but_no_busy_one(cluster, monkeypatch):
+    monkeypatch.setattr(connection, "MAX_CONNECTIONS", 1)
+    cluster.engines["prefill"].gate.clear()
+    async with sending(cluster, b"") as silent:
+        busy = asyncio.create_task(cluster.post(COMPLETE, SMALL))
+        assert await is_closed(silent)
+    await until(lambda: cluster.engines["prefill"].submitted)
+    for _ in range(3):
+        async with sending(cluster, b"") as refused:
+            assert b" 503 " in await refused.readline()
+    cluster.engines["prefill"].gate.set()
+    assert (await busy)[0] == 200
+
+
 async def test_the_lines_of_a_batch_wait_for_room(cluster, small_budget):
     client = sdk(cluster)
     batch = await submit(client, jsonl(request(n, unknown=LARGE["unknown"]) for n in range(2)))
@@ -102,10 +141,26 @@ async def test_the_lines_of_a_batch_wait_for_room(cluster, small_budget):
     assert (ids(output), errors) == ([0, 1], [])
 
 
-async def test_a_tenant_that_leaves_large_replies_unread_must_wait(cluster, small_budget):
-    memory = cluster.router.memory
+@pytest.fixture
+async def download(cluster):
+    """A request for a file that no socket's buffer can hold."""
     file = await sdk(cluster).files.create(file=("f", bytes(24 << 20)), purpose="batch")
-    download = f"GET /v1/files/{file.id}/content HTTP/1.1\r\nauthorization: Bearer none\r\n\r\n"
+    return f"GET /v1/files/{file.id}/content HTTP/1.1\r\nauthorization: Bearer none\r\n\r\n"
+
+
+async def test_downloads_that_begin_together_share_one_budget(cluster, download, small_budget):
+    async with contextlib.AsyncExitStack() as stack:
+        starts = (stack.enter_async_context(sending(cluster, download.encode())) for _ in range(4))
+        statuses = [(await one.readline()).split()[1] for one in await asyncio.gather(*starts)]
+    assert sorted(statuses) == [b"200", b"429", b"429", b"429"]
+
+
+async def test_a_tenant_that_leaves_large_replies_unread_must_wait(
+    cluster, download, small_budget, monkeypatch
+):
+    memory = cluster.router.memory
+    # Like any other reply, the download is then counted only once it exists.
+    monkeypatch.setattr("hotstage.router.api.batches.files_http.CHUNK_BYTES", 0)
     async with contextlib.AsyncExitStack() as unread:
         for count in range(1, 4):
             await unread.enter_async_context(sending(cluster, download.encode()))
@@ -140,3 +195,24 @@ async def test_calls_that_send_nothing_hold_up_only_their_own_tenant(cluster):
     assert (await cluster.grpc.Detokenize(DetokenizeRequest(tokens=[40]), timeout=30)).prompt
     for call in calls:
         call.cancel()
+
+
+async def test_calls_that_send_nothing_never_hold_up_a_health_check(cluster, monkeypatch):
+    monkeypatch.setattr(receiving, "KEYLESS_TIMEOUT_S", 600)
+    silent = cluster.channel.stream_unary("/grpc.health.v1.Health/Check")
+    calls = [silent() for _ in range(receiving.MAX_KEYLESS_READS)]
+    for call in calls:
+        await call.wait_for_connection()
+    health = await HealthStub(cluster.channel).Check(HealthCheckRequest(), timeout=30)
+    assert health.status == HealthCheckResponse.SERVING
+    for call in calls:
+        call.cancel()
+
+
+async def test_watchers_of_health_are_bounded(cluster):
+    health = HealthStub(cluster.channel)
+    watches = [health.Watch(HealthCheckRequest()) for _ in range(MAX_WATCHES)]
+    await asyncio.gather(*(watch.read() for watch in watches))
+    assert await health.Watch(HealthCheckRequest()).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    for watch in watches:
+        watch.cancel()

@@ -10,7 +10,8 @@ from hotstage.router.api.batches.refusals import explain_store_errors, no_such
 from hotstage.router.api.batches.replies import file_reply, list_reply
 from hotstage.router.api.batches.schemas import FilesQuery, UploadFields
 from hotstage.router.api.batches.upload import Uploads, content_of
-from hotstage.router.api.http.exchange import json_response, tenant_of
+from hotstage.router.api.http.exchange import hold_of, json_response, tenant_of
+from hotstage.store.backend import CHUNK_BYTES
 from hotstage.store.open import Store
 from hotstage.store.records import File
 
@@ -50,6 +51,7 @@ def file_routes(store: Store, quotas: Quotas) -> APIRouter:
     @routes.get("/v1/files/{file_id}/content")
     async def download_file(request: Request, file_id: str) -> Response:
         file = await find_file(store, request, file_id, "file_id")
+        hold_of(request).grow(min(file.size_bytes, 2 * CHUNK_BYTES))  # The first, and the latest.
         chunks = store.files.read(file.id)
         first = await anext(chunks, b"")  # So that a lost content is an error, not a short reply.
 

@@ -24,6 +24,8 @@ MAX_FIELDS = 16
 MAX_FIELD_BYTES = 4096
 MAX_UPLOADS = 64
 MAX_TENANT_UPLOADS = 16
+MAX_STORING = 24  # Copying an upload into the store takes a few MB of memory.
+SPOOL_BYTES = 64 << 10  # A larger upload waits on disk.
 SILENCE_LIMIT_S = 60.0
 UPLOAD_TIMEOUT_S = 3600.0
 CURE = "Send a form, as in: curl URL/v1/files -F purpose=batch -F file=@requests.jsonl"
@@ -40,6 +42,7 @@ class Uploads:
     def __init__(self, quotas: Quotas) -> None:
         self._quotas = quotas
         self._open: set[_Upload] = set()
+        self._storing = asyncio.Semaphore(MAX_STORING)
 
     @contextlib.asynccontextmanager
     async def receive(self, request: Request) -> AsyncIterator[tuple[FormData, UploadFile]]:
@@ -55,6 +58,7 @@ class Uploads:
             file = form.get("file")
             if not isinstance(file, UploadFile):
                 raise ApiError(f"file: is missing, or has no file name. {CURE}", param="file")
+            await stack.enter_async_context(self._storing)
             upload.room_bytes = await self._quotas.room_bytes(upload.tenant)
             self._check_size(upload, upload.size_bytes)
             yield form, file
@@ -93,6 +97,7 @@ async def _read_form(request: Request, check_size: Callable[[int], None]) -> For
         max_fields=MAX_FIELDS,
         max_part_size=MAX_FIELD_BYTES,
     )
+    parser.spool_max_size = SPOOL_BYTES
     try:
         async with asyncio.timeout(UPLOAD_TIMEOUT_S):
             return await parser.parse()

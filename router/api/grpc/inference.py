@@ -24,7 +24,7 @@ from hotstage.router.api.grpc.bodies import (
     generation_body,
     tokenize_body,
 )
-from hotstage.router.api.grpc.receiving import AnyMessage, Consumer, parse_message
+from hotstage.router.api.grpc.receiving import AnyMessage, Receiver
 from hotstage.router.api.grpc.responses import embed_response, generate_response
 from hotstage.router.api.limits import AnyBody
 from hotstage.router.api.openai.endpoints import reply_to
@@ -86,7 +86,7 @@ class InferenceService:
     def __init__(self, router: Router, embeddings: Embeddings) -> None:
         self._router = router
         self._embeddings = embeddings
-        self._receiver = Consumer()
+        self._receiver = Receiver()
 
     @_with_statuses
     async def Generate(self, context: Any) -> pb.GenerateResponse:
@@ -145,9 +145,7 @@ class InferenceService:
         metadata = {k: v for k, v in context.invocation_metadata() if isinstance(v, str)}
         tenant = self._router.classifier.caller(metadata)
         with self._router.memory.holding(tenant) as hold:
-            body = await parse_message(
-                await self._receiver.read(context, tenant), kind, check, hold
-            )
+            body = await self._receiver.read(context, kind, check, hold)
             yield _Received(body, metadata, hold)
 
 

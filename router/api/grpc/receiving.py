@@ -21,10 +21,11 @@ from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.runtime.memory import Hold
 
 # A message's size is known only once it has come, so reads are bounded by their number.
-MAX_READS = 8
-MAX_TENANT_READS = 4
-MAX_KEYLESS_READS = 4
+MAX_READS = 5
+MAX_TENANT_READS = 3
+MAX_KEYLESS_READS = 3
 KEYLESS_TIMEOUT_S = 5.0
+TURN_TIMEOUT_S = 0.25  # Well within the second that a probe usually has.
 MAX_KEYLESS_BYTES = 4096
 
 AnyMessage = TypeVar("AnyMessage", bound=Message)
@@ -32,7 +33,7 @@ Checked = TypeVar("Checked")
 
 
 def add_service(server: grpc.aio.Server, service: Any, servicer: object) -> None:
-    """`service` is a descriptor. Each of the servicer's methods takes only the call's context."""
+    """Registers a service by its descriptor. Each method of `servicer` takes only the context."""
 
     def handler(method: Callable[[Any], Awaitable[Any]], streams: bool) -> Any:
         async def handle(_: object, context: Any) -> Any:
@@ -58,31 +59,37 @@ def _serialized(message: Message) -> bytes:
     return message.SerializeToString()
 
 
-class Consumer:
-    """For callers whose key has been checked."""
+class Receiver:
+    """Reads and parses the requests of callers whose key has been checked."""
 
     def __init__(self) -> None:
         self._reads = asyncio.Semaphore(MAX_READS)
         self._tenant_reads: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
-    async def read(self, context: Any, tenant: str) -> bytes:
-        its_reads = self._tenant_reads.setdefault(tenant, asyncio.Semaphore(MAX_TENANT_READS))
+    async def read(
+        self,
+        context: Any,
+        kind: type[AnyMessage],
+        check: Callable[[AnyMessage], Checked],
+        hold: Hold,
+    ) -> Checked:
+        """Returns the checked request. A read's turn lasts until its bytes can be freed."""
+        its_reads = self._tenant_reads.setdefault(hold.tenant, asyncio.Semaphore(MAX_TENANT_READS))
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S), its_reads, self._reads:
                 encoded = await context.read()
+                if not isinstance(encoded, bytes):
+                    raise ApiError("The call has no request. Send one.")
+                return await _parse(encoded, kind, check, hold)
         except TimeoutError:
-            raise ApiError(
-                "The request did not arrive whole. Send it again.", ErrorKind.TIMEOUT
-            ) from None
-        if not isinstance(encoded, bytes):
-            raise ApiError("The call has no request. Send one.")
-        return encoded
+            message = "The request did not arrive whole. Send it again."
+            raise ApiError(message, ErrorKind.TIMEOUT) from None
 
 
-async def parse_message(
+async def _parse(
     encoded: bytes, kind: type[AnyMessage], check: Callable[[AnyMessage], Checked], hold: Hold
 ) -> Checked:
-    """The twin of `parse_json`."""
+    """Parses a message within `hold`, as `parse_json` does a body."""
     size_bytes = len(encoded)
     hold.grow(size_bytes)
     try:
@@ -103,17 +110,29 @@ def _checked_values(encoded: bytes, kind: type[Message]) -> int:
 
 
 class KeylessReceiver:
-    """For health or reflection, whose messages are tiny. They never hold up a tenant's."""
+    """Reads the tiny messages of health or reflection, with turns that are apart from tenants'."""
 
     def __init__(self) -> None:
         self._reads = asyncio.Semaphore(MAX_KEYLESS_READS)
 
-    async def read(self, context: Any, kind: type[AnyMessage]) -> AnyMessage | None:
-        """None if no proper message comes soon."""
+    async def read(
+        self, context: Any, kind: type[AnyMessage], unread: AnyMessage | None = None
+    ) -> AnyMessage | None:
+        """Returns None if no proper message comes soon.
+
+        `unread` stands in for the message if silent callers hold every turn.
+        """
         try:
-            async with asyncio.timeout(KEYLESS_TIMEOUT_S), self._reads:
+            async with asyncio.timeout(KEYLESS_TIMEOUT_S if unread is None else TURN_TIMEOUT_S):
+                await self._reads.acquire()
+        except TimeoutError:
+            return unread
+        try:
+            async with asyncio.timeout(KEYLESS_TIMEOUT_S):
                 encoded = await context.read()
             is_proper = isinstance(encoded, bytes) and len(encoded) <= MAX_KEYLESS_BYTES
             return kind.FromString(encoded) if is_proper else None
         except (TimeoutError, DecodeError):
             return None
+        finally:
+            self._reads.release()

@@ -1,6 +1,7 @@
 """Opens the gRPC port."""
 
 import contextlib
+import resource
 from collections.abc import AsyncIterator
 
 import grpc
@@ -17,15 +18,21 @@ from hotstage.router.runtime.embeddings import Embeddings
 from hotstage.router.runtime.service import Router
 
 MAX_PENDING_CALLS = 50_000
+UNREAD_CALL_BYTES = 16 << 10  # A larger request takes one more round trip.
+IDLE_TIMEOUT_S = 300  # A client connects again by itself.
 OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
-    # By default it widens its windows until it takes megabytes of each call that nobody reads.
+    # By default gRPC widens its windows until it buffers megabytes of each call that is not read.
     ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", UNREAD_CALL_BYTES),
+    # Connections must leave file descriptors for HTTP, the links to workers, and the store.
+    ("grpc.max_allowed_incoming_connections", resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8),
+    ("grpc.max_connection_idle_ms", IDLE_TIMEOUT_S * 1000),
     # By default gRPC cancels part of a burst of over 1,000, with no cause and no time to retry.
     ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
-    # By default it hangs up on a caller that pings more often than every five minutes.
+    # By default gRPC hangs up on a caller that pings more often than every five minutes.
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.keepalive_permit_without_calls", 1),
 ]

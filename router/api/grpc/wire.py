@@ -17,7 +17,7 @@ CONTINUING_BYTES = bytes(range(0x80, 0x100))  # Every byte of a varint but its l
 
 
 def count_values(encoded: memoryview, kind: Descriptor, most: int) -> int:
-    """Stops once it has counted more than `most`."""
+    """Returns the number of values in a message, or stops at the first count over `most`."""
     values = at = 0
     while at < len(encoded) and values <= most:
         tag, at = _varint(encoded, at)
@@ -46,7 +46,7 @@ def _values_within(content: memoryview, field: FieldDescriptor | None, most: int
 
 
 def _varint(encoded: memoryview, at: int) -> tuple[int, int]:
-    """Its value, and where the next item starts."""
+    """Returns the varint's value, and where the next item starts."""
     value = 0
     for count, byte in enumerate(encoded[at : at + MAX_VARINT_BYTES]):
         value |= (byte & 0x7F) << (7 * count)

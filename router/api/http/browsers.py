@@ -24,6 +24,8 @@ READABLE_HEADERS = ("retry-after", "x-request-id", "x-route", "x-should-retry", 
 
 
 class BrowserGuard:
+    """ASGI middleware that checks a request's Host and Origin before anything else."""
+
     def __init__(self, app: ASGIApp, access: Access, policy: Callable[[], Policy]) -> None:
         self._app = app
         self._access = access
@@ -71,7 +73,7 @@ def _is_local(host: str) -> bool:
 
 
 def _is_from_another_site(headers: Headers) -> bool:
-    """No page can set these headers. Sec-Fetch-Site holds even where a proxy rewrites Host."""
+    """Decides by headers that no page can set. Sec-Fetch-Site survives a rewritten Host."""
     site = headers.get("sec-fetch-site")
     if site == "same-origin":
         return False

@@ -1,30 +1,43 @@
 """One HTTP connection, and the limits that keep a caller from holding it or filling memory."""
 
 import asyncio
+import resource
 from http import HTTPStatus
 
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from hotstage.router.api.errors import status_of
+from hotstage.router.api.http.waiting import WaitingConnections
 from hotstage.router.api.openai.errors import error_body
 from hotstage.router.errors import ApiError, ErrorKind
+from hotstage.router.runtime.memory import FREE_BYTES
 
 TRANSPORT = "hotstage.transport"
 TIMEOUT_S = 60.0
-MAX_HEAD_BYTES = 32 << 10  # The URL and the headers; and, apart, the trailers.
+MAX_HEAD_BYTES = 32 << 10  # For the URL and the headers together, and again for the trailers.
 MAX_HEADERS = 128
 MAX_PIPELINED = 16
 MAX_CHUNKS_DISCARDED = 4096  # Of a body that is still coming after its request was answered.
 LINGER_S = 2.0
+# The other file descriptors are for gRPC, the links to workers, and the store.
+MAX_CONNECTIONS = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4
+CONNECTION_BYTES = 4 << 10  # About what an idle connection takes.
+HANDLER_BYTES = 16 << 10  # About what a request takes besides its own bytes.
+
+_waiting = WaitingConnections()  # One for the process, whose memory and descriptors it guards.
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn's HTTP, with the connection's transport in each request's scope."""
+    """uvicorn's HTTP/1.1 protocol, with bounds on a request's head and on every wait.
+
+    It also puts the transport in each request's scope, so that a stream can write to it directly.
+    """
 
     _deadline: asyncio.TimerHandle
     _reading_deadline: asyncio.TimerHandle | None = None
     _head_bytes = 0  # What the parser has taken since it last handed anything over.
+    _request_bytes = 0  # What has come of a request that is not whole yet.
     _discarded_chunks = 0
     _is_in_body = False
     _is_closing = False
@@ -34,17 +47,24 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self._chunks: list[bytes] = []
         self._deadline = self.loop.call_later(TIMEOUT_S, transport.abort)
+        if len(self.connections) > MAX_CONNECTIONS and not _waiting.close_longest_silent():
+            message = f"This router has {MAX_CONNECTIONS:,} busy connections. Try again in 1 s."
+            transport.write(_encoded(ApiError(message, ErrorKind.UNAVAILABLE)))
+            transport.close()
+        self._note_waiting()
 
     def data_received(self, data: bytes) -> None:
-        """The parser keeps a header until it ends, so it gets no more than one may take."""
+        """Feeds the parser in pieces, because it buffers a header until the header ends."""
         while data and not self._is_closing:
             room = MAX_HEAD_BYTES - self._head_bytes
             piece, data = data[:room], data[room:]
             self._head_bytes += len(piece)
+            self._request_bytes += len(piece)
             super().data_received(piece)
             self._pass_on_chunks()
             if self._head_bytes == MAX_HEAD_BYTES:
                 self._close_with(_too_many_headers())
+        self._note_waiting()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -71,13 +91,14 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._pass_on_chunks()
         self._deadline.cancel()
-        self._head_bytes, self._is_in_body = 0, False
+        self._head_bytes, self._request_bytes, self._is_in_body = 0, 0, False
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
         if self._is_in_body and self.cycle.response_complete and not self._is_closing:
             self._abort_after(TIMEOUT_S)  # No handler is left to time the rest of the body.
+        self._note_waiting()
 
     def send_400_response(self, msg: str) -> None:
         """uvicorn calls this when the parser fails, or is stopped."""
@@ -86,18 +107,34 @@ class Connection(HttpToolsProtocol):
     def pause_writing(self) -> None:
         super().pause_writing()
         self._await_reader()
+        self._note_waiting()
 
     def resume_writing(self) -> None:
         self._stop_awaiting_reader()
         super().resume_writing()
+        self._note_waiting()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._deadline.cancel()
         self._stop_awaiting_reader()
+        _waiting.remove(self.transport)
         super().connection_lost(exc)
 
+    def _note_waiting(self) -> None:
+        """Counts this connection as waiting, unless the next move is the router's."""
+        has_handler = bool(self.cycle and not self.cycle.response_complete)
+        is_routers_move = has_handler and not (self._is_in_body or self.flow.write_paused)
+        if is_routers_move or self.transport.is_closing():
+            _waiting.remove(self.transport)
+            return
+        # A tenant's budget covers whatever a request or a reply has beyond its free bytes.
+        held_bytes = self._request_bytes + self.transport.get_write_buffer_size()
+        size_bytes = min(held_bytes, MAX_HEAD_BYTES + FREE_BYTES) + has_handler * HANDLER_BYTES
+        size_bytes += CONNECTION_BYTES + len(self.pipeline) * MAX_HEAD_BYTES
+        _waiting.add(self.transport, size_bytes)
+
     def _pass_on_chunks(self) -> None:
-        """Joins them first, because uvicorn copies the whole body so far for each one."""
+        """Hands on the body's chunks as one, because uvicorn copies the body so far for each."""
         if not self._chunks:
             return
         chunks, self._chunks, self._head_bytes = self._chunks, [], 0
@@ -112,7 +149,7 @@ class Connection(HttpToolsProtocol):
         raise refusal
 
     def _close_with(self, refusal: ApiError) -> None:
-        """Discards what still comes for a while, since a reset could overtake the refusal."""
+        """Sends the refusal, and discards input for a while: a reset could overtake it."""
         if self._is_closing:
             return
         self._is_closing = True
