@@ -86,9 +86,9 @@ class Caller:
         path = method if "/" in method else f"/hotstage.v1.Inference/{method}"
         compression = grpc.Compression.Gzip if gzip else None
         with grpc.insecure_channel(self._grpc_address, CHANNEL_OPTIONS, compression) as channel:
-            start = channel.unary_unary(path).future
+            stub: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(path)
             tenants = ((("x-tenant", f"t{number % 4}"),) for number in range(times))
-            calls = [start(message, TIMEOUT_S, metadata) for metadata in tenants]
+            calls = [stub.future(message, TIMEOUT_S, metadata) for metadata in tenants]
             return _tally(call.code().name for call in calls)
 
     def _status_after(self, path: str, passing_status: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.costly.caller import Caller
-from hotstage.protos.inference_pb2 import EmbedRequest, GenerateRequest
+from hotstage.protos.inference_pb2 import EmbedRequest, GenerateRequest, Message
 
 Cases = dict[str, Callable[[], str]]
 
@@ -122,7 +122,7 @@ def _grpc(caller: Caller) -> Cases:
         return caller.rpc("Generate", GenerateRequest(**fields).SerializeToString(), times, gzip)
 
     paragraphs = EmbedRequest(input=["word " * 250] * 2048).SerializeToString()
-    empty_message = GenerateRequest(messages=[{}]).SerializeToString()
+    empty_message = GenerateRequest(messages=[Message()]).SerializeToString()
     return {
         "gRPC: 4M messages": lambda: caller.rpc("Generate", empty_message * 4_000_000),
         "gRPC: 62,000 messages": lambda: caller.rpc("Generate", empty_message * 62_000),
