@@ -1,1 +1,1 @@
-"""Moving a request's KV from the worker that holds it to the worker that needs it."""
+"""Moves KV from the worker that has it, the producer, to one that needs it, the consumer."""

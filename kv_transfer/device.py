@@ -18,6 +18,8 @@ WORD = torch.int64  # Indexing moves one element at a time, so make it a wide on
 
 
 class DeviceKV:
+    """A pool in device memory, with one tensor for each tensor-parallel shard."""
+
     def __init__(self, layout: KVLayout, shards: list[Tensor], mapped: list[DeviceMemory]) -> None:
         """`mapped` describes the last shards, which other processes own."""
         self.layout = layout
@@ -60,7 +62,7 @@ class DeviceKV:
             self._scatter(layers, blocks, data)
 
     def checksum(self, data: Tensor) -> int:
-        """Each 32-bit word times an odd number that tells its place, summed with wrap-around."""
+        """Sums each 32-bit word times an odd number that tells its place, with wrap-around."""
         with self._copying():
             words = data.view(torch.int32).flatten()
             places = torch.arange(1, 2 * len(words), 2, device=self._device)
@@ -72,7 +74,7 @@ class DeviceKV:
         return buffer, buffer.data_ptr()
 
     def handle(self) -> Handle:
-        # A mapping cannot be passed on, but what it was made from can.
+        # Mapped memory cannot be exported again, so the handles of its owners are passed on.
         shards = [_describe(self.data), *self._mapped]
         return Handle(Export(layout=str(self.layout), shards=shards), descriptors=[])
 
@@ -85,7 +87,7 @@ class DeviceKV:
     def joined(self, others: list[Handle]) -> Self:
         mapped = [handle.export.shards[0] for handle in others]
         shards = [self.data, *map(_map, mapped)]
-        return type(self)(self.layout.widened(len(shards)), shards, mapped)
+        return type(self)(self.layout.joined(len(shards)), shards, mapped)
 
     def _scatter(self, layers: slice, blocks: list[int], data: Tensor) -> None:
         index = torch.tensor(blocks, device=self._device)
@@ -117,7 +119,7 @@ def _describe(memory: Tensor) -> DeviceMemory:
 
 
 def _map(memory: DeviceMemory) -> Tensor:
-    """Into this process's own device, which reaches a neighbouring card by peer access."""
+    """Maps the memory into this process's device, which reaches another card by peer access."""
     storage = torch.UntypedStorage._new_shared_cuda(
         torch.cuda.current_device(),
         memory.handle,

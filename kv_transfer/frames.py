@@ -5,7 +5,7 @@ from hotstage.protos.transfer_pb2 import Frame
 
 
 class RefusalError(PeerError):
-    """The producer said no, and why."""
+    """The producer refused a pull or a transport. The message is its reason."""
 
 
 class MismatchError(PeerError):
@@ -13,7 +13,7 @@ class MismatchError(PeerError):
 
 
 async def expect(connection: Connection, *kinds: str, timeout_s: float | None = None) -> Frame:
-    """The next frame other than a heartbeat, which must be of one of these kinds."""
+    """Returns the next frame other than a heartbeat, which must be of one of these kinds."""
     while True:
         async with deadline(timeout_s):
             frame = await connection.receive(Frame)

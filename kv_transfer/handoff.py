@@ -5,8 +5,8 @@ submitted. The consumer reserves blocks, pulls each layer once it is stored, che
 the producer confirm that the lease still held. Only then may it commit. Nobody writes into
 another worker's pool, so a late sender can corrupt nothing.
 
-A lease has no timer. It lives by the router's link until a read begins, and by the read's
-connection after that. Leases and pulls hold their own references to blocks, so a cancelled
+A lease has no timer. It ends with the router's link until a read begins, and with the read's
+connection after that. Each lease and pull has a manifest, which holds its blocks, so a cancelled
 request's blocks are reused only after the last copy has stopped.
 """
 
@@ -23,13 +23,15 @@ from hotstage.scheduler.sequence import Key
 
 @dataclass(frozen=True, slots=True)
 class ReadRequested:
+    """A consumer asks for an offer's KV. The producer's end of a pull is called a read."""
+
     read_id: int
     request: PullRequest
 
 
 @dataclass(frozen=True, slots=True)
 class ReadEnded:
-    """Done, failed or stopped: the read will touch no block again."""
+    """A read has finished, failed or been stopped, and will touch no block again."""
 
     read_id: int
 
@@ -50,7 +52,7 @@ class PullFailed:
 
 @dataclass(frozen=True, slots=True)
 class PeerMet:
-    """A trial hand-off from a producer has passed or failed, or that producer has gone."""
+    """The handshake with a producer has passed or failed, or that producer has gone."""
 
     meeting: Meeting
 
@@ -94,42 +96,47 @@ HandoffEvent = ReadRequested | ReadEnded | PullSucceeded | PullFailed | PeerMet
 HandoffAction = SendLayers | StopRead | StartPull | StopPull | MeetPeer
 
 
-class State(Enum):
+class LeaseState(Enum):
     OFFERED = auto()
     SENDING = auto()
     STOPPING = auto()
     RELEASED = auto()
 
 
-class Move(Enum):
+class LeaseEvent(Enum):
     READ_BEGAN = auto()
     READ_ENDED = auto()
     WITHDRAWN = auto()
 
 
-MOVES = {
-    (State.OFFERED, Move.READ_BEGAN): State.SENDING,
-    (State.OFFERED, Move.WITHDRAWN): State.RELEASED,
-    (State.SENDING, Move.READ_ENDED): State.RELEASED,
-    (State.SENDING, Move.WITHDRAWN): State.STOPPING,  # The read may still be using the blocks.
-    (State.STOPPING, Move.WITHDRAWN): State.STOPPING,
-    (State.STOPPING, Move.READ_ENDED): State.RELEASED,
+TRANSITIONS = {
+    (LeaseState.OFFERED, LeaseEvent.READ_BEGAN): LeaseState.SENDING,
+    (LeaseState.OFFERED, LeaseEvent.WITHDRAWN): LeaseState.RELEASED,
+    (LeaseState.SENDING, LeaseEvent.READ_ENDED): LeaseState.RELEASED,
+    (
+        LeaseState.SENDING,
+        LeaseEvent.WITHDRAWN,
+    ): LeaseState.STOPPING,  # The read may still be using the blocks.
+    (LeaseState.STOPPING, LeaseEvent.WITHDRAWN): LeaseState.STOPPING,
+    (LeaseState.STOPPING, LeaseEvent.READ_ENDED): LeaseState.RELEASED,
 }
 
 
 @dataclass(slots=True, kw_only=True)
 class Lease:
+    """An offer's hold on its blocks, and how far their transfer has come."""
+
     offer: Offer
     router: int
     manifest: Manifest
-    state: State = State.OFFERED
+    state: LeaseState = LeaseState.OFFERED
     read_id: int = 0
     cached_blocks: int = 0  # The consumer has the sequence's first so many already.
     layers_stored: int = 0
 
 
 class Producer:
-    """The side that has the KV."""
+    """The side of a hand-off that has the KV. It keeps a lease for each offer."""
 
     def __init__(self, address: Address, layout: KVLayout, cache: KVCacheManager) -> None:
         self.leases: dict[Key, Lease] = {}
@@ -145,6 +152,7 @@ class Producer:
         return offer
 
     def layers_stored(self, key: Key, layers: int) -> list[HandoffAction]:
+        """Sends the layers that the engine has stored since the last call, if a read waits."""
         lease = self.leases.get(key)
         if lease is None:
             return []
@@ -154,42 +162,42 @@ class Producer:
 
     def begin_read(self, read_id: int, request: PullRequest) -> list[HandoffAction]:
         lease = self.leases.get(Key.of(request.offer))
-        if lease is None or lease.offer != request.offer or lease.state is not State.OFFERED:
+        if lease is None or lease.offer != request.offer or lease.state is not LeaseState.OFFERED:
             return [StopRead(read_id, "the lease has ended")]
         if objection := self._layout.objection(request.layout):
             return [StopRead(read_id, objection)]
-        self._advance(lease, Move.READ_BEGAN)
+        self._advance(lease, LeaseEvent.READ_BEGAN)
         lease.read_id, lease.cached_blocks = read_id, request.cached_blocks
         self._reads[read_id] = lease
         return _send(lease, range(lease.layers_stored))
 
     def end_read(self, read_id: int) -> None:
-        if lease := self._reads.pop(read_id, None):  # A refused read never had one.
-            self._advance(lease, Move.READ_ENDED)
+        if lease := self._reads.pop(read_id, None):  # A refused read has no lease.
+            self._advance(lease, LeaseEvent.READ_ENDED)
 
     def withdraw(self, key: Key) -> list[HandoffAction]:
         lease = self.leases.get(key)
         if lease is None:
             return []
-        was_sending = lease.state is State.SENDING
-        self._advance(lease, Move.WITHDRAWN)
+        was_sending = lease.state is LeaseState.SENDING
+        self._advance(lease, LeaseEvent.WITHDRAWN)
         return [StopRead(lease.read_id, "the request was cancelled")] if was_sending else []
 
-    def _advance(self, lease: Lease, move: Move) -> None:
-        lease.state = MOVES[lease.state, move]
-        if lease.state is State.RELEASED:
+    def _advance(self, lease: Lease, event: LeaseEvent) -> None:
+        lease.state = TRANSITIONS[lease.state, event]
+        if lease.state is LeaseState.RELEASED:
             del self.leases[Key.of(lease.offer)]
             self._cache.release(lease.manifest)
 
 
 def _send(lease: Lease, layers: range) -> list[HandoffAction]:
-    if lease.state is State.SENDING and layers:
+    if lease.state is LeaseState.SENDING and layers:
         return [SendLayers(lease.read_id, layers, lease.manifest.without(lease.cached_blocks))]
     return []
 
 
 class Consumer:
-    """The side that wants the KV."""
+    """The side of a hand-off that wants the KV. It holds the blocks that each pull is writing."""
 
     def __init__(self, cache: KVCacheManager) -> None:
         self.pulls: dict[Key, Manifest] = {}

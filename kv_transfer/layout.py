@@ -22,7 +22,7 @@ TransportChoice = Literal["auto", "nixl", "tcp"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KVLayout:
-    """Two workers can exchange KV only if their layouts are equal."""
+    """The shape and meaning of a pool's bytes. Only workers with equal layouts can exchange KV."""
 
     layers: int  # Of the pool. Each group of the model's layers has this many.
     block_bytes: int  # Of one block in one layer.
@@ -44,15 +44,15 @@ class KVLayout:
             kv_windows=[window or 0 for window in self.windows],
         )
 
-    def widened(self, shards: int) -> Self:
+    def joined(self, shards: int) -> Self:
         return replace(self, block_bytes=self.block_bytes * shards)
 
-    def objection(self, consumers: str) -> str | None:
-        """Why a consumer with that layout can have no KV from a producer with this one."""
-        if consumers == str(self):
+    def objection(self, consumer_layout: str) -> str | None:
+        """Returns why a consumer with that layout cannot take this one's KV, or None if it can."""
+        if consumer_layout == str(self):
             return None
         return (
-            f"the producer's KV is ({self}) and the consumer's is ({consumers}); "
+            f"the producer's KV is ({self}) and the consumer's is ({consumer_layout}); "
             "start both with the same model, back end and dtype"
         )
 
@@ -77,22 +77,22 @@ class KVMemory(Protocol):
     on_gpu: bool
 
     def read(self, layers: slice, blocks: list[int]) -> Bytes:
-        """A contiguous copy on the host: [layers, blocks, block_bytes]."""
+        """Returns a contiguous copy on the host: [layers, blocks, block_bytes]."""
 
     def write(self, layers: slice, blocks: list[int], data: Bytes) -> None:
         """The reverse of `read`."""
 
     def gather(self, layers: slice, blocks: list[int], into: Buffer | None = None) -> Buffer:
-        """As `read`, but the copy stays where the pool is."""
+        """As `read`, but the copy stays on the pool's device."""
 
     def scatter(self, layers: slice, blocks: list[int], data: Buffer) -> None:
         """The reverse of `gather`."""
 
     def checksum(self, data: Buffer) -> int:
-        """64 bits, worked out where the pool is."""
+        """Returns a checksum of 64 bits, worked out on the pool's device."""
 
     def allocate(self, size_bytes: int) -> tuple[Buffer, int]:
-        """A flat buffer, and its address."""
+        """Returns a flat buffer on the pool's device, and its address."""
 
     def handle(self) -> Handle: ...
 
@@ -100,4 +100,4 @@ class KVMemory(Protocol):
         """Map another worker's pool, to read from."""
 
     def joined(self, others: list[Handle]) -> Self:
-        """The whole pool, if this is its first shard and those are the rest."""
+        """Returns a tensor-parallel worker's whole pool, from this first shard and the others."""

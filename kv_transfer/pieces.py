@@ -11,7 +11,7 @@ GPU_PIECE_BYTES = 16 << 20
 
 
 class ChecksumError(PeerError):
-    """A piece's bytes are not those that the producer sealed."""
+    """A piece's bytes are not those that the producer took the checksum of."""
 
 
 def piece_bytes(layout: KVLayout, *, stays_on_gpu: bool) -> int:
@@ -19,7 +19,7 @@ def piece_bytes(layout: KVLayout, *, stays_on_gpu: bool) -> int:
 
 
 def cut(layers: range, blocks: list[int], most_blocks: int) -> Iterator[Piece]:
-    """Several whole layers to a piece if they fit, or else several pieces to a layer."""
+    """Yields pieces of several whole layers if those fit, or else several pieces for each layer."""
     most_layers = max(1, most_blocks // len(blocks))
     for first_layer in layers[::most_layers]:
         for first_block in range(0, len(blocks), most_blocks):
@@ -49,5 +49,5 @@ def verify(piece: Piece, checksum: int) -> None:
 
 
 def _place(piece: Piece) -> int:
-    """So that the right bytes for another place fail too."""
+    """Returns a number that is mixed into the checksum, so that misplaced bytes fail it too."""
     return piece.first_layer << 32 | piece.first_block

@@ -1,6 +1,6 @@
-"""A trial hand-off, which a transport must pass before a pair of workers uses it.
+"""The test in a handshake: a transport must copy a known pattern before two workers use it.
 
-The last two blocks of a pool never hold KV, so a proof disturbs no request. One holds a pattern
+The last two blocks of a pool never hold KV, so this proof disturbs no request. One holds a pattern
 that every peer copies. The other takes the copies of the peers' patterns. Each worker has a
 pattern of its own, so that reading the wrong pool fails too.
 """
@@ -15,7 +15,7 @@ from hotstage.kv_transfer.frames import expect
 from hotstage.kv_transfer.layout import Bytes, KVLayout, KVMemory
 from hotstage.kv_transfer.pieces import ChecksumError, cut, layers_of
 from hotstage.kv_transfer.stalls import STALL_LIMIT_S
-from hotstage.kv_transfer.transport import Source, Transport, TransportError
+from hotstage.kv_transfer.transports.interface import PoolReader, Transport, TransportError
 from hotstage.net import Connection, PeerError
 from hotstage.protos.transfer_pb2 import Frame, Piece
 
@@ -23,8 +23,8 @@ PROOF_BLOCKS = 2
 SEED_BYTES = 16
 
 
-class Pattern:
-    """The producer's side."""
+class PatternSender:
+    """Keeps a random pattern in the producer's pool, and sends it on request."""
 
     def __init__(self, kv: KVMemory) -> None:
         self.seed = secrets.token_bytes(SEED_BYTES)
@@ -41,15 +41,15 @@ class Pattern:
             await transport.send(piece, connection)
 
 
-class Prover:
-    """The consumer's side."""
+class PatternChecker:
+    """Copies a producer's pattern into the consumer's pool, and compares every byte."""
 
     def __init__(self, kv: KVMemory) -> None:
         self._kv = kv
         self._blocks = [kv.blocks - PROOF_BLOCKS]
         self._block_is_in_use = asyncio.Lock()
 
-    async def prove(self, source: Source, producer: Connection, seed: bytes) -> None:
+    async def prove(self, reader: PoolReader, producer: Connection, seed: bytes) -> None:
         """Raises TransportError unless the producer's pattern arrives in this pool, bit for bit."""
         layout, arrived = self._kv.layout, 0
         expected = _pattern(seed, layout)
@@ -60,17 +60,17 @@ class Prover:
             if not (is_next and 0 < piece.layers <= layout.layers - arrived):
                 raise PeerError("a piece is repeated or out of range")
             try:
-                copied = await self._copy(piece, source, producer)
+                copied = await self._copy(piece, reader, producer)
             except ChecksumError as error:
                 raise TransportError(f"a known pattern arrived changed ({error})") from None
             if not np.array_equal(copied, expected[layers_of(piece)]):
                 raise TransportError("a known pattern arrived changed")
             arrived += piece.layers
 
-    async def _copy(self, piece: Piece, source: Source, producer: Connection) -> Bytes:
+    async def _copy(self, piece: Piece, reader: PoolReader, producer: Connection) -> Bytes:
         layers = layers_of(piece)
         async with self._block_is_in_use:
-            await source.copy(piece, producer, self._blocks)
+            await reader.copy(piece, producer, self._blocks)
             copied = self._kv.read(layers, self._blocks)
             # Otherwise a later copy that writes nothing could pass on these bytes.
             self._kv.write(layers, self._blocks, np.zeros_like(copied))
@@ -78,6 +78,6 @@ class Prover:
 
 
 def _pattern(seed: bytes, layout: KVLayout) -> Bytes:
-    """One block: [layers, 1, block_bytes]."""
+    """Returns the bytes of one block: [layers, 1, block_bytes]."""
     noise = hashlib.shake_128(seed).digest(layout.size_bytes(1))
     return np.frombuffer(noise, np.uint8).reshape(layout.layers, 1, layout.block_bytes)

@@ -17,15 +17,17 @@ from hotstage.kv_transfer.handoff import (
     StopPull,
 )
 from hotstage.kv_transfer.layout import KVMemory
-from hotstage.kv_transfer.peers import Peers
+from hotstage.kv_transfer.peers import Channels
 from hotstage.kv_transfer.pieces import layers_of
-from hotstage.kv_transfer.transport import Source, Transport, TransportError
+from hotstage.kv_transfer.transports.interface import PoolReader, Transport, TransportError
 from hotstage.net import Connection, Network, PeerError
 from hotstage.protos.transfer_pb2 import Frame
 from hotstage.scheduler.sequence import Key
 
 
 class Puller:
+    """Runs each pull that the core orders as a task, and tells the core how it ended."""
+
     def __init__(
         self,
         network: Network,
@@ -35,12 +37,12 @@ class Puller:
     ) -> None:
         self._layout = kv.layout
         self._network = network
-        self._peers = Peers(network, kv, transports, notify)
+        self._channels = Channels(network, kv, transports, notify)
         self._notify = notify
         self._tasks: dict[Key, asyncio.Task[PullSucceeded]] = {}
 
     def meet(self, order: MeetPeer) -> None:
-        self._peers.meet(order.producer)
+        self._channels.handshake(order.producer)
 
     def start(self, order: StartPull) -> None:
         key = Key.of(order.offer)
@@ -51,7 +53,7 @@ class Puller:
         self._tasks[order.key].cancel()
 
     def close(self) -> None:
-        self._peers.close()
+        self._channels.close()
 
     def _finish(self, key: Key) -> None:
         task = self._tasks.pop(key)
@@ -63,23 +65,27 @@ class Puller:
             self._notify(task.result())
 
     async def _pull(self, order: StartPull) -> PullSucceeded:
-        """Writes nothing once it has returned or raised."""
+        """Copies one manifest. No block is written after this has returned or raised."""
         offer = order.offer
-        way = await self._peers.way_to(offer.producer)
+        channel = await self._channels.channel_to(offer.producer)
         connection = await self._network.connect(offer.producer.host, offer.producer.port)
         with contextlib.closing(connection):
-            connection.send(Frame(request=order.request(self._layout, way.transport.name)))
+            connection.send(Frame(request=order.request(self._layout, channel.transport.name)))
             try:
-                moving_s = await self._copy_pieces(connection, way.source, order.manifest.block_ids)
+                moving_s = await self._copy_pieces(
+                    connection, channel.reader, order.manifest.block_ids
+                )
             except TransportError as error:
-                self._peers.give_up(offer.producer, way, error)
+                self._channels.give_up(offer.producer, channel, error)
                 raise
             connection.send(Frame(copied=True))
             await expect(connection, "confirmed")
-        return PullSucceeded(Key.of(offer), way.transport.name, moving_s, way.is_fallback)
+        return PullSucceeded(Key.of(offer), channel.transport.name, moving_s, channel.is_fallback)
 
-    async def _copy_pieces(self, producer: Connection, source: Source, blocks: list[int]) -> float:
-        """Returns the time that went on the bytes, and not on waiting for their layers."""
+    async def _copy_pieces(
+        self, producer: Connection, reader: PoolReader, blocks: list[int]
+    ) -> float:
+        """Returns the seconds spent copying, without those spent waiting for layers."""
         moving_s = 0.0
         missing = np.ones((self._layout.layers, len(blocks)), dtype=bool)
         while missing.any():
@@ -89,10 +95,10 @@ class Puller:
             if slots.shape != (piece.layers, len(piece.producer_blocks)) or not slots.all():
                 raise PeerError("a piece is repeated or out of range")
             began_at = time.perf_counter()
-            await source.copy(piece, producer, blocks[columns])
+            await reader.copy(piece, producer, blocks[columns])
             moving_s += time.perf_counter() - began_at
             slots[:] = False
             if missing.any():
-                producer.send(Frame())  # It may have sent all, and be waiting.
+                producer.send(Frame())  # A heartbeat, since the producer may have sent everything.
                 await asyncio.sleep(0)  # Let steps and other pulls in between pieces.
         return moving_s

@@ -16,10 +16,10 @@ from hotstage.kv_transfer.handoff import (
 )
 from hotstage.kv_transfer.layout import KVMemory
 from hotstage.kv_transfer.pieces import cut
-from hotstage.kv_transfer.proof import Pattern
-from hotstage.kv_transfer.transport import Transport, TransportError
+from hotstage.kv_transfer.proof import PatternSender
+from hotstage.kv_transfer.transports.interface import Transport, TransportError
 from hotstage.net import Connection, PeerError
-from hotstage.protos.transfer_pb2 import Frame, Knock, PullRequest, Welcome
+from hotstage.protos.transfer_pb2 import Frame, HandshakeReply, HandshakeRequest, PullRequest
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +34,13 @@ class _Read:
 
 
 class Sender:
+    """Serves the connections of consumers: handshakes by itself, and pulls by the core's orders."""
+
     def __init__(
         self, kv: KVMemory, transports: list[Transport], notify: Callable[[HandoffEvent], None]
     ) -> None:
         self._layout = kv.layout
-        self._pattern = Pattern(kv)
+        self._pattern = PatternSender(kv)
         self._transports = {transport.name: transport for transport in transports}
         self._notify = notify
         self._reads: dict[int, _Read] = {}
@@ -63,11 +65,11 @@ class Sender:
 
     async def _serve(self, read_id: int, read: _Read) -> None:
         try:
-            frame = await expect(read.connection, "request", "knock")
+            frame = await expect(read.connection, "request", "handshake")
             if frame.HasField("request"):
                 await self._serve_pull(read_id, read, frame.request)
             else:
-                await self._serve_knock(read.connection, frame.knock)
+                await self._serve_handshake(read.connection, frame.handshake)
         except PeerError as error:
             log.debug("A read ended early: %s", error)  # The consumer reports it, if it matters.
         finally:
@@ -75,18 +77,23 @@ class Sender:
             del self._reads[read_id]
             self._notify(ReadEnded(read_id))
 
-    async def _serve_knock(self, connection: Connection, knock: Knock) -> None:
-        """Ends when the consumer does."""
-        if objection := self._layout.objection(knock.layout):
+    async def _serve_handshake(self, connection: Connection, handshake: HandshakeRequest) -> None:
+        """Sends the pattern whenever it is asked for, until the consumer hangs up."""
+        if objection := self._layout.objection(handshake.layout):
             connection.send(Frame(mismatch=objection))
             return
         try:
-            transport = self._transport(knock.transport)
-            welcome = Welcome(door=await transport.door(), pattern_seed=self._pattern.seed)
-            connection.send(Frame(welcome=welcome))
+            transport = self._transport(handshake.transport)
+            reply = HandshakeReply(
+                metadata=await transport.metadata(), pattern_seed=self._pattern.seed
+            )
+            connection.send(Frame(reply=reply))
             while (await connection.receive(Frame)).prove:
                 await self._pattern.send(transport, connection)
-        except (TransportError, RuntimeError) as error:  # The second is torch's, from a copy.
+        except (
+            TransportError,
+            RuntimeError,
+        ) as error:  # torch raises the latter for a failed copy.
             connection.send(Frame(refusal=str(error)))
 
     async def _serve_pull(self, read_id: int, read: _Read, request: PullRequest) -> None:

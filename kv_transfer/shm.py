@@ -17,6 +17,8 @@ from hotstage.protos.transfer_pb2 import Export
 
 
 class SharedKV:
+    """A pool in host memory, with one mapped file for each tensor-parallel shard."""
+
     on_gpu = False
 
     def __init__(self, layout: KVLayout, files: list[BinaryIO], access: int) -> None:
@@ -64,7 +66,7 @@ class SharedKV:
 
     def joined(self, others: list[Handle]) -> Self:
         files = self._files + [file for handle in others for file in _files_of(handle)]
-        return type(self)(self.layout.widened(len(files)), files, mmap.ACCESS_WRITE)
+        return type(self)(self.layout.joined(len(files)), files, mmap.ACCESS_WRITE)
 
 
 def host_checksum(data: Bytes) -> int:

@@ -15,13 +15,15 @@ MAX_REST_S = 0.5
 
 
 class Stalls:
+    """Runs such calls one at a time, and announces each to the routers."""
+
     def __init__(self, announce_silence: Callable[[float], Awaitable[None]]) -> None:
         self._announce_silence = announce_silence
         self._one_at_a_time = asyncio.Lock()
 
     @contextlib.asynccontextmanager
     async def announced(self) -> AsyncIterator[None]:
-        """The block may stall the worker. It must not wait for another worker."""
+        """The body of this context may stall the worker, but must not wait for another worker."""
         async with self._one_at_a_time:
             try:
                 await self._announce_silence(STALL_LIMIT_S)

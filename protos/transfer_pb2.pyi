@@ -15,14 +15,14 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class Frame(google.protobuf.message.Message):
-    """A connection opens with a knock, and then lasts as long as the two workers do; or with a
+    """A connection opens with a handshake, and then lasts as long as the two workers do; or with a
     request, and then carries that one pull. A frame with nothing set is a heartbeat.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    KNOCK_FIELD_NUMBER: builtins.int
-    WELCOME_FIELD_NUMBER: builtins.int
+    HANDSHAKE_FIELD_NUMBER: builtins.int
+    REPLY_FIELD_NUMBER: builtins.int
     PROVE_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     PIECE_FIELD_NUMBER: builtins.int
@@ -44,11 +44,11 @@ class Frame(google.protobuf.message.Message):
     mismatch: builtins.str
     """Producer: why these two can exchange no KV, by any transport."""
     @property
-    def knock(self) -> global___Knock:
+    def handshake(self) -> global___HandshakeRequest:
         """Consumer."""
 
     @property
-    def welcome(self) -> global___Welcome:
+    def reply(self) -> global___HandshakeReply:
         """Producer."""
 
     @property
@@ -62,8 +62,8 @@ class Frame(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        knock: global___Knock | None = ...,
-        welcome: global___Welcome | None = ...,
+        handshake: global___HandshakeRequest | None = ...,
+        reply: global___HandshakeReply | None = ...,
         prove: builtins.bool = ...,
         request: global___PullRequest | None = ...,
         piece: global___Piece | None = ...,
@@ -73,21 +73,21 @@ class Frame(google.protobuf.message.Message):
         refusal: builtins.str = ...,
         mismatch: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["confirmed", b"confirmed", "copied", b"copied", "kind", b"kind", "knock", b"knock", "mismatch", b"mismatch", "piece", b"piece", "prove", b"prove", "refusal", b"refusal", "request", b"request", "taken", b"taken", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["confirmed", b"confirmed", "copied", b"copied", "kind", b"kind", "knock", b"knock", "mismatch", b"mismatch", "piece", b"piece", "prove", b"prove", "refusal", b"refusal", "request", b"request", "taken", b"taken", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["knock", "welcome", "prove", "request", "piece", "taken", "copied", "confirmed", "refusal", "mismatch"] | None: ...
+    def HasField(self, field_name: typing.Literal["confirmed", b"confirmed", "copied", b"copied", "handshake", b"handshake", "kind", b"kind", "mismatch", b"mismatch", "piece", b"piece", "prove", b"prove", "refusal", b"refusal", "reply", b"reply", "request", b"request", "taken", b"taken"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["confirmed", b"confirmed", "copied", b"copied", "handshake", b"handshake", "kind", b"kind", "mismatch", b"mismatch", "piece", b"piece", "prove", b"prove", "refusal", b"refusal", "reply", b"reply", "request", b"request", "taken", b"taken"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["handshake", "reply", "prove", "request", "piece", "taken", "copied", "confirmed", "refusal", "mismatch"] | None: ...
 
 global___Frame = Frame
 
 @typing.final
-class Knock(google.protobuf.message.Message):
+class HandshakeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     LAYOUT_FIELD_NUMBER: builtins.int
     TRANSPORT_FIELD_NUMBER: builtins.int
     layout: builtins.str
     transport: builtins.str
-    """That the consumer would like to use."""
+    """The one that the consumer wants to try."""
     def __init__(
         self,
         *,
@@ -96,27 +96,27 @@ class Knock(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["layout", b"layout", "transport", b"transport"]) -> None: ...
 
-global___Knock = Knock
+global___HandshakeRequest = HandshakeRequest
 
 @typing.final
-class Welcome(google.protobuf.message.Message):
+class HandshakeReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DOOR_FIELD_NUMBER: builtins.int
+    METADATA_FIELD_NUMBER: builtins.int
     PATTERN_SEED_FIELD_NUMBER: builtins.int
-    door: builtins.bytes
+    metadata: builtins.bytes
     """What that transport needs in order to reach the producer's KV."""
     pattern_seed: builtins.bytes
     """See kv_transfer/proof.py."""
     def __init__(
         self,
         *,
-        door: builtins.bytes = ...,
+        metadata: builtins.bytes = ...,
         pattern_seed: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["door", b"door", "pattern_seed", b"pattern_seed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["metadata", b"metadata", "pattern_seed", b"pattern_seed"]) -> None: ...
 
-global___Welcome = Welcome
+global___HandshakeReply = HandshakeReply
 
 @typing.final
 class PullRequest(google.protobuf.message.Message):
@@ -129,7 +129,7 @@ class PullRequest(google.protobuf.message.Message):
     layout: builtins.str
     transport: builtins.str
     cached_blocks: builtins.int
-    """The consumer has the offer's first so many already."""
+    """The consumer has cached this many of the sequence's first blocks."""
     @property
     def offer(self) -> hotstage.protos.worker_pb2.Offer: ...
     def __init__(
@@ -147,7 +147,7 @@ global___PullRequest = PullRequest
 
 @typing.final
 class Piece(google.protobuf.message.Message):
-    """Some layers of a run of the offered blocks."""
+    """Some layers of consecutive blocks of the pull's manifest."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -160,7 +160,7 @@ class Piece(google.protobuf.message.Message):
     first_layer: builtins.int
     layers: builtins.int
     first_block: builtins.int
-    """Counted within the pull."""
+    """Counted within the manifest."""
     checksum: builtins.int
     staged_at: builtins.int
     """For NIXL: the address of a copy in the producer's memory."""

@@ -9,7 +9,7 @@ from hotstage.config.settings import Pool
 from hotstage.engine.interface import DtypeName, EngineSettings
 from hotstage.errors import SetupError
 from hotstage.kv_cache.spec import BLOCK_TOKENS, blocks_for
-from hotstage.kv_transfer import nixl
+from hotstage.kv_transfer.transports import nixl
 from hotstage.launch.footprint import GB, Footprint, in_gb
 from hotstage.launch.gpus import is_busy, label
 from hotstage.launch.machine import Machine

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from hotstage import net
-from hotstage.kv_transfer import mapped, nixl, sender
+from hotstage.kv_transfer import sender
 from hotstage.kv_transfer.handoff import PullSucceeded, SendLayers, StopPull
 from hotstage.kv_transfer.layout import KVLayout
-from hotstage.kv_transfer.transport import TransportError
+from hotstage.kv_transfer.transports import mapped, nixl
+from hotstage.kv_transfer.transports.interface import TransportError
 from tests.support.local import until
 from tests.support.needs import module
 from tests.support.pairs import KEY, NETWORK, TARGET, everything_in, open_pair
@@ -160,7 +161,7 @@ async def test_a_producer_on_another_host_is_reached_by_nixl_with_no_warning(mon
         return b"/a/socket/on/another/host"
 
     module(nixl.PACKAGE)
-    monkeypatch.setattr(mapped.Mapped, "door", elsewhere)
+    monkeypatch.setattr(mapped.Mapped, "metadata", elsewhere)
     async with open_pair("auto") as pair:
         assert await transport_taken(pair) == "nixl"
     assert not caplog.records

@@ -86,7 +86,7 @@ def test_each_rank_gets_a_whole_gpu_and_its_share_of_a_larger_pool(large):
 
 
 def test_asking_for_nixl_without_it_names_the_extra(tiny, monkeypatch):
-    monkeypatch.setattr("hotstage.kv_transfer.nixl.is_installed", lambda: False)
+    monkeypatch.setattr("hotstage.kv_transfer.transports.nixl.is_installed", lambda: False)
     with pytest.raises(SetupError, match=r"pip install '\.\[nixl\]'"):
         size_pools(tiny, Startup(workers=WorkerSetup(kv_transport="nixl")), Options(), LAPTOP)
 

@@ -88,7 +88,7 @@ class Pair:
         self.cache.free(table)  # Only the lease holds them now.
 
     async def meet(self):
-        return await self.puller._peers.way_to(self.offer.producer)
+        return await self.puller._channels.channel_to(self.offer.producer)
 
     def on_producer_event(self, event):
         if isinstance(event, ReadRequested):

@@ -17,7 +17,7 @@ from hotstage.engine.batch import Batch
 from hotstage.engine.interface import Backend, EngineSettings
 from hotstage.engine.tensor_parallel.group import PATIENCE, Group
 from hotstage.errors import SetupError
-from hotstage.kv_transfer.handles import receive_handle, send_handle
+from hotstage.kv_transfer.transports.handles import receive_handle, send_handle
 
 BEGIN, RUN = range(2)
 BATCH_FIELDS = [field.name for field in fields(Batch)]

@@ -21,7 +21,7 @@ from hotstage.kv_transfer.frames import expect
 from hotstage.kv_transfer.layout import Buffer, KVMemory
 from hotstage.kv_transfer.pieces import layers_of, piece_bytes, seal, shape_of, verify
 from hotstage.kv_transfer.stalls import Stalls
-from hotstage.kv_transfer.transport import TransportError
+from hotstage.kv_transfer.transports.interface import TransportError
 from hotstage.net import SILENCE_LIMIT_S, Connection, deadline
 from hotstage.protos.transfer_pb2 import Frame, Piece
 
@@ -39,6 +39,8 @@ def is_installed() -> bool:
 
 @dataclass(slots=True)
 class Slot:
+    """A registered buffer that holds one piece on its way."""
+
     buffer: Buffer
     address: int
     reading: Any = None  # NIXL's handle, while a read may still be writing here.
@@ -61,7 +63,7 @@ class Agent:
             self.nixl = importlib.import_module(PACKAGE).nixl_agent(secrets.token_hex(8))
             self.nixl.register_memory([(address, len(memory), 0, "")], self._memory_type)
             self.metadata: bytes = self.nixl.get_agent_metadata()
-        # Apart, or two workers that pull from each other could each wait for the other's slot.
+        # With one queue, two workers that pull from each other could deadlock on slots.
         self.outbound: asyncio.Queue[Slot] = asyncio.Queue(SLOTS)
         self.inbound: asyncio.Queue[Slot] = asyncio.Queue(SLOTS)
         for start in range(0, len(memory), slot_bytes):
@@ -108,7 +110,7 @@ class Nixl:
         self._stalls = stalls
         self._starting: asyncio.Task[Agent] | None = None
 
-    async def door(self) -> bytes:
+    async def metadata(self) -> bytes:
         return (await self._agent()).metadata
 
     async def send(self, piece: Piece, connection: Connection) -> None:
@@ -120,16 +122,16 @@ class Nixl:
             connection.send(Frame(piece=piece))
             await expect(connection, "taken")
 
-    async def reach(self, door: bytes) -> "NixlSource":
+    async def connect(self, metadata: bytes) -> "NixlReader":
         agent = await self._agent()
         async with self._stalls.announced():
-            return NixlSource(agent, door)
+            return NixlReader(agent, metadata)
 
     def close(self) -> None:
         self._starting = None
 
     async def _agent(self) -> Agent:
-        """Started when first needed, so that a cluster on one host opens no port for it."""
+        """Starts the agent on demand, so that a cluster on one host opens no port for it."""
         if self._starting is None:
             self._starting = asyncio.create_task(self._start_agent())
         return await asyncio.shield(self._starting)
@@ -139,7 +141,7 @@ class Nixl:
             return await asyncio.to_thread(Agent, self._kv, self._host, self.piece_bytes)
 
 
-class NixlSource:
+class NixlReader:
     def __init__(self, agent: Agent, metadata: bytes) -> None:
         self._agent = agent
         with _nixl_errors():
@@ -155,7 +157,10 @@ class NixlSource:
             kv.scatter(layers_of(piece), blocks, data)
 
     async def close(self) -> None:
-        with contextlib.suppress(TransportError), _nixl_errors():  # It may have noticed itself.
+        with (
+            contextlib.suppress(TransportError),
+            _nixl_errors(),
+        ):  # NIXL may have dropped it already.
             self._agent.nixl.remove_remote_agent(self._remote)
 
 

@@ -7,11 +7,11 @@ import socket
 import tempfile
 from pathlib import Path
 
-from hotstage.kv_transfer.handles import receive_handle, send_handle
 from hotstage.kv_transfer.layout import Handle, KVMemory
 from hotstage.kv_transfer.pieces import layers_of, piece_bytes, seal, verify
 from hotstage.kv_transfer.stalls import STALL_LIMIT_S, Stalls
-from hotstage.kv_transfer.transport import OtherHostError, TransportError
+from hotstage.kv_transfer.transports.handles import receive_handle, send_handle
+from hotstage.kv_transfer.transports.interface import OtherHostError, TransportError
 from hotstage.net import Connection, PeerError
 from hotstage.protos.transfer_pb2 import Frame, Piece
 
@@ -23,7 +23,7 @@ HOST_CURE = "Run the workers of one host as one user, with the same temporary fo
 
 
 class Mapped:
-    """Its door is a Unix socket, in a folder that only this user can enter."""
+    """Hands out the pool's handle on a Unix socket, in a folder that only this user can enter."""
 
     def __init__(self, kv: KVMemory, stalls: Stalls) -> None:
         self.name = "cuda-ipc" if kv.on_gpu else "shm"
@@ -34,7 +34,7 @@ class Mapped:
         self._path = b""
         self._opened = contextlib.ExitStack()
 
-    async def door(self) -> bytes:
+    async def metadata(self) -> bytes:
         if not self._path:
             try:
                 self._listen()
@@ -47,18 +47,18 @@ class Mapped:
         seal(piece, self._kv.checksum(data))
         connection.send(Frame(piece=piece))
 
-    async def reach(self, door: bytes) -> "MappedSource":
-        if not os.path.exists(door):
+    async def connect(self, metadata: bytes) -> "MappedReader":
+        if not os.path.exists(metadata):
             raise OtherHostError
         try:
-            handle = await asyncio.to_thread(_fetch_handle, door)
+            handle = await asyncio.to_thread(_fetch_handle, metadata)
             async with self._stalls.announced():
                 theirs = await asyncio.to_thread(self._kv.peer, handle)
         except (TimeoutError, ConnectionError) as error:  # That says nothing of this transport.
             raise PeerError(f"the peer did not pass its pool's handle ({error})") from None
         except (OSError, RuntimeError, ValueError) as error:
             raise TransportError(f"the producer's pool cannot be mapped ({error})") from None
-        return MappedSource(theirs, self._kv, self._stalls)
+        return MappedReader(theirs, self._kv, self._stalls)
 
     def close(self) -> None:
         self._opened.close()
@@ -88,7 +88,7 @@ def _fetch_handle(path: bytes) -> Handle:
         return receive_handle(connection)
 
 
-class MappedSource:
+class MappedReader:
     def __init__(self, theirs: KVMemory, ours: KVMemory, stalls: Stalls) -> None:
         self._theirs: KVMemory | None = theirs
         self._ours = ours

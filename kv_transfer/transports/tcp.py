@@ -19,7 +19,7 @@ class Tcp:
         self._kv = kv
         self.piece_bytes = piece_bytes(kv.layout, stays_on_gpu=False)
 
-    async def door(self) -> bytes:
+    async def metadata(self) -> bytes:
         return b""
 
     async def send(self, piece: Piece, connection: Connection) -> None:
@@ -27,14 +27,14 @@ class Tcp:
         seal(piece, host_checksum(data))
         connection.send(Frame(piece=piece), data.ravel().data)
 
-    async def reach(self, door: bytes) -> "TcpSource":
-        return TcpSource(self._kv)
+    async def connect(self, metadata: bytes) -> "TcpReader":
+        return TcpReader(self._kv)
 
     def close(self) -> None:
         pass
 
 
-class TcpSource:
+class TcpReader:
     def __init__(self, kv: KVMemory) -> None:
         self._kv = kv
 

@@ -1,4 +1,4 @@
-"""A way for a piece's bytes to get from one pool to another. Its frame always comes over TCP."""
+"""What a transport provides."""
 
 from typing import Protocol
 
@@ -11,11 +11,11 @@ class TransportError(PeerError):
 
 
 class OtherHostError(TransportError):
-    """It needs both workers on one host. That is no fault, and no cause for a warning."""
+    """This transport needs both workers on one host. That is normal, so nothing is logged."""
 
 
-class Source(Protocol):
-    """One producer's KV, as a consumer reaches it."""
+class PoolReader(Protocol):
+    """A consumer's access to one producer's pool."""
 
     async def copy(self, piece: Piece, connection: Connection, blocks: list[int]) -> None:
         """Check the piece's bytes, and put them into these blocks."""
@@ -25,16 +25,18 @@ class Source(Protocol):
 
 
 class Transport(Protocol):
+    """A way for a piece's bytes to get from one pool to another. Its frame always goes by TCP."""
+
     name: str
     cure: str  # What an operator can do if it fails.
     piece_bytes: int
 
-    async def door(self) -> bytes:
-        """As a producer: what a consumer must know in order to `reach` this worker."""
+    async def metadata(self) -> bytes:
+        """Returns what a consumer needs in order to `connect` to this producer."""
 
     async def send(self, piece: Piece, connection: Connection) -> None:
-        """As a producer: seal the piece, and send its frame."""
+        """As a producer, sets the piece's checksum and sends its frame."""
 
-    async def reach(self, door: bytes) -> Source: ...
+    async def connect(self, metadata: bytes) -> PoolReader: ...
 
     def close(self) -> None: ...

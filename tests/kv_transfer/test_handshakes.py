@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hotstage.kv_transfer import mapped, nixl
 from hotstage.kv_transfer.handoff import MeetPeer
-from hotstage.kv_transfer.proof import PROOF_BLOCKS, Pattern
+from hotstage.kv_transfer.proof import PROOF_BLOCKS, PatternSender
 from hotstage.kv_transfer.shm import SharedKV
 from hotstage.kv_transfer.stalls import STALL_LIMIT_S
+from hotstage.kv_transfer.transports import mapped, nixl
 from tests.support import pairs
 from tests.support.local import until
 from tests.support.needs import module
@@ -62,7 +62,7 @@ async def test_a_proof_passes_between_degrees_and_touches_no_requests_kv(
 
 def map_another_pool(pair, monkeypatch):
     other = SharedKV.create(LAYOUT, BLOCKS + PROOF_BLOCKS)
-    Pattern(other)
+    PatternSender(other)
     monkeypatch.setattr(pair.target, "peer", lambda handle: other)
 
 
@@ -70,7 +70,7 @@ def copy_nothing(pair, monkeypatch):
     async def copy(*arguments):
         pass
 
-    monkeypatch.setattr(mapped.MappedSource, "copy", copy)
+    monkeypatch.setattr(mapped.MappedReader, "copy", copy)
 
 
 def misplace_the_heads(pair, monkeypatch):
@@ -127,8 +127,8 @@ async def test_a_dead_producers_pool_is_unmapped_though_a_pull_refers_to_it():
     gc.disable()  # A worker seldom collects, so no cycle may keep the mapping.
     try:
         async with open_pair("shm") as pair:
-            way = await pair.meet()
-            mapping = weakref.ref(way.source._theirs)
+            channel = await pair.meet()
+            mapping = weakref.ref(channel.reader._theirs)
             assert pair.silences == [STALL_LIMIT_S, 0]
             pair.pull()
             pair.store(3)
