@@ -41,13 +41,13 @@ def cpu_cluster(
 
 @contextlib.contextmanager
 def one_worker(model: str | None, policy: dict[str, Any]) -> Iterator[str]:
-    """It has every core, as one user of a laptop would run it. Yields its URL."""
+    """Yields the URL of a cluster whose one worker has every core, as on a laptop."""
     with cpu_cluster(Options(model=model, prefill=0), policy) as cluster:
         yield cluster.url
 
 
 async def ask(run: Run, call: Call) -> Reply:
-    """Sends it now. A benchmark has no use for a call that fails."""
+    """Sends a call now. A failure ends the benchmark."""
     reply = await run.ask(replace(call, at_s=run.now_s))
     if not reply.is_served:
         raise SetupError(f"A request of {call.prompt_tokens} tokens failed: {reply.error}")

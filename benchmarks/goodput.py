@@ -31,7 +31,7 @@ OVERLOADS = (0.75, 1.0, 1.5, 3.0)
 # Before stretching. Calls during the warm-up are not counted.
 WARM_UP_S, REAL_S, SIMULATED_S = 3.0, 14.0, 30.0
 BELOW_THE_KNEE, SATURATING = 0.5, 1.5
-SIMULATIONS = 5  # Of one load, since the noise of the steps moves a percentile by a tenth.
+SIMULATIONS = 5  # For each load, since the noise of the steps moves a percentile by a tenth.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -124,8 +124,8 @@ def _tenants(bench: Bench) -> None:
         announce(f"Sending the light traffic as {label}")
         light = [replace(call, tenant=tenant) for call in bench.calls(CHAT, 0.15, REAL_S, seed=5)]
         replies = bench.cluster.run(Setting(), bench.slo, light + flood)
-        shares = (replies[: len(light)], replies[len(light) :])
-        rows.append([label, *(f"{len(bench.good(r))} of {len(bench.counted(r))}" for r in shares)])
+        parts = (replies[: len(light)], replies[len(light) :])
+        rows.append([label, *(f"{len(bench.good(r))} of {len(bench.counted(r))}" for r in parts)])
     title = "Good requests, with light traffic at 0.15x capacity and a flood at 3x"
     print_table(title, ["the light traffic is", "light", "flood"], rows)
 

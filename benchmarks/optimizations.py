@@ -31,18 +31,18 @@ TOPICS = (
 Messages = list[dict[str, str]]
 
 
-class Answer(NamedTuple):
+class ChatReply(NamedTuple):
     text: str
     prompt_tokens: int
     first_at: float
     ended_at: float
 
 
-class Caller:
+class ChatClient:
     def __init__(self, url: str, http: aiohttp.ClientSession) -> None:
         self._url, self._http = url, http
 
-    async def ask(self, messages: Messages, route: str, tenant: str, **fields: Any) -> Answer:
+    async def ask(self, messages: Messages, route: str, tenant: str, **fields: Any) -> ChatReply:
         url = f"{self._url}/routes/{route}/v1/chat/completions"
         body = {"messages": messages, "temperature": 0, "max_tokens": ANSWER_TOKENS} | fields
         text, times = "", []
@@ -50,23 +50,28 @@ class Caller:
             for choice in event["choices"]:
                 text += choice["delta"].get("content") or ""
                 times.append(time.perf_counter())
-        return Answer(text, event["usage"]["prompt_tokens"], times[0], times[-1])
+        return ChatReply(text, event["usage"]["prompt_tokens"], times[0], times[-1])
 
 
 def report(model: str | None, draft: str | None) -> None:
+    policy = policy_for(draft)
+    with one_worker(model, policy) as url:
+        asyncio.run(_measure(url, [route["speculation"] for route in policy["routes"]]))
+
+
+def policy_for(draft: str | None) -> dict[str, Any]:
+    """A policy with a route for each kind of speculation."""
     kinds = ["none", "lookup", *(["draft"] if draft else [])]
-    policy = {
-        "model": {"draft": draft},
+    return {
+        "model": {"draft": draft} if draft else {},
         "classes": {"interactive": {"slo": "none"}},
         "routes": [{"name": f"by-{kind}", "speculation": kind} for kind in kinds],
     }
-    with one_worker(model, policy) as url:
-        asyncio.run(_measure(url, kinds))
 
 
 async def _measure(url: str, kinds: list[str]) -> None:
     async with aiohttp.ClientSession() as http:
-        caller = Caller(url, http)
+        caller = ChatClient(url, http)
         turns = [await _second_turn(caller, number) for number in range(ROUNDS)]
         rows = [[name, *await _speed_ups(caller, kinds, *load)] for name, load in _loads().items()]
     tokens, cached_s, uncached_s = map(statistics.median, zip(*turns, strict=True))
@@ -84,7 +89,7 @@ async def _measure(url: str, kinds: list[str]) -> None:
     print_table("Decoding speed over that without speculation", ["load", *kinds[1:]], rows)
 
 
-async def _second_turn(caller: Caller, number: int) -> tuple[int, float, float]:
+async def _second_turn(caller: ChatClient, number: int) -> tuple[int, float, float]:
     announce(f"Chat {number + 1} of {ROUNDS}")
     words = " ".join(paragraphs()).split()[number * FIRST_TURN_WORDS :][:FIRST_TURN_WORDS]
     messages = _said(f"{' '.join(words)}\n\nSummarise this.")
@@ -99,7 +104,7 @@ async def _second_turn(caller: Caller, number: int) -> tuple[int, float, float]:
 
 
 def _loads() -> dict[str, tuple[list[Messages], int, float]]:
-    """Each one's chats, how many of them run at once, and their temperature."""
+    """For each load: its chats, how many of them run at once, and their temperature."""
     quotes = [_said(f"Repeat this text exactly:\n\n{text}") for text in paragraphs()[::40]]
     stories = [_said(f"Write a story about {topic}.") for topic in TOPICS]
     return {
@@ -111,7 +116,7 @@ def _loads() -> dict[str, tuple[list[Messages], int, float]]:
 
 
 async def _speed_ups(
-    caller: Caller, kinds: list[str], chats: list[Messages], streams: int, temperature: float
+    caller: ChatClient, kinds: list[str], chats: list[Messages], streams: int, temperature: float
 ) -> list[str]:
     announce(f"Speculating on {len(chats)} chats, {streams} at a time")
     total_s: defaultdict[str, float] = defaultdict(float)

@@ -65,7 +65,7 @@ async def _prefill(tokens: int, run: Run) -> float:
 
 
 async def _decode(sequences: int, run: Run) -> float:
-    """The prompts are sent twice, so that all are cached and the answers start together."""
+    """Output tokens a second. The prompts are cached first, so the answers start together."""
 
     def call(sequence: int, output_tokens: int) -> Call:
         return Call(
@@ -96,7 +96,7 @@ def rate_while_all_decode(replies: list[Reply]) -> float:
 
 
 async def _backlog(run: Run) -> float:
-    """It counts prompts and answers."""
+    """Prompt and output tokens a second, for callers who each summarise documents."""
     document = Call(at_s=0, prompt_tokens=DOCUMENT_TOKENS, output_tokens=ANSWER_TOKENS, route=BATCH)
 
     async def summarise() -> None:

@@ -57,7 +57,7 @@ def _context_rows(engine: Engine, model: Architecture) -> list[list[str]]:
 
 
 def _queue_row(route: str, size: int, costs: StepCosts) -> list[str]:
-    """The real cores do the scheduling. The steps take this engine's time, on a simulated clock."""
+    """Times the real scheduling of a long queue, around steps on a simulated clock."""
     announce(f"Queueing {size} {route} requests")
     tracemalloc.start()
     cluster = _queue(route, size, costs)
@@ -81,7 +81,7 @@ def _queue_row(route: str, size: int, costs: StepCosts) -> list[str]:
 
 
 def _placing_s(workers: int, costs: StepCosts) -> float:
-    """The median, while the fleet fills up to two requests for each worker."""
+    """The median time to place a request, while the fleet fills to two for each worker."""
     cluster = SimCluster(
         prefill=workers // 2,
         decode=workers // 2,

@@ -76,7 +76,7 @@ async def _under_load(http: aiohttp.ClientSession, url: str, length: int) -> tup
 
 
 async def _cores_used(seconds: float) -> float:
-    """By all of Ray's processes, which are this one's descendants."""
+    """The cores used over this time by Ray's processes, which are this one's descendants."""
     processes = psutil.Process().children(recursive=True)
 
     def cpu_seconds() -> float:

@@ -1,4 +1,4 @@
-"""One setting under one load, on a real cluster or on its simulated twin."""
+"""One setting under one load, on a real cluster or in the simulator."""
 
 import asyncio
 import contextlib
@@ -93,7 +93,7 @@ class RealCluster:
         return asyncio.run(replay_scripted(self.url, calls))
 
     def step_costs(self) -> StepCosts:
-        """At this moment."""
+        """The step-time model that the workers have learned so far."""
         return profile_of([self._status()], self.url).workers[0].costs
 
     def _status(self) -> Any:

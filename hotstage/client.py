@@ -29,7 +29,7 @@ class RefusedError(Exception):
 
 
 def base_url(typed: str, more_schemes: Collection[str] = ()) -> str:
-    """Without the /v1 that OpenAI's clients want."""
+    """The server's URL, checked, and without the /v1 that OpenAI's clients want."""
     url = typed if "://" in typed else f"http://{typed}"
     try:
         parts = urlsplit(url)

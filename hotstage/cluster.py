@@ -52,7 +52,7 @@ FOR_REPLICAS = {
     # Our gRPC server must share the event loop of Serve's own.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # So that an index means the same GPU to CUDA and NVML.
-    "RAY_SERVE_LOG_TO_STDERR": "1",  # They would inherit the controller's 0.
+    "RAY_SERVE_LOG_TO_STDERR": "1",  # Replicas would inherit the controller's 0.
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -60,11 +60,11 @@ FOR_REPLICAS = {
 TUNING = {
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen one would keep its cores.
     "RAY_worker_niceness": "0",  # At Ray's 15, any busy program would starve the workers.
-    # Idle, these would take cycles from the model.
+    # At Ray's defaults, these would take CPU time from the model even when idle.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
-    "RAY_enable_worker_prestart": "0",  # An idle process for each core.
+    "RAY_enable_worker_prestart": "0",  # Ray would keep an idle process for each core.
 }
 # Keeps Ray's chatter off the terminal; the workers' own warnings still reach it.
 QUIET_RAY = {
@@ -82,7 +82,7 @@ SERVE_OPTIONS: dict[str, Any] = {
 SUPERVISION = {
     "health_check_period_s": 1,
     "health_check_timeout_s": 10,  # Serve replaces a replica after three such.
-    "graceful_shutdown_wait_loop_s": 0.1,  # It waits for calls of its own, and we take few.
+    "graceful_shutdown_wait_loop_s": 0.1,  # Serve waits for its own calls, and we make few.
     "graceful_shutdown_timeout_s": STOP_LIMIT_S + 5,
 }
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum. Neither tokens nor KV go through it.
@@ -150,7 +150,7 @@ def _joined_ray(address: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def local_ray(state_dir: Path, cpus: int, gpu_uuids: Sequence[str] = ()) -> Iterator[None]:
-    """Ray and Serve on loopback. However the block ends, none of their processes is left."""
+    """Runs Ray and Serve on loopback. However the block ends, none of their processes is left."""
     _on_stop_signals(signal.default_int_handler)
     # Not under the state directory: Ray's socket paths would exceed the 104 bytes allowed.
     with tempfile.TemporaryDirectory(prefix="hotstage-", dir="/tmp") as scratch:
@@ -202,6 +202,7 @@ def _check_store(redis_url: str | None, folder: Path) -> None:
 
 
 def application(settings: ClusterSettings) -> Any:
+    """The Serve application: the routers, with the pools and the embedder bound to them."""
     from hotstage.decode_workers.actor import DecodeActor
     from hotstage.embedder.actor import EmbedderActor
     from hotstage.prefill_workers.actor import PrefillActor
@@ -255,7 +256,7 @@ def _deployed(settings: ClusterSettings, logs: str) -> Iterator[Callable[[], Non
 
 
 def _wait_until_serving(routers: Any) -> None:
-    """Serve tries a failed replica three times, but a SetupError would only come again."""
+    """Waits for every replica and link. A SetupError ends the wait, as a retry would repeat it."""
     from ray import serve
 
     started_at = reported_at = time.monotonic()
@@ -309,7 +310,7 @@ def _log_failed_starts(stopped: threading.Event) -> None:
 
 
 def _cause_in(message: str) -> str | None:
-    """Serve's message about a deployment quotes the traceback of its last failed start."""
+    """Why a replica failed to start, from the traceback that Serve's message quotes."""
     if "failed to start" not in message:
         return None
     return setup_error_in(message) or last_line(message)

@@ -1,7 +1,7 @@
 """Addresses, and the connections between our own processes.
 
-Those carry protobuf messages over plain TCP, each with its length before it. Python's gRPC
-spends several times as much CPU on a message, mostly in waking its threads.
+The connections carry protobuf messages over plain TCP, each with its length before it. Python's
+gRPC spends several times as much CPU on a message, mostly in waking its threads.
 """
 
 import asyncio
@@ -44,6 +44,8 @@ class PeerError(Exception):
 
 
 class Connection:
+    """One TCP connection between two of our processes, which carries messages and heartbeats."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.announced_silence_s = 0.0  # The peer has said that it may be silent this long.
         self._reader = reader
@@ -53,7 +55,7 @@ class Connection:
         self._has_heard = False  # Since the last beat.
 
     def keep_alive(self, heartbeat: Message, timeout_s: float) -> None:
-        """From now on never be silent, and hang up on a peer that is for this long."""
+        """Starts sending heartbeats, and hangs up on a peer that is silent for `timeout_s`."""
         self._heartbeat = heartbeat
         call_later = asyncio.get_running_loop().call_later
 
@@ -70,12 +72,12 @@ class Connection:
         call_later(BEAT_S, beat, 0.0)
 
     def show_life(self) -> None:
-        """Call it amid other work too: a burst can keep the event loop from its timers."""
+        """Sends a heartbeat if one is due. Busy code calls it, as a burst can delay timers."""
         if self._heartbeat is not None and time.monotonic() - self._sent_at > BEAT_S / 2:
             self.send(self._heartbeat)
 
     def send(self, message: Message, payload: bytes | memoryview = b"") -> None:
-        """Never waits. A peer that falls too far behind is hung up on."""
+        """Sends a message without waiting. A peer that falls too far behind is hung up on."""
         encoded = message.SerializeToString()
         self.write(len(encoded).to_bytes(LENGTH_BYTES) + encoded, payload)
 
@@ -144,7 +146,7 @@ class Network:
     async def listen(
         self, host: str, serve: Callable[[Connection], Awaitable[None]]
     ) -> asyncio.Server:
-        """On a free port."""
+        """Listens on a free port, and calls `serve` with each peer that has the secret."""
 
         async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             connection = Connection(reader, writer)
@@ -156,7 +158,7 @@ class Network:
         return await asyncio.start_server(accept, host, port=0)
 
     async def _greet(self, connection: Connection, own_side: bytes, other_side: bytes) -> None:
-        """A proof names its side, so that nobody can answer a challenge by posing it in turn."""
+        """Trades proofs of the secret. Each names its side, so a challenge cannot be reflected."""
         challenge = secrets.token_bytes(CHALLENGE_BYTES)
         try:
             async with deadline():

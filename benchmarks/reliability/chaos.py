@@ -35,14 +35,14 @@ POLICY = {
 }
 FREEZE_S = 4.0
 RECOVERY_LIMIT_S = 180.0
-BLOWS_FOR_EACH_DRAIN = 5
+CRASHES_FOR_EACH_DRAIN = 5
 
 
 @dataclass(slots=True)
 class Fault:
     kind: str
     at_s: float
-    requests: int = 0  # That had to go on elsewhere.
+    requests: int = 0  # How many had to go on elsewhere.
     recompute_s: float = 0.0
     worst_gap_s: float = 0.0
 
@@ -64,9 +64,9 @@ class Findings:
         return [reply.error for reply in self.replies if not reply.is_served]
 
 
-def report(model: str | None, blows: int, seed: int) -> None:
+def report(model: str | None, crashes: int, seed: int) -> None:
     with cpu_cluster(Options(model=model), POLICY) as cluster:
-        findings = asyncio.run(run_chaos(cluster.url, list(kinds_of_fault(blows, seed)), seed))
+        findings = asyncio.run(run_chaos(cluster.url, list(kinds_of_fault(crashes, seed)), seed))
     columns = ["fault", "times", "requests moved", "worst gap", "most of its bound", "over it"]
     print_table("Gaps in interactive streams", columns, _rows(findings.faults))
     print(f"{len(findings.failures)} of {len(findings.replies)} requests failed.")
@@ -75,11 +75,11 @@ def report(model: str | None, blows: int, seed: int) -> None:
         raise SetupError(f"A fault was not invisible. {' '.join(findings.failures[:1])}")
 
 
-def kinds_of_fault(blows: int, seed: int) -> Iterator[str]:
+def kinds_of_fault(crashes: int, seed: int) -> Iterator[str]:
     rng, gentle = random.Random(seed), itertools.cycle(["drain", "SIGTERM"])
-    for count in range(1, blows + 1):
+    for count in range(1, crashes + 1):
         yield rng.choice(["kill", "freeze"])
-        if count % BLOWS_FOR_EACH_DRAIN == 0:
+        if count % CRASHES_FOR_EACH_DRAIN == 0:
             yield next(gentle)
 
 
@@ -105,7 +105,7 @@ async def run_chaos(url: str, kinds: list[str], seed: int) -> Findings:
 
 
 async def _strike(witness: Witness, fault: Fault, rng: random.Random) -> Fault:
-    """At a worker that has work. Returns when the cluster is whole again."""
+    """Does the fault to a worker that has work, and returns when the cluster is whole again."""
     before = await witness.whole_status()
     victim = rng.choice([w for w in before["workers"] if w["running"]] or before["workers"])
     process = psutil.Process(victim["pid"])
@@ -140,7 +140,7 @@ async def _until_whole(witness: Witness, without: str) -> dict[str, Any]:
 
 
 def _note_gaps(faults: list[Fault], replies: list[Reply]) -> None:
-    """A gap counts against the last fault before its end."""
+    """Records the worst gap of each fault. A gap belongs to the last fault before its end."""
     for reply in replies:
         if reply.call.route == INTERACTIVE:
             for earlier, later in itertools.pairwise(reply.token_times):

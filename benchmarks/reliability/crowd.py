@@ -59,7 +59,7 @@ async def _measure(url: str, streams: int) -> None:
 async def _beside_a_greedy_caller(
     server: HttpServer, router: psutil.Process, reads: bool
 ) -> list[str]:
-    """For as long as its call is being served."""
+    """Times other callers for as long as one very large call is being served."""
     announce("Beside a caller that " + ("reads" if reads else "has stopped reading"))
     run, before_bytes = Run(server), router.memory_info().rss
     async with aiohttp.ClientSession() as http, asyncio.TaskGroup() as group:

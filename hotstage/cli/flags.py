@@ -14,7 +14,7 @@ def positive(value: float | None) -> float | None:
 
 
 def switch(flag: str, meaning: str) -> Any:
-    """It takes no value, which Typer's own help would suggest."""
+    """A flag that takes no value. Typer's own help would suggest that it takes one."""
     return typer.Option(flag, metavar="", help=meaning)
 
 

@@ -81,10 +81,10 @@ def plan(
         if most and not (least and least <= most):
             raise SetupError(f"With --max-{role} {most}, give a --{role} from 1 to {most}.")
 
-    from hotstage.tools.plan.options import Options
+    from hotstage.tools.plan.options import PlanOptions
     from hotstage.tools.plan.run import run_plan
 
-    options = Options(
+    options = PlanOptions(
         trace=trace,
         profile=profile,
         out=out,
@@ -107,7 +107,7 @@ def plan(
 
 
 def _seconds(flag: str, typed: str) -> float:
-    """As in a policy file, but a bare number is in seconds."""
+    """Reads a duration as a policy file would, except that a bare number is in seconds."""
     from hotstage.config.policy.readers import duration_s
 
     try:

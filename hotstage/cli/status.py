@@ -45,8 +45,8 @@ def _view(status: Status) -> Group:
     parts.append(Text(" The last minute, at each route's percentile / the target enforced.", "dim"))
     pools = ["pool", "workers", "needed", "busy", "batch", "knee", "step / predicted", "tokens/s"]
     parts.append(_table(pools, map(_pool, status["pools"])))
-    lanes = ["class", "waiting", "prefilling", "decoding", ""]
-    parts.append(_table(lanes, map(_lane, status["classes"])))
+    classes = ["class", "waiting", "prefilling", "decoding", ""]
+    parts.append(_table(classes, map(_class, status["classes"])))
     workers = ["worker", "host", "running", "waiting", "KV", ""]
     rows = [*map(_worker, status["workers"]), *map(_starting_worker, status["starting"])]
     parts.append(_table(workers, rows))
@@ -102,10 +102,10 @@ def _pool(pool: Status) -> list[str | Text]:
     ]
 
 
-def _lane(lane: Status) -> list[str | Text]:
-    decoding = lane["open"] - lane["waiting"] - lane["prefilling"]
-    counts = map(str, (lane["waiting"], lane["prefilling"], decoding))
-    return [lane["name"], *counts, "paused" if lane["paused"] else ""]
+def _class(queue: Status) -> list[str | Text]:
+    decoding = queue["open"] - queue["waiting"] - queue["prefilling"]
+    counts = map(str, (queue["waiting"], queue["prefilling"], decoding))
+    return [queue["name"], *counts, "paused" if queue["paused"] else ""]
 
 
 def _worker(worker: Status) -> list[str | Text]:

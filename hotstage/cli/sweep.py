@@ -57,12 +57,12 @@ def sweep(
     """Raise the load on a server, and find the knee and the load that meets the targets."""
     import asyncio
 
-    from hotstage.tools.sweep.options import Options
+    from hotstage.tools.sweep.options import SweepOptions
     from hotstage.tools.sweep.run import Sweep
 
     if rates and concurrency:
         raise SetupError("Give only one of --concurrency and --rates.")
-    options = Options(
+    options = SweepOptions(
         urls=url,
         out=out,
         axis="rate" if rates else "concurrency",

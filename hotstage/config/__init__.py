@@ -1,1 +1,1 @@
-"""What a cluster is told: the settings that need a restart, and the policy, which is live."""
+"""What a cluster is told: its policy file, and the settings that the launcher derives."""

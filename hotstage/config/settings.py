@@ -1,4 +1,4 @@
-"""All that a cluster's processes are told. The launcher works it out once."""
+"""The settings that each of a cluster's processes is started with."""
 
 import hashlib
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class Pool:
     """The workers of one role."""
 
     workers: int
-    max_workers: int  # It autoscales if this is more.
+    max_workers: int  # The pool autoscales if this is more than `workers`.
     gpus_each: float  # For each rank of each worker.
     engine: EngineSettings
 
@@ -43,7 +43,7 @@ class Pool:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WatchedFile:
     path: Path
-    config: Config  # As it read at start-up, before flags overrode any of it.
+    config: Config  # What the file said at start-up, before flags overrode any of it.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,7 +60,7 @@ class Embedding:
     pooling: Pooling
     normalize: bool
     threads: int
-    weights: str  # Their identity, when the launcher looked.
+    weights: str  # The identity of the weights, when the launcher read them.
 
     @property
     def system_fingerprint(self) -> str:
@@ -69,7 +69,7 @@ class Embedding:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tls:
-    """Two PEM files."""
+    """The certificate and its key, as PEM files."""
 
     certificate: Path
     key: Path
@@ -77,8 +77,10 @@ class Tls:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ClusterSettings:
+    """What the launcher worked out from the flags, the policy file, the model and the machine."""
+
     startup: Startup
-    policy: Policy  # At start-up. A router follows its edits.
+    policy: Policy  # As at start-up. `Router.policy` has the one in force.
     policy_file: WatchedFile | None
     state_dir: Path | None = None  # With none, nothing outlasts the router.
     files_dir: Path | None = None
@@ -109,13 +111,14 @@ class ClusterSettings:
         return self.ray_address is not None
 
     def for_replica(self, deployment: str) -> "ClusterSettings":
+        """The settings that a starting replica of this deployment should use on its own host."""
         return self.fit_to_host(self, deployment) if self.fit_to_host else self
 
     def with_engine(self, role: str, engine: EngineSettings) -> "ClusterSettings":
         return replace(self, pools=self.pools | {role: replace(self.pools[role], engine=engine)})
 
     def network(self) -> Network:
-        """The model is part of the secret, so no two revisions can so much as connect."""
+        """The cluster's network. Its secret covers the model, so two revisions cannot connect."""
         revision = repr((self.checkpoint.name, self.checkpoint.folder.name))
         return Network(hashlib.sha256((self.secret + revision).encode()).digest())
 

@@ -19,6 +19,8 @@ from hotstage.errors import SetupError
 
 
 class Encoder:
+    """The embedding model with its pooling, run by transformers on a thread of its own."""
+
     def __init__(self, embedding: Embedding) -> None:
         self._embedding = embedding
         disable_progress_bar()
@@ -74,7 +76,7 @@ class Encoder:
 
 
 def _use_only_idle_time() -> None:
-    """On Linux, this thread and those that it starts give way at once to any other."""
+    """On Linux, lets any other thread preempt this one and those that it starts."""
     if hasattr(os, "SCHED_IDLE"):
         with contextlib.suppress(OSError):  # Some sandboxes know no such policy.
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))

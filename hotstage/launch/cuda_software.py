@@ -35,7 +35,7 @@ def check_torch(driver: Driver) -> None:
 
 
 def check_triton() -> None:
-    """Triton builds a Python extension in C to launch its kernels."""
+    """Checks that Triton can build the C extension with which it launches its kernels."""
     if importlib.util.find_spec("triton") is None:
         raise SetupError("The cuda back end needs Triton. Run pip install triton.")
     compiler = shutil.which(os.environ.get("CC") or shutil.which("gcc") or "clang")
@@ -56,7 +56,7 @@ def check_triton() -> None:
 
 
 def check_triton_cache() -> None:
-    """Call it in the worker, whose home folder need not be the launcher's."""
+    """Checks that Triton can write its cache. It runs in the worker, whose home may differ."""
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
     cache = Path(os.environ.get("TRITON_CACHE_DIR") or Path(home, ".triton/cache"))
     try:

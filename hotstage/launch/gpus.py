@@ -21,7 +21,9 @@ TOO_OLD = "the cuda back end needs compute capability 8.0 or more"
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class GpuChoice:
+    """The GPUs that the cluster takes, and those that it leaves."""
+
     taken: tuple[Gpu, ...] = ()  # With none, the workers run on the CPU.
     passed_over: dict[Gpu, str] = field(default_factory=dict)  # With the reason for each.
 
@@ -37,22 +39,22 @@ class Choice:
         return lines
 
 
-def choose_gpus(options: Options, startup: Startup) -> Choice:
+def choose_gpus(options: Options, startup: Startup) -> GpuChoice:
     backend = startup.workers.backend
     options.check_backend(backend)
     if "cpu" in (options.device, backend):
-        return Choice()
+        return GpuChoice()
     is_required = "cuda" in (options.device, backend)
     driver = None if os.environ.get(VISIBLE) in HIDING_ALL else nvml.read_driver()
     if driver is None or not driver.gpus:
         if is_required:
             raise no_gpu_error()
-        return Choice()
+        return GpuChoice()
 
     visible = visible_gpus(driver.gpus)
     unfit = {gpu: why for gpu in visible if (why := why_unfit(gpu, backend))}
     if not is_required and all(unfit.get(gpu) == TOO_OLD for gpu in visible):
-        return Choice(passed_over=unfit)  # Nothing could mend that, so it is no error.
+        return GpuChoice(passed_over=unfit)  # The user cannot mend that, so use the CPU.
     check_torch(driver)
     choice = _choose(visible, unfit, options, startup.workers.tensor_parallel)
     if backend != "reference":
@@ -61,7 +63,7 @@ def choose_gpus(options: Options, startup: Startup) -> Choice:
 
 
 def visible_gpus(gpus: tuple[Gpu, ...]) -> list[Gpu]:
-    """Those that CUDA_VISIBLE_DEVICES names, by index, by UUID or by the start of a UUID."""
+    """The GPUs that CUDA_VISIBLE_DEVICES names, by index, by UUID or by the start of a UUID."""
     if VISIBLE not in os.environ:
         return list(gpus)
     visible = []
@@ -112,7 +114,7 @@ def _is_named(gpu: Gpu, name: str) -> bool:
 
 def _choose(
     visible: list[Gpu], unfit: dict[Gpu, str], options: Options, degrees: TensorParallel
-) -> Choice:
+) -> GpuChoice:
     fewest, passed_over = fewest_gpus(options, degrees), dict(unfit)
     usable = [gpu for gpu in visible if gpu not in unfit]
     if len(usable) > fewest:  # Otherwise there is no choice, and we take what is free on each.
@@ -129,7 +131,7 @@ def _choose(
     needed = gpus_used(with_counts(options, degrees, len(alike)), degrees, len(alike))
     freest_first = sorted(alike, key=lambda gpu: -gpu.free_bytes)
     passed_over |= dict.fromkeys(freest_first[needed:], "no worker is left for it")
-    return Choice(tuple(sorted(freest_first[:needed], key=lambda gpu: gpu.index)), passed_over)
+    return GpuChoice(tuple(sorted(freest_first[:needed], key=lambda gpu: gpu.index)), passed_over)
 
 
 def _best_kind(gpus: list[Gpu], fewest: int) -> list[Gpu]:

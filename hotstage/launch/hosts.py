@@ -124,7 +124,7 @@ def _with_tokenizers(settings: ClusterSettings) -> ClusterSettings:
 
 
 def _find_here(checkpoint: Checkpoint) -> Checkpoint:
-    """The hub's cache names a folder after its commit."""
+    """The same model on this host. The name of a folder in the hub's cache is its commit."""
     if checkpoint.folder.is_dir():
         hub.complete_description(checkpoint.name, checkpoint.folder)
         return checkpoint

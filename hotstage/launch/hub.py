@@ -183,7 +183,7 @@ def _keep_listing(folder: Path, names: list[str]) -> None:
 
 
 def _describe(model: Model) -> Checkpoint:
-    """File by file: a snapshot needs a listing of the whole commit, which a mirror may lack."""
+    """Downloads all but the weights, file by file, as a mirror may not serve a whole snapshot."""
     with _explaining_errors(model.id, model.revision), disable_progress_bars():
         names = _list_files(model.id, model.revision, LISTING_S)
         folder, revision = None, model.revision

@@ -17,6 +17,8 @@ DtypeChoice = Literal["auto", DtypeName]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
+    """The flags of `hotstage serve`. cli/main.py has the help for each."""
+
     model: str | None = None
     config: Path | None = None
     host: str = "127.0.0.1"
@@ -49,7 +51,7 @@ class Options:
             )
 
     def worker_counts(self) -> dict[str, tuple[int, int]]:
-        """The least and the most of each role that has any."""
+        """The fewest and the most workers of each role that has any."""
         counts = {}
         for role, least, most in (
             (PREFILL, 1 if self.prefill is None else self.prefill, self.max_prefill),

@@ -6,8 +6,8 @@ from dataclasses import asdict, replace
 from hotstage.config.policy.startup import TensorParallel
 from hotstage.launch.options import Options
 
-# Of the GPUs. It is a starting point for any traffic, since adaptive placement lets either pool
-# do the other's work; `hotstage plan` finds the best split for a given trace.
+# The fraction of the GPUs that prefills. It suits any traffic, since adaptive placement lets either
+# pool do the other's work; `hotstage plan` finds the best split for a given trace.
 PREFILL_SHARE = 1 / 3
 
 
@@ -31,14 +31,14 @@ def with_counts(options: Options, degrees: TensorParallel, gpus: int) -> Options
 
 
 def fewest_gpus(options: Options, degrees: TensorParallel) -> int:
-    """Workers of one rank can all share a GPU. NCCL wants a GPU for each rank."""
+    """The fewest GPUs that will do: one, unless tensor parallelism needs one for each rank."""
     smallest = with_counts(options, degrees, gpus=0)
     is_parallel = any(asdict(degrees)[role] > 1 for role in smallest.worker_counts())
     return _ranks(smallest, degrees) if is_parallel else 1
 
 
 def gpus_used(options: Options, degrees: TensorParallel, gpus: int) -> int:
-    """Workers that share GPUs get equal fractions, and Ray fills one GPU before the next."""
+    """How many of the GPUs get a worker. Ray fills one with equal fractions before the next."""
     ranks = _ranks(options, degrees)
     return math.ceil(ranks / math.ceil(ranks / gpus))
 

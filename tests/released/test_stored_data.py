@@ -17,11 +17,11 @@ from hotstage.router.api.batches.replies import batch_reply, file_reply
 from hotstage.store.batches import Result
 from hotstage.store.open import open_store
 from hotstage.tools.load.traces import read_trace
-from hotstage.tools.plan.result import Result as PlanResult
+from hotstage.tools.plan.result import PlanResult
 from hotstage.tools.plan.sources import find_profile
 from hotstage.tools.report.files import check_saved
 from hotstage.tools.sweep.baseline import check_comparable, compare, read_baseline
-from hotstage.tools.sweep.options import Options
+from hotstage.tools.sweep.options import SweepOptions
 from hotstage.tools.sweep.result import Method
 from hotstage.tools.sweep.workload import choose_workload
 
@@ -76,7 +76,7 @@ def test_a_sweep_opens_whole_and_is_a_baseline_for_the_same_flags(tmp_path):
     assert_is_whole(baseline, "sweep.json")
 
     policy = load_config(RELEASE / "policy.yaml").policy
-    options = Options(
+    options = SweepOptions(
         urls=[], out=tmp_path, axis="concurrency", loads=[1, 4], route="voice", scale_lengths=0.1
     )
     method = Method(

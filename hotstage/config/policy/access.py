@@ -14,7 +14,7 @@ DEFAULT_TENANT = "default"
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Access:
-    """What the command line adds to each version of the policy file."""
+    """Who may call, as far as flags and variables say. It applies to each edit of the policy."""
 
     key_digest: str | None = None
     admin_key_digest: str | None = None
@@ -22,6 +22,7 @@ class Access:
     is_exposed: bool = False
 
     def applied_to(self, policy: Policy) -> Policy:
+        """The policy with the environment's key. One that would let strangers in is refused."""
         policy = self._with_key(policy)
         if self.is_exposed and policy.admits_anonymous and not self.allows_anonymous:
             cure = f"Set {KEY_VARIABLE}, or give a tenant api_keys in the policy file"
@@ -38,7 +39,7 @@ class Access:
         return policy.admits_anonymous and not (self.is_exposed or self.allows_anonymous)
 
     def lets_operate(self, key_digest: str | None, policy: Policy) -> bool:
-        """With no admin key, only a cluster that is open to this host alone can be drained."""
+        """Whether a caller may drain. With no admin key, that needs loopback and no API keys."""
         if self.admin_key_digest:
             return key_digest == self.admin_key_digest
         return not (self.is_exposed or policy.has_keys)

@@ -17,7 +17,7 @@ from types import NoneType
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 from hotstage.config.policy import values
-from hotstage.config.policy.kinds import Kind, PolicyError, or_blank, or_shorthand
+from hotstage.config.policy.kinds import PolicyError, ValueKind, or_blank, or_shorthand
 from hotstage.config.policy.names import suggest
 
 Stated = dict[str, Any]  # The keys that a section of the file gives, by name, with values read.
@@ -28,7 +28,7 @@ Section = TypeVar("Section")
 class Key:
     """An annotation, for what a field's name and type do not say about its key."""
 
-    kind: Kind | None = None
+    kind: ValueKind | None = None
     name: str = ""  # Left out, it is the field's name without a unit (`_s` or `_bytes`).
     # `hotstage plan` simulates the key, or it cannot change a plan. The report names the others.
     planned: bool = False
@@ -38,7 +38,7 @@ class DeclaredKey(NamedTuple):
     """All that a field says about its key."""
 
     name: str
-    kind: Kind
+    kind: ValueKind
     planned: bool
     default: Any  # MISSING if the key is required.
     owner: type
@@ -58,7 +58,7 @@ class KeyValue(NamedTuple):
 
 
 def keys_of(*owners: type) -> dict[str, DeclaredKey]:
-    """The keys that these dataclasses declare. A group that two of them have gets both's keys."""
+    """The keys that these dataclasses declare. A group that is in two has the keys of both."""
     keys: dict[str, DeclaredKey] = {}
     for owner in owners:
         for field in fields(owner):
@@ -74,9 +74,9 @@ def keys_of(*owners: type) -> dict[str, DeclaredKey]:
     return keys
 
 
-def section(*owners: type, holds_api_keys: bool = False, **limits: int) -> Kind:
+def section(*owners: type, holds_api_keys: bool = False, **limits: int) -> ValueKind:
     """The keys of a dataclass as one value, which is printed on one line and compared whole."""
-    return Kind(
+    return ValueKind(
         partial(read_keys, keys_of(*owners), holds_api_keys=holds_api_keys),
         [{"$ref": owners, **limits}],  # schema.py writes out the definition.
         show=lambda value: ", ".join(phrases(value)),
@@ -84,12 +84,12 @@ def section(*owners: type, holds_api_keys: bool = False, **limits: int) -> Kind:
     )
 
 
-def group(*owners: type) -> Kind:
+def group(*owners: type) -> ValueKind:
     """A section whose keys are printed and compared one by one."""
     return replace(section(*owners), groups=owners)
 
 
-def or_one_value(kind: Kind, short: Kind, *names: str) -> Kind:
+def or_one_value(kind: ValueKind, short: ValueKind, *names: str) -> ValueKind:
     """A section that may be written as one plain value, which then goes to each of these keys."""
     return or_shorthand(
         kind, short, lambda typed: dict.fromkeys(names, typed) if isinstance(typed, str) else typed
@@ -157,7 +157,7 @@ def phrases(
     return [text.format(shown[path]) for path, text in formats.items() if path in shown]
 
 
-def _plain_kind(hint: Any) -> Kind:
+def _plain_kind(hint: Any) -> ValueKind:
     if NoneType in get_args(hint):
         hint = get_args(hint)[0]
     if get_origin(hint) is Literal:

@@ -17,7 +17,7 @@ class PolicyError(ValueError):
 
 
 @dataclass(frozen=True, slots=True)
-class Kind:
+class ValueKind:
     """A kind of value in a policy file: how it is read, stated in the JSON Schema and printed."""
 
     read: Callable[[Any], Any]  # Takes what was typed. It raises a ValueError with the cure.
@@ -45,13 +45,13 @@ class Kind:
             raise PolicyError((step, *place), str(error)) from None
 
 
-def list_of(item: Kind) -> Kind:
+def list_of(item: ValueKind) -> ValueKind:
     def read(typed: object) -> tuple[Any, ...]:
         if not isinstance(typed, list):
             raise ValueError("expected a list, with `- ` before each item")
         return tuple(item.read_at(index, one) for index, one in enumerate(typed))
 
-    return Kind(
+    return ValueKind(
         read,
         [{"type": "array", "items": item.schema}],
         show=lambda items: "; ".join(map(item.show, items)),
@@ -59,14 +59,14 @@ def list_of(item: Kind) -> Kind:
     )
 
 
-def one_or_more(item: Kind) -> Kind:
+def one_or_more(item: ValueKind) -> ValueKind:
     """A list of alternatives that is not empty. A single one needs no brackets."""
     items = not_empty(list_of(item), minItems=1)
     kind = or_shorthand(items, item, lambda typed: typed if isinstance(typed, list) else [typed])
     return replace(kind, show=lambda alternatives: " or ".join(map(item.show, alternatives)))
 
 
-def by_name(name: Kind, item: Kind) -> Kind:
+def by_name(name: ValueKind, item: ValueKind) -> ValueKind:
     """A mapping whose keys are names that the operator chooses."""
 
     def read(typed: object) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def by_name(name: Kind, item: Kind) -> Kind:
             raise ValueError("expected names with values, each as `NAME: ...`")
         return {name.read_at(str(key), key): item.read_at(str(key), typed[key]) for key in typed}
 
-    return Kind(
+    return ValueKind(
         read,
         [{"type": "object", "propertyNames": name.schema, "additionalProperties": item.schema}],
         show=lambda items: "; ".join(f"{key}: {item.show(one)}" for key, one in items.items()),
@@ -82,7 +82,7 @@ def by_name(name: Kind, item: Kind) -> Kind:
     )
 
 
-def not_empty(kind: Kind, **limit: int) -> Kind:
+def not_empty(kind: ValueKind, **limit: int) -> ValueKind:
     """A list or a mapping with at least one item. `limit` says so in JSON Schema's words."""
 
     def read(typed: object) -> Any:
@@ -93,11 +93,11 @@ def not_empty(kind: Kind, **limit: int) -> Kind:
     return replace(kind, read=read, forms=[kind.schema | limit])
 
 
-def or_shorthand(kind: Kind, short: Kind, expand: Callable[[Any], object]) -> Kind:
+def or_shorthand(kind: ValueKind, short: ValueKind, expand: Callable[[Any], object]) -> ValueKind:
     """Also takes a value of the kind `short`. `expand` spells that out, and passes the rest on."""
     forms = kind.forms + short.forms
     return replace(kind, read=lambda typed: kind.read(expand(typed)), forms=forms)
 
 
-def or_blank(kind: Kind) -> Kind:
+def or_blank(kind: ValueKind) -> ValueKind:
     return replace(kind, may_be_blank=True)

@@ -29,6 +29,6 @@ def key_digest(api_key: str) -> str:
 
 
 def without_secrets(url: str) -> str:
-    """A password may come before the host, or in the query."""
+    """The URL without its user and its query, since either may hold a password."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

@@ -3,11 +3,13 @@
 A reader raises ValueError with the cure.
 """
 
+import contextlib
 import math
 import os
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
+from operator import ge, gt, le, lt
 from urllib.parse import quote, urlsplit
 
 from hotstage.config.policy.names import ANY_ORIGIN, MAX_NAME_CHARACTERS, fold, key_digest, suggest
@@ -27,6 +29,7 @@ DECIMAL = r"(?:[0-9]{1,15}(?:\.[0-9]+)?|\.[0-9]+)"
 NAME = rf"[a-z][a-z0-9_-]{{0,{MAX_NAME_CHARACTERS - 1}}}"
 HEADER_NAME = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"
 ORIGIN = r"([A-Za-z][A-Za-z0-9+.-]*)://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?/?"
+BOUNDS = {"minimum": ge, "exclusiveMinimum": gt, "maximum": le, "exclusiveMaximum": lt}
 DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
@@ -79,22 +82,24 @@ def read_count(value: object, *, least: int) -> int:
     return int(parts[1])
 
 
-def read_number(value: object, *, allowed: Callable[[float], bool], expected: str) -> float:
+def read_number(value: object, *, bounds: Mapping[str, float], expected: str) -> float:
+    """A finite number within `bounds`, whose keys are those of JSON Schema."""
     typed = read_word(value)
-    try:
-        number = float(typed)
-    except ValueError:
-        number = math.nan
-    if not allowed(number):
-        raise ValueError(f"{typed} is not {expected}")
-    return number
+    with contextlib.suppress(ValueError):
+        if _is_within(float(typed), bounds):
+            return float(typed)
+    raise ValueError(f"{typed} is not {expected}")
 
 
-def read_share(value: object, *, allowed: Callable[[float], bool], expected: str) -> float:
+def read_share(value: object, *, bounds: Mapping[str, float], expected: str) -> float:
     percent = re.fullmatch(rf"({DECIMAL})\s*%", read_word(value))
-    if percent is not None and allowed(share := float(Decimal(percent[1]) / 100)):
+    if percent is not None and _is_within(share := float(Decimal(percent[1]) / 100), bounds):
         return share
-    return read_number(value, allowed=allowed, expected=f"a share {expected}, such as 0.05 or 5%")
+    return read_number(value, bounds=bounds, expected=f"a share {expected}, such as 0.05 or 5%")
+
+
+def _is_within(number: float, bounds: Mapping[str, float]) -> bool:
+    return math.isfinite(number) and all(BOUNDS[name](number, bounds[name]) for name in bounds)
 
 
 def read_choice(value: object, *, meanings: Mapping[str, object]) -> object:
@@ -139,7 +144,7 @@ def read_header_name(value: object) -> str:
 
 
 def read_origin(value: object) -> str:
-    """As a browser spells it: in lower case, with no path and no default port."""
+    """An origin as a browser spells it: in lower case, with no path and no default port."""
     typed = read_lower_word(value)
     if typed == ANY_ORIGIN:
         return typed
@@ -154,7 +159,7 @@ def read_origin(value: object) -> str:
 
 
 def _secret(value: object) -> str:
-    """As typed, or from the environment variable that `env:NAME` names."""
+    """A secret as it was typed, or from the environment variable that `env:NAME` names."""
     if isinstance(value, dict) and list(value) == ["env"]:
         raise ValueError("write env:NAME with no space after the colon")
     typed = read_word(value)

@@ -20,7 +20,7 @@ class Model:
     """What clients give as `model`."""
     max_context: Annotated[int | None, Key(count_from(2), planned=True)] = None
     """Prompt plus answer, in tokens."""
-    chat_template: Annotated[str | None, Key(LONG_TEXT, planned=True)] = None  # Loaded: the source.
+    chat_template: Annotated[str | None, Key(LONG_TEXT, planned=True)] = None
     """Jinja source, or a file relative to this one."""
     draft: str | None = None
     """A smaller model with the same tokenizer, for routes with `speculation: draft`."""
@@ -58,9 +58,9 @@ class WorkerSetup:
     backend: BackendName | None = None
     """`reference` is plain PyTorch: slower, and not exact."""
     products: MatmulName = "exact"
-    """The cuda back end's matrix products. With `cublas`, answers depend on the batch."""
+    """The cuda back end's matmuls. With `cublas`, answers depend on the batch."""
     tensor_parallel: Annotated[TensorParallel, Key(_TP_SIZES)] = TensorParallel()
-    """How many GPUs share each layer of a worker: one number, or one for each role."""
+    """How many GPUs split each layer of a worker: one number, or one for each role."""
     kv_tokens: Annotated[int | None, Key(count_from(16), planned=True)] = None
     """The size of each worker's KV pool."""
     kv_transport: TransportChoice = "auto"

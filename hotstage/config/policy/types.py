@@ -89,6 +89,8 @@ class Batching:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TrafficClass:
+    """A kind of traffic, which has its own queues, targets and limits."""
+
     slo: Annotated[Slo, Key(_SLO)] = Slo()
     """Latency targets. They replace a built-in class's targets whole."""
     batching: Annotated[Batching, Key(or_blank(group(Batching)))] = Batching()
@@ -106,7 +108,7 @@ _ENDPOINT = values.meaning_of({name: name for name in get_args(Endpoint)} | ENDP
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Match:
-    """Conditions in lower case, which must all hold. A tuple lists alternatives, or is empty."""
+    """A route's conditions, in lower case. A tuple lists alternatives, and allows any if empty."""
 
     endpoints: Annotated[tuple[Endpoint, ...], Key(one_or_more(_ENDPOINT), "endpoint")] = ()
     """The API that was called."""
@@ -141,6 +143,8 @@ _CONDITIONS = section(Match, holds_api_keys=True, minProperties=1)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Route:
+    """The class and the targets for the requests that meet some conditions."""
+
     name: Annotated[str, Key(values.NAME, planned=True)]
     """The route's base URL is /routes/NAME/v1."""
     match: Annotated[Match | None, Key(or_shorthand(_CONDITIONS, choice("all"), _expand_all))] = (
@@ -163,6 +167,8 @@ class Route:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tenant:
+    """A customer or an application, with a fair share of each class and limits of its own."""
+
     weight: Annotated[float, Key(values.WEIGHT, planned=True)] = 1.0
     """Its share of a busy class, relative to other tenants; 1 if left out."""
     key_digests: Annotated[tuple[str, ...], Key(API_KEYS, "api_keys", planned=True)] = ()
@@ -182,7 +188,7 @@ class Workers:
     prefix_cache: Annotated[PrefixCache, Key(planned=True)] = "tenant"
     """Who may reuse the KV of a prompt or an answer: its own `tenant`, or everyone (`shared`)."""
     scheduling: Annotated[Scheduling, Key(planned=True)] = "chunked"
-    """How a worker that both prefills and decodes shares its steps."""
+    """How a worker that both prefills and decodes divides its steps."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -11,6 +11,8 @@ Ending = Literal["finished", "refused", "failed", "cut off"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Call:
+    """One request to send: when it is due, its lengths, and whose it is."""
+
     at_s: float
     prompt_tokens: int
     output_tokens: int
@@ -25,14 +27,14 @@ class Call:
 
 @dataclass(slots=True, kw_only=True)
 class Reply:
-    """Its times are on the clock of `call.at_s`, so latency counts from when the call was due."""
+    """What the caller saw. Latency counts from when the call was due, not when it was sent."""
 
     call: Call
     token_times: list[float]  # A server may send several tokens at a time.
     prompt_tokens: int
     output_tokens: int
     ended_at_s: float
-    ending: Ending  # It is cut off if the measurement ends first.
+    ending: Ending  # A reply is cut off if the measurement ends first.
     error: str = ""
 
     @property
@@ -60,7 +62,7 @@ class Reply:
         return self.ending in ("finished", "cut off")
 
     def missed(self, slo: Slo) -> list[str]:
-        """The targets that it exceeded, as far as it got, or why it has no answer."""
+        """The targets that this reply has missed so far, or else why it was not served."""
         if not self.is_served:
             return [self.ending]
         never_began = not self.token_times

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from dateutil import parser
 
-from hotstage.tools.load.rows import Row, RowError, plain_name
+from hotstage.tools.load.rows import FileRow, RowError, plain_name
 
 _ZERO_DECIMALS = re.compile(r"[.,](0{1,2}|0{4,})$")
 _THREE_ZEROS = re.compile(r".*[.,]000")
@@ -17,7 +17,7 @@ _YEAR = re.compile(r"\d{4}[/. -]|[/. -]\d{2,4}[ ,T]")
 WHOLE_TIMES = "Format the column as yyyy-mm-dd hh:mm:ss.000, and save it again."
 
 
-def whole_numbers(rows: list[Row], name: str) -> list[int]:
+def whole_numbers(rows: list[FileRow], name: str) -> list[int]:
     texts = [_text(row, name) for row in rows]
     # 1.000 is a thousand, unless the whole column has three decimals.
     if all(_THREE_ZEROS.fullmatch(text) for text in texts):
@@ -25,8 +25,8 @@ def whole_numbers(rows: list[Row], name: str) -> list[int]:
     return [_whole_number(row, name, text) for row, text in zip(rows, texts, strict=True)]
 
 
-def milliseconds(rows: list[Row], name: str) -> list[float]:
-    """In seconds. JSON may give fractions, but a table's 1.500 is fifteen hundred."""
+def milliseconds(rows: list[FileRow], name: str) -> list[float]:
+    """Reads milliseconds as seconds. JSON may give fractions, but a table's 1.500 is 1500."""
     values = [row.cells.get(plain_name(name)) for row in rows]
     numbers = [v for v in values if isinstance(v, int | float) and math.isfinite(v)]
     if len(numbers) < len(rows):
@@ -34,8 +34,8 @@ def milliseconds(rows: list[Row], name: str) -> list[float]:
     return [number / 1000 for number in numbers]
 
 
-def dates(rows: list[Row], name: str) -> list[float]:
-    """In seconds. A time with no zone counts as UTC, so a change of the clocks leaves no gap."""
+def dates(rows: list[FileRow], name: str) -> list[float]:
+    """Reads dates as seconds. With no zone they count as UTC, so summer time leaves no gap."""
     texts = [_text(row, name) for row in rows]
     is_day_first = _is_day_first(rows, name, texts)
     moments = []
@@ -45,14 +45,14 @@ def dates(rows: list[Row], name: str) -> list[float]:
     return moments
 
 
-def _text(row: Row, name: str) -> str:
+def _text(row: FileRow, name: str) -> str:
     value = row.cells.get(plain_name(name))
     if value is None or value == "":
         raise RowError(row, f"{name} is missing. Fill it in, or delete the line.")
     return str(value).strip()
 
 
-def _whole_number(row: Row, name: str, text: str) -> int:
+def _whole_number(row: FileRow, name: str, text: str) -> int:
     digits = _ZERO_DECIMALS.sub("", text)
     if _GROUPED.fullmatch(digits):
         digits = re.sub(r"\D", "", digits)
@@ -61,7 +61,7 @@ def _whole_number(row: Row, name: str, text: str) -> int:
     return int(digits)
 
 
-def _moment(row: Row, name: str, text: str, is_day_first: bool) -> datetime:
+def _moment(row: FileRow, name: str, text: str, is_day_first: bool) -> datetime:
     if not (_SECONDS.search(text) and _YEAR.search(text)):
         raise RowError(row, f"{name} {text[:40]!r} lacks its date or its seconds. {WHOLE_TIMES}")
     try:
@@ -74,9 +74,9 @@ def _moment(row: Row, name: str, text: str, is_day_first: bool) -> datetime:
         raise RowError(row, f"{name} {text[:40]!r} is not a time. {WHOLE_TIMES}") from None
 
 
-def _is_day_first(rows: list[Row], name: str, texts: list[str]) -> bool:
-    """Within one day it does not matter, as only the gaps between times are used."""
-    days: dict[tuple[int, int], Row] = {}
+def _is_day_first(rows: list[FileRow], name: str, texts: list[str]) -> bool:
+    """Whether the day comes before the month. For a trace of one day, either order will do."""
+    days: dict[tuple[int, int], FileRow] = {}
     for row, text in zip(rows, texts, strict=True):
         if match := _DAY_AND_MONTH.match(text):
             days.setdefault((int(match[1]), int(match[2])), row)

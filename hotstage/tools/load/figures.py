@@ -1,4 +1,4 @@
-"""Arithmetic that measured and simulated loads share."""
+"""Statistics for both measured and simulated loads."""
 
 import math
 
@@ -13,7 +13,7 @@ def percentile(values: list[float], rank: float) -> float | None:
 
 
 def has_enough_samples(samples: int, rank: float) -> bool:
-    """At least one must lie beyond the percentile."""
+    """Whether there are enough samples for at least one to lie beyond the percentile."""
     return samples >= max(100 / (100 - rank), MIN_SAMPLES)
 
 
@@ -23,7 +23,7 @@ def resident(rate: float, duration_s: float) -> float:
 
 
 def peak_resident(mean: float) -> int:
-    """With random arrivals, the number open varies about its mean as a Poisson count does."""
+    """The most requests that are likely to be open, if their number is a Poisson count."""
     return max(math.ceil(mean + PEAK_DEVIATIONS * math.sqrt(mean)), 1)
 
 

@@ -9,19 +9,22 @@ from dataclasses import replace
 
 from hotstage.client import RefusedError
 from hotstage.tools.load.calls import Call, Reply
-from hotstage.tools.load.server import Server, UnreachableError, Usage
+from hotstage.tools.load.server import ServerClient, UnreachableError, Usage
 
 OVERLOAD_STATUSES = (429, 503)
-PAUSE_AFTER_ERROR_S = 0.2  # Or a caller that is refused would spin.
+PAUSE_AFTER_ERROR_S = 0.2  # Without it, a caller that is refused would spin.
 
 
 class Run:
-    """Its clock starts when it is made. Cancelling a method cuts off that method's calls."""
+    """Sends calls to one server, and keeps the replies.
 
-    def __init__(self, server: Server) -> None:
+    Its clock starts when it is made. Cancelling a method cuts off that method's calls.
+    """
+
+    def __init__(self, server: ServerClient) -> None:
         self.replies: list[Reply] = []  # As each ends.
         self.open: list[Call] = []
-        self.worst_delay_s = 0.0  # Of a call, past its time. It is part of that call's latency.
+        self.worst_delay_s = 0.0  # The latest that a call was sent. Latency includes the delay.
         self._server = server
         self._salt = secrets.token_hex(4)
         self._began_at = time.perf_counter()
@@ -31,7 +34,7 @@ class Run:
         return time.perf_counter() - self._began_at
 
     async def send_on_time(self, calls: Iterable[Call]) -> None:
-        """An open loop: no call waits for another. They must be in order."""
+        """Sends each call at its time, as an open loop. The calls must be in order of time."""
         async with asyncio.TaskGroup() as group:
             for call in calls:
                 # Even a sleep of no time waits for every open stream, so late calls go together.
@@ -40,7 +43,7 @@ class Run:
                 group.create_task(self.ask(call))
 
     async def send_in_turn(self, calls: Iterable[Call], start_s: float = 0.0) -> None:
-        """One caller of a closed loop."""
+        """Sends each call when the one before has ended, as one caller of a closed loop."""
         await asyncio.sleep(start_s - self.now_s)
         for call in calls:
             reply = await self.ask(replace(call, at_s=self.now_s))
@@ -87,7 +90,7 @@ class Run:
         reply.ending = "finished"
 
 
-async def replay(server: Server, calls: list[Call]) -> list[Reply]:
+async def replay(server: ServerClient, calls: list[Call]) -> list[Reply]:
     """Sends each call at its time. The replies are in the order of the calls."""
     run = Run(server)
     await run.send_on_time(sorted(calls, key=lambda call: call.at_s))

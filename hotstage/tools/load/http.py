@@ -1,4 +1,4 @@
-"""Any server with OpenAI's chat completions."""
+"""A client for any server that has OpenAI's chat completions."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from typing import Any, Self
@@ -11,7 +11,7 @@ from hotstage.tools.load.calls import Call
 from hotstage.tools.load.server import (
     REPLY_TIMEOUT_S,
     STATUS_TIMEOUT_S,
-    Piece,
+    StreamEvent,
     UnreachableError,
     Usage,
     messages_of,
@@ -25,11 +25,11 @@ class HttpServer:
     def __init__(self, url: str) -> None:
         self.url = base_url(url)
         self.model = ""
-        self.routes: Collection[str] = ()  # Those that it has a base URL for.
+        self.routes: Collection[str] = ()  # The routes that the server has a base URL for.
         self.batch_fields: dict[str, Any] = {}  # What marks a call as background work.
         self.template_tokens = 0
         self._http = aiohttp.ClientSession(
-            # A connection that the server is just closing would fail a call that did no wrong.
+            # Reusing a connection that the server is just closing would fail the call.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(REPLY_TIMEOUT_S),
             headers=key_headers(),
@@ -72,11 +72,11 @@ class HttpServer:
         headers = {} if call.tenant == "anonymous" else {"x-tenant": call.tenant}
         return stream_events(self._http, f"{base}/v1/{path}", body, headers)
 
-    async def stream(self, call: Call, salt: str) -> AsyncGenerator[Piece | Usage]:
+    async def stream(self, call: Call, salt: str) -> AsyncGenerator[StreamEvent | Usage]:
         try:
             async for event in self.events(call, salt):
                 for choice in event.get("choices") or ():
-                    yield Piece(_has_text(choice), is_last=bool(choice.get("finish_reason")))
+                    yield StreamEvent(_has_text(choice), is_last=bool(choice.get("finish_reason")))
                 if usage := event.get("usage"):
                     yield Usage(usage["prompt_tokens"], usage["completion_tokens"])
         except BROKEN_REPLY as error:

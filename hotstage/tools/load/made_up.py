@@ -10,7 +10,7 @@ Token = TypeVar("Token")
 
 
 def made_up_prompt(call: Call, tokens: int, vocabulary: Sequence[Token], salt: str) -> list[Token]:
-    """Calls share parts only under one `salt`, so that one run does not warm the next."""
+    """Random tokens. A part id repeats its tokens only under one `salt`, so runs start cold."""
     prompt: list[Token] = []
     for part_id in call.part_ids:
         prompt += random.Random(f"{salt}/{part_id}").choices(vocabulary, k=call.part_tokens)

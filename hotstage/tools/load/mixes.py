@@ -10,14 +10,14 @@ from hotstage.tools.load.calls import Call
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Mix:
-    """How long prompts and answers are."""
+    """A kind of load: the distributions of its prompt and output lengths."""
 
     prompt_tokens: Callable[[random.Random], int]
     output_tokens: Callable[[random.Random], int]
     sends_max_tokens: bool = True
 
     def calls(self, rate: float, seconds: float, seed: int) -> list[Call]:
-        """Poisson arrivals, given their number."""
+        """Exactly `rate * seconds` calls, at the random times of a Poisson process."""
         rng = random.Random(seed)
         return [
             Call(

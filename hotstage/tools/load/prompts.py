@@ -6,10 +6,10 @@ from typing import Any
 from hotstage.errors import SetupError
 from hotstage.tools.load import columns
 from hotstage.tools.load.calls import Call
-from hotstage.tools.load.rows import Row, RowError, json_rows, read_text
+from hotstage.tools.load.rows import FileRow, RowError, json_rows, read_text
 
 DEFAULT_OUTPUT_TOKENS = 64
-CHARACTERS_PER_TOKEN = 4  # A guess, which the server's own count replaces.
+CHARACTERS_PER_TOKEN = 4  # An estimate, which the server's own count replaces.
 EXAMPLES = '{"prompt": "Hello"} or {"messages": [{"role": "user", "content": "Hello"}]}'
 
 
@@ -23,7 +23,7 @@ def read_prompts(path: Path) -> list[Call]:
     return calls
 
 
-def _call(row: Row) -> Call:
+def _call(row: FileRow) -> Call:
     messages = _messages(row.cells)
     if not messages:
         raise RowError(row, f"it has no prompt in plain text. Write it as {EXAMPLES}.")

@@ -14,13 +14,13 @@ SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 50
 
 
-class Row(NamedTuple):
+class FileRow(NamedTuple):
     line: int
     cells: dict[str, Any]  # By `plain_name`.
 
 
 class RowError(ValueError):
-    def __init__(self, row: Row, message: str) -> None:
+    def __init__(self, row: FileRow, message: str) -> None:
         super().__init__(f"line {row.line}: {message}")
 
 
@@ -44,7 +44,7 @@ def is_json(text: str) -> bool:
     return text.lstrip().startswith(("{", "["))
 
 
-def json_rows(text: str, path: Path) -> list[Row]:
+def json_rows(text: str, path: Path) -> list[FileRow]:
     rows = []
     for number, line in enumerate(text.split("\n"), start=1):
         if not line.strip():
@@ -55,11 +55,13 @@ def json_rows(text: str, path: Path) -> list[Row]:
             raise SetupError(
                 f"{path}, line {number}: not a whole JSON object. Each line must hold one."
             ) from None
-        rows.append(Row(number, cells))
+        rows.append(FileRow(number, cells))
     return rows
 
 
-def table_rows(text: str, path: Path, is_header: Callable[[Collection[str]], bool]) -> list[Row]:
+def table_rows(
+    text: str, path: Path, is_header: Callable[[Collection[str]], bool]
+) -> list[FileRow]:
     """The rows under the header, less the empty ones. There are none if there is no header."""
     for separator in SEPARATORS:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
@@ -77,7 +79,7 @@ def table_rows(text: str, path: Path, is_header: Callable[[Collection[str]], boo
     return []
 
 
-def _rows_under(names: list[str], reader: Any, path: Path) -> list[Row]:
+def _rows_under(names: list[str], reader: Any, path: Path) -> list[FileRow]:
     rows = []
     for cells in reader:
         is_empty = not any(cell.strip() for cell in cells)
@@ -88,5 +90,5 @@ def _rows_under(names: list[str], reader: Any, path: Path) -> list[Row]:
                 f"{path}, line {reader.line_num}: it has more cells than the header. "
                 "Put quotes around a value that holds the separator."
             )
-        rows.append(Row(reader.line_num, dict(zip(names, map(str.strip, cells), strict=False))))
+        rows.append(FileRow(reader.line_num, dict(zip(names, map(str.strip, cells), strict=False))))
     return rows

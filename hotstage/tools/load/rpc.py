@@ -1,4 +1,4 @@
-"""Hotstage's gRPC port."""
+"""A client for Hotstage's gRPC port."""
 
 from collections.abc import AsyncGenerator
 from typing import Any, Self
@@ -10,7 +10,13 @@ from hotstage.client import RefusedError, key_headers
 from hotstage.protos.inference_pb2 import GenerateRequest, Message
 from hotstage.protos.inference_pb2_grpc import InferenceStub
 from hotstage.tools.load.calls import Call
-from hotstage.tools.load.server import REPLY_TIMEOUT_S, Piece, UnreachableError, Usage, messages_of
+from hotstage.tools.load.server import (
+    REPLY_TIMEOUT_S,
+    StreamEvent,
+    UnreachableError,
+    Usage,
+    messages_of,
+)
 
 SCHEMES = ("grpc", "grpcs")
 
@@ -34,9 +40,9 @@ class GrpcServer:
         await self._channel.close()
 
     async def status(self) -> None:
-        """Only HTTP has it."""
+        """Returns None, since only the HTTP port has a status page."""
 
-    async def stream(self, call: Call, salt: str) -> AsyncGenerator[Piece | Usage]:
+    async def stream(self, call: Call, salt: str) -> AsyncGenerator[StreamEvent | Usage]:
         messages = messages_of(call, self.template_tokens, salt)
         request = GenerateRequest(
             model=self.model,
@@ -51,7 +57,9 @@ class GrpcServer:
         try:
             async for response in responses:
                 for choice in response.choices:
-                    yield Piece(bool(choice.text or choice.reasoning), bool(choice.finish_reason))
+                    yield StreamEvent(
+                        bool(choice.text or choice.reasoning), bool(choice.finish_reason)
+                    )
                 if response.HasField("usage"):
                     yield Usage(response.usage.prompt_tokens, response.usage.completion_tokens)
         except grpc.aio.AioRpcError as error:

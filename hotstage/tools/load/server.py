@@ -18,15 +18,15 @@ WORDS = """
 """.split()  # noqa: SIM905
 
 
-class Piece(NamedTuple):
-    """Of an answer."""
+class StreamEvent(NamedTuple):
+    """One event of a streamed answer."""
 
     has_text: bool
     is_last: bool
 
 
 class Usage(NamedTuple):
-    """The server's own count."""
+    """The server's own count of a request's tokens."""
 
     prompt_tokens: int
     output_tokens: int
@@ -36,11 +36,11 @@ class UnreachableError(Exception):
     """No whole answer came, and no error from the server either."""
 
 
-class Server(Protocol):
+class ServerClient(Protocol):
     template_tokens: int  # What its chat template adds to a prompt.
 
-    def stream(self, call: Call, salt: str) -> AsyncGenerator[Piece | Usage]:
-        """Raises `RefusedError` or `UnreachableError`."""
+    def stream(self, call: Call, salt: str) -> AsyncGenerator[StreamEvent | Usage]:
+        """Sends a call and yields its events. It raises RefusedError or UnreachableError."""
 
     async def status(self) -> dict[str, Any] | None:
         """Hotstage's `/status`. None from any other server."""

@@ -15,7 +15,7 @@ from hotstage.tools.load import columns
 from hotstage.tools.load.calls import Call
 from hotstage.tools.load.prefixes import with_shared_prefixes
 from hotstage.tools.load.rows import (
-    Row,
+    FileRow,
     RowError,
     is_json,
     json_rows,
@@ -29,7 +29,7 @@ MAX_TOKENS = 10_000_000
 
 
 class Format(NamedTuple):
-    """The names of its columns."""
+    """A trace format, as the names of its columns."""
 
     time: str
     prompt: str
@@ -43,7 +43,7 @@ FORMATS = (AZURE, MOONCAKE, REQUEST_LOG)
 
 
 def read_trace(path: Path, policy: Policy) -> list[Call]:
-    """In order of arrival, the first at time 0."""
+    """A trace's calls in order of arrival, the first at time 0."""
     text = read_text(path)
     if is_json(text):
         rows = json_rows(text, path)
@@ -69,12 +69,12 @@ def starting_at_zero(calls: list[Call]) -> list[Call]:
 
 
 def span_s(calls: list[Call]) -> float:
-    """With one mean gap after the last call, so that calls over span is the rate."""
+    """The time that the calls cover, plus one mean gap, so that their count over it is the rate."""
     return calls[-1].at_s * len(calls) / max(len(calls) - 1, 1)
 
 
 def at_rate(calls: list[Call], rate: float) -> list[Call]:
-    """Time is stretched evenly, so bursts keep their shape."""
+    """The calls at this mean rate. Time is stretched evenly, so bursts keep their shape."""
     if calls[-1].at_s == 0:
         raise SetupError("The trace's requests all have one time, so it has no rate to scale.")
     stretch = len(calls) / span_s(calls) / rate
@@ -97,7 +97,7 @@ def with_lengths_scaled(calls: list[Call], factor: float) -> list[Call]:
 
 
 def busiest(calls: list[Call], seconds: float, max_context: int | None = None) -> list[Call]:
-    """The stretch of this length that has the most tokens, of those that would be computed."""
+    """The calls of the `seconds` with the most tokens. Those beyond the context do not count."""
     context = max_context or MAX_TOKENS
     times = [call.at_s for call in calls]
     tokens_before = [0]
@@ -113,7 +113,7 @@ def _format_with(names: Collection[str]) -> Format | None:
     return next((f for f in FORMATS if all(plain_name(name) in names for name in f)), None)
 
 
-def _calls(rows: list[Row], layout: Format) -> list[Call]:
+def _calls(rows: list[FileRow], layout: Format) -> list[Call]:
     read_times = columns.milliseconds if layout is MOONCAKE else columns.dates
     times = read_times(rows, layout.time)
     prompts = columns.whole_numbers(rows, layout.prompt)
@@ -134,15 +134,15 @@ def _calls(rows: list[Row], layout: Format) -> list[Call]:
     return calls
 
 
-def _part_ids(row: Row) -> tuple[int, ...]:
+def _part_ids(row: FileRow) -> tuple[int, ...]:
     listed = str(row.cells.get("hashids") or "").strip("[]").replace(",", " ").split()
     if not all(part_id.isdecimal() for part_id in listed):
         raise RowError(row, "hash_ids must be a list of whole numbers, such as [0, 1, 2].")
     return tuple(map(int, listed))
 
 
-def _as_logged(calls: list[Call], rows: list[Row], policy: Policy) -> list[Call]:
-    """Demand includes what was refused or cut short, whose answers get the usual length."""
+def _as_logged(calls: list[Call], rows: list[FileRow], policy: Policy) -> list[Call]:
+    """Adds the log's routes and tenants. A refused or cut-off answer gets the usual length."""
     routes = [route.name for route in policy.all_routes()]
     outcomes = [str(row.cells.get("outcome", FINISHED[0])).lower() for row in rows]
     logged_tokens = columns.whole_numbers(rows, REQUEST_LOG.output)
@@ -170,8 +170,8 @@ def _as_logged(calls: list[Call], rows: list[Row], policy: Policy) -> list[Call]
     return with_shared_prefixes(logged, cached_tokens)
 
 
-def _cached_tokens(row: Row) -> int:
-    """Lines from earlier releases have none."""
+def _cached_tokens(row: FileRow) -> int:
+    """A line's cached tokens, or 0 in a log from an earlier release."""
     if row.cells.get("cachedtokens") in (None, ""):
         return 0
     return columns.whole_numbers([row], "cached_tokens")[0]

@@ -10,28 +10,28 @@ from hotstage.slo.deadlines import CUSHION
 from hotstage.tools.load.calls import Call
 from hotstage.tools.load.figures import percentile, resident
 from hotstage.tools.load.mixes import answer_work_s, prompt_work_s
-from hotstage.tools.plan.fleet import Demand, Pool, Setup
+from hotstage.tools.plan.fleet import Demand, FleetPool, Setup
 from hotstage.tools.plan.profile import Profile, WorkerKind
 from hotstage.tools.plan.replay import misses_allowed
 from hotstage.tools.report.targets import at_least
 
 Duty = Literal["prompts", "answers", "both"]
 
-USABLE = 0.8  # Of a worker's time or memory, in a first guess.
-LEAST_USEFUL = 0.05  # Of a step. It keeps a hopeless guess finite.
-# Targets with room for company are these multiples of the time that a request takes alone.
+USABLE = 0.8  # The fraction of a worker's time or memory that a first estimate counts on.
+LEAST_USEFUL = 0.05  # The least fraction of a step that does work. It keeps an estimate finite.
+# Targets that leave room for batching are these multiples of the time that a request takes alone.
 ROOMY_TTFT, ROOMY_TPOT, ROOMY_GAP = 3, 1.5, 8
 
 
-def first_guesses(duty: Duty, demand: Demand, setup: Setup) -> list[Pool]:
+def first_estimates(duty: Duty, demand: Demand, setup: Setup) -> list[FleetPool]:
     """A pool of each kind of worker that could meet the targets, the likeliest first."""
     pools = [
         (_workers_needed(duty, kind, demand, setup), kind.tensor_parallel)
         for kind in setup.profile.workers
         if _could_serve(duty, kind, demand, setup)
     ]
-    guesses = [Pool(math.ceil(workers), degree) for workers, degree in pools]
-    return sorted(guesses, key=lambda pool: pool.gpus)
+    estimates = [FleetPool(math.ceil(workers), degree) for workers, degree in pools]
+    return sorted(estimates, key=lambda pool: pool.gpus)
 
 
 def roomy_targets(slo: Slo, calls: list[Call], profile: Profile) -> Slo:
@@ -83,8 +83,8 @@ def _workers_needed(duty: Duty, kind: WorkerKind, demand: Demand, setup: Setup) 
     if duty == "prompts":
         return prompts_s / demand.seconds / USABLE
     work_s = sum(answer_work_s(call, costs) for call in calls) + prompts_s * (duty == "both")
-    paces = (setup.targets[call.route].tpot_s * CUSHION for call in demand.calls)
-    step_s = min([costs.efficient_s, *paces])
+    tpot_budgets_s = (setup.targets[call.route].tpot_s * CUSHION for call in demand.calls)
+    step_s = min([costs.efficient_s, *tpot_budgets_s])
     useful = max(1 - costs.step_s / step_s, LEAST_USEFUL)
     held_tokens = setup.profile.footprint.held_tokens
     kv_tokens = sum(

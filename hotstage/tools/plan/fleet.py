@@ -25,10 +25,10 @@ POOL_NAMES: dict[Layout, tuple[str, ...]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Pool:
+class FleetPool:
     workers: int
     tensor_parallel: int
-    min_workers: int | None = None  # If it autoscales. It starts with `workers`, its most.
+    min_workers: int | None = None  # Set if the pool autoscales, down from `workers`.
 
     @property
     def gpus(self) -> int:
@@ -41,8 +41,10 @@ class Pool:
 
 @dataclass(frozen=True, slots=True)
 class Fleet:
+    """A candidate cluster: a placement, and the size and tensor-parallel degree of each pool."""
+
     layout: Layout
-    pools: tuple[Pool, ...]
+    pools: tuple[FleetPool, ...]
 
     @property
     def gpus(self) -> int:
@@ -56,10 +58,12 @@ class Fleet:
 
 @dataclass(frozen=True, kw_only=True)
 class Demand:
+    """The traffic that a fleet must serve."""
+
     calls: list[Call]
     backlog: list[Call]  # Batch work that waits from the start, and must be done by the end.
     seconds: float
-    # No fleet changes these two, which the model's context causes.
+    # The model's context limit causes these two, so no fleet can change them.
     too_long: int = 0  # Requests that get a 400, and are not among the calls.
     cut_short: int = 0  # Calls whose answers end at the context.
 
@@ -88,7 +92,7 @@ class Demand:
 
 
 def ending_within(call: Call, context: float) -> Call:
-    """The server ends an answer when the context is full."""
+    """The call with its answer cut to fit the context, as the server would cut it."""
     return replace(call, output_tokens=int(min(call.output_tokens, context - call.prompt_tokens)))
 
 

@@ -9,7 +9,7 @@ from hotstage.config.policy.keys import key_values
 from hotstage.config.policy.startup import Startup
 from hotstage.config.policy.types import Policy
 from hotstage.errors import SetupError
-from hotstage.tools.plan.options import Options
+from hotstage.tools.plan.options import PlanOptions
 from hotstage.tools.plan.profile import Profile
 
 NOT_SIMULATED = "it is not simulated"
@@ -26,7 +26,7 @@ REASONS = {
 }
 
 
-def unused_keys(config: Config, options: Options) -> dict[str, str]:
+def unused_keys(config: Config, options: PlanOptions) -> dict[str, str]:
     """The keys that the policy sets and that could change the answer, each with the reason."""
     used = {"model.quantization"} if options.model else set()
     if options.model == config.startup.model.id:
@@ -36,7 +36,7 @@ def unused_keys(config: Config, options: Options) -> dict[str, str]:
 
 
 def without_speculation(policy: Policy) -> Policy:
-    """Made-up tokens say nothing about how often a draft token would be accepted."""
+    """The policy with speculation off, since made-up tokens have no real acceptance rate."""
     return replace(policy, routes=tuple(replace(r, speculation="none") for r in policy.routes))
 
 

@@ -7,8 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from hotstage.tools.plan.fleet import Demand, Fleet, Layout, Setup
-from hotstage.tools.plan.replay import Outcome
-from hotstage.tools.plan.result import Attempt
+from hotstage.tools.plan.replay import ReplayOutcome
+from hotstage.tools.plan.result import TriedFleet
 from hotstage.tools.plan.search import Found, smallest_fleet
 from hotstage.tools.report.terminal import progress_bar
 
@@ -16,11 +16,11 @@ from hotstage.tools.report.terminal import progress_bar
 class Searched(NamedTuple):
     layout: Layout
     smallest: Found | None
-    attempts: list[Attempt]
+    attempts: list[TriedFleet]
 
 
 def search_layouts(layouts: list[Layout], demand: Demand, setup: Setup) -> list[Searched]:
-    """In the order given."""
+    """The smallest fleet of each layout, in the order of `layouts`."""
     die_quietly_on_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     spawning = multiprocessing.get_context("spawn")
     processes = ProcessPoolExecutor(len(layouts), spawning, die_quietly_on_ctrl_c)
@@ -37,8 +37,8 @@ def search_layouts(layouts: list[Layout], demand: Demand, setup: Setup) -> list[
 def _search(layout: Layout, demand: Demand, setup: Setup) -> Searched:
     attempts = []
 
-    def watch(fleet: Fleet, part: Demand, outcome: Outcome) -> None:
-        attempt = Attempt(
+    def watch(fleet: Fleet, part: Demand, outcome: ReplayOutcome) -> None:
+        attempt = TriedFleet(
             layout=layout,
             fleet=str(fleet),
             gpus=fleet.gpus,

@@ -7,7 +7,7 @@ from hotstage.config.policy.types import INTERACTIVE, Placement
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Options:
+class PlanOptions:
     trace: Path
     profile: str
     out: Path

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from hotstage.config.policy.types import Slo
 from hotstage.tools.load.calls import Reply
 from hotstage.tools.plan.fleet import POOL_NAMES, Demand, Layout
-from hotstage.tools.plan.result import Result
+from hotstage.tools.plan.result import PlanResult
 from hotstage.tools.plan.search import Found
 from hotstage.tools.report.document import Block
 from hotstage.tools.report.plots import TARGET_LINE, draw
@@ -21,7 +21,7 @@ RATE_BINS = 60
 RANKS = np.linspace(0, 99.5, 200)
 
 
-def plots_of(result: Result, demand: Demand, found: dict[Layout, Found]) -> list[Block]:
+def plots_of(result: PlanResult, demand: Demand, found: dict[Layout, Found]) -> list[Block]:
     targets = {route: Slo(**stated) for route, stated in result.targets.items()}
 
     def first_token(reply: Reply) -> tuple[float, float]:
@@ -39,7 +39,7 @@ def plots_of(result: Result, demand: Demand, found: dict[Layout, Found]) -> list
     ]
 
 
-def _sizes(result: Result, axes: Axes) -> None:
+def _sizes(result: PlanResult, axes: Axes) -> None:
     layouts = [answer.layout for answer in result.answers]
     colors = [COLORS[layout] for layout in layouts]
     axes.bar_label(axes.bar(layouts, [answer.gpus for answer in result.answers], 0.6, color=colors))

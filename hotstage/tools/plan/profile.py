@@ -27,7 +27,7 @@ SOURCES: dict[Source, str] = {
 @only_known_keys
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StepTime:
-    """As `/status` gives it."""
+    """The coefficients of a step-time model, as `/status` gives them."""
 
     step_s: Annotated[Cost, Field(ge=1e-4)]
     token_s: Annotated[Cost, Field(gt=0)]
@@ -59,8 +59,8 @@ class Profile:
     notes: str = ""
     kv_bytes_per_token: Count
     kv_windows: Annotated[tuple[Window, ...], Field(min_length=1, max_length=256)] = (0,)
-    max_context: Count | None = None  # Unless the policy sets one. None leaves it to the pools.
-    link_bytes_per_s: Positive | None = None  # From one worker to another. None takes no time.
+    max_context: Count | None = None  # The policy overrides it. With None, the KV pools limit.
+    link_bytes_per_s: Positive | None = None  # Between workers. With None, hand-offs are free.
     workers: Annotated[list[WorkerKind], Field(min_length=1)]
 
     @property

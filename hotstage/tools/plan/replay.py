@@ -10,7 +10,7 @@ from hotstage.config.policy.types import BATCH, DECODE, PREFILL, Placement
 from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.router.control.events import Ticked
 from hotstage.tools.load.calls import Call, Reply
-from hotstage.tools.plan.fleet import Demand, Fleet, Pool, Setup, ending_within
+from hotstage.tools.plan.fleet import Demand, Fleet, FleetPool, Setup, ending_within
 from hotstage.tools.sim.autoscaler import SimPool
 from hotstage.tools.sim.cluster import Caller, SimCluster
 from hotstage.tools.sim.scripted import SMALLEST_LAYOUT, NoopEngine
@@ -23,23 +23,23 @@ OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's 700, collecting takes a fif
 
 
 @dataclass(slots=True, kw_only=True)
-class Outcome:
+class ReplayOutcome:
     replies: list[Reply] = field(default_factory=list)
     backlog_done: int = 0
     preemptions: int = 0
-    gpus_each_second: list[int] = field(default_factory=list)  # If it autoscales.
-    shortfall: str = ""  # Why it did not meet the targets.
+    gpus_each_second: list[int] = field(default_factory=list)  # Only if the fleet autoscales.
+    shortfall: str = ""  # Why the fleet did not meet the targets.
 
 
-def replay(fleet: Fleet, demand: Demand, setup: Setup, *, gives_up: bool) -> Outcome:
-    """If it `gives_up`, it ends as soon as the targets are out of reach."""
+def replay(fleet: Fleet, demand: Demand, setup: Setup, *, gives_up: bool) -> ReplayOutcome:
+    """Simulates the demand. With `gives_up`, it ends as soon as the targets are out of reach."""
     assert fleet.layout != "siloed", "Each silo is a fleet of its own."
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     return Replay(fleet.layout, fleet.pools, demand, setup).run(gives_up=gives_up)
 
 
 def misses_allowed(calls: list[Call], setup: Setup) -> dict[str, int]:
-    """By route."""
+    """How many requests of each route may miss its targets."""
     return {
         route: math.floor(count * (100 - setup.targets[route].percentile) / 100)
         for route, count in Counter(call.route for call in calls).items()
@@ -47,11 +47,13 @@ def misses_allowed(calls: list[Call], setup: Setup) -> dict[str, int]:
 
 
 class Replay:
+    """One run of a demand on a `SimCluster` that has the pools of a fleet."""
+
     def __init__(
-        self, placement: Placement, pools: tuple[Pool, ...], demand: Demand, setup: Setup
+        self, placement: Placement, pools: tuple[FleetPool, ...], demand: Demand, setup: Setup
     ) -> None:
         self._demand, self._setup = demand, setup
-        self._outcome = Outcome()
+        self._outcome = ReplayOutcome()
         self._open: dict[str, Call] = {}
         self._backlog = deque(demand.backlog)
         self._backlog_open: set[str] = set()
@@ -66,7 +68,7 @@ class Replay:
         self.cluster.fabric.block_copy_s = block_bytes / (profile.link_bytes_per_s or math.inf)
         kv_tokens = min(setup.kind(pool.tensor_parallel).kv_tokens for pool in pools)
         self._max_context = profile.footprint.longest_request(kv_tokens, setup.max_context or 10**9)
-        self._pools: list[tuple[Pool, SimPool]] = []
+        self._pools: list[tuple[FleetPool, SimPool]] = []
         for role, pool in zip((PREFILL, DECODE)[-len(pools) :], pools, strict=True):
             add, least = partial(self._add_worker, role, pool), pool.min_workers or pool.workers
             if pool.workers:
@@ -78,7 +80,7 @@ class Replay:
         places = setup.policy.classes[BATCH].max_requests * 3 // 4
         self._backlog_places = max(min(BACKLOG_OPEN_PER_WORKER * workers, places), 1)
 
-    def run(self, *, gives_up: bool) -> Outcome:
+    def run(self, *, gives_up: bool) -> ReplayOutcome:
         clock, outcome = self.cluster.clock, self._outcome
         for call in self._demand.calls:
             clock.call_at(self._began_at + call.at_s, partial(self._submit, call))
@@ -92,7 +94,7 @@ class Replay:
         outcome.preemptions = sum(record.load.preemptions for record in records)
         return outcome
 
-    def _add_worker(self, role: str, pool: Pool) -> SimWorker:
+    def _add_worker(self, role: str, pool: FleetPool) -> SimWorker:
         kind = self._setup.kind(pool.tensor_parallel)
         profile = self._setup.profile
         blocks = kind.kv_tokens // BLOCK_TOKENS * profile.footprint.groups

@@ -6,20 +6,20 @@ from typing import Literal, Self
 
 from hotstage.config.policy.types import BATCH
 from hotstage.tools.load.figures import cost_per_million, percentile
-from hotstage.tools.plan.fleet import Demand, Layout, Pool, Setup
+from hotstage.tools.plan.fleet import Demand, FleetPool, Layout, Setup
 from hotstage.tools.plan.profile import Profile
 from hotstage.tools.plan.search import Found
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Answer:
-    """One layout's fleet. Latencies are of served requests, less `batch` if there are others."""
+    """One layout's fleet. Latencies are of served requests, and of `batch` only if it is alone."""
 
     layout: Layout
     fleet: str
-    pools: list[Pool]
+    pools: list[FleetPool]
     gpus: int
-    mean_gpus: float  # Fewer, if it autoscales.
+    mean_gpus: float  # Fewer than `gpus` if the fleet autoscales.
     shortfall: str  # Empty if it meets the targets.
     good_share: float  # Of all requests, those that are too long included.
     refused: int
@@ -62,7 +62,7 @@ class Answer:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Attempt:
+class TriedFleet:
     layout: Layout
     fleet: str
     gpus: int
@@ -72,19 +72,19 @@ class Attempt:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Result:
+class PlanResult:
     version: Literal[1]
     profile: Profile
     trace: str
     requests: int
     max_context: int | None = None
-    too_long: int = 0  # Of the requests. The server would answer them with 400.
+    too_long: int = 0  # Requests that the server would answer with 400.
     cut_short: int = 0  # Answers that would end at the context.
     backlog: int
     seconds: float
     targets: dict[str, dict[str, float]]  # By route.
-    are_targets_loosened: bool  # From the built-in ones, for want of a policy file.
-    unused_keys: dict[str, str] = field(default_factory=dict)  # Of the policy, with the reason.
+    are_targets_loosened: bool  # With no policy file, the built-in ones may be.
+    unused_keys: dict[str, str] = field(default_factory=dict)  # Policy keys, with the reasons.
     answers: list[Answer]  # The fewest GPUs first.
     without_answer: list[Layout]
-    attempts: list[Attempt]  # Empty unless it searched.
+    attempts: list[TriedFleet]  # Empty unless it searched.

@@ -8,13 +8,13 @@ from hotstage.errors import SetupError
 from hotstage.tools.load.calls import Call
 from hotstage.tools.load.traces import at_rate, busiest, read_trace, with_lengths_scaled
 from hotstage.tools.plan.arithmetic import roomy_targets
-from hotstage.tools.plan.fleet import POOL_NAMES, Demand, Fleet, Layout, Pool, Setup
+from hotstage.tools.plan.fleet import POOL_NAMES, Demand, Fleet, FleetPool, Layout, Setup
 from hotstage.tools.plan.keys import unused_keys, with_the_policys_pools, without_speculation
 from hotstage.tools.plan.layouts import Searched, search_layouts
-from hotstage.tools.plan.options import Options
+from hotstage.tools.plan.options import PlanOptions
 from hotstage.tools.plan.profile import Profile
 from hotstage.tools.plan.replay import replay
-from hotstage.tools.plan.result import Answer, Result
+from hotstage.tools.plan.result import Answer, PlanResult
 from hotstage.tools.plan.search import Found, silos
 from hotstage.tools.plan.sections import sections_of
 from hotstage.tools.plan.sources import find_profile
@@ -25,7 +25,7 @@ from hotstage.tools.report.terminal import print_sections, progress_bar
 SEARCH_WINDOW_S = 600.0
 
 
-def run_plan(options: Options) -> None:
+def run_plan(options: PlanOptions) -> None:
     config = load_config(options.config)
     startup, stated = config.startup, config.policy
     profile = find_profile(options.profile, options.model, startup.model)
@@ -49,7 +49,7 @@ def run_plan(options: Options) -> None:
     notes = [] if found else [_cure(demand, setup)]
 
     answers = [Answer.of(one, demand, setup, options.price) for one in found.values()]
-    result = Result(
+    result = PlanResult(
         version=1,
         profile=profile,
         trace=options.trace.name,
@@ -77,7 +77,7 @@ def run_plan(options: Options) -> None:
         raise SetupError("No fleet was found that meets the targets.")
 
 
-def _calls(options: Options, policy: Policy, max_context: int | None) -> list[Call]:
+def _calls(options: PlanOptions, policy: Policy, max_context: int | None) -> list[Call]:
     routes = {route.name: route for route in policy.all_routes()}
     if options.route not in routes:
         raise SetupError(f"No route is named {options.route}. Give one of: {', '.join(routes)}.")
@@ -116,7 +116,7 @@ def _of_degrees(profile: Profile, degrees: tuple[int, ...]) -> Profile:
     return replace(profile, workers=kinds)
 
 
-def _named_fleet(options: Options, setup: Setup) -> Fleet:
+def _named_fleet(options: PlanOptions, setup: Setup) -> Fleet:
     degrees = options.tensor_parallel or [kind.tensor_parallel for kind in setup.profile.workers]
     if not options.tensor_parallel and len(degrees) > 1:
         raise SetupError(f"Give --tensor-parallel too. The profile has the degrees {degrees}.")
@@ -129,11 +129,11 @@ def _named_fleet(options: Options, setup: Setup) -> Fleet:
     return Fleet(options.placement or "adaptive", pools)
 
 
-def _pool(least: int | None, most: int | None, degree: int) -> Pool:
-    return Pool(most, degree, min_workers=least) if most else Pool(least or 0, degree)
+def _pool(least: int | None, most: int | None, degree: int) -> FleetPool:
+    return FleetPool(most, degree, min_workers=least) if most else FleetPool(least or 0, degree)
 
 
-def _layouts(options: Options, demand: Demand, setup: Setup) -> list[Layout]:
+def _layouts(options: PlanOptions, demand: Demand, setup: Setup) -> list[Layout]:
     layouts: list[Layout] = [options.placement] if options.placement else list(POOL_NAMES)
     return [layout for layout in layouts if layout != "siloed" or silos(demand, setup)]
 

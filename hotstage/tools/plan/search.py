@@ -2,7 +2,7 @@
 
 A fleet that falls short gives up early, so it is those that succeed that take time. The search
 therefore settles on the busiest minute first, and starts from that answer for the whole demand.
-In each, it grows a guess until it succeeds, and then shrinks one pool at a time, in every degree.
+In each, it grows an estimate until it succeeds, then shrinks one pool at a time, in every degree.
 """
 
 import math
@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 
 from hotstage.config.policy.types import BATCH
 from hotstage.tools.load.traces import busiest
-from hotstage.tools.plan.arithmetic import Duty, first_guesses
-from hotstage.tools.plan.fleet import Demand, Fleet, Layout, Pool, Setup
-from hotstage.tools.plan.replay import Outcome, replay
+from hotstage.tools.plan.arithmetic import Duty, first_estimates
+from hotstage.tools.plan.fleet import Demand, Fleet, FleetPool, Layout, Setup
+from hotstage.tools.plan.replay import ReplayOutcome, replay
 
 REHEARSAL_S = 60.0
-REHEARSAL_CALLS = 200  # At least, or its share of good requests would be down to chance.
+REHEARSAL_CALLS = 200  # With fewer calls, the share of good ones would be down to chance.
 GROWTH = 1.25
 MAX_GROWTHS = 8
 DUTIES: dict[Layout, tuple[Duty, ...]] = {
@@ -25,19 +25,21 @@ DUTIES: dict[Layout, tuple[Duty, ...]] = {
     "adaptive": ("prompts", "answers"),
 }
 
-Watcher = Callable[[Fleet, Demand, Outcome], None]
+Watcher = Callable[[Fleet, Demand, ReplayOutcome], None]
 
 
 @dataclass(frozen=True, slots=True)
 class Found:
+    """A fleet, with what happened when the demand was replayed on it."""
+
     fleet: Fleet
-    outcome: Outcome
+    outcome: ReplayOutcome
 
 
 def smallest_fleet(layout: Layout, demand: Demand, setup: Setup, watch: Watcher) -> Found | None:
     if layout == "siloed":
         return _smallest_silos(demand, setup, watch)
-    choices = [first_guesses(duty, demand, setup) for duty in DUTIES[layout]]
+    choices = [first_estimates(duty, demand, setup) for duty in DUTIES[layout]]
     if not all(choices):
         return None
     degrees = [[pool.tensor_parallel for pool in pools] for pools in choices]
@@ -49,7 +51,7 @@ def smallest_fleet(layout: Layout, demand: Demand, setup: Setup, watch: Watcher)
 
 
 def silos(demand: Demand, setup: Setup) -> list[Demand]:
-    """The `batch` class's part and the rest's, unless one is empty."""
+    """The demand in two parts, the second for the class `batch`. Or no part, if one is empty."""
     batch = {route.name for route in setup.policy.all_routes() if route.traffic_class == BATCH}
     parts = [
         replace(demand, calls=[c for c in demand.calls if c.route not in batch], backlog=[]),
@@ -59,14 +61,16 @@ def silos(demand: Demand, setup: Setup) -> list[Demand]:
 
 
 class Descent:
+    """Finds the smallest fleet of one layout for one demand, by replaying candidates."""
+
     def __init__(
         self, demand: Demand, setup: Setup, degrees: list[list[int]], watch: Watcher
     ) -> None:
         self._demand, self._setup, self._degrees, self._watch = demand, setup, degrees, watch
         self._failed: set[Fleet] = set()
 
-    def settle(self, guess: Fleet) -> Found | None:
-        found = self._grow(guess)
+    def settle(self, estimate: Fleet) -> Found | None:
+        found = self._grow(estimate)
         if found is None:
             return None
         for index, degrees in enumerate(self._degrees):
@@ -83,13 +87,13 @@ class Descent:
         return None
 
     def _shrink(self, found: Found, index: int, degree: int) -> Found:
-        """Strides down from just under the pool's GPUs, and halves the gap after a failure."""
+        """Looks for a pool of this degree with fewer GPUs, in doubling strides, then by halves."""
         too_few, enough = 0, math.ceil(found.fleet.pools[index].gpus / degree)
         stride = 1
         while enough - too_few > 1:
             workers = max(enough - stride, (too_few + enough) // 2)
             pools = list(found.fleet.pools)
-            pools[index] = Pool(workers, degree)
+            pools[index] = FleetPool(workers, degree)
             if smaller := self._try(replace(found.fleet, pools=tuple(pools))):
                 found, enough, stride = smaller, workers, 2 * stride
             else:
@@ -122,7 +126,7 @@ def _smallest_silos(demand: Demand, setup: Setup, watch: Watcher) -> Found | Non
 
 def side_by_side(interactive: Found, batch: Found) -> Found:
     first, second = interactive.outcome, batch.outcome
-    outcome = Outcome(
+    outcome = ReplayOutcome(
         replies=first.replies + second.replies,
         backlog_done=second.backlog_done,
         preemptions=first.preemptions + second.preemptions,

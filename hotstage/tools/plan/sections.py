@@ -7,7 +7,7 @@ from hotstage.config.policy.types import INTERACTIVE, Slo
 from hotstage.tools.plan.fleet import Demand, Layout
 from hotstage.tools.plan.plots import plots_of
 from hotstage.tools.plan.profile import SOURCES, Profile
-from hotstage.tools.plan.result import Answer, Result
+from hotstage.tools.plan.result import Answer, PlanResult
 from hotstage.tools.plan.search import Found
 from hotstage.tools.report.document import (
     NOTHING,
@@ -25,7 +25,7 @@ TOKENS_COUNTED = "The 1M tokens count prompts, cached or not, as well as answers
 
 
 def sections_of(
-    result: Result, demand: Demand, found: dict[Layout, Found], notes: list[str]
+    result: PlanResult, demand: Demand, found: dict[Layout, Found], notes: list[str]
 ) -> list[Section]:
     profile = result.profile
     backlog = f", and a backlog of {result.backlog:,} to finish meanwhile" if result.backlog else ""
@@ -54,7 +54,7 @@ def sections_of(
     return sections
 
 
-def _caveats(result: Result, demand: Demand) -> Iterator[str]:
+def _caveats(result: PlanResult, demand: Demand) -> Iterator[str]:
     if result.too_long:
         yield (
             f"{result.too_long:,} prompts are too long for the context of {result.max_context:,} "
@@ -70,7 +70,7 @@ def _caveats(result: Result, demand: Demand) -> Iterator[str]:
         yield f"The policy's {key} is not used: {reason}."
 
 
-def _answers(result: Result) -> Table:
+def _answers(result: PlanResult) -> Table:
     devices = result.profile.devices
     return Table.of(
         [
@@ -94,7 +94,7 @@ def _cost(answer: Answer, devices: str) -> dict[str, str]:
     return {"cost of 1M tokens": number(answer.cost_per_million_tokens)}
 
 
-def _findings(result: Result) -> Iterator[Block]:
+def _findings(result: PlanResult) -> Iterator[Block]:
     best, devices = result.answers[0], result.profile.devices
     if not result.attempts:
         verdict = (
@@ -118,7 +118,7 @@ def _findings(result: Result) -> Iterator[Block]:
         yield from _how_to_serve(best, result)
 
 
-def _how_to_serve(answer: Answer, result: Result) -> Iterator[Block]:
+def _how_to_serve(answer: Answer, result: PlanResult) -> Iterator[Block]:
     first, last = answer.pools[0], answer.pools[-1]
     prefill, decode = first.workers if len(answer.pools) > 1 else 0, last.workers
     degrees = f"{{prefill: {first.tensor_parallel}, decode: {last.tensor_parallel}}}"
@@ -152,7 +152,7 @@ def _profile(profile: Profile) -> Table:
     return Table.of(rows)
 
 
-def _attempts(result: Result) -> Table:
+def _attempts(result: PlanResult) -> Table:
     names = ("placement", "workers", result.profile.devices, "requests", "backlog", "fell short")
     rows = (asdict(attempt).values() for attempt in result.attempts)
     return Table.of(

@@ -29,7 +29,7 @@ READINGS, BETWEEN_READINGS_S = 20, 1.0
 
 
 def find_profile(name: str, model: str | None, stated: Model | None = None) -> Profile:
-    """An estimate for `model` follows what the policy states of its own."""
+    """The profile of that name. An estimate for `model` follows the policy's model, `stated`."""
     shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.json"))}
     if model is not None:
         if name.lower() in shipped or "://" in name:
@@ -56,7 +56,7 @@ def measure_profile(url: str) -> Profile:
 
 
 def profile_of(statuses: list[dict[str, Any]], name: str) -> Profile:
-    """Workers of one degree are averaged, whatever their roles."""
+    """A profile from readings of /status. Workers of one degree are averaged, whatever role."""
     workers = [worker for status in statuses for worker in status["workers"]]
     degrees = sorted({worker["tensor_parallel"] for worker in workers})
     speeds = [pair["bytes_per_second"] for pair in statuses[-1]["pairs"]]

@@ -13,7 +13,7 @@ class Table:
 
     @classmethod
     def of(cls, rows: list[dict[str, str]]) -> Self:
-        """A column with nothing in it is left out."""
+        """A table of these rows, without the columns that have nothing in them."""
         columns = [name for name in rows[0] if any(row[name] != NOTHING for row in rows)]
         return cls(columns, [[row[name] for name in columns] for row in rows])
 
@@ -45,7 +45,7 @@ def duration(seconds: float | None) -> str:
 
 
 def number(value: float | None) -> str:
-    """To three figures, but never with an exponent above one."""
+    """A number to three figures. One of 100 or more is written whole, with no exponent."""
     if value is None:
         return NOTHING
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

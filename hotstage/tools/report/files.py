@@ -20,7 +20,7 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def prepare_folder(folder: Path) -> None:
-    """Before the work, so that a folder that cannot be written loses no results."""
+    """Checks that the folder can be written. Call it before the work, so no result is lost."""
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -14,7 +14,7 @@ from hotstage.tools.sweep.result import Axis, Curve, Point
 
 
 def policy_lines(curve: Curve, axis: Axis, route: Route, routes: list[Route]) -> list[str]:
-    """Keys for the route, or for its class if it is the class's own. Thin points give none."""
+    """Keys to set in the route, or in its class. Points with too few requests support none."""
     verdict = curve.verdict
 
     def conclusive(load: float | None) -> Point | None:

@@ -13,7 +13,7 @@ STEADY_WITHIN = 0.2
 
 
 def find_knee(curve: list[tuple[float, float]]) -> int | None:
-    """Of (requests open, throughput) points, the first that no later one clearly beats."""
+    """The index of the first (requests open, throughput) that no later one clearly beats."""
     for index, (requests, throughput) in enumerate(curve[:-1]):
         is_beaten = any(
             later > throughput * WORTHWHILE_GAIN ** max(math.log2(more / requests), 0.5)
@@ -57,7 +57,7 @@ def is_conclusive(point: Point, slo: Slo) -> bool:
 
 
 def is_steady(point: Point) -> bool:
-    """Little's Law holds only while as many requests leave as arrive."""
+    """Whether Little's Law holds, which it does only while as many requests leave as arrive."""
     return abs(point.resident - point.resident_by_littles_law) <= STEADY_WITHIN * point.resident
 
 

@@ -8,7 +8,7 @@ from hotstage.errors import SetupError
 from hotstage.tools.load.rows import read_text
 from hotstage.tools.report.document import number
 from hotstage.tools.report.files import check_saved
-from hotstage.tools.sweep.result import Curve, Method, Point, Result
+from hotstage.tools.sweep.result import Curve, Method, Point, SweepResult
 
 RESULT_FILE = "sweep.json"
 TOLERANCE = 0.1
@@ -20,15 +20,15 @@ class Change:
     is_regression: bool
 
 
-def read_baseline(path: Path) -> Result:
+def read_baseline(path: Path) -> SweepResult:
     path = path / RESULT_FILE if path.is_dir() else path
     try:
-        return check_saved(json.loads(read_text(path)), Result, path)
+        return check_saved(json.loads(read_text(path)), SweepResult, path)
     except ValueError:
         raise SetupError(f"{path} is not JSON. Give the {RESULT_FILE} of an earlier run.") from None
 
 
-def check_comparable(baseline: Result, method: Method, loads: list[float]) -> None:
+def check_comparable(baseline: SweepResult, method: Method, loads: list[float]) -> None:
     for name, earlier in asdict(baseline.method).items():
         if earlier != (now := getattr(method, name)):
             raise SetupError(
@@ -39,13 +39,13 @@ def check_comparable(baseline: Result, method: Method, loads: list[float]) -> No
         raise SetupError("The baseline has none of these loads. Sweep the loads that it did.")
 
 
-def counterpart(baseline: Result, curve: Curve) -> Curve:
+def counterpart(baseline: SweepResult, curve: Curve) -> Curve:
     """The earlier curve of the same server, or else the first."""
     return next((c for c in baseline.curves if c.url == curve.url), baseline.curves[0])
 
 
 def compare(earlier: Curve, later: Curve) -> Change:
-    """A knee also falls when light loads get faster, so only lost throughput or goodput counts."""
+    """Only lost throughput or goodput is a regression: faster light loads also lower a knee."""
     pairs = [(old, new) for old in earlier.points if (new := later.at(old.load))]
     at_knee = next((pair for pair in pairs if pair[0].load == earlier.verdict.knee), pairs[-1])
     measures = {

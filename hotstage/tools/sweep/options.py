@@ -8,7 +8,7 @@ from hotstage.tools.sweep.result import Axis
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Options:
+class SweepOptions:
     urls: list[str]
     out: Path
     axis: Axis

@@ -1,4 +1,4 @@
-"""The hockey sticks, and throughput against load."""
+"""Plots of latency against throughput, and of throughput against load."""
 
 import math
 from functools import partial
@@ -10,12 +10,12 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from hotstage.config.policy.types import Slo
 from hotstage.tools.report.document import Plot, duration
 from hotstage.tools.report.plots import TARGET_LINE, draw
-from hotstage.tools.sweep.result import Curve, Result
+from hotstage.tools.sweep.result import Curve, SweepResult
 
 THROUGHPUT = "output_tokens_per_s"
 
 
-def plots_of(result: Result, slo: Slo) -> list[Plot]:
+def plots_of(result: SweepResult, slo: Slo) -> list[Plot]:
     curves, axis = result.curves, result.method.axis
     first_token = partial(_first_token, curves, slo)
     per_token = partial(_hockey_stick, curves, "tpot_p95_s", "Each later token, p95", slo.tpot_s)
@@ -25,7 +25,7 @@ def plots_of(result: Result, slo: Slo) -> list[Plot]:
 
 
 def _first_token(curves: list[Curve], slo: Slo, axes: Axes) -> None:
-    """A target that grows with the prompt differs from point to point."""
+    """Plots first tokens. A target that grows with the prompt is drawn point by point."""
     fixed_s = math.inf if slo.ttft_per_1k_tokens_s else slo.ttft_s
     if slo.ttft_per_1k_tokens_s:
         points = (point for curve in curves for point in curve.points)

@@ -9,7 +9,7 @@ Cause = Literal["queueing", "step time", "KV memory", "errors"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Point:
-    """One load. Latencies are of the requests that were served; None if there were none."""
+    """The figures for one load. Latencies are of the served requests, or None with none."""
 
     load: float
     requests: int
@@ -32,7 +32,7 @@ class Point:
     max_gap_p95_s: float | None
     completion_p50_s: float | None
     completion_p95_s: float | None
-    too_few_samples: list[str]  # For these percentiles.
+    too_few_samples: list[str]  # The names of the percentiles that lack samples.
     worst_gap_s: float | None
     slowdown: float | None
     resident: float  # Requests open, on average.
@@ -42,12 +42,12 @@ class Point:
     cost_per_million_tokens: float | None
     cost_per_million_output_tokens: float | None
     generator_delay_s: float
-    error: str  # The commonest.
+    error: str  # The commonest error.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Verdict:
-    """Each figure is a load."""
+    """What a curve shows about the server. Each number is a load."""
 
     knee: float | None  # None while throughput still rises.
     highest_good: float | None  # It meets the targets, and none before it misses them.
@@ -70,7 +70,7 @@ class Curve:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Method:
-    """Two sweeps can be compared only if theirs are equal."""
+    """How a sweep was made. Two can be compared only if their methods are equal."""
 
     axis: Axis
     workload: str
@@ -80,7 +80,7 @@ class Method:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Result:
+class SweepResult:
     version: Literal[1]
     method: Method
     seconds: float  # Measured at each point.

@@ -24,8 +24,8 @@ from hotstage.tools.sweep.baseline import (
     counterpart,
     read_baseline,
 )
-from hotstage.tools.sweep.options import Options
-from hotstage.tools.sweep.result import Curve, Method, Point, Result
+from hotstage.tools.sweep.options import SweepOptions
+from hotstage.tools.sweep.result import Curve, Method, Point, SweepResult
 from hotstage.tools.sweep.sections import sections_of
 from hotstage.tools.sweep.servers import Subject, connect, measure_template, unusable
 from hotstage.tools.sweep.summary import Alone, summarise
@@ -35,14 +35,16 @@ from hotstage.tools.sweep.workload import choose_workload
 DEFAULT_SECONDS = 40.0
 QUICK_S = 100.0  # For all the load; start-up and the report need the rest of two minutes.
 MIN_SECONDS = 1.0
-# Both of the window's length:
+# Fractions of the window's length: for requests sent alone, and to wait for the first answer.
 ALONE = 0.5
 FIRST_ANSWER = 1.0
 SETTLE_S = 0.3  # For the server to drop what was cut off.
 
 
 class Sweep:
-    def __init__(self, options: Options) -> None:
+    """Measures each server at each load, and then writes the report."""
+
+    def __init__(self, options: SweepOptions) -> None:
         self._options = options
         self._policy = load_config(options.config).policy
         self._baseline = read_baseline(options.baseline) if options.baseline else None
@@ -51,7 +53,7 @@ class Sweep:
         prepare_folder(options.out)
 
     async def run(self) -> bool:
-        """Whether it found a regression. If it is interrupted, it reports the points so far."""
+        """Returns whether there is a regression. If interrupted, it reports the points so far."""
         options = self._options
         async with contextlib.AsyncExitStack() as stack:
             subjects = [await stack.enter_async_context(connect(u, options)) for u in options.urls]
@@ -135,14 +137,14 @@ class Sweep:
             )
             for subject, points in self._points
         ]
-        result = Result(version=1, method=self._method, seconds=self._seconds, curves=curves)
+        result = SweepResult(version=1, method=self._method, seconds=self._seconds, curves=curves)
         baseline = self._baseline
         changes = [compare(counterpart(baseline, c), c) for c in curves] if baseline else []
         _save(result, sections_of(result, self._route, self._routes, changes), options.out)
         return changes
 
 
-def _save(result: Result, sections: list[Section], out: Path) -> None:
+def _save(result: SweepResult, sections: list[Section], out: Path) -> None:
     write_json(out / RESULT_FILE, result)
     rows = [{"url": c.url, "model": c.model} | asdict(p) for c in result.curves for p in c.points]
     write_csv(out / "sweep.csv", rows)
@@ -151,7 +153,7 @@ def _save(result: Result, sections: list[Section], out: Path) -> None:
     print(f"The plots and every figure are in {out / 'report.html'}")
 
 
-def _seconds_a_point(options: Options) -> float:
+def _seconds_a_point(options: SweepOptions) -> float:
     if not options.quick:
         return options.seconds or DEFAULT_SECONDS
     if options.seconds:

@@ -10,7 +10,7 @@ from hotstage.tools.sweep.advice import policy_lines
 from hotstage.tools.sweep.analysis import HEADROOM, is_conclusive, is_steady
 from hotstage.tools.sweep.baseline import Change
 from hotstage.tools.sweep.plots import plots_of
-from hotstage.tools.sweep.result import Axis, Cause, Curve, Point, Result
+from hotstage.tools.sweep.result import Axis, Cause, Curve, Point, SweepResult
 
 LATE_GENERATOR_S = 0.05
 CAUSES: dict[Cause, str] = {
@@ -22,7 +22,7 @@ CAUSES: dict[Cause, str] = {
 
 
 def sections_of(
-    result: Result, route: Route, routes: list[Route], changes: list[Change]
+    result: SweepResult, route: Route, routes: list[Route], changes: list[Change]
 ) -> list[Section]:
     method, axis = result.method, result.method.axis
     backlog = f", beside {method.backlog} callers of batch work" if method.backlog else ""

@@ -1,4 +1,4 @@
-"""Gets to know a server before it is measured."""
+"""Connects to a server, and learns its model, routes and chat template before it is measured."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -16,13 +16,13 @@ from hotstage.tools.load.calls import Call
 from hotstage.tools.load.generator import Run
 from hotstage.tools.load.http import HttpServer
 from hotstage.tools.load.rpc import SCHEMES, GrpcServer
-from hotstage.tools.load.server import Server, UnreachableError
-from hotstage.tools.sweep.options import Options
+from hotstage.tools.load.server import ServerClient, UnreachableError
+from hotstage.tools.sweep.options import SweepOptions
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Subject:
-    server: Server
+    server: ServerClient
     url: str
     model: str
     status: dict[str, Any]  # Empty unless it is Hotstage.
@@ -33,20 +33,20 @@ class Subject:
         return roles.count(DECODE) or len(roles) or None
 
 
-def connect(typed_url: str, options: Options) -> AbstractAsyncContextManager[Subject]:
+def connect(typed_url: str, options: SweepOptions) -> AbstractAsyncContextManager[Subject]:
     url = base_url(typed_url, more_schemes=SCHEMES)
     return _over_grpc(url, options) if urlsplit(url).scheme in SCHEMES else _over_http(url, options)
 
 
 @asynccontextmanager
-async def _over_grpc(url: str, options: Options) -> AsyncIterator[Subject]:
+async def _over_grpc(url: str, options: SweepOptions) -> AsyncIterator[Subject]:
     async with GrpcServer(url) as server:
         server.model = options.model
         yield Subject(server=server, url=url, model=options.model or "", status={})
 
 
 @asynccontextmanager
-async def _over_http(url: str, options: Options) -> AsyncIterator[Subject]:
+async def _over_http(url: str, options: SweepOptions) -> AsyncIterator[Subject]:
     async with HttpServer(url) as server:
         try:
             server.model = options.model or await server.first_model()
@@ -62,7 +62,7 @@ async def _over_http(url: str, options: Options) -> AsyncIterator[Subject]:
 
 
 async def measure_template(subject: Subject, route: str, timeout_s: float) -> None:
-    """A prompt of one word shows what the chat template adds, and that the server answers."""
+    """Sends one word, to learn what the chat template adds and that the server answers."""
     call = Call(at_s=0, prompt_tokens=1, output_tokens=2, route=route)
     try:
         reply = await asyncio.wait_for(Run(subject.server).ask(call), timeout_s)

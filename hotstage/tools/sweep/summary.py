@@ -18,7 +18,7 @@ PERCENTILES = {"ttft": (50, 95, 99), "tpot": (50, 95), "max_gap": (95,), "comple
 
 @dataclass(frozen=True, slots=True)
 class Alone:
-    """The pace of one request that has the server to itself."""
+    """The speed of one request that has the server to itself."""
 
     prompt_token_s: float
     tpot_s: float
@@ -32,7 +32,7 @@ class Alone:
         return cls(prompt_s / max(prompt_tokens, 1), streaming_s / max(later_tokens, 1))
 
     def slowdowns(self, replies: list[Reply]) -> list[float]:
-        """Empty if no token came while it was alone."""
+        """Each reply's time over what it would have taken alone, if that speed is known."""
         return [
             reply.completion_s / alone_s
             for reply in replies
@@ -110,7 +110,7 @@ def _first_token_target_s(served: list[Reply], slo: Slo) -> float | None:
 
 
 def _token_rates(replies: list[Reply], recording: Recording) -> tuple[float, float]:
-    """Of prompts and of answers. A prompt's tokens count when its first token comes."""
+    """Prompt and output tokens a second. A prompt counts when its first token comes."""
     prompt_tokens = output_tokens = 0.0
     for reply in replies:
         if times := reply.token_times:

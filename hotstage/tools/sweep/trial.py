@@ -14,13 +14,13 @@ from typing import Any
 
 from hotstage.tools.load.calls import Reply
 from hotstage.tools.load.generator import Run
-from hotstage.tools.load.server import Server
+from hotstage.tools.load.server import ServerClient
 from hotstage.tools.sweep.result import Axis
 from hotstage.tools.sweep.workload import Workload
 
-WARM_UP, DRAIN = 0.25, 0.5  # Of the window's length.
+WARM_UP, DRAIN = 0.25, 0.5  # Fractions of the window's length.
 LONGEST = WARM_UP + 1 + DRAIN
-STATUS_SAMPLES = 10  # At least, and one a second.
+STATUS_SAMPLES = 10  # At least this many in a window, and at least one a second.
 POLL_S = 0.1
 
 
@@ -46,7 +46,9 @@ class Recording:
 
 
 class Trial:
-    def __init__(self, server: Server, workload: Workload, seconds: float) -> None:
+    """One load on one server, from the warm-up to the deadline."""
+
+    def __init__(self, server: ServerClient, workload: Workload, seconds: float) -> None:
         self._server = server
         self._workload = workload
         self._start_s = WARM_UP * seconds
@@ -74,7 +76,7 @@ class Trial:
         )
 
     def _callers(self, count: int) -> list[Coroutine[Any, Any, None]]:
-        """They start apart, and part of the way through an answer, so they do not move in waves."""
+        """Closed-loop callers. They start apart, with short first answers, to avoid waves."""
         calls, rng = itertools.cycle(self._workload.calls), random.Random(0)
         callers = []
         for index, call in enumerate(itertools.islice(calls, count)):

@@ -11,7 +11,7 @@ from hotstage.tools.load.calls import Call
 from hotstage.tools.load.mixes import MIXES, SUMMARIES
 from hotstage.tools.load.prompts import read_prompts
 from hotstage.tools.load.traces import read_trace, span_s, starting_at_zero, with_lengths_scaled
-from hotstage.tools.sweep.options import Options
+from hotstage.tools.sweep.options import SweepOptions
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,7 +22,7 @@ class Workload:
     has_own_times: bool
 
     def arrivals(self, rate: float, phases_s: list[float]) -> list[Call]:
-        """A trace is sped up or slowed to the rate. Other calls come at random, as Poisson's do."""
+        """The calls at this rate. A trace is stretched to it, and others arrive at random."""
         if self.has_own_times:
             return self._stretched(rate, sum(phases_s))
         rng = random.Random(0)
@@ -44,7 +44,7 @@ class Workload:
             yield from (replace(call, at_s=call.at_s + lap * lap_s) for call in self.calls)
 
 
-def choose_workload(options: Options, policy: Policy) -> Workload:
+def choose_workload(options: SweepOptions, policy: Policy) -> Workload:
     if sum(source is not None for source in (options.mix, options.prompts, options.trace)) > 1:
         raise SetupError("Give only one of --mix, --prompts and --trace.")
     if options.trace:
@@ -66,7 +66,7 @@ def choose_workload(options: Options, policy: Policy) -> Workload:
 
 
 def _of_route(calls: list[Call], route: str) -> list[Call]:
-    """A request log holds every route's calls. Other traces name none."""
+    """The calls of this route, from a request log; or all, from a trace that names no routes."""
     routes = {call.route for call in calls}
     if routes == {INTERACTIVE}:
         return calls

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from hotstage.errors import SetupError
-from hotstage.tools.sweep.options import Options
+from hotstage.tools.sweep.options import SweepOptions
 from hotstage.tools.sweep.run import Sweep
 from tests.support.local import local_cluster
 from tests.support.server import HOTSTAGE
@@ -33,7 +33,7 @@ async def cluster(tiny, tmp_path):
 
 @pytest.fixture
 def options(cluster, tmp_path):
-    return Options(
+    return SweepOptions(
         urls=[cluster.url],
         out=tmp_path / "out",
         axis="concurrency",
