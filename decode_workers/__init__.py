@@ -1,1 +1,1 @@
-"""The decode role: a lane, with its own batch policy, for each traffic class."""
+"""The decode role: its Ray actor, the import of KV, and each traffic class's batch policy."""

@@ -206,6 +206,7 @@ def application(settings: ClusterSettings) -> Any:
     from hotstage.decode_workers.actor import DecodeActor
     from hotstage.embedder.actor import EmbedderActor
     from hotstage.prefill_workers.actor import PrefillActor
+    from hotstage.roles import build_core
     from hotstage.router.actor import RouterActor
     from hotstage.worker.actor import deployment_options
 
@@ -220,7 +221,7 @@ def application(settings: ClusterSettings) -> Any:
 
     actors = {PREFILL: PrefillActor, DECODE: DecodeActor}
     pools = [
-        bound(actors[role], role, deployment_options(pool, settings.scale_down_after_s))
+        bound(actors[role], role, deployment_options(pool, settings.scale_down_after_s), build_core)
         for role, pool in settings.pools.items()
     ]
     embedder = bound(EmbedderActor, ROUTER, {}) if settings.embedding else None

@@ -1,1 +1,1 @@
-"""The prefill role: how a step takes prompts."""
+"""The prefill role: its Ray actor, and the export of KV to other workers."""

@@ -25,7 +25,7 @@ class Command(google.protobuf.message.Message):
     PROCEED_FIELD_NUMBER: builtins.int
     CANCEL_FIELD_NUMBER: builtins.int
     CONFIGURE_FIELD_NUMBER: builtins.int
-    SHARE_FIELD_NUMBER: builtins.int
+    OFFER_REQUEST_FIELD_NUMBER: builtins.int
     DRAIN_FIELD_NUMBER: builtins.int
     DEMAND_FIELD_NUMBER: builtins.int
     MEET_FIELD_NUMBER: builtins.int
@@ -42,7 +42,7 @@ class Command(google.protobuf.message.Message):
     @property
     def configure(self) -> global___Configure: ...
     @property
-    def share(self) -> global___Share: ...
+    def offer_request(self) -> global___OfferRequest: ...
     @property
     def meet(self) -> global___Address:
         """Prove a hand-off from that worker, and answer with a Meeting."""
@@ -54,14 +54,14 @@ class Command(google.protobuf.message.Message):
         proceed: global___Proceed | None = ...,
         cancel: global___Cancel | None = ...,
         configure: global___Configure | None = ...,
-        share: global___Share | None = ...,
+        offer_request: global___OfferRequest | None = ...,
         drain: builtins.bool = ...,
         demand: builtins.float = ...,
         meet: global___Address | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "demand", b"demand", "drain", b"drain", "kind", b"kind", "meet", b"meet", "proceed", b"proceed", "run", b"run", "share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "demand", b"demand", "drain", b"drain", "kind", b"kind", "meet", b"meet", "proceed", b"proceed", "run", b"run", "share", b"share"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["run", "proceed", "cancel", "configure", "share", "drain", "demand", "meet"] | None: ...
+    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "demand", b"demand", "drain", b"drain", "kind", b"kind", "meet", b"meet", "offer_request", b"offer_request", "proceed", b"proceed", "run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "demand", b"demand", "drain", b"drain", "kind", b"kind", "meet", b"meet", "offer_request", b"offer_request", "proceed", b"proceed", "run", b"run"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["run", "proceed", "cancel", "configure", "offer_request", "drain", "demand", "meet"] | None: ...
 
 global___Command = Command
 
@@ -143,14 +143,14 @@ class Run(google.protobuf.message.Message):
     STOP_IDS_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
     HAND_OFF_FIELD_NUMBER: builtins.int
-    SOURCE_FIELD_NUMBER: builtins.int
+    TAKE_OVER_FIELD_NUMBER: builtins.int
+    PREFETCH_FIELD_NUMBER: builtins.int
     SLO_FIELD_NUMBER: builtins.int
     PROCESSORS_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     CACHE_SCOPE_FIELD_NUMBER: builtins.int
     SPECULATION_FIELD_NUMBER: builtins.int
-    ONLY_PULL_FIELD_NUMBER: builtins.int
-    TRIAL_TOKENS_FIELD_NUMBER: builtins.int
+    QUARANTINE_TOKENS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     attempt: builtins.int
     """Tells a retry from a late duplicate."""
@@ -158,17 +158,15 @@ class Run(google.protobuf.message.Message):
     max_tokens: builtins.int
     """Counts the output so far."""
     hand_off: builtins.bool
-    """Sample one token, and offer the KV instead of decoding."""
+    """Compute the prompt, sample one token, and offer the KV."""
     prompt_logprobs: builtins.int
-    """Score the prompt, with this many alternatives."""
+    """Report the prompt's logprobs, with this many top_logprobs."""
     cache_scope: builtins.str
     """Only runs of the same scope reuse each other's KV."""
     speculation: builtins.str
     """"none", "lookup" or "draft"."""
-    only_pull: builtins.bool
-    """Put the source's KV in the cache, and hold it until the Cancel."""
-    trial_tokens: builtins.int
-    """Compute this many in steps of its own: it may be killing workers."""
+    quarantine_tokens: builtins.int
+    """Compute this many in steps of its own: it may crash workers."""
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -180,8 +178,12 @@ class Run(google.protobuf.message.Message):
     @property
     def sampling(self) -> global___Sampling: ...
     @property
-    def source(self) -> global___Offer:
-        """Where to pull KV from instead of computing it."""
+    def take_over(self) -> global___Offer:
+        """Pull this KV, and decode from the token that a Proceed brings."""
+
+    @property
+    def prefetch(self) -> global___Offer:
+        """Pull this KV into the cache, and hold it until the Cancel."""
 
     @property
     def slo(self) -> global___RequestSlo: ...
@@ -201,18 +203,21 @@ class Run(google.protobuf.message.Message):
         stop_ids: collections.abc.Iterable[builtins.int] | None = ...,
         sampling: global___Sampling | None = ...,
         hand_off: builtins.bool = ...,
-        source: global___Offer | None = ...,
+        take_over: global___Offer | None = ...,
+        prefetch: global___Offer | None = ...,
         slo: global___RequestSlo | None = ...,
         processors: global___LogitsRules | None = ...,
         prompt_logprobs: builtins.int | None = ...,
         cache_scope: builtins.str = ...,
         speculation: builtins.str = ...,
-        only_pull: builtins.bool = ...,
-        trial_tokens: builtins.int = ...,
+        quarantine_tokens: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "processors", b"processors", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "slo", b"slo", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "attempt", b"attempt", "cache_scope", b"cache_scope", "hand_off", b"hand_off", "max_tokens", b"max_tokens", "only_pull", b"only_pull", "output_ids", b"output_ids", "processors", b"processors", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "slo", b"slo", "source", b"source", "speculation", b"speculation", "stop_ids", b"stop_ids", "traffic_class", b"traffic_class", "trial_tokens", b"trial_tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "hand_off", b"hand_off", "mode", b"mode", "prefetch", b"prefetch", "processors", b"processors", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "slo", b"slo", "take_over", b"take_over"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "attempt", b"attempt", "cache_scope", b"cache_scope", "hand_off", b"hand_off", "max_tokens", b"max_tokens", "mode", b"mode", "output_ids", b"output_ids", "prefetch", b"prefetch", "processors", b"processors", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "quarantine_tokens", b"quarantine_tokens", "request_id", b"request_id", "sampling", b"sampling", "slo", b"slo", "speculation", b"speculation", "stop_ids", b"stop_ids", "take_over", b"take_over", "traffic_class", b"traffic_class"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["mode", b"mode"]) -> typing.Literal["hand_off", "take_over", "prefetch"] | None: ...
 
 global___Run = Run
 
@@ -281,7 +286,7 @@ class Sampling(google.protobuf.message.Message):
     """0 keeps every token."""
     seed: builtins.int
     logprobs: builtins.int
-    """How many alternatives to report; unset reports no logprob at all."""
+    """How many top_logprobs to report. Unset reports no logprob."""
     min_p: builtins.float
     """After top_p: drops tokens less likely than this part of the likeliest."""
     def __init__(
@@ -374,7 +379,7 @@ class Proceed(google.protobuf.message.Message):
 global___Proceed = Proceed
 
 @typing.final
-class Share(google.protobuf.message.Message):
+class OfferRequest(google.protobuf.message.Message):
     """Asks for an Offer of a request's KV so far, while the request goes on."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -395,7 +400,7 @@ class Share(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "offer_attempt", b"offer_attempt", "request_id", b"request_id"]) -> None: ...
 
-global___Share = Share
+global___OfferRequest = OfferRequest
 
 @typing.final
 class Cancel(google.protobuf.message.Message):
@@ -674,18 +679,18 @@ class Load(google.protobuf.message.Message):
     GUESSES_FIELD_NUMBER: builtins.int
     RIGHT_GUESSES_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
-    ON_TRIAL_FIELD_NUMBER: builtins.int
+    QUARANTINED_FIELD_NUMBER: builtins.int
     running: builtins.int
     waiting: builtins.int
     kv_blocks_used: builtins.int
     kv_blocks_total: builtins.int
     preemptions: builtins.int
     guesses: builtins.int
-    """Tokens that were tried speculatively,"""
+    """Draft tokens that were verified,"""
     right_guesses: builtins.int
-    """and those of them that were kept."""
+    """and those of them that were accepted."""
     draining: builtins.bool
-    on_trial: builtins.str
+    quarantined: builtins.str
     """The request that has the engine to itself. Sent before its step begins."""
     def __init__(
         self,
@@ -698,9 +703,9 @@ class Load(google.protobuf.message.Message):
         guesses: builtins.int = ...,
         right_guesses: builtins.int = ...,
         draining: builtins.bool = ...,
-        on_trial: builtins.str = ...,
+        quarantined: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "guesses", b"guesses", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "on_trial", b"on_trial", "preemptions", b"preemptions", "right_guesses", b"right_guesses", "running", b"running", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "guesses", b"guesses", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "preemptions", b"preemptions", "quarantined", b"quarantined", "right_guesses", b"right_guesses", "running", b"running", "waiting", b"waiting"]) -> None: ...
 
 global___Load = Load
 
@@ -737,7 +742,7 @@ class Token(google.protobuf.message.Message):
     def top_logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     @property
     def prompt(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Token]:
-        """If the run asked: the prompt's tokens from the second, scored."""
+        """The prompt_logprobs, if the run asked: from the second token on."""
 
     def __init__(
         self,
@@ -773,7 +778,7 @@ class Offer(google.protobuf.message.Message):
     request_id: builtins.str
     attempt: builtins.int
     tokens: builtins.int
-    """In answer to a Share, 0 says that there is none to move."""
+    """In answer to an OfferRequest, 0 says that there is none to move."""
     @property
     def producer(self) -> global___Address: ...
     def __init__(

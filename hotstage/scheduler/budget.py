@@ -1,144 +1,199 @@
-"""A step being filled. Whatever joins must leave it within the targets of all that is in it.
+"""Fills a step, in the order that priority.py gives, until its time or its tokens run out.
 
-A class's due decodes may make the step as long as their pace allows, even if they are behind:
-leaving some of them out would not help the rest. All other work gets only the time that the
-deadlines in the step leave over, and at most `fill_s`, so that a newcomer never waits long.
+Whatever joins a step must leave it within the deadlines of the due work that is already in it.
+A class's due decodes may always make it as long as their TPOT budget, even if they are behind:
+leaving some of them out would not help the rest. All other work together gets at most `fill_s`,
+so that a newcomer never waits long. Nothing here changes a lane or a sequence.
 """
 
 import math
+from dataclasses import dataclass
 
-from hotstage.scheduler.chunks import cut_chunk
-from hotstage.scheduler.lanes import Lane
-from hotstage.scheduler.sequence import Chunk, Sequence
-from hotstage.slo.step_time import StepCosts
+from hotstage.scheduler.lanes import Chunk, Lane
+from hotstage.scheduler.priority import (
+    DUE_WITHIN_STEPS,
+    FIRST_ROUND,
+    SECOND_ROUND,
+    Conditions,
+    Priority,
+    Ready,
+    Round,
+    is_late_in_chunks,
+    prioritize,
+)
+from hotstage.scheduler.sequence import Sequence
 from hotstage.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS
 
 
-class Share:
+class LaneBatch:
     """One lane's part of the step."""
 
-    def __init__(self, lane: Lane, owed_s: float, overdue: list[Sequence]) -> None:
+    def __init__(self, lane: Lane, ready: Ready, conditions: Conditions, *, is_top: bool) -> None:
         self.lane = lane
+        self.ready = ready
+        self.is_top = is_top  # Whether it is the policy's most urgent class.
         self.chunks: list[Chunk] = []
         self.seconds = 0.0
-        self.tokens_left = lane.rules.max_batch_tokens
-        self.owed_s = owed_s  # Kept free for it, whatever the others' deadlines.
-        self.overdue = set(overdue)
-        self.overdue_s = 0.0
-
-    @property
-    def is_full(self) -> bool:
-        return self.tokens_left == 0 or len(self.chunks) >= self.lane.capacity
-
-    @property
-    def leaves_overdue_waiting(self) -> bool:
-        return bool(self.overdue - {chunk.sequence for chunk in self.chunks if chunk.is_sampled})
-
-    def add(self, chunk: Chunk, cost_s: float) -> None:
-        self.chunks.append(chunk)
-        self.tokens_left -= chunk.tokens
-        self.seconds += cost_s
-        self.owed_s = max(self.owed_s - cost_s, 0.0)
-        if chunk.sequence in self.overdue:
-            self.overdue_s += cost_s
+        self.tokens_left = lane.policy.max_tokens
+        # Time that is kept for it by `min_share`, whatever the others' deadlines. A debt is repaid
+        # over several steps, so that no one step stalls the other classes.
+        self.owed_s = max(0.0, min(lane.owed_s, 2 * lane.min_share * conditions.last_step_s))
 
 
-class StepBuilder:
-    def __init__(self, shares: list[Share], costs: StepCosts, start: float, fill_s: float) -> None:
-        self.seconds = costs.step_s
-        self._costs = costs
-        self._start = start
-        self._chunks = 0
-        self._samples_left = MAX_STEP_SAMPLES
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FilledStep:
+    batches: list[LaneBatch]
+    chunks: list[Chunk]
+    seconds: float
+    spare_s: float  # How much longer it could be, within its deadlines.
+    due_at: float  # When the first lane wants it to run. The other lanes then ride along.
+
+
+def fill_step(lanes: list[Lane], conditions: Conditions) -> FilledStep:
+    """Chooses the chunks of the next step. The lanes come most urgent first."""
+    batches: list[LaneBatch] = []
+    for lane in lanes:
+        if lane.admitted:
+            ready = prioritize(lane, conditions, leads=not batches)
+            if any(ready.decodes.values()) or any(ready.prompts.values()):
+                batches.append(LaneBatch(lane, ready, conditions, is_top=lane is lanes[0]))
+
+    budget = StepBudget(batches, conditions)
+    for this_round in (FIRST_ROUND, SECOND_ROUND):
+        for batch in batches:
+            budget.begin_turn(batch, this_round)
+            for priorities, ready_by_priority, take in (
+                (this_round.decodes, batch.ready.decodes, budget.take_decode),
+                (this_round.prompts, batch.ready.prompts, budget.take_prompt),
+            ):
+                for sequence in (s for one in priorities for s in ready_by_priority.get(one, ())):
+                    if not take(batch, sequence, this_round is FIRST_ROUND):
+                        break  # Skipping ahead would let cheap sequences starve a costly one.
+            budget.end_turn(batch, this_round)
+
+    costs = conditions.costs
+    due_times = (
+        b.lane.policy.due_at(b.lane.admitted, b.chunks, costs) for b in batches if b.chunks
+    )
+    return FilledStep(
+        batches=batches,
+        chunks=[chunk for batch in batches for chunk in batch.chunks],
+        seconds=budget.seconds,
+        spare_s=max(budget.room_s(), 0.0),
+        due_at=min(due_times, default=math.inf),
+    )
+
+
+class StepBudget:
+    """The time, tokens and rows of logits that are left in a step while it is filled."""
+
+    def __init__(self, batches: list[LaneBatch], conditions: Conditions) -> None:
+        self._conditions, self._costs = conditions, conditions.costs
+        self.seconds = self._costs.step_s  # The step's predicted time so far.
+        self._limit_s = math.inf  # The tightest deadline so far.
+        self._due_limit_s = math.inf  # The same for one lane's due decodes, which may exceed that.
+        self._fill_left_s = conditions.fill_s - self._costs.step_s
+        self._owed_s = sum(batch.owed_s for batch in batches)
         self._tokens_left = MAX_STEP_TOKENS
-        self._owed_s = sum(share.owed_s for share in shares)
-        self._limit_s = math.inf
-        self._fill_left_s = fill_s - costs.step_s
+        self._samples_left = MAX_STEP_SAMPLES
 
-    def take_due_decodes(self, share: Share, sequences: list[Sequence], longest_s: float) -> None:
-        longest_s = min(longest_s, self._limit_s)
-        for sequence in sequences:
-            if not self._take_decode(share, sequence, longest_s - self.seconds):
-                return
-            allowed_s, tpot_budget_s = self._honour(sequence), sequence.deadlines.tpot_budget_s
-            longest_s = min(
-                longest_s, allowed_s if tpot_budget_s == math.inf else max(allowed_s, tpot_budget_s)
-            )
-
-    def take_decodes(self, share: Share, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
-            before_s = self.seconds
-            if not self._take_decode(share, sequence, self._room_s()):
-                return
-            self._fill_left_s -= self.seconds - before_s
-
-    def take_due_prompts(self, share: Share, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
-            if not self._take_prompt(share, sequence):
-                return
-            self._honour(sequence)
-
-    def take_prompts(self, share: Share, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
-            if not self._take_prompt(share, sequence):
-                return
-
-    def make_room_for(self, prompt: Sequence) -> None:
-        """Let it exceed `fill_s`, though no deadline."""
-        whole_s = self._costs.chunk_s(prompt.computed, prompt.tokens_to_compute + 1)
-        self._fill_left_s = max(self._fill_left_s, whole_s + self._owed_s)
-
-    def limit_to(self, seconds: float) -> None:
-        """Nothing more may make the step longer than this."""
-        self._limit_s = min(self._limit_s, seconds)
-
-    @property
-    def spare_s(self) -> float:
-        return max(self._room_s(), 0.0)
-
-    def _room_s(self) -> float:
+    def room_s(self) -> float:
         return min(self._limit_s - self.seconds, self._fill_left_s)
 
-    def _must_take(self, share: Share) -> bool:
-        return self._chunks == 0 or share.owed_s > 0
+    def begin_turn(self, batch: LaneBatch, this_round: Round) -> None:
+        if this_round is not FIRST_ROUND:
+            return
+        conditions, costs, lane = self._conditions, self._costs, batch.lane
+        # A stream that sits this step out must still be on time in the next.
+        for decode in batch.ready.decodes[Priority.AHEAD]:
+            self._limit_to(decode.slack_s(conditions.start) - costs.shortest_s)
+        # A newcomer of the top class must not have to wait for a long step of a lower one.
+        longest_s = math.inf if batch.is_top else DUE_WITHIN_STEPS * conditions.fill_s
+        self._due_limit_s = min(self._limit_s, longest_s)
+        # A prompt that has the top class to itself exceeds `fill_s` rather than be made late.
+        if batch.is_top and len(lane.admitted) + lane.waiting == 1:
+            for prompt in batch.ready.prompts[Priority.DUE]:
+                if is_late_in_chunks(prompt, conditions.start, conditions):
+                    whole_s = costs.chunk_s(prompt.computed, prompt.tokens_to_compute + 1)
+                    self._fill_left_s = max(self._fill_left_s, whole_s + self._owed_s)
 
-    def _is_full(self, share: Share) -> bool:
-        return share.is_full or self._tokens_left == 0 or self._samples_left == 0
-
-    def _take_decode(self, share: Share, sequence: Sequence, room_s: float) -> bool:
+    def take_decode(self, batch: LaneBatch, sequence: Sequence, is_due: bool) -> bool:
+        """Adds the decode if it fits. Returns whether it did."""
         cost_s = self._costs.decode_s(sequence.computed)
-        if self._is_full(share) or not (cost_s <= room_s - self._owed_s or self._must_take(share)):
+        room_s = self._due_limit_s - self.seconds if is_due else self.room_s()
+        if self._is_full(batch) or not (cost_s <= room_s - self._owed_s or self._must_take(batch)):
             return False
-        self._add(share, Chunk(sequence, 1, is_sampled=True), cost_s)
+        self._add(batch, Chunk(sequence, 1, True, cost_s))
+        if is_due:
+            allowed_s, tpot_budget_s = (
+                self._keep_deadline(sequence),
+                sequence.deadlines.tpot_budget_s,
+            )
+            if allowed_s < tpot_budget_s < math.inf:
+                allowed_s = tpot_budget_s
+            self._due_limit_s = min(self._due_limit_s, allowed_s)
+        else:
+            self._fill_left_s -= cost_s
         return True
 
-    def _take_prompt(self, share: Share, sequence: Sequence) -> bool:
-        """Takes as much as fits. Returns whether that was all of it."""
-        room_s = max(self._room_s() - self._owed_s, 0.0) + share.owed_s
-        least = 1 if self._must_take(share) else 0
-        most = min(share.tokens_left, self._tokens_left)
-        costs = self._costs
-        if sequence.scores is not None:
-            costs, most = costs.when_scoring(), min(most, self._samples_left)
-        chunk = cut_chunk(sequence, costs, room_s, least, most)
-        if self._is_full(share) or chunk.tokens == 0:
+    def take_prompt(self, batch: LaneBatch, sequence: Sequence, is_due: bool) -> bool:
+        """Adds as long a chunk of the prompt as fits. Returns whether that was all of it."""
+        costs, start, left = self._costs, sequence.computed, sequence.tokens_to_compute
+        most = min(left, batch.tokens_left, self._tokens_left, sequence.table.room(start))
+        if sequence.prompt_logprobs is not None:
+            costs, most = costs.with_prompt_logprobs(), min(most, self._samples_left)
+        room_s = max(self.room_s() - self._owed_s, 0.0) + batch.owed_s
+        least = 1 if self._must_take(batch) else 0
+        tokens = min(max(costs.tokens_within(start, room_s), least), most)
+        if self._is_full(batch) or tokens == 0:
             return False
-        cost_s = costs.chunk_s(sequence.computed, chunk.tokens)
-        self._add(share, chunk, cost_s)
-        self._fill_left_s -= cost_s
+        chunk = Chunk(sequence, tokens, tokens == left, costs.chunk_s(start, tokens))
+        self._add(batch, chunk)
+        self._fill_left_s -= chunk.seconds
+        if is_due and chunk.is_sampled:
+            self._keep_deadline(sequence)
         return chunk.is_sampled
 
-    def _add(self, share: Share, chunk: Chunk, cost_s: float) -> None:
-        self._owed_s -= min(cost_s, share.owed_s)
-        share.add(chunk, cost_s)
-        self.seconds += cost_s
-        self._chunks += 1
-        self._samples_left -= 1 if chunk.sequence.scores is None else chunk.tokens
-        self._tokens_left -= chunk.tokens
+    def end_turn(self, batch: LaneBatch, this_round: Round) -> None:
+        """Keeps the work that follows from delaying this lane's, whether that fitted or not."""
+        for priority in this_round.prompts:
+            # While a caller awaits a first token, other work only makes the step efficient.
+            prompts = () if priority is Priority.RELAXED else batch.ready.prompts.get(priority, ())
+            if any(prompt.deadlines.first_due < math.inf for prompt in prompts):
+                self._limit_to(self._costs.efficient_s)
+        if this_round is SECOND_ROUND:
+            # Lower classes must not make a late stream later still.
+            decodes = batch.ready.decodes
+            for decode in decodes[Priority.OVERDUE] + decodes[Priority.OVERTAKEN]:
+                self._limit_to(decode.deadlines.tpot_budget_s)
 
-    def _honour(self, sequence: Sequence) -> float:
-        """Keep the step short enough for the sequence's token, with headroom for a slow step."""
+    def _is_full(self, batch: LaneBatch) -> bool:
+        if batch.tokens_left == 0 or len(batch.chunks) >= batch.lane.policy.max_sequences:
+            return True
+        return self._tokens_left == 0 or self._samples_left == 0
+
+    def _must_take(self, batch: LaneBatch) -> bool:
+        """A step is never left empty, and a lane that is owed time gets it."""
+        return self._tokens_left == MAX_STEP_TOKENS or batch.owed_s > 0
+
+    def _add(self, batch: LaneBatch, chunk: Chunk) -> None:
+        batch.chunks.append(chunk)
+        batch.tokens_left -= chunk.tokens
+        batch.seconds += chunk.seconds
+        self.seconds += chunk.seconds
+        self._tokens_left -= chunk.tokens
+        self._samples_left -= 1 if chunk.sequence.prompt_logprobs is None else chunk.tokens
+        if batch.owed_s:
+            repaid_s = min(chunk.seconds, batch.owed_s)
+            batch.owed_s -= repaid_s
+            self._owed_s -= repaid_s
+
+    def _keep_deadline(self, sequence: Sequence) -> float:
+        """Limits the step to the sequence's slack, less headroom for a slow step. Returns that."""
         margin = 1 + sequence.deadlines.headroom * self._costs.spread
-        allowed_s = sequence.slack_s(self._start) / margin
-        self.limit_to(allowed_s)
+        allowed_s = sequence.slack_s(self._conditions.start) / margin
+        self._limit_to(allowed_s)
         return allowed_s
+
+    def _limit_to(self, seconds: float) -> None:
+        self._limit_s = min(self._limit_s, seconds)

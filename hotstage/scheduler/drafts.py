@@ -1,8 +1,9 @@
-"""Which guessed tokens a step of decodes should check besides.
+"""Speculative decoding: which draft tokens a step of decodes verifies in its spare time.
 
-A guess is one more decode in the step, as if it were right. It counts only if it equals the token
-that the model samples before it, so guessing changes no answer. It is tried only if it is expected
-to yield tokens faster than the step does without it: under load, or after bad guesses, none is.
+A draft token is one more decode in the step, computed as if it were right. It is accepted only if
+it equals the token that the model samples before it, so speculation changes no output. It is tried
+only if it is expected to raise the step's tokens a second. Under load, or after rejections, the
+step gets none.
 """
 
 from collections.abc import Iterable
@@ -10,104 +11,118 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from hotstage.kv_cache.manager import KVCacheManager
-from hotstage.scheduler.sequence import Chunk, Sequence
+from hotstage.scheduler.budget import FilledStep
+from hotstage.scheduler.sequence import Sequence
 from hotstage.slo.step_time import StepCosts
-from hotstage.speculation.proposers import MAX_DEPTH, DraftModel, NgramProposer
+from hotstage.speculation.proposers import MAX_DRAFT_TOKENS, DraftModelProposer, NgramProposer
 from hotstage.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS
 
-MARGIN = 1.15  # A guess must do this much better than break even, since chances are estimates.
+MARGIN = 1.15  # A draft token must beat break-even by this much, since the rates are estimates.
 UNKNOWN = 0  # Stands in for a token that the draft model has yet to supply.
 
 
 @dataclass(slots=True)
-class Guess:
-    """One sequence's."""
+class Proposal:
+    """One sequence's draft tokens for one step, and what they add to the step."""
 
     token_ids: list[int] = field(default_factory=list)
-    catch_up: int = 0  # Tokens of the sequence that the draft model reads first.
+    catch_up: range = range(0)  # The sequence's positions that the draft model reads first.
     seconds: float = 0.0
     expected_tokens: float = 0.0
+    is_declined: bool = False  # The draft model would not pay, at its present acceptance rate.
 
 
-class Speculator:
-    """For one step. `draft_cost` is a step of the draft model, as a part of one of the model."""
+def propose_drafts(
+    step: FilledStep, free_blocks: int, cache: KVCacheManager, costs: StepCosts, draft_cost: float
+) -> dict[Sequence, Proposal]:
+    """A step with a prompt in it gets none, since its spare time is better spent on prompts."""
+    if not any(chunk.sequence.proposer for chunk in step.chunks):
+        return {}
+    if not all(chunk.tokens == 1 and chunk.is_sampled for chunk in step.chunks):
+        return {}
+    budget, proposals = _DraftBudget(step, costs, draft_cost), {}
+    for batch in step.batches:
+        tokens_left = batch.tokens_left
+        for chunk in batch.chunks:
+            sequence, table = chunk.sequence, chunk.sequence.table
+            free_blocks += cache.blocks_to_grow(table, chunk.end)  # Set aside for the decode.
+            room = max(cache.capacity_with(table, free_blocks) - chunk.end, 0)
+            proposal = proposals[sequence] = budget.propose(sequence, min(tokens_left, room))
+            tokens_left -= len(proposal.token_ids)
+            free_blocks -= cache.blocks_to_grow(table, chunk.end + len(proposal.token_ids))
+    return proposals
 
-    def __init__(
-        self,
-        chunks: list[Chunk],
-        step_s: float,
-        spare_s: float,
-        cache: KVCacheManager,
-        costs: StepCosts,
-        draft_cost: float,
-    ) -> None:
-        self.seconds = step_s
-        self._limit_s = step_s + spare_s
-        self._tokens = float(len(chunks))
-        self._cache = cache
-        self._rows_left = MAX_STEP_SAMPLES - len(chunks)
+
+class _DraftBudget:
+    """A step's spare time and rows. `draft_cost` is a draft model's step over the model's."""
+
+    def __init__(self, step: FilledStep, costs: StepCosts, draft_cost: float) -> None:
+        self._seconds = step.seconds
+        self._limit_s = step.seconds + step.spare_s
+        self._tokens = float(len(step.chunks))  # That the step is expected to give.
+        self._rows_left = MAX_STEP_SAMPLES - len(step.chunks)
         self._catch_up_left = MAX_STEP_TOKENS
         self._costs = costs
         self._draft_cost = draft_cost
-        self._drafted = sum(isinstance(chunk.sequence.proposer, DraftModel) for chunk in chunks)
+        proposers = (chunk.sequence.proposer for chunk in step.chunks)
+        self._drafted = sum(isinstance(proposer, DraftModelProposer) for proposer in proposers)
 
-    def guess(self, sequence: Sequence, most_tokens: int) -> Guess:
-        """Call it before the sequence's decode is scheduled, and grow its table after."""
-        position = sequence.computed + 1  # Of the first guess.
-        room = self._cache.capacity_with(sequence.table, self._cache.free_blocks) - position
-        depth = min(most_tokens, self._rows_left, room, sequence.final_length - position - 1)
+    def propose(self, sequence: Sequence, most_tokens: int) -> Proposal:
+        before_the_end = sequence.final_length - sequence.computed - 2
+        depth = min(most_tokens, self._rows_left, before_the_end, MAX_DRAFT_TOKENS)
         match sequence.proposer:
-            case NgramProposer() as lookup:
-                guess = self._look_up(sequence, lookup, min(depth, MAX_DEPTH))
-            case DraftModel() as model if self._draft_cost:
-                guess = self._draft(sequence, model, min(depth, MAX_DEPTH))
+            case NgramProposer() as proposer:
+                proposal = self._from_ngrams(sequence, proposer, depth)
+            case DraftModelProposer() as proposer if self._draft_cost:
+                proposal = self._from_draft_model(sequence, proposer, depth)
             case _:
-                return Guess()
-        self.seconds += guess.seconds
-        self._tokens += guess.expected_tokens
-        self._rows_left -= len(guess.token_ids)
-        self._catch_up_left -= guess.catch_up
-        return guess
+                return Proposal()
+        self._seconds += proposal.seconds
+        self._tokens += proposal.expected_tokens
+        self._rows_left -= len(proposal.token_ids)
+        self._catch_up_left -= len(proposal.catch_up)
+        return proposal
 
-    def _look_up(self, sequence: Sequence, lookup: NgramProposer, depth: int) -> Guess:
+    def _from_ngrams(self, sequence: Sequence, proposer: NgramProposer, depth: int) -> Proposal:
         each_s = self._costs.decode_s(sequence.computed)
-        if not self._pays(Guess(), chance=1.0, each_s=each_s):
-            return Guess()
-        guesses, chance = lookup.guesses(), 1.0
-        if sequence.pending_tokens:  # The first guess is at a token that is on its way.
-            _, chance = next(guesses, (UNKNOWN, 0.0))
-        return self._take_what_pays(islice(guesses, depth), chance, each_s)
+        if not self._pays(Proposal(), chance=1.0, each_s=each_s):
+            return Proposal()
+        drafts, chance = proposer.propose(), 1.0
+        if sequence.pending_tokens:  # The first draft is for a token that is on its way.
+            _, chance = next(drafts, (UNKNOWN, 0.0))
+        return self._take_what_pays(islice(drafts, depth), chance, each_s)
 
-    def _draft(self, sequence: Sequence, model: DraftModel, depth: int) -> Guess:
+    def _from_draft_model(
+        self, sequence: Sequence, proposer: DraftModelProposer, depth: int
+    ) -> Proposal:
         costs, scale = self._costs, self._draft_cost
         decode_s = costs.decode_s(sequence.computed)
         each_s = decode_s + scale * (decode_s + costs.step_s / self._drafted)
-        guess = self._take_what_pays([(UNKNOWN, model.chance.value)] * depth, 1.0, each_s)
+        proposal = self._take_what_pays([(UNKNOWN, proposer.acceptance.value)] * depth, 1.0, each_s)
 
-        model.computed = max(model.computed, sequence.table.oldest_token)
-        behind = sequence.computed + 1 - model.computed
-        catch_up_s = scale * costs.chunk_s(model.computed, behind - 1)
-        saved_s = guess.expected_tokens * self.seconds / self._tokens - guess.seconds
-        steps_left = sequence.expected_growth / (1 + guess.expected_tokens)
-        if not guess.token_ids or saved_s * steps_left <= catch_up_s:
-            model.chance.forget_a_little()
-            return Guess()
+        # The draft model must first read what it has missed, which the time saved must repay.
+        unread = range(max(proposer.computed, sequence.table.oldest_token), sequence.computed + 1)
+        catch_up_s = scale * costs.chunk_s(unread.start, len(unread) - 1)
+        saved_s = proposal.expected_tokens * self._seconds / self._tokens - proposal.seconds
+        steps_left = sequence.expected_growth / (1 + proposal.expected_tokens)
+        if not proposal.token_ids or saved_s * steps_left <= catch_up_s:
+            return Proposal(is_declined=True)
 
-        room_s = self._limit_s - self.seconds
-        if guess.seconds + catch_up_s <= room_s and behind <= self._catch_up_left:
-            guess.catch_up, guess.seconds = behind, guess.seconds + catch_up_s
-            return guess
-        fitting = costs.tokens_within(model.computed, room_s / scale - costs.step_s)
-        tokens = min(fitting, behind - 1, self._catch_up_left)
-        seconds = scale * (costs.step_s + costs.chunk_s(model.computed, tokens))
-        return Guess(catch_up=tokens, seconds=seconds) if tokens else Guess()
+        room_s = self._limit_s - self._seconds
+        if proposal.seconds + catch_up_s <= room_s and len(unread) <= self._catch_up_left:
+            proposal.catch_up, proposal.seconds = unread, proposal.seconds + catch_up_s
+            return proposal
+        fitting = costs.tokens_within(unread.start, room_s / scale - costs.step_s)
+        tokens = min(fitting, len(unread) - 1, self._catch_up_left)
+        seconds = scale * (costs.step_s + costs.chunk_s(unread.start, tokens))
+        return Proposal(catch_up=unread[:tokens], seconds=seconds) if tokens else Proposal()
 
     def _take_what_pays(
-        self, guesses: Iterable[tuple[int, float]], chance: float, each_s: float
-    ) -> Guess:
-        taken = Guess()
-        for token_id, own_chance in guesses:
-            chance *= own_chance
+        self, drafts: Iterable[tuple[int, float]], chance: float, each_s: float
+    ) -> Proposal:
+        taken = Proposal()
+        for token_id, acceptance_rate in drafts:
+            chance *= acceptance_rate
             if not self._pays(taken, chance, each_s):
                 break
             taken.token_ids.append(token_id)
@@ -115,7 +130,7 @@ class Speculator:
             taken.expected_tokens += chance
         return taken
 
-    def _pays(self, taken: Guess, chance: float, each_s: float) -> bool:
-        seconds = self.seconds + taken.seconds
+    def _pays(self, taken: Proposal, chance: float, each_s: float) -> bool:
+        seconds = self._seconds + taken.seconds
         tokens_per_s = (self._tokens + taken.expected_tokens) / seconds
         return seconds + each_s <= self._limit_s and chance > MARGIN * each_s * tokens_per_s

@@ -1,32 +1,32 @@
-"""A step that has been submitted, and how a plan's chunks and guesses become its spans."""
+"""A step between its submission and its completion, and how a plan becomes the engine's spans."""
 
-from hotstage.scheduler.drafts import Guess
-from hotstage.scheduler.sequence import Chunk, Sequence
-from hotstage.speculation.proposers import DraftModel
+from hotstage.scheduler.drafts import Proposal
+from hotstage.scheduler.lanes import Chunk
+from hotstage.scheduler.sequence import Sequence
+from hotstage.speculation.proposers import DraftModelProposer
 from hotstage.step import Drafting, Span, Step
 
 
 class InFlightBatch:
-    def __init__(self, predicted_s: float, now: float) -> None:
+    """The spans of one submitted step, each with the sequence that it belongs to."""
+
+    def __init__(self, predicted_s: float, quarantined: Sequence | None, now: float) -> None:
         self.spans: list[tuple[Sequence, Span]] = []
         self.draftings: list[Drafting] = []
         self.predicted_s = predicted_s
-        self.began_at = now  # Or when it was submitted, while it waits behind another.
+        self.began_at = now  # While it waits behind another step: when it was submitted.
+        self.quarantined = quarantined  # The sequence that has this step to itself, if any.
         self.has_prompts = False
-        self.has_guesses = False
-        self.on_trial = ""  # The request, if it has this step to itself for that reason.
+        self.has_draft_tokens = False
         self._samples = 0
 
-    def add(self, chunk: Chunk, guess: Guess | None) -> None:
-        """This advances the sequence, as if the step had run."""
-        sequence, span = chunk.sequence, _span_of(chunk)
-        self._append(sequence, span)
-        if guess:
-            self._add_guess(sequence, span, guess)
-        sequence.computed += chunk.tokens
+    def add(self, chunk: Chunk, proposal: Proposal | None) -> None:
+        """Adds the chunk's span and those of its draft tokens, and advances its sequence."""
+        span = _span_of(chunk)
+        self._append(chunk.sequence, span)
         self.has_prompts |= chunk.tokens > 1
-        if sequence.is_on_trial:
-            self.on_trial = sequence.key.request_id
+        if proposal:
+            self._add_proposal(chunk.sequence, span, proposal)
 
     def step(self, layers_per_report: int = 0) -> Step:
         spans = [span for _, span in self.spans]
@@ -34,16 +34,11 @@ class InFlightBatch:
 
     def _append(self, sequence: Sequence, span: Span) -> None:
         self.spans.append((sequence, span))
-        sequence.spans_in_flight += 1
         self._samples += len(span.scored_ids)
-        if span.sampling is None:
-            return
-        if not span.is_draft:
-            sequence.pending_tokens += 1
-            sequence.pending_sample = self._samples
-        self._samples += 1
+        sequence.submit(span, self._samples, self.began_at)
+        self._samples += span.sampling is not None
 
-    def _add_guess(self, sequence: Sequence, decode: Span, guess: Guess) -> None:
+    def _add_proposal(self, sequence: Sequence, decode: Span, proposal: Proposal) -> None:
         spans = [
             Span(
                 start=position,
@@ -53,21 +48,25 @@ class InFlightBatch:
                 processors=sequence.processors,
                 is_draft=True,
             )
-            for position, token_id in enumerate(guess.token_ids, start=decode.end)
+            for position, token_id in enumerate(proposal.token_ids, start=decode.end)
         ]
         for span in spans:
             self._append(sequence, span)
-        self.has_guesses |= bool(spans)
-        if guess.catch_up and isinstance(model := sequence.proposer, DraftModel):
+        self.has_draft_tokens |= bool(spans)
+        if not isinstance(proposer := sequence.proposer, DraftModelProposer):
+            return
+        if proposal.is_declined:
+            proposer.acceptance.forget_a_little()
+        if catch_up := proposal.catch_up:
             unread = Span(
-                start=model.computed,
-                token_ids=sequence.token_ids[model.computed : model.computed + guess.catch_up],
+                start=catch_up.start,
+                token_ids=sequence.token_ids[catch_up.start : catch_up.stop],
                 tables=sequence.table.block_ids,
                 sampling=sequence.sampling if spans else None,
                 pending_sample=decode.pending_sample if spans else None,
             )
             self.draftings.append(Drafting(unread, spans))
-            model.computed += guess.catch_up
+            proposer.computed = catch_up.stop
 
 
 def _span_of(chunk: Chunk) -> Span:
@@ -81,7 +80,7 @@ def _span_of(chunk: Chunk) -> Span:
         pending_sample=sequence.pending_sample if sequence.pending_tokens else None,
         processors=sequence.processors if chunk.is_sampled else None,
     )
-    if sequence.scores is not None:
+    if sequence.prompt_logprobs is not None:
         span.scored_ids = tuple(sequence.token_ids[start + 1 : end + 1])
-        span.prompt_top_logprobs = sequence.prompt_top_logprobs
+        span.prompt_top_logprobs = sequence.run.prompt_logprobs
     return span

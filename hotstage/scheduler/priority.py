@@ -1,130 +1,194 @@
-"""Sorts a lane's sequences by how urgently each needs the next step."""
+"""The order in which a step takes a lane's sequences. budget.py decides how many of them fit.
+
+A step is filled in two rounds, each of which goes through the classes by rank. The first round
+takes the work whose deadlines can still be met. The second adds what those deadlines allow.
+"""
 
 import math
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from typing import NamedTuple
 
-from hotstage.scheduler.chunks import is_late_in_chunks, turn_of
 from hotstage.scheduler.lanes import Lane
 from hotstage.scheduler.sequence import Sequence
 from hotstage.slo.deadlines import Urgency
 from hotstage.slo.step_time import StepCosts
 
 PRESSED, OVERDUE, RELAXED = Urgency
-DUE_WITHIN_STEPS = 2  # A stream with more slack than this many full steps can sit one out.
+DUE_WITHIN_STEPS = 2  # A stream with more slack than this many full steps is ahead of its pace.
+
+
+class Priority(IntEnum):
+    """Why a sequence stands where it does. The last three apply to pressed sequences that yield."""
+
+    DUE = auto()  # It has a deadline that it can still meet.
+    OVERDUE = auto()  # It will miss a target whatever is done.
+    RELAXED = auto()  # No deadline is near.
+    AHEAD = auto()  # It is ahead of its pace, and a prompt or a higher class needs the time.
+    OVERTAKEN = auto()  # It is the turn of its class's overdue work.
+    HEAVY_TENANT = auto()  # A light tenant's prompt cannot afford to wait for it.
+
+
+class Round(NamedTuple):
+    """The priorities that one round takes from each lane: first decodes, then prompts, in order."""
+
+    decodes: tuple[Priority, ...]
+    prompts: tuple[Priority, ...]
+
+
+FIRST_ROUND = Round(decodes=(Priority.DUE,), prompts=(Priority.DUE,))
+SECOND_ROUND = Round(
+    decodes=(
+        Priority.OVERDUE,
+        Priority.OVERTAKEN,
+        Priority.HEAVY_TENANT,
+        Priority.AHEAD,
+        Priority.RELAXED,
+    ),
+    prompts=(Priority.OVERDUE, Priority.OVERTAKEN, Priority.RELAXED),
+)
+
+ByPriority = defaultdict[Priority, list[Sequence]]
+ByUrgency = list[list[Sequence]]
+
+
+class Ready(NamedTuple):
+    """A lane's sequences that could take part in the step. Each stands in exactly one list."""
+
+    decodes: ByPriority
+    prompts: ByPriority
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conditions:
-    """All that planning depends on besides the lanes."""
+    """Everything that planning depends on, apart from the lanes."""
 
     start: float  # When the step would begin.
     costs: StepCosts
-    fill_s: float  # The longest that a step may be for the sake of work that is not due.
+    fill_s: float  # The longest that a step may be for the sake of anything but due decodes.
     last_step_s: float
-    scheduling: str
-    on_trial: Sequence | None = None  # It has the step to itself.
+    scheduling: str  # The policy's `workers.scheduling`.
+    takes_part: Callable[[Sequence], bool] | None = None  # Set while a sequence is quarantined.
 
 
-@dataclass(slots=True)
-class Ready:
-    """The sequences that could step. The lists are by urgency, and each is in its order."""
+def prioritize(lane: Lane, conditions: Conditions, *, leads: bool) -> Ready:
+    """Gives each ready sequence of the lane its priority. It leads if no higher class has work."""
+    decodes, prompts = _by_urgency(lane, conditions)
+    ready = Ready(_not_pressed(decodes), _not_pressed(prompts))
 
-    decodes: list[list[Sequence]] = field(default_factory=lambda: [[], [], []])
-    prompts: list[list[Sequence]] = field(default_factory=lambda: [[], [], []])
-    overdue: list[Sequence] = field(default_factory=list)  # Whichever list they are in.
-    least_slack_s: float = math.inf  # Of the streams that are not due.
-
-
-def triage(lane: Lane, conditions: Conditions, *, leads: bool) -> Ready:
-    """A lane leads if no more urgent one has work."""
-    ready = _by_urgency(lane, conditions)
-    has_rivals = bool(ready.prompts[PRESSED]) or not leads
-    _put_back_streams_with_slack(ready, conditions, has_rivals=has_rivals)
-    if ready.overdue and (lane.owed_to_overdue_s > 0 or _is_swamped(lane, ready, conditions)):
-        _put_overdue_first(lane, ready)
-    _clear_the_way_for_light_tenants(lane, ready, conditions)
-
-    if conditions.scheduling == "prefill-first" and any(ready.prompts):
-        return Ready(prompts=ready.prompts, overdue=ready.prompts[OVERDUE])
-    if conditions.scheduling == "decode-first" and any(ready.decodes):
-        ready.prompts, ready.overdue = [[], [], []], ready.decodes[OVERDUE]
-    return ready
-
-
-def _by_urgency(lane: Lane, conditions: Conditions) -> Ready:
-    start, on_trial, ready = conditions.start, conditions.on_trial, Ready()
-    for sequence in lane.admitted:
-        tokens = sequence.tokens_to_compute
-        sits_out = sequence is not on_trial if on_trial else sequence.is_on_trial
-        if tokens == 0 or sits_out:
-            continue
-        is_decode = tokens == 1 and sequence.deadlines.tokens + sequence.pending_tokens > 0
-        lists = ready.decodes if is_decode else ready.prompts
-        lists[sequence.urgency(start, conditions.costs)].append(sequence)
-
-    # The late take turns. The others keep their places, so a crowd makes only the newest late.
-    ready.decodes[OVERDUE].sort(key=lambda s: (s.pending_tokens, s.deadlines.last_token_at))
-    for sequences in ready.decodes:
-        sequences.sort(key=lambda s: lane.fairness.rank(s.deadlines.tenant))
-    for sequences in ready.prompts:
-        sequences.sort(key=lambda s: turn_of(s, lane.rules.order, lane.fairness, start))
-    ready.overdue = ready.decodes[OVERDUE] + ready.prompts[OVERDUE]
-    return ready
-
-
-def _put_back_streams_with_slack(ready: Ready, conditions: Conditions, *, has_rivals: bool) -> None:
-    """Behind the due streams, and behind whatever else is urgent."""
-    due, ahead = [], []
-    for sequence in ready.decodes[PRESSED]:
-        slack_s = sequence.slack_s(conditions.start)
-        if slack_s > DUE_WITHIN_STEPS * conditions.fill_s:
-            ahead.append(sequence)
-            ready.least_slack_s = min(ready.least_slack_s, slack_s)
-        else:
-            due.append(sequence)
-    if has_rivals:
-        ready.decodes[PRESSED] = due
-        ready.decodes[RELAXED][:0] = ahead
+    due, ahead = _split_by_slack(decodes[PRESSED], conditions)
+    if prompts[PRESSED] or not leads:
+        ready.decodes[Priority.AHEAD] = ahead
     else:
-        ready.decodes[PRESSED] = due + ahead
-        ready.least_slack_s = math.inf
+        due += ahead  # Nothing else needs the time.
+
+    overtaken = _overtaken_tenants(lane, decodes[OVERDUE] + prompts[OVERDUE], due, conditions)
+    for prompt in prompts[PRESSED]:
+        priority = Priority.OVERTAKEN if prompt.deadlines.tenant in overtaken else Priority.DUE
+        ready.prompts[priority].append(prompt)
+
+    heavy = _tenants_in_the_way(lane, ready.prompts[Priority.DUE], conditions) if due else set()
+    yielding = dict.fromkeys(heavy, Priority.HEAVY_TENANT)
+    yielding |= dict.fromkeys(overtaken, Priority.OVERTAKEN)
+    for decode in due:
+        ready.decodes[yielding.get(decode.deadlines.tenant, Priority.DUE)].append(decode)
+
+    if conditions.scheduling == "prefill-first" and any(prompts):
+        ready.decodes.clear()
+    if conditions.scheduling == "decode-first" and any(decodes):
+        ready.prompts.clear()
+    return ready
 
 
-def _is_swamped(lane: Lane, ready: Ready, conditions: Conditions) -> bool:
-    """Most of the class is late or waiting, while a few streams keep the steps wastefully small."""
-    timely = ready.decodes[PRESSED]
-    is_outnumbered = lane.waiting + len(ready.overdue) > len(timely) + 1
-    return is_outnumbered and any(
-        s.deadlines.tpot_budget_s < conditions.costs.wasteful_s for s in timely
+def turn_of(prompt: Sequence, lane: Lane, now: float) -> tuple[float, ...]:
+    """The sort key of prompts. It is the queue's, so a newcomer can overtake a half-done prompt."""
+    deadlines = prompt.deadlines
+    return (
+        lane.fairness.rank(deadlines.tenant),
+        min(deadlines.passed_over_at(lane.order), now),
+        deadlines.place_in(lane.order),
+        deadlines.arrived_at,
     )
 
 
-def _put_overdue_first(lane: Lane, ready: Ready) -> None:
-    """Ahead of the timely, except those of a tenant that has been served less."""
-    rank = lane.fairness.rank
-    least_rank = min(rank(sequence.deadlines.tenant) for sequence in ready.overdue)
-    for lists in (ready.decodes, ready.prompts):
-        lists[OVERDUE] += [s for s in lists[PRESSED] if rank(s.deadlines.tenant) >= least_rank]
-        lists[PRESSED] = [s for s in lists[PRESSED] if rank(s.deadlines.tenant) < least_rank]
-
-
-def _clear_the_way_for_light_tenants(lane: Lane, ready: Ready, conditions: Conditions) -> None:
-    """A flood's answers wait for a light tenant's prompt that cannot afford to wait for them."""
-    if not (ready.prompts[PRESSED] and ready.decodes[PRESSED]):
-        return
-    prompt, fill_s = ready.prompts[PRESSED][0], conditions.fill_s
-    if is_late_in_chunks(prompt, conditions.costs, conditions.start + 2 * fill_s, fill_s):
-        hogs = hogs_against(prompt, lane)
-        due = ready.decodes[PRESSED]
-        ready.decodes[RELAXED][:0] = [s for s in due if s.deadlines.tenant in hogs]
-        ready.decodes[PRESSED] = [s for s in due if s.deadlines.tenant not in hogs]
-
-
-def hogs_against(sequence: Sequence, lane: Lane) -> set[str]:
-    """If its tenant is light, the tenants that have both had more and hold more of the lane."""
-    is_light, tenant = lane.fairness.is_light, sequence.deadlines.tenant
+def heavy_tenants(lane: Lane, against: Sequence) -> set[str]:
+    """The tenants that have had more than a light one's sequence, and hold more of the lane."""
+    is_light, tenant = lane.fairness.is_light, against.deadlines.tenant
     if not is_light(tenant):
         return set()
-    held = Counter(other.deadlines.tenant for other in lane.admitted if other is not sequence)
+    held = Counter(other.deadlines.tenant for other in lane.admitted if other is not against)
     return {name for name, count in held.items() if count > held[tenant] + 1 and not is_light(name)}
+
+
+def is_late_in_chunks(prompt: Sequence, start: float, conditions: Conditions) -> bool:
+    """Whether the prompt would miss its first token if each of its chunks paid for a step."""
+    costs = conditions.costs
+    work_s = costs.chunk_s(prompt.computed, prompt.tokens_to_compute)
+    chunked_s = work_s + math.ceil(work_s / (conditions.fill_s - costs.step_s)) * costs.step_s
+    return start + chunked_s * (1 + costs.spread) > prompt.deadlines.first_due
+
+
+def _by_urgency(lane: Lane, conditions: Conditions) -> tuple[ByUrgency, ByUrgency]:
+    """The lane's ready decodes and prompts. In each list the least served tenant comes first."""
+    start, costs = conditions.start, conditions.costs
+    decodes: ByUrgency = [[], [], []]
+    prompts: ByUrgency = [[], [], []]
+    for sequence in filter(conditions.takes_part, lane.admitted):
+        if tokens := sequence.tokens_to_compute:
+            is_decode = tokens == 1 and sequence.deadlines.tokens + sequence.pending_tokens > 0
+            (decodes if is_decode else prompts)[sequence.urgency(start, costs)].append(sequence)
+
+    # Overdue decodes take turns. The rest stay oldest first, so a crowd makes only the newest late.
+    decodes[OVERDUE].sort(key=lambda s: (s.pending_tokens, s.deadlines.last_token_at))
+    for sequences in decodes:
+        sequences.sort(key=lambda s: lane.fairness.rank(s.deadlines.tenant))
+    for sequences in prompts:
+        sequences.sort(key=lambda s: turn_of(s, lane, start))
+    return decodes, prompts
+
+
+def _not_pressed(by_urgency: ByUrgency) -> ByPriority:
+    _, overdue, relaxed = by_urgency
+    return defaultdict(list, {Priority.OVERDUE: overdue, Priority.RELAXED: relaxed})
+
+
+def _split_by_slack(
+    decodes: list[Sequence], conditions: Conditions
+) -> tuple[list[Sequence], list[Sequence]]:
+    """Returns the decodes that are due, and those that are ahead of their pace."""
+    start, due_within_s = conditions.start, DUE_WITHIN_STEPS * conditions.fill_s
+    due: list[Sequence] = []
+    ahead: list[Sequence] = []
+    for decode in decodes:
+        (ahead if decode.slack_s(start) > due_within_s else due).append(decode)
+    return due, ahead
+
+
+def _overtaken_tenants(
+    lane: Lane, overdue: list[Sequence], due: list[Sequence], conditions: Conditions
+) -> set[str]:
+    """The tenants whose pressed work goes behind the overdue work, if it is that work's turn.
+
+    It is when overdue work is owed its share of the time, or when most of the class is late or
+    waiting while a few streams keep the steps wastefully small. A less served tenant never yields.
+    """
+    if not overdue:
+        return set()
+    is_swamped = lane.waiting + len(overdue) > len(due) + 1 and any(
+        decode.deadlines.tpot_budget_s < conditions.costs.wasteful_s for decode in due
+    )
+    if not (lane.owed_to_overdue_s > 0 or is_swamped):
+        return set()
+    least_rank = min(lane.fairness.rank(sequence.deadlines.tenant) for sequence in overdue)
+    tenants = {sequence.deadlines.tenant for sequence in lane.admitted}
+    return {tenant for tenant in tenants if lane.fairness.rank(tenant) >= least_rank}
+
+
+def _tenants_in_the_way(lane: Lane, prompts: list[Sequence], conditions: Conditions) -> set[str]:
+    """The heavy tenants, if the first prompt is a light tenant's and cannot wait for two steps."""
+    after_waiting = conditions.start + 2 * conditions.fill_s
+    if prompts and is_late_in_chunks(prompts[0], after_waiting, conditions):
+        return heavy_tenants(lane, against=prompts[0])
+    return set()

@@ -1,298 +1,321 @@
-"""Carries out the plans: moves sequences between queues, and gives them blocks and steps.
+"""The scheduler's cycle: `admit`, then `schedule`, `apply`, and `complete` once the engine is done.
 
-Up to two steps are in flight, so that the engine never waits for a plan. A sequence's blocks
-are therefore freed only after the last step that uses them has been collected.
+`schedule` only reads; the other three change state. Up to two steps are in flight, so that the
+engine never waits for a plan. A sequence's blocks are therefore freed only after the last step
+that uses them is complete.
 """
 
 import math
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from hotstage.kv_cache.manager import KVCacheManager
-from hotstage.protos.worker_pb2 import Activity, Configure, Load
-from hotstage.scheduler.drafts import Guess, Speculator
+from hotstage.protos.worker_pb2 import Activity, Configure, LaneRules, Load
+from hotstage.scheduler.admission import AdmissionLimit, KVAdmission
+from hotstage.scheduler.budget import FilledStep, fill_step
+from hotstage.scheduler.drafts import Proposal, propose_drafts
 from hotstage.scheduler.in_flight import InFlightBatch
-from hotstage.scheduler.lanes import Lane
-from hotstage.scheduler.plan import Plan, plan_step
-from hotstage.scheduler.preemption import Admit, Evict, choose_victim, next_move
-from hotstage.scheduler.priority import Conditions
+from hotstage.scheduler.lanes import BatchPolicy, Chunk, Lane
+from hotstage.scheduler.preemption import Preempt, preempt_for_growth
+from hotstage.scheduler.priority import Conditions, Priority
 from hotstage.scheduler.sequence import Key, Sequence, Stage
 from hotstage.slo.fairness import Fairness
 from hotstage.slo.step_time import StepTimeModel, Work
-from hotstage.speculation.proposers import DraftModel
+from hotstage.speculation.proposers import DraftModelProposer
 from hotstage.step import Sample, Span
 
 MAX_STEPS_IN_FLIGHT = 2
 MAX_WAITING = 16_384
-PLANNING_S = 0.003  # A long step's successor is planned this long before it should end.
+PLANNING_S = 0.003  # A long step's successor is planned this long before that step should end.
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    """A step that is ready to be applied."""
+
+    step: FilledStep
+    growing: list[Chunk]  # The chunks that start beyond their sequences' blocks.
+    proposals: dict[Sequence, Proposal]
+    quarantined: Sequence | None  # The sequence that has the step to itself, if any.
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    until: float = math.inf  # When to schedule again, even if no event comes.
+
+
+@dataclass(slots=True)
+class SpanOutput:
+    """What one span of a completed step gave its sequence."""
+
+    sequence: Sequence
+    sample: Sample | None = None  # None after a chunk that did not finish its prompt.
+    position: int = 0  # The sample's place in the output.
+    prompt_logprobs: list[Sample] | None = None
+    finish_reason: str = ""
+    grammar_error: str = ""  # If set, the sequence has ended without this token.
 
 
 class Scheduler:
-    def __init__(self, cache: KVCacheManager, model: StepTimeModel, draft_cost: float) -> None:
+    """Continuous batching for one worker: its sequences, their lanes and its steps in flight."""
+
+    def __init__(
+        self,
+        cache: KVCacheManager,
+        model: StepTimeModel,
+        *,
+        draft_cost: float,
+        batch_policy: Callable[[LaneRules], BatchPolicy],
+        admission_limits: list[AdmissionLimit],
+    ) -> None:
+        self.cache, self.model = cache, model
         self.sequences: dict[Key, Sequence] = {}
         self.in_flight: deque[InFlightBatch] = deque()
-        self.due_at = math.inf  # When to plan again, even if nothing happens.
         self.activity = Activity()
-        self._suspects: list[Sequence] = []  # Those on trial.
-        self._last_was_trial = False
-        self._cache = cache
-        self._model = model
         self._draft_cost = draft_cost
+        self._batch_policy = batch_policy
         self._rules = Configure()
-        self._lanes: dict[str, Lane] = {}
-        self._by_urgency: list[Lane] = []
+        self._lanes: list[Lane] = []  # Most urgent first.
+        self._lanes_by_class: dict[str, Lane] = {}
+        self._admission = KVAdmission(self._lanes, cache, admission_limits)
+        self._suspects: dict[Key, Sequence] = {}  # Those that arrived under quarantine.
+        self._last_was_quarantined = False
         self._last_step_s = 0.0
-        self._preemptions = self._guesses = self._right_guesses = 0
         self._wants_to_preempt = False
+        self._preemptions = self._draft_tokens = self._accepted_tokens = 0
 
     def configure(self, rules: Configure) -> None:
         if rules == self._rules:
             return
-        earlier, self._lanes, self._rules = self._lanes, {}, rules
+        earlier, self._lanes_by_class, self._rules = self._lanes_by_class, {}, rules
         for lane_rules in rules.lanes:
             name = lane_rules.traffic_class
             fairness = earlier[name].fairness if name in earlier else Fairness()
-            self._lanes[name] = Lane(lane_rules, fairness)
-        self._by_urgency = list(self._lanes.values())
+            self._lanes_by_class[name] = Lane(lane_rules, self._batch_policy(lane_rules), fairness)
+        self._lanes[:] = self._lanes_by_class.values()
         for sequence in self.sequences.values():
             self._lane_of(sequence).add(sequence)
 
     def load(self) -> Load:
-        running = sum(len(lane.admitted) for lane in self._by_urgency)
+        running = sum(len(lane.admitted) for lane in self._lanes)
+        quarantined = self.in_flight[0].quarantined if self.in_flight else None
         return Load(
             running=running,
             waiting=len(self.sequences) - running,
-            kv_blocks_used=self._cache.used_blocks,
-            kv_blocks_total=self._cache.total_blocks,
+            kv_blocks_used=self.cache.used_blocks,
+            kv_blocks_total=self.cache.total_blocks,
             preemptions=self._preemptions,
-            guesses=self._guesses,
-            right_guesses=self._right_guesses,
-            on_trial=self.in_flight[0].on_trial if self.in_flight else "",
+            guesses=self._draft_tokens,
+            right_guesses=self._accepted_tokens,
+            quarantined=quarantined.key.request_id if quarantined else "",
         )
 
     def objection(self, sequence: Sequence) -> str | None:
-        """Why this worker cannot take the sequence, if it cannot."""
+        """Why this worker cannot take the sequence, or None if it can."""
         if self._lane_of(sequence).waiting >= MAX_WAITING:
-            return f"its queue for {sequence.traffic_class} is full"
-        blocks, total = self._cache.blocks_to_finish(sequence.table), self._cache.total_blocks
-        if blocks > total:
-            return f"the request needs {blocks} KV blocks of {total}"
-        return None
+            return f"its queue for {sequence.run.traffic_class} is full"
+        blocks, total = self.cache.blocks_to_finish(sequence.table), self.cache.total_blocks
+        return f"the request needs {blocks} KV blocks of {total}" if blocks > total else None
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.key] = sequence
-        if sequence.is_on_trial:
-            self._suspects.append(sequence)
-        sequence.match_prefix(self._cache)
+        if sequence.is_quarantined:
+            self._suspects[sequence.key] = sequence
+        sequence.match_prefix(self.cache)
         lane = self._lane_of(sequence)
         lane.add(sequence)
-        lane.note_arrival(sequence.arrived_at)
+        lane.policy.note_arrival(sequence.arrived_at)
 
     def end(self, sequence: Sequence) -> None:
         self._lane_of(sequence).remove(sequence)
         del self.sequences[sequence.key]
-        sequence.stage = Stage.ENDED
+        self._suspects.pop(sequence.key, None)
+        sequence.move_to(Stage.ENDED)
         if sequence.spans_in_flight == 0:
-            self._cache.free(sequence.table)
+            self.cache.free(sequence.table)
 
-    def admit(self, now: float) -> Iterator[Sequence]:
-        """Give blocks to those whose turn it is."""
+    def admit(self, now: float) -> list[Sequence]:
+        """Gives blocks to the waiting sequences whose turn it is, and returns them."""
         self._wants_to_preempt = False
-        admitted: set[Sequence] = set()
-        while any(lane.waiting for lane in self._by_urgency):
-            match next_move(self._by_urgency, self._cache, self._conditions(now)):
-                case Admit(sequence):
-                    is_pull = sequence.source is not None
+        admitted: list[Sequence] = []
+        while any(lane.waiting for lane in self._lanes):
+            match self._admission.choose(self._conditions(now)):
+                case Sequence() as sequence:
+                    is_pull = sequence.stage is Stage.WAITING_TO_PULL
                     self._move(sequence, Stage.PULLING if is_pull else Stage.RUNNING)
-                    sequence.computed = self._cache.allocate(sequence.table)
-                    sequence.admitted_at = now
-                    admitted.add(sequence)
-                    yield sequence
-                case Evict(victims) if admitted.intersection(victims):
-                    return  # Where blocks are shared, an eviction can undo its own reason.
-                case Evict(victims):
-                    self._wants_to_preempt = any(victim.spans_in_flight for victim in victims)
-                    if self._wants_to_preempt:
-                        return
-                    for victim in victims:
-                        self._preempt(victim, now)
+                    sequence.skip_to(self.cache.allocate(sequence.table))
+                    admitted.append(sequence)
+                case Preempt(victims) if not set(victims).isdisjoint(admitted):
+                    break  # Where blocks are shared, a preemption can undo its own reason.
+                case Preempt(victims) if any(victim.spans_in_flight for victim in victims):
+                    self._wants_to_preempt = True  # No new step starts until theirs are complete.
+                    break
+                case Preempt(victims):
+                    self.preempt(victims, now)
                 case None:
-                    return
+                    break
+        return admitted
 
-    def next_step(self, now: float) -> InFlightBatch | None:
-        """The step to submit now, if there is one."""
-        self.due_at = math.inf
-        self._suspects = [s for s in self._suspects if s.is_on_trial and s.stage is not Stage.ENDED]
-        while self.sequences:
-            if (planning_at := self._planning_at()) > now:
-                self.due_at = planning_at
-                break
-            plan = self._plan(now)
-            if plan.due_at > now:
-                self.due_at = plan.due_at
-                break
-            if self._blocks_to_grow(plan) <= self._cache.free_blocks:
-                self.in_flight.append(self._schedule(plan, now))
-                return self.in_flight[-1]
-            if self.in_flight:
-                break  # That step may free blocks, and it may be reading a victim's.
-            self._preempt(choose_victim(self._by_urgency), now)
-        return None
+    def preempt(self, victims: list[Sequence], now: float) -> None:
+        """Frees the victims' blocks and queues them. They recompute what is evicted meanwhile."""
+        for victim in victims:
+            self.cache.free(victim.table)
+            self._move(victim, Stage.WAITING)
+            victim.match_prefix(self.cache)
+            if isinstance(victim.proposer, DraftModelProposer):
+                victim.proposer.computed = 0
+            self._lane_of(victim).preempted_at = now
+            self._preemptions += 1
 
-    def collect(
-        self, samples: list[Sample], now: float
-    ) -> Iterator[tuple[Sequence, Sample | None]]:
-        """Retire the oldest step. Yields what it did for each sequence that has not ended."""
-        flight = self.in_flight.popleft()
-        self._last_step_s = now - flight.began_at
-        self._learn_from(flight)
+    def schedule(self, now: float) -> StepPlan | Preempt | Wait:
+        """Decides what to do next, and changes nothing."""
+        if not self.sequences:
+            return Wait()
+        suspects = [sequence for sequence in self._suspects.values() if sequence.is_quarantined]
+        if (planning_at := self._planning_at(suspects)) > now:
+            return Wait(planning_at)
+        step, quarantined = self._fill(suspects, now)
+        if step.due_at > now and not quarantined:
+            return Wait(step.due_at)
+
+        cache = self.cache
+        growing = [c for c in step.chunks if c.sequence.computed == c.sequence.table.capacity]
+        blocks = sum(cache.blocks_to_grow(chunk.sequence.table, chunk.end) for chunk in growing)
+        if blocks > cache.free_blocks:
+            # A step in flight may free blocks, and it may be reading a victim's.
+            return Wait() if self.in_flight else preempt_for_growth(self._lanes)
+        spare_blocks = cache.free_blocks - blocks
+        proposals = propose_drafts(step, spare_blocks, cache, self.model.costs, self._draft_cost)
+        return StepPlan(step, growing, proposals, quarantined)
+
+    def apply(self, plan: StepPlan, now: float) -> InFlightBatch:
+        """Takes the plan's blocks, charges its lanes, and advances its sequences."""
+        for chunk in plan.growing:
+            self.cache.grow(chunk.sequence.table, chunk.end)
+        for sequence, proposal in plan.proposals.items():
+            self.cache.grow(sequence.table, sequence.computed + 1 + len(proposal.token_ids))
+        self._charge_lanes(plan.step)
+
+        drafts_s = sum(proposal.seconds for proposal in plan.proposals.values())
+        batch = InFlightBatch(plan.step.seconds + drafts_s, plan.quarantined, now)
+        for chunk in plan.step.chunks:
+            batch.add(chunk, plan.proposals.get(chunk.sequence))
+            self.cache.commit(chunk.sequence.table, chunk.sequence.computed)
+        self.in_flight.append(batch)
+        self._last_was_quarantined = plan.quarantined is not None
+        return batch
+
+    def complete(self, samples: list[Sample], now: float) -> list[SpanOutput]:
+        """Retires the oldest step: appends its tokens, and ends the sequences that are done."""
+        batch = self.in_flight.popleft()
+        self._learn_from(batch, now)
         if self.in_flight:
             self.in_flight[0].began_at = now
-        remaining = iter(samples)
-        for sequence, span in flight.spans:
-            sequence.spans_in_flight -= 1
-            sample = None
-            if span.scored_ids and sequence.scores is not None:
-                sequence.scores[span.start :] = [next(remaining) for _ in span.scored_ids]
-            if span.sampling is not None:
-                sequence.pending_tokens -= not span.is_draft
-                sample = next(remaining)
+        outputs, remaining = [], iter(samples)
+        for sequence, span in batch.spans:
+            sample = sequence.retire(span, remaining)
             if sequence.stage is Stage.ENDED:
                 if sequence.spans_in_flight == 0:
-                    self._cache.free(sequence.table)
-            elif not span.is_draft or self._keep_if_right(sequence, span):
-                self._cache.commit(sequence.table, sequence.computed)
-                self._cache.slide(sequence.table, span.end)
-                yield sequence, sample
+                    self.cache.free(sequence.table)
+            elif not span.is_draft or self._verify(sequence, span):
+                self.cache.commit(sequence.table, sequence.computed)
+                self.cache.slide(sequence.table, span.end)
+                outputs.append(
+                    self._take(sequence, sample, now) if sample else SpanOutput(sequence)
+                )
+        return outputs
 
-    def _learn_from(self, flight: InFlightBatch) -> None:
-        work, activity = Work.of_step(flight.step(), self._draft_cost), self.activity
-        self._model.observe(work, self._last_step_s)
-        activity.steps += 1
-        activity.sequences += sum(not span.is_draft for _, span in flight.spans)
-        activity.tokens += round(work.tokens)
-        activity.context_tokens += round(work.context)
-        activity.busy_s += self._last_step_s
-        activity.predicted_s += flight.predicted_s
-
-    def _plan(self, now: float) -> Plan:
-        """A sequence on trial has every other step to itself."""
-        conditions = self._conditions(now)
-        plan = plan_step(self._by_urgency, conditions)
-        suspect = next((s for s in self._suspects if s.tokens_to_compute), None)
-        if suspect is None or (self._last_was_trial and plan.due_at <= now):
-            return plan
-        trial = plan_step(self._by_urgency, replace(conditions, on_trial=suspect))
-        return replace(trial, due_at=now)
-
-    def _keep_if_right(self, sequence: Sequence, guess: Span) -> bool:
-        """The sample before it has been appended, unless that followed a wrong guess too."""
-        self._guesses += 1
-        if len(sequence.token_ids) != guess.end:
-            return False
-        is_right = sequence.token_ids[-1] == guess.token_ids[0]
-        if isinstance(sequence.proposer, DraftModel):
-            sequence.proposer.chance.note(is_right)
-        sequence.computed += is_right
-        self._right_guesses += is_right
-        return is_right
-
-    def _lane_of(self, sequence: Sequence) -> Lane:
-        """A class that an edit has removed finishes in the least urgent lane."""
-        return self._lanes.get(sequence.traffic_class) or self._by_urgency[-1]
-
-    def _conditions(self, now: float) -> Conditions:
-        busy_until = max((f.began_at + f.predicted_s for f in self.in_flight), default=now)
-        return Conditions(
-            start=max(now, busy_until),
-            costs=self._model.costs,
-            fill_s=self._model.costs.fill_s(self._rules.responsive_step_s),
-            last_step_s=self._last_step_s,
-            scheduling=self._rules.scheduling,
-        )
-
-    def _planning_at(self) -> float:
+    def _planning_at(self, suspects: list[Sequence]) -> float:
         """When the next step may be planned."""
         if not self.in_flight:
             return -math.inf
         if len(self.in_flight) >= MAX_STEPS_IN_FLIGHT or self._wants_to_preempt:
             return math.inf
-        flight = self.in_flight[0]
-        if self._suspects or flight.on_trial:
+        batch = self.in_flight[0]
+        if suspects or batch.quarantined:
             return math.inf  # A crash must point to one step.
-        if flight.has_guesses:
-            return math.inf  # Nobody knows yet where its sequences will be.
-        if flight.predicted_s < self._model.costs.wasteful_s and not flight.has_prompts:
+        if batch.has_draft_tokens:
+            return math.inf  # Nobody knows yet how many of them will be accepted.
+        if batch.predicted_s < self.model.costs.wasteful_s and not batch.has_prompts:
             return -math.inf
         # Any sooner, and a newcomer would have to wait for two long steps.
-        return flight.began_at + flight.predicted_s - PLANNING_S
+        return batch.began_at + batch.predicted_s - PLANNING_S
 
-    def _blocks_to_grow(self, plan: Plan) -> int:
-        return sum(self._cache.blocks_to_grow(c.sequence.table, c.end) for c in plan.growing)
+    def _fill(self, suspects: list[Sequence], now: float) -> tuple[FilledStep, Sequence | None]:
+        """A quarantined sequence joins no shared step, and has every other step to itself."""
+        conditions = self._conditions(now)
+        if suspects:
+            conditions = replace(conditions, takes_part=lambda one: one not in suspects)
+        shared = fill_step(self._lanes, conditions)
+        alone = next((suspect for suspect in suspects if suspect.tokens_to_compute), None)
+        if alone is None or (self._last_was_quarantined and shared.due_at <= now):
+            return shared, None
+        conditions = replace(conditions, takes_part=lambda one: one is alone)
+        return fill_step(self._lanes, conditions), alone
 
-    def _schedule(self, plan: Plan, now: float) -> InFlightBatch:
-        for chunk in plan.growing:
-            self._cache.grow(chunk.sequence.table, chunk.end)
-        self._account_for(plan)
-
-        guesses = self._guess(plan)
-        flight = InFlightBatch(plan.seconds + sum(guess.seconds for guess in guesses.values()), now)
-        for chunk in plan.chunks:
-            sequence = chunk.sequence
-            if sequence.first_step_at is None:
-                sequence.first_step_at, sequence.cached_tokens = now, sequence.computed
-            flight.add(chunk, guesses.get(sequence))
-            self._cache.commit(sequence.table, sequence.computed)
-        self._last_was_trial = bool(flight.on_trial)
-        return flight
-
-    def _guess(self, plan: Plan) -> dict[Sequence, Guess]:
-        """Only in a step of decodes: otherwise its spare time is better spent on prompts."""
-        if not any(chunk.sequence.proposer for chunk in plan.chunks):
-            return {}
-        if not all(chunk.tokens == 1 and chunk.is_sampled for chunk in plan.chunks):
-            return {}
-        costs = self._model.costs
-        speculator = Speculator(
-            plan.chunks, plan.seconds, plan.spare_s, self._cache, costs, self._draft_cost
+    def _conditions(self, now: float) -> Conditions:
+        busy_until = max((one.began_at + one.predicted_s for one in self.in_flight), default=now)
+        return Conditions(
+            start=max(now, busy_until),
+            costs=self.model.costs,
+            fill_s=self.model.costs.fill_s(self._rules.responsive_step_s),
+            last_step_s=self._last_step_s,
+            scheduling=self._rules.scheduling,
         )
-        guesses = {}
-        for share in plan.shares:
-            for sequence in (chunk.sequence for chunk in share.chunks):
-                guess = guesses[sequence] = speculator.guess(sequence, share.tokens_left)
-                share.tokens_left -= len(guess.token_ids)
-                self._cache.grow(sequence.table, sequence.computed + 1 + len(guess.token_ids))
-        return guesses
 
-    def _account_for(self, plan: Plan) -> None:
-        own_s = {share.lane: share.seconds for share in plan.shares}
-        scale = plan.seconds / max(sum(own_s.values()), 1e-12)  # Lanes share the fixed cost.
-        for lane in self._by_urgency:
-            lane.note_step(plan.seconds, scale * own_s.get(lane, 0.0))
-        for share in plan.shares:
-            share.lane.note_overdue(
-                scale * share.seconds,
-                scale * share.overdue_s,
-                is_left_waiting=share.leaves_overdue_waiting,
-            )
-            for chunk in share.chunks:
-                deadlines = chunk.sequence.deadlines
-                share.lane.fairness.charge(deadlines.tenant, chunk.tokens, deadlines.weight)
+    def _charge_lanes(self, step: FilledStep) -> None:
+        own_s = {batch.lane: batch.seconds for batch in step.batches}
+        scale = step.seconds / max(sum(own_s.values()), 1e-12)  # Lanes share the fixed cost.
+        for lane in self._lanes:
+            lane.note_step(step.seconds, scale * own_s.get(lane, 0.0))
+        for batch in step.batches:
+            decodes, prompts = batch.ready
+            overdue = {*decodes[Priority.OVERDUE], *prompts[Priority.OVERDUE]}
+            batch.lane.note_chunks(batch.chunks, overdue, scale)
 
-    def _preempt(self, sequence: Sequence, now: float) -> None:
-        """Give up its blocks. Those that are evicted meanwhile are computed again later."""
-        self._cache.free(sequence.table)
-        sequence.source = None
-        sequence.match_prefix(self._cache)
-        if isinstance(sequence.proposer, DraftModel):
-            sequence.proposer.computed = 0
-        self._move(sequence, Stage.WAITING)
-        self._lane_of(sequence).preempted_at = now
-        self._preemptions += 1
+    def _learn_from(self, batch: InFlightBatch, now: float) -> None:
+        work, activity = Work.of_step(batch.step(), self._draft_cost), self.activity
+        self._last_step_s = now - batch.began_at
+        self.model.observe(work, self._last_step_s)
+        activity.steps += 1
+        activity.sequences += sum(not span.is_draft for _, span in batch.spans)
+        activity.tokens += round(work.tokens)
+        activity.context_tokens += round(work.context)
+        activity.busy_s += self._last_step_s
+        activity.predicted_s += batch.predicted_s
+
+    def _verify(self, sequence: Sequence, draft: Span) -> bool:
+        """Accepts the draft token if it is the token that the span before it has just appended."""
+        self._draft_tokens += 1
+        if len(sequence.token_ids) != draft.end:
+            return False  # An earlier draft token was rejected.
+        is_accepted = sequence.token_ids[-1] == draft.token_ids[0]
+        if isinstance(sequence.proposer, DraftModelProposer):
+            sequence.proposer.acceptance.note(is_accepted)
+        if is_accepted:
+            sequence.skip_to(draft.end)
+            self._accepted_tokens += 1
+        return is_accepted
+
+    def _take(self, sequence: Sequence, sample: Sample, now: float) -> SpanOutput:
+        length = len(sequence.token_ids)
+        if sequence.processors and (error := sequence.processors.errors.get(length)):
+            self.end(sequence)
+            return SpanOutput(sequence, grammar_error=error)
+        position = length - sequence.prompt_tokens
+        output = SpanOutput(sequence, sample, position, sequence.prompt_logprobs)
+        output.finish_reason = sequence.append(sample.token_id, now)
+        if output.finish_reason or length + 1 == sequence.final_length:
+            self.end(sequence)
+        return output
+
+    def _lane_of(self, sequence: Sequence) -> Lane:
+        """A class that an edit has removed finishes in the least urgent lane."""
+        return self._lanes_by_class.get(sequence.run.traffic_class) or self._lanes[-1]
 
     def _move(self, sequence: Sequence, stage: Stage) -> None:
         lane = self._lane_of(sequence)
         lane.remove(sequence)
-        sequence.stage = stage
+        sequence.move_to(stage)
         lane.add(sequence)

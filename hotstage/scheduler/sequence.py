@@ -1,17 +1,17 @@
-"""One attempt at a request, as the worker that runs it sees it."""
+"""One attempt at a request, as the worker that runs it sees it, and the stages that it passes."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, Self
 
 from hotstage.kv_cache.manager import KVCacheManager
 from hotstage.kv_cache.table import BlockTable
 from hotstage.logits_processors import LogitsProcessors
-from hotstage.protos.worker_pb2 import Commit, Offer, Run
+from hotstage.protos.worker_pb2 import Offer, Run
 from hotstage.slo.deadlines import Deadlines, Urgency
 from hotstage.slo.step_time import StepCosts
-from hotstage.speculation.proposers import DraftModel, NgramProposer
-from hotstage.step import Sample
+from hotstage.speculation.proposers import DraftModelProposer, NgramProposer
+from hotstage.step import Sample, Span
 
 
 class _AboutAnAttempt(Protocol):
@@ -20,6 +20,8 @@ class _AboutAnAttempt(Protocol):
 
 
 class Key(NamedTuple):
+    """Names one attempt at a request, in every message about it."""
+
     request_id: str
     attempt: int
 
@@ -29,62 +31,77 @@ class Key(NamedTuple):
 
 
 class Stage(Enum):
-    WAITING = auto()  # For a place in its lane, or for blocks. It holds neither.
-    PULLING = auto()  # Its KV is being copied from another worker.
-    PULLED = auto()  # The copy is whole, but the router has yet to say what follows.
-    RUNNING = auto()
+    WAITING = auto()  # Queued to compute its KV here. It holds no blocks.
+    WAITING_TO_PULL = auto()  # Queued to copy its KV from another worker. It holds no blocks.
+    PULLING = auto()  # It holds blocks, and the copy is under way.
+    PULLED = auto()  # The copy is whole, but the router has yet to send the token that follows.
+    RUNNING = auto()  # It holds blocks and takes part in steps.
     ENDED = auto()
 
 
+NEXT_STAGES = {
+    Stage.WAITING: (Stage.RUNNING, Stage.ENDED),
+    Stage.WAITING_TO_PULL: (Stage.PULLING, Stage.ENDED),
+    Stage.PULLING: (Stage.PULLED, Stage.ENDED),
+    Stage.PULLED: (Stage.RUNNING, Stage.ENDED),
+    Stage.RUNNING: (Stage.WAITING, Stage.ENDED),  # Back to the queue if it is preempted.
+}
+
+
 class Sequence:
+    """A request's tokens, and how far the worker has got with them.
+
+    Its fields are written only by the methods at the end of this class.
+    """
+
     def __init__(self, run: Run, router: int, now: float) -> None:
+        # What the router asked for. None of this changes.
         self.key = Key.of(run)
         self.router = router
         self.arrived_at = now
-        self.traffic_class = run.traffic_class
+        self.run = run
         self.sampling = run.sampling
-        self.stop_ids = frozenset(run.stop_ids)
-        self.hand_off = run.hand_off
-        self.source: Offer | None = run.source if run.HasField("source") else None
-        self.only_pull = run.only_pull
-        self.share_as: Key | None = None  # Its KV is to be offered after its next token.
-        self.trial_tokens = run.trial_tokens
-        self.commit: Commit | None = None  # How the KV came from the source.
-
-        self.token_ids = [*run.prompt_ids, *run.output_ids]
         self.prompt_tokens = len(run.prompt_ids)
-        self.max_length = self.prompt_tokens + run.max_tokens
+        known_tokens = self.prompt_tokens + len(run.output_ids)
         # The length at which this worker's part is done.
-        self.final_length = len(self.token_ids) + 1 if run.hand_off else self.max_length
+        self.final_length = known_tokens + 1 if run.hand_off else self.max_length
+        self._stop_ids = frozenset(run.stop_ids)
 
-        self.processors: LogitsProcessors | None = None
-        if run.HasField("processors"):
-            stop_ids = list(run.stop_ids)
-            self.processors = LogitsProcessors(
-                run.processors, self.token_ids, self.prompt_tokens, stop_ids
-            )
-        # The prompt's logprobs so far. None if they are not wanted, or have been reported.
-        self.scores: list[Sample] | None = [] if run.HasField("prompt_logprobs") else None
-        self.prompt_top_logprobs = run.prompt_logprobs
-        self.proposer = self._proposer(run.speculation)
-
+        # The parts that follow its tokens. Each keeps its own state.
+        self.token_ids = [*run.prompt_ids, *run.output_ids]
         # The last token is never fed back, so it has no KV.
         self.table = BlockTable(run.cache_scope, self.token_ids, self.final_length - 1)
-        self.cached_tokens = 0  # That its first step found computed.
+        self.deadlines = Deadlines(run.slo, known_tokens, now)
+        self.processors: LogitsProcessors | None = None
+        if run.HasField("processors"):
+            self.processors = LogitsProcessors(
+                run.processors, self.token_ids, self.prompt_tokens, list(run.stop_ids)
+            )
+        self.proposer = self._proposer()
 
-        self.deadlines = Deadlines(run.slo, len(self.token_ids), now)
-
-        self.stage = Stage.WAITING
-        self.admitted_at = now
-        self.first_step_at: float | None = None
+        # Its progress.
+        self.stage = Stage.WAITING if self.offer is None else Stage.WAITING_TO_PULL
         self.computed = 0  # Tokens whose KV is stored, or will be by a submitted step.
+        self.first_step: tuple[float, int] | None = None  # Its time, and the tokens then cached.
         self.spans_in_flight = 0
-        self.pending_tokens = 0  # To be sampled by submitted steps.
-        self.pending_sample = 0  # The newest one's index among its step's samples.
+        self.pending_tokens = 0  # Tokens that submitted steps have yet to sample.
+        self.pending_sample = 0  # The newest such token's index among its step's samples.
+        # None if the prompt's logprobs are not wanted, or went out with the first token.
+        self.prompt_logprobs: list[Sample] | None = [] if run.HasField("prompt_logprobs") else None
+
+    @property
+    def max_length(self) -> int:
+        return self.prompt_tokens + self.run.max_tokens
+
+    @property
+    def offer(self) -> Offer | None:
+        """The KV on another worker that the sequence starts from, if any."""
+        mode = self.run.WhichOneof("mode")
+        return getattr(self.run, mode) if mode in ("take_over", "prefetch") else None
 
     @property
     def tokens_to_compute(self) -> int:
-        """How many tokens a step could take from it now."""
+        """How many of its tokens a step could compute now."""
         length = len(self.token_ids) + self.pending_tokens
         if self.stage is not Stage.RUNNING or length >= self.final_length:
             return 0
@@ -93,66 +110,82 @@ class Sequence:
         return length - self.computed
 
     @property
-    def is_on_trial(self) -> bool:
-        return self.deadlines.tokens < self.trial_tokens
+    def is_quarantined(self) -> bool:
+        return self.deadlines.tokens < self.run.quarantine_tokens
 
     @property
     def expected_growth(self) -> int:
         """How many more tokens it is likely to hold KV for."""
         return min(self.deadlines.tokens_left, self.final_length - len(self.token_ids))
 
-    def match_prefix(self, cache: KVCacheManager) -> None:
-        """While it waits, the tokens that it would find in the cache count as computed."""
-        tokens = self.source.tokens if self.source else len(self.token_ids)
-        if self.scores is not None:
-            tokens = 0  # It needs the logits of every token.
-        self.computed = cache.match_prefix(self.table, tokens, is_pull=self.source is not None)
-
-    def will_compute_for(self, waiting: "Sequence") -> bool:
-        is_running = self.stage is Stage.RUNNING
-        return is_running and self.table.will_cache_for(waiting.table, self.computed)
-
     def slack_s(self, start: float) -> float:
-        """How long a step that starts then may take, if it is to give the next token on time."""
+        """How long a step that begins at `start` may take and still give its next token on time."""
         return self.deadlines.next_due(start, self.pending_tokens) - start
 
     def urgency(self, now: float, costs: StepCosts) -> Urgency:
         shortest_s = work_s = costs.shortest_s
         tokens = len(self.token_ids) - self.computed
-        if tokens > 1 and self.source is None:
+        if tokens > 1 and self.stage in (Stage.RUNNING, Stage.WAITING):
             work_s += costs.chunk_s(self.computed, tokens)
         return self.deadlines.urgency(now, work_s, shortest_s)
 
-    def append(self, token_id: int, now: float) -> str:
-        """Take its next token. Returns why the request is finished, or an empty string."""
-        self.token_ids.append(token_id)
-        self.deadlines.note_token(now)
-        if token_id in self.stop_ids:
-            return "stop"
-        return "length" if len(self.token_ids) == self.max_length else ""
-
-    def _proposer(self, speculation: str) -> NgramProposer | DraftModel | None:
+    def _proposer(self) -> NgramProposer | DraftModelProposer | None:
         # A grammar or a penalty must know each token before it can treat the next.
-        if self.hand_off or (self.processors and self.processors.follows_output):
+        if self.run.hand_off or (self.processors and self.processors.follows_output):
             return None
-        match speculation:
+        match self.run.speculation:
             case "lookup":
                 return NgramProposer(self.token_ids)
             case "draft":
-                return DraftModel()
+                return DraftModelProposer()
             case _:
                 return None
 
+    # The writers.
 
-@dataclass(slots=True)
-class Chunk:
-    """A sequence's share of one step."""
+    def move_to(self, stage: Stage) -> None:
+        assert stage in NEXT_STAGES[self.stage], f"{self.key}: {self.stage} to {stage}"
+        self.stage = stage
 
-    sequence: Sequence
-    tokens: int
-    is_sampled: bool  # Whether it reaches the sequence's end, so that a new token follows.
+    def skip_to(self, position: int) -> None:
+        """Counts the tokens before `position` as computed: their KV was cached or pulled."""
+        self.computed = position
 
-    @property
-    def end(self) -> int:
-        """The position after its last token, until its step is submitted."""
-        return self.sequence.computed + self.tokens
+    def match_prefix(self, cache: KVCacheManager) -> None:
+        """Skips the tokens that a waiting sequence would find in the cache. It holds no block."""
+        offer = self.offer if self.stage is Stage.WAITING_TO_PULL else None
+        tokens = offer.tokens if offer else len(self.token_ids)
+        if self.prompt_logprobs is not None:
+            tokens = 0  # It needs the logits of every token.
+        self.skip_to(cache.match_prefix(self.table, tokens, is_pull=offer is not None))
+
+    def submit(self, span: Span, sample_index: int, now: float) -> None:
+        """Advances as if the span had run, so that the next step can be planned meanwhile."""
+        self.spans_in_flight += 1
+        if span.is_draft:
+            return  # It counts only once it is accepted.
+        if self.first_step is None:
+            self.first_step = now, self.computed
+        self.computed = span.end
+        if span.sampling is not None:
+            self.pending_tokens += 1
+            self.pending_sample = sample_index
+
+    def retire(self, span: Span, samples: Iterator[Sample]) -> Sample | None:
+        """Takes a finished span's rows from its step's samples. Returns the sampled one, if any."""
+        self.spans_in_flight -= 1
+        if span.scored_ids and self.prompt_logprobs is not None:
+            self.prompt_logprobs[span.start :] = [next(samples) for _ in span.scored_ids]
+        if span.sampling is None:
+            return None
+        self.pending_tokens -= not span.is_draft
+        return next(samples)
+
+    def append(self, token_id: int, now: float) -> str:
+        """Adds the next token. Returns the request's finish reason, or an empty string."""
+        self.token_ids.append(token_id)
+        self.deadlines.note_token(now)
+        self.prompt_logprobs = None
+        if token_id in self._stop_ids:
+            return "stop"
+        return "length" if len(self.token_ids) == self.final_length == self.max_length else ""

@@ -106,7 +106,7 @@ class StepCosts:
         attention_s = start * self.context_s + attended_pairs(start, tokens) * self.pair_s
         return tokens * self.token_s + attention_s
 
-    def when_scoring(self) -> "StepCosts":
+    def with_prompt_logprobs(self) -> "StepCosts":
         """For a prompt that has the logits of every token computed."""
         return replace(self, token_s=self.token_s + self.sample_s)
 

@@ -30,7 +30,7 @@ from hotstage.logs import log_as
 from hotstage.slo.autoscaling import Scaler
 from hotstage.worker.followers import Followers
 from hotstage.worker.links import RouterLinks
-from hotstage.worker.loop import Worker
+from hotstage.worker.loop import BuildCore, Worker
 
 ANNOUNCE_INTERVAL_S = 0.25  # While a router is missing.
 REMINDER_INTERVAL_S = 5.0  # Otherwise: a new router may have started before the old one has gone.
@@ -88,8 +88,11 @@ def _rank_options(pool: Pool) -> dict[str, Any]:
 class WorkerActor:
     role: ClassVar[str]
 
-    async def __init__(self, settings: ClusterSettings) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, settings: ClusterSettings, build_core: BuildCore
+    ) -> None:
         log_as(settings.log_format)
+        self._build_core = build_core
         self._links = RouterLinks(settings.network(), self.role, get_node_ip_address())
         await self._links.listen()
         self._announcing = asyncio.create_task(self._announce(settings.routers))
@@ -159,6 +162,7 @@ class WorkerActor:
         self._worker = Worker(
             engine,
             settings.network(),
+            self._build_core,
             Grammars(checkpoint),
             pool.engine.ranks,
             checkpoint.pinned_identity,

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 
-from hotstage.engine.draft_model import draft_cost_of
 from hotstage.engine.grammar import Grammars
 from hotstage.engine.interface import Engine
 from hotstage.kv_transfer.handoff import MeetPeer, SendLayers, StartPull, StopPull, StopRead
@@ -20,6 +20,7 @@ from hotstage.logits_processors import Matcher
 from hotstage.net import Network, port_of
 from hotstage.protos.worker_pb2 import Address, Identity
 from hotstage.scheduler.sequence import Key
+from hotstage.slo.step_time import StepTimeModel
 from hotstage.step import Sample, Step
 from hotstage.worker.calibration import calibrate
 from hotstage.worker.core import WorkerCore
@@ -46,6 +47,9 @@ log = logging.getLogger(__name__)
 HUNG_AFTER_S, HUNG_AFTER_PREDICTIONS = 30.0, 10
 WATCH_INTERVAL_S = 0.25
 
+# Makes the core, given the pool's size in blocks: see hotstage/roles.py.
+BuildCore = Callable[[Identity, Engine, int, StepTimeModel], WorkerCore]
+
 
 class Worker:
     """Of the engine's pool, `PROOF_BLOCKS` blocks go to trial hand-offs and not to requests."""
@@ -54,6 +58,7 @@ class Worker:
         self,
         engine: Engine,
         network: Network,
+        build_core: BuildCore,
         grammars: Grammars | None = None,
         ranks: int = 1,
         weights: str | None = None,
@@ -61,6 +66,7 @@ class Worker:
         self.failure: BaseException | None = None
         self._engine = engine
         self._network = network
+        self._build_core = build_core
         self._grammars = grammars
         self._ranks = ranks
         self._weights = weights
@@ -97,13 +103,7 @@ class Worker:
         )
         identity.MergeFrom(links.identity)
         identity.MergeFrom(engine.kv.layout.identity())
-        self.core = WorkerCore(
-            identity=identity,
-            model=model,
-            layout=engine.kv.layout,
-            kv_blocks=kv_blocks,
-            draft_cost=draft_cost_of(engine),
-        )
+        self.core = self._build_core(identity, engine, kv_blocks, model)
         self._servers.callback(asyncio.create_task(self._watch_steps()).cancel)
         await links.deliver_to(self._dispatch)
 

@@ -5,16 +5,21 @@ from collections.abc import Iterable
 from dataclasses import asdict
 
 from hotstage.protos.worker_pb2 import Activity, Costs, Identity, Load, Meeting, Report, Token
+from hotstage.scheduler.scheduler import SpanOutput
 from hotstage.scheduler.sequence import Sequence
 from hotstage.slo.step_time import StepCosts
 from hotstage.step import Sample
 from hotstage.worker.events import Tell
 
-ACTIVITY_INTERVAL_S = 0.5  # Of steps.
+ACTIVITY_INTERVAL_S = 0.5  # A busy worker reports its totals after this much time in steps.
 
 
 class Reports:
-    def __init__(self) -> None:
+    """The unsent report of each router."""
+
+    def __init__(self, identity: Identity) -> None:
+        self.is_urgent = False  # A router is waiting, so the reports go out before the step ends.
+        self._identity = identity
         self._routers: set[int] = set()
         self._unsent: defaultdict[int, Report] = defaultdict(Report)
         self._told_load = Load()
@@ -24,42 +29,41 @@ class Reports:
     def about(self, sequence: Sequence) -> Report:
         return self._unsent[sequence.router]
 
-    def introduce(self, router: int, identity: Identity, proven_producers: Iterable[str]) -> None:
+    def introduce(self, router: int, proven_producers: Iterable[str]) -> None:
         self._routers.add(router)
         meetings = [Meeting(producer_id=producer_id) for producer_id in sorted(proven_producers)]
-        self._unsent[router] = Report(identity=identity, meetings=meetings)
+        self._unsent[router] = Report(identity=self._identity, meetings=meetings)
         self._told_costs = None
-
-    def add_meeting(self, meeting: Meeting) -> None:
-        for router in self._routers:
-            self._unsent[router].meetings.append(meeting)
+        self.is_urgent = True
 
     def forget(self, router: int) -> None:
         self._routers.remove(router)
         self._unsent.pop(router, None)
 
-    def add_token(self, sequence: Sequence, sample: Sample, finish_reason: str, now: float) -> None:
-        """The sample is the sequence's last token."""
-        position = len(sequence.token_ids) - 1 - sequence.prompt_tokens
-        token = self.about(sequence).tokens.add(
-            request_id=sequence.key.request_id,
-            attempt=sequence.key.attempt,
-            position=position,
-            id=sample.token_id,
-            finish_reason=finish_reason,
+    def add_meeting(self, meeting: Meeting) -> None:
+        for router in self._routers:
+            self._unsent[router].meetings.append(meeting)
+        self.is_urgent = True
+
+    def add_failure(self, sequence: Sequence, reason: str, is_grammars_fault: bool = False) -> None:
+        self.about(sequence).failures.add(
+            **sequence.key._asdict(), reason=reason, is_grammars_fault=is_grammars_fault
         )
-        if position == 0 and sequence.first_step_at is not None:
-            token.prefill_s = now - sequence.first_step_at
-            token.cached_tokens = sequence.cached_tokens
-        if sample.logprob is not None:
-            _note_logprobs(token, sample)
-        if sequence.scores is not None:
-            for score in sequence.scores:
-                _note_logprobs(token.prompt.add(id=score.token_id), score)
-            sequence.scores = None
+        self.is_urgent = True
+
+    def add_outputs(self, outputs: list[SpanOutput], now: float) -> None:
+        for output in outputs:
+            sequence = output.sequence
+            if output.grammar_error:
+                self.add_failure(sequence, output.grammar_error, is_grammars_fault=True)
+            elif output.sample:
+                self._add_token(output, output.sample, now)
+            else:
+                progress = self.about(sequence).progress
+                progress.add(**sequence.key._asdict(), tokens=sequence.computed)
 
     def send(self, load: Load, costs: StepCosts, activity: Activity) -> list[Tell]:
-        """Every router hears of a change in the worker's state; only its own, of a request."""
+        """A change in the worker's state goes to every router, and a request's news to its own."""
         for_all = Report()
         if costs is not self._told_costs:
             for_all.costs.CopyFrom(Costs(**asdict(costs)))
@@ -76,6 +80,23 @@ class Reports:
         self._told_load, self._told_costs = load, costs
         self._unsent.clear()
         return tells
+
+    def _add_token(self, output: SpanOutput, sample: Sample, now: float) -> None:
+        sequence = output.sequence
+        token = self.about(sequence).tokens.add(
+            request_id=sequence.key.request_id,
+            attempt=sequence.key.attempt,
+            position=output.position,
+            id=sample.token_id,
+            finish_reason=output.finish_reason,
+        )
+        if output.position == 0 and sequence.first_step:
+            first_step_at, token.cached_tokens = sequence.first_step
+            token.prefill_s = now - first_step_at
+        if sample.logprob is not None:
+            _note_logprobs(token, sample)
+        for row in output.prompt_logprobs or ():
+            _note_logprobs(token.prompt.add(id=row.token_id), row)
 
 
 def _note_logprobs(token: Token, sample: Sample) -> None:

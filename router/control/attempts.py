@@ -4,7 +4,7 @@ A split request goes like this:
 
     router ── Run(hand_off) ─▶ prefill
     router ◀─ Offer ────────── prefill     the prompt's last step is under way
-    router ── Run(source) ───▶ decode      which starts to pull the KV
+    router ── Run(take_over) ▶ decode      which starts to pull the KV
     router ◀─ first Token ──── prefill
     router ── Proceed ───────▶ decode      unless that token ended the request
     router ◀─ Commit, Tokens ─ decode
@@ -96,7 +96,9 @@ class Attempts:
         """Restarts a request whose worker was lost, unless it is what killed that worker."""
         request_id = state.request.id
         state.cached.pop(lost, None)
-        if self._quarantines[request_id].is_fatal_loss(ran_alone=lost.load.on_trial == request_id):
+        if self._quarantines[request_id].is_fatal_loss(
+            ran_alone=lost.load.quarantined == request_id
+        ):
             self._outbox.warn(f"Request {request_id} kills workers, so it fails.")
             self.fail(state, errors.kills_workers())
         else:
@@ -137,9 +139,10 @@ class Attempts:
     def _run(
         self, state: RequestState, worker: WorkerRecord, now: float, source: Offer | None = None
     ) -> None:
-        run = state.run(now, source)
-        run.hand_off = worker is state.producer
-        run.trial_tokens = self._quarantines[state.request.id].isolated_tokens
+        run = state.run(now, take_over=source)
+        if worker is state.producer:
+            run.hand_off = True
+        run.quarantine_tokens = self._quarantines[state.request.id].isolated_tokens
         state.runs_on.append(worker)
         state.timeline.workers.append(worker.identity.id)
         self._outbox.send(worker, Command(run=run))

@@ -1,8 +1,8 @@
 """Migrates live requests off a draining worker, with their KV and without stopping them.
 
-    router ── Share ──────────▶ source        which goes on decoding
+    router ── OfferRequest ───▶ source        which goes on decoding
     router ◀─ Offer ─────────── source        of the request's whole blocks so far
-    router ── Run(only_pull) ─▶ destination   which pulls them into its cache
+    router ── Run(prefetch) ──▶ destination   which pulls them into its cache
     router ◀─ Commit ────────── destination
 
 If the request has grown much meanwhile, another round pulls the new blocks. It then resumes on
@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hotstage.kv_cache.spec import BLOCK_TOKENS
-from hotstage.protos.worker_pb2 import Command, Offer, Share
+from hotstage.protos.worker_pb2 import Command, Offer, OfferRequest
 from hotstage.router.control.outbox import Outbox
 from hotstage.router.scheduling.dispatcher import Dispatcher
 from hotstage.router.scheduling.ledger import WorkerRecord
@@ -68,8 +68,8 @@ class Migrator:
             return False
         migration.tokens = offer.tokens
         state.claim_decode(migration.destination)
-        run = state.run(now, source=offer)
-        run.attempt, run.only_pull = migration.attempt, True
+        run = state.run(now, prefetch=offer)
+        run.attempt = migration.attempt
         run.ClearField("processors")
         self._outbox.send(migration.destination, Command(run=run))
         return True
@@ -99,10 +99,10 @@ class Migrator:
     def _ask_for_offer(self, migration: Migration) -> None:
         state = migration.state
         self.under_way[state.request.id] = migration
-        share = Share(
+        offer_request = OfferRequest(
             request_id=state.request.id, attempt=state.attempt, offer_attempt=migration.attempt
         )
-        self._outbox.send(migration.source, Command(share=share))
+        self._outbox.send(migration.source, Command(offer_request=offer_request))
 
     def _must_leave(self, worker: WorkerRecord) -> bool:
         return worker.load.draining and self._dispatcher.can_serve

@@ -68,9 +68,10 @@ class RequestState:
         self._last_attempt += 1
         return self._last_attempt
 
-    def run(self, now: float, source: Offer | None = None) -> Run:
+    def run(self, now: float, take_over: Offer | None = None, prefetch: Offer | None = None) -> Run:
         """Returns the message that has a worker go on from the tokens so far."""
         request = self.request
+        computes_prompt = not (self.output_ids or take_over or prefetch)
         return Run(
             request_id=request.id,
             attempt=self.attempt,
@@ -80,10 +81,11 @@ class RequestState:
             max_tokens=request.max_tokens,
             stop_ids=request.stop_ids,
             sampling=request.sampling,
-            source=source,
+            take_over=take_over,
+            prefetch=prefetch,
             slo=self.slo(now),
             processors=request.processors,
-            prompt_logprobs=None if self.output_ids or source else request.prompt_logprobs,
+            prompt_logprobs=request.prompt_logprobs if computes_prompt else None,
             cache_scope=self.cache_scope,
             speculation=request.route.speculation,
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from hotstage.roles import build_core
 from hotstage.router.api.http import sse
 from hotstage.router.control import starts
 from hotstage.worker.links import RouterLinks
@@ -40,7 +41,9 @@ async def test_a_stream_and_a_batch_wait_while_status_shows_the_start(tiny, monk
 
             engine.gate.set()
             await until(lambda: cluster.workers["decode"].core.is_empty)
-            replacement = cluster.workers["decode"] = Worker(engine, router.settings.network())
+            replacement = cluster.workers["decode"] = Worker(
+                engine, router.settings.network(), build_core
+            )
             await replacement.start("decode", "127.0.0.1", router.settings.max_context, links=links)
             cluster.clients.push_async_callback(replacement.stop)
             assert '"finish_reason":"length"' in await stream.text()

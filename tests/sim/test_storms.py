@@ -10,6 +10,7 @@ import pytest
 
 from hotstage.kv_cache.manager import KVCacheManager
 from hotstage.kv_transfer.handoff import Consumer, Producer
+from hotstage.prefill_workers.exporter import KVExporter
 from hotstage.router.control.attempts import Attempts
 from hotstage.router.control.migration import Migrator
 from hotstage.router.control.peers import Peers
@@ -36,7 +37,7 @@ def test_a_seed_replays_to_the_microsecond():
     assert [caller.times for caller in first] == [caller.times for caller in second]
 
 
-def offer_blocks_in_reverse(self, sequence, key, honest=WorkerCore._offer_whole_blocks):
+def offer_blocks_in_reverse(self, sequence, key, honest=KVExporter._offer_whole_blocks):
     sequence.table.block_ids[0].reverse()
     honest(self, sequence, key)
     sequence.table.block_ids[0].reverse()
@@ -95,7 +96,7 @@ BUGS = {
         "still has .*leases",
     ),
     "a migration takes the wrong blocks": (
-        WorkerCore,
+        KVExporter,
         "_offer_whole_blocks",
         offer_blocks_in_reverse,
         WRONG_TOKEN,

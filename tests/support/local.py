@@ -16,6 +16,7 @@ from hotstage.kv_transfer.proof import PROOF_BLOCKS
 from hotstage.launch.options import Options
 from hotstage.launch.prepare import prepare
 from hotstage.protos.inference_pb2_grpc import InferenceStub
+from hotstage.roles import build_core
 from hotstage.router.api.server import open_front_ends
 from hotstage.router.runtime.service import Router
 from hotstage.worker.loop import Worker
@@ -108,7 +109,11 @@ async def local_cluster(
             )
             engine = cluster.engines[role] = GatedEngine(wrap(engine))
             worker = cluster.workers[role] = Worker(
-                engine, settings.network(), Grammars(checkpoint), weights=identity_of(checkpoint)
+                engine,
+                settings.network(),
+                build_core,
+                Grammars(checkpoint),
+                weights=identity_of(checkpoint),
             )
             transport = settings.startup.workers.kv_transport
             await worker.start(role, "127.0.0.1", settings.max_context, transport)

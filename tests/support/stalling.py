@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hotstage.kv_transfer import stalls
 from hotstage.net import Network
+from hotstage.roles import build_core
 from hotstage.worker.loop import Worker
 from tests.support.toy import ToyEngine
 
@@ -49,7 +50,7 @@ class StallingEngine(ToyEngine):
 
 def work(parent, role, gate, is_armed, stall):
     async def serve():
-        worker = Worker(StallingEngine(gate, is_armed, stall), NETWORK)
+        worker = Worker(StallingEngine(gate, is_armed, stall), NETWORK, build_core)
         await worker.start(role, "127.0.0.1", max_context=256)
         parent.send(worker.link_address)
         await asyncio.to_thread(parent.poll, None)  # Until the parent has gone.

@@ -2,8 +2,8 @@
 
 import pytest
 
+from hotstage.decode_workers import importer
 from hotstage.protos.worker_pb2 import Sampling
-from hotstage.scheduler import preemption as memory
 from hotstage.scheduler.sequence import Stage
 from hotstage.tools.sim.scripted import NoopEngine
 from tests.support.timed import ask, chat_policy, flood, one_worker, stop, two_workers, wait_for
@@ -69,7 +69,7 @@ def test_learned_answer_lengths_keep_a_pool_from_overfilling():
 
 
 def test_batch_pulls_take_turns_on_the_link_while_chat_pulls_do_not(monkeypatch):
-    monkeypatch.setattr(memory, "MAX_PULLING_TOKENS", 8)
+    monkeypatch.setattr(importer, "MAX_PULLING_TOKENS", 8)
 
     def most_pulls(route):
         cluster = two_workers(chat_policy(), "split")

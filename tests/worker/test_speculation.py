@@ -86,7 +86,7 @@ def test_a_stop_token_among_right_guesses_ends_the_answer():
 
 def test_lookup_follows_the_longest_and_then_the_latest_match():
     def guessed(token_ids):
-        return [token_id for token_id, _ in NgramProposer(token_ids).guesses()][:2]
+        return [token_id for token_id, _ in NgramProposer(token_ids).propose()][:2]
 
     assert guessed([1, 2, 3, 4, 5, 9, 2, 3, 6, 7, 1, 2, 3]) == [4, 5]
     assert guessed([2, 3, 4, 5, 2, 3, 6, 7, 2, 3]) == [6, 7]

@@ -9,6 +9,7 @@ import pytest
 
 from hotstage.config.policy.types import INTERACTIVE, Policy
 from hotstage.protos.worker_pb2 import Sampling
+from hotstage.roles import build_core
 from hotstage.router.control.core import RouterCore
 from hotstage.router.control.events import Ended, Output, Send, Submitted
 from hotstage.router.runtime.links import Links
@@ -56,7 +57,7 @@ class Fleet:
 
     async def add_newcomer(self):
         self.is_armed.set()
-        newcomer = Worker(ToyEngine(64), stalling.NETWORK)
+        newcomer = Worker(ToyEngine(64), stalling.NETWORK, build_core)
         await newcomer.start("prefill", "127.0.0.1", max_context=256)
         self._stack.push_async_callback(newcomer.stop)
         self.links.open(newcomer.link_address)

@@ -14,6 +14,7 @@ from hotstage.kv_transfer.handoff import (
     StopRead,
 )
 from hotstage.protos.worker_pb2 import Identity, Meeting
+from hotstage.roles import build_core
 from hotstage.scheduler.sequence import Key
 from hotstage.slo.step_time import StepCosts, Work
 from hotstage.step import Step
@@ -22,7 +23,6 @@ from hotstage.tools.sim.connection import SimConnection
 from hotstage.tools.sim.router import SimRouter
 from hotstage.tools.sim.transfer import End, SimTransfer
 from hotstage.worker.calibration import SHORT_CONTEXT, calibrate
-from hotstage.worker.core import WorkerCore
 from hotstage.worker.events import (
     Action,
     Compile,
@@ -78,15 +78,9 @@ class SimWorker:
         self._wire = Wire(fabric.clock)
         self._clock = fabric.clock
         self._draft_cost = draft_cost_of(engine)
-        self.core = WorkerCore(
-            identity=identity,
-            model=calibrate(
-                self._duration_s, engine.kv.blocks, SHORT_CONTEXT, engine.kv.layout.groups
-            ),
-            layout=engine.kv.layout,
-            kv_blocks=engine.kv.blocks,
-            draft_cost=self._draft_cost,
-        )
+        kv = engine.kv
+        model = calibrate(self._duration_s, kv.blocks, SHORT_CONTEXT, kv.layout.groups)
+        self.core = build_core(identity, engine, kv.blocks, model)
         self._engine = engine
         self._fabric = fabric
         self._unhandled: list[Event] | None = None  # While it is frozen.

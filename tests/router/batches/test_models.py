@@ -9,6 +9,7 @@ import pytest
 from hotstage.engine.weights.identity import identity_of
 from hotstage.models.checkpoint import open_checkpoint
 from hotstage.models.spec import HEAD
+from hotstage.roles import build_core
 from hotstage.store.batches import CLAIM_S
 from hotstage.worker.loop import Worker
 from tests.support.batches import COMPLETE, finish, half_done, ids, once, sdk
@@ -50,7 +51,7 @@ async def test_a_worker_with_other_weights_is_never_used(tiny, caplog, launcher_
 
     async with local_cluster(tiny, amend=amend) as cluster:
         router = cluster.router
-        stranger = Worker(ToyEngine(64), router.settings.network(), weights="other")
+        stranger = Worker(ToyEngine(64), router.settings.network(), build_core, weights="other")
         await stranger.start("decode", "127.0.0.1", 128)
         cluster.clients.push_async_callback(stranger.stop)
         router.links.open(stranger.link_address)

@@ -1,0 +1,116 @@
+"""Which waiting sequence gets KV blocks next. Only a sequence that holds blocks can join a step."""
+
+from collections.abc import Callable
+
+from hotstage.kv_cache.manager import KVCacheManager
+from hotstage.scheduler.lanes import Lane
+from hotstage.scheduler.preemption import (
+    MAX_PROTECTED_SHARE,
+    Preempt,
+    preempt_heavy_tenant,
+    preempt_lower_classes,
+)
+from hotstage.scheduler.priority import Conditions, turn_of
+from hotstage.scheduler.sequence import Sequence, Stage
+from hotstage.slo.deadlines import Urgency
+
+RESERVE = 1 / 8  # Lower classes leave this share of the pool free, so few newcomers must preempt.
+COOL_OFF_S = 10.0  # A lower class does not grow for this long after a preemption, or it thrashes.
+
+# Whether a sequence of a lower class may start, given its lane and all lanes. Roles supply these.
+AdmissionLimit = Callable[[Sequence, Lane, list[Lane], KVCacheManager], bool]
+
+
+def expected_peak(sequences: list[Sequence], cache: KVCacheManager) -> int:
+    """The most blocks that these sequences hold at once, if each output is as long as expected."""
+    return cache.expected_peak([(one.table, one.expected_growth) for one in sequences])
+
+
+class KVAdmission:
+    """Chooses among the heads of the lanes' queues, and refreshes those heads' prefix matches."""
+
+    def __init__(self, lanes: list[Lane], cache: KVCacheManager, limits: list[AdmissionLimit]):
+        self._lanes = lanes  # Most urgent first.
+        self._cache = cache
+        self._limits = limits
+
+    def choose(self, conditions: Conditions) -> Sequence | Preempt | None:
+        """Returns the sequence to admit, or those to preempt for it, or None if all must wait."""
+        cache = self._cache
+        # A class that is owed its `min_share` and has nothing running goes first.
+        for lane in self._lanes:
+            is_starved = lane.owed_s > 0 and not lane.admitted
+            if is_starved and (sequence := self._next_in_line(lane, conditions)):
+                blocks = cache.initial_blocks(sequence.table)
+                if blocks <= MAX_PROTECTED_SHARE * cache.total_blocks:
+                    return self._make_room(sequence, lane)
+
+        for rank, lane in enumerate(self._lanes):
+            sequence = self._next_in_line(lane, conditions)
+            if sequence is None or (rank > 0 and self._must_hold_back(lane, conditions.start)):
+                continue
+            if not lane.policy.has_room(lane.admitted, sequence, cache):
+                if preempt := preempt_heavy_tenant(lane, sequence, conditions):
+                    return preempt
+                continue
+            # Nobody skips ahead from here on, or short prompts would starve a long one.
+            peers = [one for peer in self._lanes[: rank + 1] for one in peer.admitted]
+            will_fit = not peers or expected_peak([*peers, sequence], cache) <= cache.total_blocks
+            choice = self._make_room(sequence, lane) if will_fit else None
+            return choice or preempt_heavy_tenant(lane, sequence, conditions)
+        return None
+
+    def _next_in_line(self, lane: Lane, conditions: Conditions) -> Sequence | None:
+        """The lane's next sequence that could use blocks now."""
+        if not lane.waiting:
+            return None
+        start, costs = conditions.start, conditions.costs
+        heads = lane.pulls.heads(start, lambda _: False)
+        heads += lane.prompts.heads(start, lambda s: s.urgency(start, costs) is Urgency.OVERDUE)
+        for head in heads:
+            head.match_prefix(self._cache)
+        able = (head for head in heads if self._may_start(head, lane, conditions))
+        return min(able, key=lambda head: lane.fairness.rank(head.deadlines.tenant), default=None)
+
+    def _may_start(self, sequence: Sequence, lane: Lane, conditions: Conditions) -> bool:
+        limits = [] if lane is self._lanes[0] else self._limits
+        if not all(fits(sequence, lane, self._lanes, self._cache) for fits in limits):
+            return False
+        return sequence.stage is Stage.WAITING_TO_PULL or not _is_early(sequence, lane, conditions)
+
+    def _must_hold_back(self, lane: Lane, now: float) -> bool:
+        is_cooling = bool(lane.admitted) and now < lane.preempted_at + COOL_OFF_S
+        return is_cooling or self._cache.free_blocks < RESERVE * self._cache.total_blocks
+
+    def _make_room(self, sequence: Sequence, lane: Lane) -> Sequence | Preempt | None:
+        cache, lanes = self._cache, self._lanes
+        # Leave each sequence room to grow, or admitting one would soon preempt another.
+        growth_blocks = cache.growth_blocks * sum(len(other.admitted) for other in lanes)
+        short_blocks = cache.blocks_to_start(sequence.table) + growth_blocks - cache.free_blocks
+        if short_blocks <= 0:
+            return sequence
+        return preempt_lower_classes(lanes[lanes.index(lane) + 1 :], short_blocks, cache)
+
+
+def _is_early(prompt: Sequence, lane: Lane, conditions: Conditions) -> bool:
+    """Whether the prompt should stay queued, since it would only keep blocks from others.
+
+    It should if another is about to cache its prefix, or if those ahead of it fill the next step.
+    """
+    start, costs = conditions.start, conditions.costs
+    urgency = prompt.urgency(start, costs)
+    for other in lane.admitted:
+        is_running = other.stage is Stage.RUNNING
+        will_cache = is_running and other.table.will_cache_for(prompt.table, other.computed)
+        if will_cache and other.urgency(start, costs) <= urgency:
+            return True
+    turn = turn_of(prompt, lane, start)
+    ahead = [
+        other
+        for other in lane.admitted
+        if other.tokens_to_compute > 1 and other.urgency(start, costs) is urgency
+        if turn_of(other, lane, start) <= turn
+    ]
+    tokens = sum(other.tokens_to_compute for other in ahead)
+    seconds = sum(costs.chunk_s(other.computed, other.tokens_to_compute) for other in ahead)
+    return tokens >= lane.policy.max_tokens or seconds >= conditions.fill_s
