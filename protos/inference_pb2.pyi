@@ -278,6 +278,9 @@ class GenerateResponse(google.protobuf.message.Message):
 
     CHOICES_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: builtins.int
+    system_fingerprint: builtins.str
+    """Names the weights that answered. Every response of a stream has it."""
     @property
     def choices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Choice]: ...
     @property
@@ -287,9 +290,10 @@ class GenerateResponse(google.protobuf.message.Message):
         *,
         choices: collections.abc.Iterable[global___Choice] | None = ...,
         usage: global___Usage | None = ...,
+        system_fingerprint: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["choices", b"choices", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["choices", b"choices", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
 
@@ -420,6 +424,9 @@ class EmbedResponse(google.protobuf.message.Message):
 
     EMBEDDINGS_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: builtins.int
+    system_fingerprint: builtins.str
+    """Names the weights that answered."""
     @property
     def embeddings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Embedding]:
         """In the order of the input."""
@@ -431,9 +438,10 @@ class EmbedResponse(google.protobuf.message.Message):
         *,
         embeddings: collections.abc.Iterable[global___Embedding] | None = ...,
         usage: global___Usage | None = ...,
+        system_fingerprint: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["embeddings", b"embeddings", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["embeddings", b"embeddings", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]) -> None: ...
 
 global___EmbedResponse = EmbedResponse
 

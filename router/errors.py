@@ -1,5 +1,6 @@
 """Why a request cannot be served. Each API words these errors in its own form."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -54,6 +55,12 @@ class ApiError(Exception):
         self.retry_after_s = retry_after_s if kind in TRANSIENT else None
         self.forbids_retry = forbids_retry
         self.receipt: Receipt | None = None
+
+    def rename_field(self, names: Mapping[str, str]) -> None:
+        """Calls the field at fault by the caller's name for it, if `names` has one."""
+        if self.param and self.param in names:
+            self.args = (names[self.param] + str(self).removeprefix(self.param),)
+            self.param = names[self.param]
 
 
 def invalid(field: str, cause: str) -> ApiError:

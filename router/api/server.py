@@ -24,7 +24,7 @@ from hotstage.router.api.batches.runner import BatchRunner
 from hotstage.router.api.grpc.server import grpc_server
 from hotstage.router.api.http.app import build_app
 from hotstage.router.api.http.connection import Connection
-from hotstage.router.api.openai.embeddings import embedding_routes
+from hotstage.router.api.openai.routes import openai_routes
 from hotstage.router.runtime.embeddings import Embeddings
 from hotstage.router.runtime.embeddings_batcher import Encode
 from hotstage.router.runtime.service import Router
@@ -48,15 +48,15 @@ async def open_front_ends(
     async with _store(router.settings) as store:
         quotas = Quotas(store, lambda: router.policy)
         runner = BatchRunner(router, embeddings, store, quotas)
-        more_routes = [
-            embedding_routes(embeddings),
+        api_routes = [
+            openai_routes(router, embeddings),
             file_routes(store, quotas),
             batch_routes(router, embeddings, store, quotas, runner),
         ]
         async with (
             _running(runner.run(), router.keep_time(), *_sharing(router, store)) as chores,
             grpc_server(router, embeddings),
-            _http_server(build_app(router, more_routes), router.settings) as http,
+            _http_server(build_app(router, api_routes), router.settings) as http,
         ):
             yield [*chores, http]
 

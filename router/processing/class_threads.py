@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from hotstage.router.errors import ApiError, ErrorKind
 
@@ -23,7 +24,10 @@ def stop_if_abandoned() -> None:
 
 
 class ClassThreads:
-    """A thread for each class, so that a flood of one class's work holds up no other's."""
+    """A thread for each class, so that a flood of one class's work holds up no other's.
+
+    A tenant has one job at a time in a thread's queue, so the tenants of a class take turns.
+    """
 
     def __init__(self, name: str) -> None:
         self.waiting: Counter[str] = Counter()
@@ -31,8 +35,11 @@ class ClassThreads:
         self._threads: defaultdict[str, ThreadPoolExecutor] = defaultdict(
             lambda: ThreadPoolExecutor(max_workers=1, thread_name_prefix=name)
         )
+        self._turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
-    async def run(self, traffic_class: str, places: int, work: Callable[[], Result]) -> Result:
+    async def run(
+        self, traffic_class: str, tenant: str, places: int, work: Callable[[], Result]
+    ) -> Result:
         waiting = self.waiting[traffic_class]
         if waiting >= places:
             message = f"{waiting} {traffic_class} {self._name} wait to be read. Try again in 1 s."
@@ -45,8 +52,9 @@ class ClassThreads:
 
         self.waiting[traffic_class] += 1
         try:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._threads[traffic_class], work_while_wanted)
+            async with self._turns.setdefault((traffic_class, tenant), asyncio.Lock()):
+                loop = asyncio.get_running_loop()
+                return await loop.run_in_executor(self._threads[traffic_class], work_while_wanted)
         finally:
             abandoned.set()
             self.waiting[traffic_class] -= 1

@@ -1,12 +1,11 @@
 """What a caller may ask to have embedded, and its token ids."""
 
-from typing import Literal
-
 from pydantic import field_validator
 from tokenizers import Tokenizer
 
 from hotstage.config.settings import Embedding
 from hotstage.router.errors import ApiError
+from hotstage.router.processing.class_threads import stop_if_abandoned
 from hotstage.router.processing.validation import Schema
 
 MAX_INPUTS = 2048
@@ -15,10 +14,9 @@ CHARACTERS_PER_TOKEN = 64  # More than any real text has. The rest is never toke
 Input = str | list[int]
 
 
-class EmbeddingsBody(Schema):
+class EmbeddingRequest(Schema):
     model: str | None = None
     input: list[Input]
-    encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
 
     @field_validator("input", mode="plain")
@@ -52,6 +50,7 @@ class InputReader:
         return [self._read(given, f"input[{index}]") for index, given in enumerate(inputs)]
 
     def _read(self, given: Input, param: str) -> list[int]:
+        stop_if_abandoned()
         most = self._embedding.max_tokens
         kept = given[: most * CHARACTERS_PER_TOKEN]
         ids = self._tokenize(kept) if isinstance(kept, str) else kept

@@ -5,6 +5,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,6 @@ from hotstage.router.processing.class_threads import stop_if_abandoned
 from hotstage.router.processing.detokenizer import Detokenizer, Offsets
 from hotstage.router.processing.stop_strings import ContentStops, Stops
 from hotstage.router.processing.tokenizer_files import load_tokenizer
-from hotstage.router.scheduling.request import Echo
 
 BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 FIRST_PREFIX_CHARACTERS = 1 << 16
@@ -30,6 +30,14 @@ RESERVED_VARIABLES = {
     "conversations",
     "messages",
 }
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Echo:
+    """A prompt as a reply repeats it."""
+
+    text: str
+    offsets: list[int]  # The character at which each token begins. Empty without logprobs.
 
 
 class Tokenizer:

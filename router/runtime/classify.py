@@ -37,9 +37,9 @@ class Envelope:
 
     endpoint: Endpoint
     headers: Mapping[str, str]  # Names are in lower case.
-    route_name: str | None  # From a URL under /routes/.
-    service_tier: str | None
-    stream: bool
+    route_name: str | None = None  # From a URL under /routes/.
+    service_tier: str | None = None
+    stream: bool = False
     timeout_s: float = math.inf  # The caller gives up after this long.
     job: Job | None = None
 

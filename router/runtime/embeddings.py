@@ -1,22 +1,19 @@
 """The one path of every embeddings request, from HTTP, gRPC or a batch."""
 
 import asyncio
-import base64
 import contextlib
+import functools
 import secrets
 import time
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-
-import orjson
 
 from hotstage.config.policy.types import BATCH
 from hotstage.config.settings import Embedding
-from hotstage.router import Json
 from hotstage.router.errors import ApiError, ErrorKind, Receipt
 from hotstage.router.observability.embeddings_outcome import EmbeddingsCall, EmbeddingsOutcome
-from hotstage.router.processing.embedding_inputs import EmbeddingsBody, InputReader
+from hotstage.router.processing.class_threads import ClassThreads
+from hotstage.router.processing.embedding_inputs import EmbeddingRequest, InputReader
 from hotstage.router.runtime.classify import Envelope
 from hotstage.router.runtime.embeddings_batcher import Batcher, Encode, Vectors
 from hotstage.router.runtime.memory import Hold
@@ -24,7 +21,6 @@ from hotstage.router.runtime.service import Router
 from hotstage.router.scheduling.open_requests import OpenRequests
 
 MAX_OPEN_INPUTS = 16_384  # Of each class.
-CHARACTERS_PER_TOKEN = 4  # A guess, good enough to choose whose thread counts the tokens.
 NUMBER_BYTES = 4  # In a vector.
 ID_BYTES = 40  # In a list of Python's integers.
 
@@ -37,26 +33,11 @@ class Embedded:
     prompt_tokens: int
     receipt: Receipt
 
-    def reply(self, encoding_format: str) -> Json:
-        """Each vector is rendered apart, so that in a thread this holds the GIL only briefly."""
-        render = _as_base64 if encoding_format == "base64" else _as_floats
-        return {
-            "object": "list",
-            "model": self.model,
-            "system_fingerprint": self.system_fingerprint,
-            "data": [
-                {"object": "embedding", "index": index, "embedding": render(vector)}
-                for index, vector in enumerate(self.vectors)
-            ],
-            "usage": {"prompt_tokens": self.prompt_tokens, "total_tokens": self.prompt_tokens},
-        }
-
 
 @dataclass(frozen=True, slots=True)
 class _Lane:
     batcher: Batcher
     open_inputs: OpenRequests = field(default_factory=OpenRequests)
-    tokenizing: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
 
 class Embeddings:
@@ -65,6 +46,7 @@ class Embeddings:
         self._encode = encode
         embedding = router.settings.embedding
         self._reader = InputReader(embedding) if embedding else None
+        self._threads = ClassThreads("inputs")
         self._lanes: dict[str, _Lane] = {}
 
     def model(self) -> Embedding:
@@ -75,27 +57,28 @@ class Embeddings:
             raise ApiError(message, ErrorKind.NOT_FOUND, param="model", code="model_not_found")
         return self._router.settings.embedding
 
-    async def embed(self, body: EmbeddingsBody, envelope: Envelope, hold: Hold) -> Embedded:
-        self._check(body)
+    async def embed(self, asked: EmbeddingRequest, envelope: Envelope, hold: Hold) -> Embedded:
+        self._check(asked)
         assert self._reader is not None
-        classifier = self._router.classifier
-        tenant = classifier.tenant(envelope)
-        tokens = sum(map(len, body.input)) // CHARACTERS_PER_TOKEN
+        requester, characters = self._router.requester(envelope), sum(map(len, asked.input))
+        self._router.check_rate(requester, lambda: characters)
+        tenant = requester.tenant
         call = EmbeddingsCall(
             id=secrets.token_hex(12),
             arrived_at=time.monotonic(),
-            route=classifier.route(envelope, tenant, tokens),
+            route=requester.likely_route(characters),
             tenant=tenant,
-            inputs=len(body.input),
+            inputs=len(asked.input),
         )
         hold.grow(call.inputs * self.model().dimensions * NUMBER_BYTES)
         with self._places(call):
-            inputs = await asyncio.get_running_loop().run_in_executor(
-                self._lane(call.route.traffic_class).tokenizing, self._reader.token_ids, body.input
+            read = functools.partial(self._reader.token_ids, asked.input)
+            inputs = await self._threads.run(
+                call.route.traffic_class, tenant, MAX_OPEN_INPUTS, read
             )
             tokens = sum(map(len, inputs))
             hold.grow(tokens * ID_BYTES)
-            route = classifier.route(envelope, tenant, tokens)
+            route = requester.route_for(tokens)
             call = replace(call, route=route, prompt_tokens=tokens)
             with self._router.taking(envelope, route, tenant, tokens):
                 vectors = await self._run(call, inputs)
@@ -107,13 +90,6 @@ class Embeddings:
             prompt_tokens=tokens,
             receipt=Receipt(call.id, route.name, route.traffic_class),
         )
-
-    async def answer(
-        self, body: EmbeddingsBody, envelope: Envelope, hold: Hold
-    ) -> tuple[Json, Receipt]:
-        """The reply as JSON, and its headers."""
-        embedded = await self.embed(body, envelope, hold)
-        return await asyncio.to_thread(embedded.reply, body.encoding_format), embedded.receipt
 
     async def _run(self, call: EmbeddingsCall, inputs: list[list[int]]) -> Vectors:
         ending = "failed"
@@ -128,21 +104,17 @@ class Embeddings:
             self._record(call, ending)
 
     def _record(self, call: EmbeddingsCall, ending: str) -> None:
-        router, now = self._router, time.monotonic()
-        outcome = EmbeddingsOutcome(call, ending, now - call.arrived_at)
-        router.metrics.record_embeddings(outcome)
-        router.recent.add_embeddings(outcome, now)
-        if router.request_log:
-            router.request_log.write_embeddings(outcome)
+        elapsed_s = time.monotonic() - call.arrived_at
+        self._router.record_embeddings(EmbeddingsOutcome(call, ending, elapsed_s))
 
-    def _check(self, body: EmbeddingsBody) -> None:
+    def _check(self, asked: EmbeddingRequest) -> None:
         model = self.model()
-        if body.model not in (None, model.served_name):
+        if asked.model not in (None, model.served_name):
             message = (
-                f"model: {body.model!r:.200} embeds nothing here. Ask for {model.served_name!r}."
+                f"model: {asked.model!r:.200} embeds nothing here. Ask for {model.served_name!r}."
             )
             raise ApiError(message, ErrorKind.NOT_FOUND, param="model", code="model_not_found")
-        if body.dimensions not in (None, model.dimensions):
+        if asked.dimensions not in (None, model.dimensions):
             message = f"dimensions: this model's vectors have {model.dimensions}. Leave it out."
             raise ApiError(message, param="dimensions", code="unsupported_parameter")
 
@@ -167,21 +139,3 @@ class Embeddings:
             )
             self._lanes[name] = _Lane(batcher)
         return self._lanes[name]
-
-
-def embeddings_envelope(headers: Mapping[str, str], route_name: str | None) -> Envelope:
-    return Envelope(
-        endpoint="embeddings",
-        headers=headers,
-        route_name=route_name,
-        service_tier=None,
-        stream=False,
-    )
-
-
-def _as_base64(vector: Vectors) -> str:
-    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-
-
-def _as_floats(vector: Vectors) -> orjson.Fragment:
-    return orjson.Fragment(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY))

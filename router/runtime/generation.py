@@ -1,35 +1,49 @@
-"""A running call, as a front end sees it."""
+"""A running call, as an adapter sees it."""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
-from hotstage.config.policy.types import BATCH
 from hotstage.router.control.events import Output
 from hotstage.router.errors import ApiError, ErrorKind, Receipt
 from hotstage.router.processing.call import Call
+from hotstage.router.processing.chat.layout import Thinking
+from hotstage.router.processing.reply_size import too_large
+from hotstage.router.processing.tokenizer import Tokenizer
+from hotstage.router.runtime.outputs import Delta, DeltaSum, OutputProcessor, Usage
 
 MAX_UNREAD_TOKENS = 1 << 16
 TOKENS_PER_READ = 256  # Other calls get a turn between reads.
+# The counts that `fit_reply` allows come to less, unless the tokens are of freakish length.
+MAX_KEPT_BYTES = 32 << 20
+
+Worded = TypeVar("Worded")
 
 
 class Generation:
-    def __init__(self, call: Call, system_fingerprint: str | None = None) -> None:
-        # For the top of a reply.
-        self.about_model = {"system_fingerprint": system_fingerprint} if system_fingerprint else {}
+    """The tokens of one call's choices, which wait here until its adapter reads them.
+
+    An adapter streams with `read` and `delta`, or gets whole answers from `collect`.
+    """
+
+    def __init__(
+        self, call: Call, tokenizer: Tokenizer, model: str, system_fingerprint: str | None
+    ) -> None:
         self.call = call
+        self.tokenizer = tokenizer
+        self.model = model
+        self.system_fingerprint = system_fingerprint
         self.id = call.requests[0].id
         self.traffic_class = call.requests[0].route.traffic_class  # Until it is demoted.
         self.prompt_tokens = call.prompt_tokens
-        self.cached_tokens = 0  # Of the prompts.
-        self.output_tokens = 0
         self.error: ApiError | None = None
-        # A front end may pass an output on in here, and return True, to save waking its reader.
-        self.shortcut: Callable[[Output], bool] = lambda output: False
-        # A reply may take each choice's first output here, before it reads that. This runs on a
-        # thread, because such an output holds the scores of a whole prompt.
-        self.take_scores: Callable[[Output], None] | None = None
+        # An adapter may send an output from this hook, and return True, to save waking its reader.
+        self.shortcut: Callable[[Output], bool] | None = None
         self._unfinished = len(call.requests)
+        self._processors = [OutputProcessor(call, i, tokenizer) for i in range(self._unfinished)]
+        self._has_prompt_logprobs = call.asked.prompt_logprobs is not None
+        self._cached_tokens = self._output_tokens = self._kept_bytes = 0
         self._unread: deque[Output] = deque()
         self._waiting_reader: asyncio.Future[None] | None = None
 
@@ -37,33 +51,40 @@ class Generation:
     def receipt(self) -> Receipt:
         return Receipt(self.id, self.call.requests[0].route.name, self.traffic_class)
 
-    @property
-    def service_tier(self) -> str:
-        """OpenAI's nearest name for its class."""
-        return "flex" if self.traffic_class == BATCH else "default"
+    def usage(self) -> Usage:
+        usage = Usage(self.prompt_tokens, self._cached_tokens)
+        if self.call.asked.max_tokens != 0:  # A worker samples one token even so.
+            usage.output_tokens = self._output_tokens
+        if self.call.layout.thinking is not Thinking.NEVER:
+            usage.reasoning_tokens = sum(one.reasoning_tokens for one in self._processors)
+        return usage
 
     def deliver(self, output: Output) -> None:
-        self.output_tokens += 1
+        self._output_tokens += 1
         if output.token.cached_tokens and not self.call.requests[output.index].follows_a_sibling:
-            self.cached_tokens += output.token.cached_tokens
+            self._cached_tokens += output.token.cached_tokens
         if output.finish_reason:
             self._unfinished -= 1
         if len(self._unread) >= MAX_UNREAD_TOKENS:
             message = f"Over {MAX_UNREAD_TOKENS:,} tokens wait to be read. Read the stream faster."
             self.fail(ApiError(message, ErrorKind.TIMEOUT))
         # Only while the reader waits is nothing ahead of this output.
-        may_skip_ahead = self._waiting_reader and not self._has_scores(output)
-        if not (self.error or (may_skip_ahead and self.shortcut(output))):
+        shortcut = self._waiting_reader and not self._has_prompt_logprobs and self.shortcut
+        if not (self.error or (shortcut and shortcut(output))):
             self._unread.append(output)
             self._wake_reader()
 
     def fail(self, error: ApiError) -> None:
+        """The reader gets the error once it has read the tokens that came before."""
         error.receipt = self.receipt
+        error.rename_field(self.call.asked.field_names)
         self.error = self.error or error
         self._wake_reader()
 
-    async def read(self) -> list[Output]:
-        """Wait for outputs, and take some. Empty once every choice has ended."""
+    async def read(
+        self, word: Callable[[Output], Worded], most: int = TOKENS_PER_READ
+    ) -> list[Worded]:
+        """Waits for tokens, and returns `word` of each. Empty once every choice has ended."""
         if self._unread:
             await asyncio.sleep(0)
         while self._unfinished and not (self._unread or self.error):
@@ -71,14 +92,40 @@ class Generation:
             await self._waiting_reader
         if self.error and not self._unread:
             raise self.error
-        outputs = [self._unread.popleft() for _ in range(min(len(self._unread), TOKENS_PER_READ))]
-        if self.take_scores:
-            for first in filter(self._has_scores, outputs):
-                await asyncio.to_thread(self.take_scores, first)
-        return outputs
+        worded = []
+        for _ in range(min(len(self._unread), most)):
+            output = self._unread.popleft()
+            # The logprobs of a whole prompt would hold up the event loop.
+            is_large = self._has_prompt_logprobs and output.token.position == 0
+            worded.append(await asyncio.to_thread(word, output) if is_large else word(output))
+        return worded
 
-    def _has_scores(self, output: Output) -> bool:
-        return self.take_scores is not None and output.token.position == 0
+    def delta(self, output: Output) -> Delta:
+        """What a token adds to its choice. Call it once for each token, in order."""
+        return self._processors[output.index].process(output)
+
+    async def collect(self, on_delta: Callable[[Delta], object]) -> list[Delta]:
+        """Waits for the end, and returns each choice as one delta, without its logprobs.
+
+        `on_delta` is to word those as they come. All at once, they would stall every stream.
+        """
+        sums = list(map(DeltaSum, range(len(self._processors))))
+
+        def keep(output: Output) -> None:
+            self.count_kept(len(output.text))
+            delta = self.delta(output)
+            on_delta(delta)
+            sums[delta.index].add(delta)
+
+        while await self.read(keep):
+            pass
+        return [one.total() for one in sums]
+
+    def count_kept(self, size_bytes: int) -> None:
+        """Counts what is kept until the reply ends, and fails the call if that is too much."""
+        self._kept_bytes += size_bytes
+        if self._kept_bytes > MAX_KEPT_BYTES:
+            self.fail(too_large("max_tokens", f"exceed {MAX_KEPT_BYTES >> 20} MiB"))
 
     def _wake_reader(self) -> None:
         reader, self._waiting_reader = self._waiting_reader, None

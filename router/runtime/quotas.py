@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from hotstage.config.policy.types import Policy
 from hotstage.router.errors import ApiError, ErrorKind
-from hotstage.router.processing.prompts import Body
+from hotstage.router.processing.inputs import GenerationRequest
 from hotstage.router.runtime.classify import Envelope
 from hotstage.router.scheduling.outcome import Outcome
 from hotstage.router.scheduling.request import Request
@@ -41,14 +41,13 @@ class _Reservation:
     tokens_left: int
 
 
-def tokens_to_reserve(body: Body, envelope: Envelope) -> int:
+def tokens_to_reserve(asked: GenerationRequest, envelope: Envelope) -> int:
     """For each answer of a call. A batch's lines reserve none, since they are paced instead."""
     if envelope.job:
         return 0
-    _, asked = body.output_limit
-    if asked is not None:
-        return asked
-    return sys.maxsize if body.ignore_eos else OPEN_ANSWER_TOKENS
+    if asked.max_tokens is not None:
+        return asked.max_tokens
+    return sys.maxsize if asked.sampling.ignore_eos else OPEN_ANSWER_TOKENS
 
 
 class TokenRates:

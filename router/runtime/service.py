@@ -5,7 +5,7 @@ import contextlib
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 
 from hotstage.config.policy.types import Policy, Route
 from hotstage.config.settings import ClusterSettings
@@ -27,13 +27,20 @@ from hotstage.router.control.events import (
 )
 from hotstage.router.control.snapshot import Snapshot
 from hotstage.router.errors import ApiError, ErrorKind
+from hotstage.router.observability.embeddings_outcome import EmbeddingsOutcome
 from hotstage.router.observability.metrics import Metrics
 from hotstage.router.observability.recent import RecentOutcomes
 from hotstage.router.observability.request_log import RequestLog
 from hotstage.router.observability.status import cluster_status
 from hotstage.router.observability.tracing import tracer_from_environment
+from hotstage.router.processing.inputs import (
+    DetokenizationRequest,
+    GenerationRequest,
+    Requester,
+    TokenizationRequest,
+    characters_in,
+)
 from hotstage.router.processing.preprocessor import Preprocessor
-from hotstage.router.processing.prompts import Body
 from hotstage.router.runtime.classify import Classifier, Envelope
 from hotstage.router.runtime.generation import Generation
 from hotstage.router.runtime.links import Links
@@ -57,8 +64,9 @@ class Router:
             settings.policy, settings.placement, settings.checkpoint.pinned_identity
         )
         self.links = Links(settings.network(), self.dispatch)
-        self.preprocessor = Preprocessor(settings)
-        self.tokenizer = self.preprocessor.tokenizer
+        self._preprocessor = Preprocessor(settings)
+        self.classifier = Classifier(settings.policy)
+        self.tokenizer = self._preprocessor.tokenizer
         self.recent = RecentOutcomes()
         self.metrics = Metrics(self.snapshot, settings, self.recent)
         self.rates = TokenRates(settings.policy)
@@ -70,10 +78,6 @@ class Router:
         self._generations: dict[str, Generation] = {}
         self._open_calls = 0  # Besides the lines of batches, which any router can begin again.
         self._is_stopping = False
-
-    @property
-    def classifier(self) -> Classifier:
-        return self.preprocessor.classifier
 
     @property
     def outage(self) -> str | None:
@@ -119,13 +123,14 @@ class Router:
         }
 
     @contextlib.asynccontextmanager
-    async def generate(self, body: Body, envelope: Envelope) -> AsyncIterator[Generation]:
-        """Start a call. Leaving the block, for any reason, stops it and frees its KV."""
-        self._check_rate(body, envelope)
-        call = await self.preprocessor.prepare(body, envelope, arrived_at=time.monotonic())
-        first, generation = call.requests[0], Generation(call, self.system_fingerprint)
+    async def generate(
+        self, asked: GenerationRequest, envelope: Envelope
+    ) -> AsyncIterator[Generation]:
+        """Starts a call. Leaving the block, for any reason, stops the call and frees its KV."""
+        generation = await self._prepare(asked, envelope)
+        call, first = generation.call, generation.call.requests[0]
         with self.taking(envelope, first.route, first.tenant), contextlib.ExitStack() as submitted:
-            answer_tokens = tokens_to_reserve(body, envelope)
+            answer_tokens = tokens_to_reserve(asked, envelope)
             with self._counting_refusal(first.route):
                 self.rates.check_choices(call.requests, answer_tokens)
             pause_at = time.thread_time() + SUBMITTING_TURN_S
@@ -161,6 +166,43 @@ class Router:
         finally:
             self._open_calls -= not envelope.job
 
+    async def tokenize(self, asked: TokenizationRequest, headers: Mapping[str, str]) -> list[int]:
+        self.check_model(asked.model)
+        requester = self.requester(Envelope(endpoint="completions", headers=headers))
+        return await self._preprocessor.tokenize(asked, requester)
+
+    async def detokenize(self, asked: DetokenizationRequest, headers: Mapping[str, str]) -> str:
+        self.check_model(asked.model)
+        requester = self.requester(Envelope(endpoint="completions", headers=headers))
+        return await self._preprocessor.detokenize(asked.tokens, requester)
+
+    def check_model(self, model: str | None) -> None:
+        served = self.settings.served_name
+        if model not in (None, served):
+            message = f"model: {model!r:.200} is not served here. Ask for {served!r}."
+            raise ApiError(message, ErrorKind.NOT_FOUND, param="model", code="model_not_found")
+
+    def requester(self, envelope: Envelope) -> Requester:
+        tenant = self.classifier.tenant(envelope)
+
+        def route_for(prompt_tokens: int) -> Route:
+            return self.classifier.route(envelope, tenant, prompt_tokens)
+
+        return Requester(tenant, route_for, envelope.headers.get("traceparent", ""))
+
+    def check_rate(self, requester: Requester, characters: Callable[[], int]) -> None:
+        """Refuses a tenant that is over its rate, before its text costs the work of tokenizing."""
+        try:
+            self.rates.admit(requester.tenant, 0)
+        except ApiError as error:
+            raise self._refusal(requester.likely_route(characters()), "quota", error) from None
+
+    def record_embeddings(self, outcome: EmbeddingsOutcome) -> None:
+        self.metrics.record_embeddings(outcome)
+        self.recent.add_embeddings(outcome, time.monotonic())
+        if self.request_log:
+            self.request_log.write_embeddings(outcome)
+
     async def keep_time(self) -> None:
         while True:
             self.dispatch(Ticked())
@@ -178,7 +220,8 @@ class Router:
 
     def apply_policy(self, policy: Policy) -> None:
         """Open requests keep their routes and targets."""
-        self.preprocessor.follow(policy)
+        self.classifier = Classifier(policy)
+        self._preprocessor.follow(policy)
         self.rates.follow(policy)
         self.dispatch(PolicyEdited(policy))
         self.metrics.follow(policy)
@@ -220,13 +263,16 @@ class Router:
         except ApiError as error:
             raise self._refusal(route, "quota", error) from None
 
-    def _check_rate(self, body: Body, envelope: Envelope) -> None:
-        """A tenant that is over its rate is refused before its prompt is tokenized."""
+    async def _prepare(self, asked: GenerationRequest, envelope: Envelope) -> Generation:
+        requester = self.requester(envelope)
+        self.check_rate(requester, lambda: characters_in(asked.prompt))
+        self.check_model(asked.model)
         try:
-            self.rates.admit(self.preprocessor.classifier.tenant(envelope), 0)
+            call = await self._preprocessor.prepare(asked, requester, arrived_at=time.monotonic())
         except ApiError as error:
-            route = self.preprocessor.likely_route(envelope, body.prompt_characters)
-            raise self._refusal(route, "quota", error) from None
+            error.rename_field(asked.field_names)
+            raise
+        return Generation(call, self.tokenizer, self.settings.served_name, self.system_fingerprint)
 
     def _refusal(self, route: Route, reason: str, error: ApiError) -> ApiError:
         self.metrics.record_refusal(route.name, reason)

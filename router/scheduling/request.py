@@ -20,14 +20,6 @@ class TextStream(Protocol):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Echo:
-    """A prompt as a reply repeats it."""
-
-    text: str
-    offsets: list[int]  # The character at which each token begins. Empty without logprobs.
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     id: str
     arrived_at: float
@@ -40,7 +32,6 @@ class Request:
     text: TextStream
     processors: LogitsRules | None = None
     prompt_logprobs: int | None = None  # How many alternatives to report for the prompt's tokens.
-    echo: Echo | None = None
     cache_salt: str = ""  # It reuses only the KV of its tenant's requests with the same salt.
     traceparent: str = ""  # The caller's W3C trace context.
     # A call with several prompts or choices is a request for each.

@@ -26,7 +26,7 @@ async def test_a_conversation_outlives_a_refusal_and_a_full_context(tiny):
 
 async def test_an_answer_has_a_limit_and_says_how_to_raise_it(tiny):
     async with local_cluster(tiny) as cluster:
-        cluster.router.preprocessor._eos_ids = set()  # A model that never ends.
+        cluster.router._preprocessor._eos_ids = set()  # A model that never ends.
         result = await asyncio.to_thread(chat, "Hi", "--url", cluster.url, "--max-tokens", "7")
     assert ", 7 tokens, " in result.stderr
     assert result.stderr.endswith("cut off; raise --max-tokens for more]\n")

@@ -22,6 +22,7 @@ BAD_FIELDS = [
     (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content"),
     (CHAT, {"messages": [{"role": "user", "content": "long " * 400}]}, "messages"),
+    (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0]"),
     (CHAT, {"max_completion_tokens": 10**30}, "max_completion_tokens"),
     (CHAT, {"top_logprobs": 3}, "top_logprobs"),
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),

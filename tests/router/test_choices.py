@@ -13,8 +13,6 @@ from hotstage.protos.worker_pb2 import Token
 from hotstage.router.api.openai.endpoints import reply_to
 from hotstage.router.api.openai.schemas.chat import ChatBody
 from hotstage.router.control.events import Output
-from hotstage.router.processing.preprocessor import envelope_of
-from hotstage.router.runtime.generation import Generation
 from tests.support import openai_spec
 from tests.support.api import (
     CHAT,
@@ -74,12 +72,10 @@ async def test_chat_choices_fit_the_spec_and_the_clients_stream_helper(cluster, 
 
 async def test_a_chats_choices_begin_in_order_whichever_has_a_token_first(cluster):
     body = ChatBody.parse({"messages": HELLO, "n": 3})
-    call = await cluster.router.preprocessor.prepare(
-        body, envelope_of(body, {}, None), arrived_at=0
-    )
-    reply = reply_to(cluster.router, body, Generation(call))
-    outputs = [Output("any", Token(id=5), "a", "", index) for index in (2, 0)]
-    choices = [chunk["choices"][0] for output in outputs for chunk in reply.chunks(output)]
+    async with cluster.router.generate(body.request(), body.envelope({}, None)) as generation:
+        reply = reply_to(body, generation)
+        events = b"".join(reply.events(Output("any", Token(id=5), "a", "", i)) for i in (2, 0))
+    choices = [json.loads(event)["choices"][0] for event in events.split(b"data: ")[1:]]
     roles = [(choice["index"], choice["delta"].get("role")) for choice in choices]
     assert roles == [(0, "assistant"), (1, "assistant"), (2, "assistant"), (0, None)]
 

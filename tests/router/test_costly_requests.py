@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from hotstage.router.api.openai.replies import base, size
+from hotstage.router.processing import reply_size
 from hotstage.router.processing.class_threads import ClassThreads, stop_if_abandoned
 from hotstage.router.runtime import generation
 from tests.support.api import CHAT, COMPLETE, HELLO, RESPOND, refusal_of, reply_of
@@ -25,15 +25,15 @@ async def test_a_reply_that_could_be_too_large_is_refused_up_front(cluster, stre
 
 
 async def test_a_limit_that_was_left_open_is_lowered_to_fit(cluster, monkeypatch):
-    monkeypatch.setattr(size, "MAX_REPLY_TOKENS", 20)
-    monkeypatch.setattr(size, "LEAST_LOWERED_LIMIT", 10)
+    monkeypatch.setattr(reply_size, "MAX_REPLY_TOKENS", 20)
+    monkeypatch.setattr(reply_size, "LEAST_LOWERED_LIMIT", 10)
     body = {"messages": HELLO, "ignore_eos": True}
     assert (await reply_of(cluster, CHAT, body | {"n": 2}))["usage"]["completion_tokens"] == 20
     assert (await refusal_of(cluster, CHAT, body | {"n": 3}))["code"] == "reply_too_large"
 
 
 async def test_a_reply_that_outgrows_its_bytes_ends_with_an_error(cluster, monkeypatch):
-    monkeypatch.setattr(base, "MAX_KEPT_BYTES", 1000)
+    monkeypatch.setattr(generation, "MAX_KEPT_BYTES", 1000)
     error = await refusal_of(cluster, CHAT, WIDE | {"ignore_eos": True})
     assert error["code"] == "reply_too_large"
 
@@ -79,10 +79,23 @@ async def test_work_on_a_thread_ends_when_its_caller_leaves():
         stop_if_abandoned()
         went_on.set()
 
-    caller = asyncio.create_task(threads.run("batch", 2, work))
+    caller = asyncio.create_task(threads.run("batch", "a", 2, work))
     await until(begun.is_set)
     caller.cancel()
     await until(caller.done)
     has_left.set()
-    await threads.run("batch", 2, stop_if_abandoned)
+    await threads.run("batch", "a", 2, stop_if_abandoned)
     assert not went_on.is_set()
+
+
+async def test_tenants_take_turns_on_their_classs_thread():
+    threads, gate, order = ClassThreads("test"), threading.Event(), []
+
+    def job(tenant):
+        return threads.run("batch", tenant, 9, lambda: gate.wait(60) and order.append(tenant))
+
+    jobs = asyncio.gather(*map(job, "aaab"))
+    await until(lambda: threads.waiting["batch"] == 4)
+    gate.set()
+    await jobs
+    assert "".join(order) == "abaa"

@@ -11,6 +11,7 @@ from hotstage.engine.grammar import Grammars
 from hotstage.router.api.openai.schemas.chat import ChatBody
 from hotstage.router.errors import ApiError
 from hotstage.router.processing.chat.chat_format import ChatFormat
+from hotstage.router.processing.chat_inputs import conversation_of
 from hotstage.router.processing.grammar.answer import GrammarWriter
 from hotstage.router.processing.output_parser import Kind, OutputParser
 from hotstage.router.processing.tokenizer import Tokenizer
@@ -53,7 +54,7 @@ class Chat:
     def __init__(self, checkpoint, chat_format, **fields):
         self.text, writer, self._grammars = parts_of(checkpoint, chat_format)
         body = ChatBody.parse({"messages": HELLO, "tools": TOOLS} | fields)
-        prompt, self.layout = writer.write(body.conversation(), body.answer_schema)
+        prompt, self.layout = writer.write(conversation_of(body.chat()), body.answer_schema)
         self.prompt = self.text.decode(self.text.encode_rendered(prompt))
 
     def allows(self, answer):

@@ -10,7 +10,12 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from hotstage.protos.inference_pb2 import DetokenizeRequest, GenerateRequest, Message
+from hotstage.protos.inference_pb2 import (
+    DetokenizeRequest,
+    GenerateRequest,
+    Message,
+    TokenizeRequest,
+)
 from hotstage.router.api.grpc import receiving
 from hotstage.router.api.grpc.health import MAX_WATCHES
 from hotstage.router.api.grpc.receiving import MAX_TENANT_READS
@@ -216,3 +221,15 @@ async def test_watchers_of_health_are_bounded(cluster):
     assert await health.Watch(HealthCheckRequest()).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     for watch in watches:
         watch.cancel()
+
+
+async def test_a_grpc_reply_stays_in_the_budget_until_it_is_read(cluster):
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    async with grpc.aio.insecure_channel(cluster.grpc_address, small_window) as channel:
+        tokenize = channel.unary_stream("/hotstage.v1.Inference/Tokenize")
+        call = tokenize(TokenizeRequest(prompt="x" * 200_000).SerializeToString())
+        await call.initial_metadata()
+        await cluster.post(COMPLETE, SMALL)
+        assert cluster.router.memory.total > 100_000
+        assert len(await call.read()) > 200_000
+        await until(lambda: not cluster.router.memory.total)

@@ -143,7 +143,7 @@ async def test_a_fault_of_ours_is_logged_without_the_callers_text(cluster, monke
     def fail(model):
         raise ValueError(SHORT["prompt"] + " is private")
 
-    monkeypatch.setattr(cluster.router.preprocessor, "check_model", fail)
+    monkeypatch.setattr(cluster.router, "check_model", fail)
     assert (await cluster.post(COMPLETE, SHORT))[0] == 500
     assert "met ValueError" in caplog.text
     assert "Hi is private" not in caplog.text

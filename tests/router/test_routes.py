@@ -90,7 +90,7 @@ async def test_overload_over_http_and_grpc(cluster, on_overload, expected):
 
 
 async def test_a_long_chat_prompt_is_not_tokenized_behind_batch_documents(cluster, monkeypatch):
-    preprocessor, gate = cluster.router.preprocessor, threading.Event()
+    preprocessor, gate = cluster.router._preprocessor, threading.Event()
 
     def encode(text, **options):
         assert text.startswith("chat") or gate.wait(60)

@@ -14,6 +14,7 @@ from hotstage.router.api.openai.schemas.responses import ResponsesBody
 from hotstage.router.errors import ApiError
 from hotstage.router.processing.chat.chat_format import ChatFormat
 from hotstage.router.processing.chat.control_tokens import ESCAPED_MARK, MARK
+from hotstage.router.processing.chat_inputs import conversation_of
 from hotstage.router.processing.tokenizer import Tokenizer
 from tests.support.api import CHAT, RESPOND, reply_of
 from tests.support.models import EOS
@@ -71,7 +72,7 @@ def parts_of(folder, template):
 
 def ids_of(folder, template, body):
     text, chat_format = parts_of(folder, template)
-    return text.encode_rendered(chat_format.write(body.conversation(), None)[0])
+    return text.encode_rendered(chat_format.write(conversation_of(body.chat()), None)[0])
 
 
 def prompt_of(folder, template, body):

@@ -11,14 +11,14 @@ from hotstage.router.api.batches.lines import BadLine, Line
 from hotstage.router.api.errors import our_fault, status_of
 from hotstage.router.api.json_lines import json_line
 from hotstage.router.api.limits import AnyBody, parse_json
+from hotstage.router.api.openai.embeddings import EmbeddingsBody, embeddings_reply
 from hotstage.router.api.openai.endpoints import BODIES, reply_to
 from hotstage.router.api.openai.errors import error_body
 from hotstage.router.errors import ApiError, ErrorKind, Receipt
-from hotstage.router.processing.embedding_inputs import EmbeddingsBody
-from hotstage.router.processing.preprocessor import envelope_of
-from hotstage.router.runtime.classify import Job
-from hotstage.router.runtime.embeddings import Embeddings, embeddings_envelope
+from hotstage.router.runtime.classify import Envelope, Job
+from hotstage.router.runtime.embeddings import Embeddings
 from hotstage.router.runtime.memory import Hold
+from hotstage.router.runtime.outputs import Usage
 from hotstage.router.runtime.service import Router
 from hotstage.slo.deadlines import PRESSING_S
 from hotstage.store.batches import Result
@@ -48,7 +48,7 @@ class Answerer:
         failures = 0
         while True:
             try:
-                reply, receipt = await self._call(batch, line, self._job(batch, target_s))
+                return await self._call(batch, line, self._job(batch, target_s))
             except ApiError as error:
                 failures += error.kind is ErrorKind.UNAVAILABLE and not self._router.outage
                 if error.retry_after_s is None or failures == MAX_FAILURES:
@@ -56,20 +56,21 @@ class Answerer:
                 await asyncio.sleep(error.retry_after_s * random.uniform(1, 2))
             except Exception as error:  # One line must not put an end to the rest.
                 return _refusal(line, our_fault(error, f"Line {line.number} of {batch.id}"))
-            else:
-                return _success(line, reply, receipt.request_id)
 
-    async def _call(self, batch: Batch, line: Line, job: Job) -> tuple[Json, Receipt]:
+    async def _call(self, batch: Batch, line: Line, job: Job) -> Result:
         with self._router.memory.holding(batch.tenant) as hold:
             if ENDPOINT_PATHS[batch.endpoint] == "embeddings":
                 inputs = await _body_of(line, EmbeddingsBody, hold)
-                envelope = replace(embeddings_envelope({}, None), job=job)
-                return await self._embeddings.answer(inputs, envelope, hold)
+                envelope = Envelope(endpoint="embeddings", headers={}, job=job)
+                embedded = await self._embeddings.embed(inputs, envelope, hold)
+                reply = await embeddings_reply(inputs, embedded)
+                return _success(line, reply, embedded.receipt, Usage(embedded.prompt_tokens))
             body = await _body_of(line, BODIES[batch.endpoint], hold)
-            envelope = replace(envelope_of(body, {}, None), job=job)
-            async with self._router.generate(body, envelope) as generation:
+            envelope = replace(body.envelope({}, None), job=job)
+            async with self._router.generate(body.request(), envelope) as generation:
                 hold.excuse(generation.prompt_tokens)
-                return await reply_to(self._router, body, generation).whole(), generation.receipt
+                reply = await reply_to(body, generation).whole()
+                return _success(line, reply, generation.receipt, generation.usage())
 
     def _job(self, batch: Batch, target_s: float) -> Job:
         policy = self._router.policy
@@ -84,27 +85,21 @@ async def _body_of(line: Line, body_type: type[AnyBody], hold: Hold) -> AnyBody:
     return await parse_json(line.encoded, lambda fields: body_type.parse(fields["body"]), hold)
 
 
-def _success(line: Line, reply: Json, request_id: str) -> Result:
-    response = {"status_code": 200, "request_id": request_id, "body": reply}
+def _success(line: Line, reply: Json, receipt: Receipt, usage: Usage) -> Result:
+    response = {"status_code": 200, "request_id": receipt.request_id, "body": reply}
     json = _row(line.custom_id, response=response, error=None)
     return Result(
         line=line.number,
         is_error=False,
         json=json,
         system_fingerprint=reply.get("system_fingerprint"),
-        tokens=_tokens(reply["usage"]),
+        tokens={
+            "input": usage.prompt_tokens,
+            "cached": usage.cached_tokens,
+            "output": usage.output_tokens,
+            "reasoning": usage.reasoning_tokens or 0,
+        },
     )
-
-
-def _tokens(usage: Json) -> dict[str, int]:
-    """A response's usage has other names than a completion's."""
-    taken, given = ("input", "output") if "input_tokens" in usage else ("prompt", "completion")
-    return {
-        "input": usage[f"{taken}_tokens"],
-        "cached": usage.get(f"{taken}_tokens_details", {}).get("cached_tokens", 0),
-        "output": usage.get(f"{given}_tokens", 0),
-        "reasoning": usage.get(f"{given}_tokens_details", {}).get("reasoning_tokens", 0),
-    }
 
 
 def _refusal(line: Line, error: ApiError) -> Result:

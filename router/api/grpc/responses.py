@@ -1,74 +1,80 @@
-"""Turns the HTTP API's replies, and the chunks of its streams, into gRPC's responses."""
+"""Words deltas, usage and vectors as gRPC's responses."""
 
-import orjson
-
-from hotstage.protos.inference_pb2 import (
-    Choice,
-    EmbedResponse,
-    GenerateResponse,
-    TokenLogprob,
-    ToolCall,
-    TopLogprob,
-    Usage,
-)
-from hotstage.router import Json
+from hotstage.protos import inference_pb2 as pb
+from hotstage.router.control.events import Output
+from hotstage.router.processing.inputs import Chat
 from hotstage.router.runtime.embeddings import Embedded
+from hotstage.router.runtime.generation import Generation
+from hotstage.router.runtime.outputs import Delta, Logprob
 
 
-def generate_response(reply: Json) -> GenerateResponse:
-    usage = _usage(reply["usage"]) if reply.get("usage") else None
-    return GenerateResponse(choices=map(_choice, reply["choices"]), usage=usage)
+class GenerateReply:
+    """One generation, as one response or as a stream of them."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._tokenizer = generation.tokenizer
+        self._is_chat = isinstance(generation.call.asked.prompt, Chat)
+
+    async def whole(self) -> pb.GenerateResponse:
+        response = self._response()
+        choices = [response.choices.add() for _ in self._generation.call.requests]
+
+        def keep_logprobs(delta: Delta) -> None:
+            for entry in delta.logprobs:
+                kept = self._add_logprob(choices[delta.index], entry)
+                self._generation.count_kept(kept.ByteSize())
+
+        for answer in await self._generation.collect(keep_logprobs):
+            self._fill(choices[answer.index], answer)
+        response.MergeFrom(self.last_piece())
+        return response
+
+    def piece(self, output: Output) -> pb.GenerateResponse | None:
+        """The response for one token. There is none if its text is being held back."""
+        delta = self._generation.delta(output)
+        has_news = delta.text or delta.reasoning or delta.tool_calls or delta.logprobs
+        if not (has_news or delta.finish_reason or output.token.position == 0):
+            return None
+        response = self._response()
+        self._fill(response.choices.add(), delta)
+        return response
+
+    def last_piece(self) -> pb.GenerateResponse:
+        response, usage = self._response(), self._generation.usage()
+        response.usage.prompt_tokens = usage.prompt_tokens
+        response.usage.completion_tokens = usage.output_tokens
+        response.usage.cached_tokens = usage.cached_tokens
+        return response
+
+    def _response(self) -> pb.GenerateResponse:
+        return pb.GenerateResponse(system_fingerprint=self._generation.system_fingerprint or "")
+
+    def _fill(self, choice: pb.Choice, delta: Delta) -> None:
+        choice.index, choice.finish_reason = delta.index, delta.finish_reason
+        choice.reasoning, choice.text = delta.reasoning, delta.text
+        for one in delta.tool_calls:
+            choice.tool_calls.add(
+                index=one.index, id=one.id, name=one.name, arguments=one.arguments
+            )
+        for entry in delta.logprobs:
+            self._add_logprob(choice, entry)
+
+    def _add_logprob(self, choice: pb.Choice, entry: Logprob) -> pb.TokenLogprob:
+        text_of = self._tokenizer.token_text
+        token = choice.logprobs.add(token=text_of(entry.token_id), logprob=entry.logprob)
+        if self._is_chat:
+            top = list(zip(map(text_of, entry.top_ids), entry.top_logprobs, strict=True))
+        else:
+            top = list((entry.top_by_text(self._tokenizer) or {}).items())
+        for text, logprob in top:
+            token.top_logprobs.add(token=text, logprob=logprob)
+        return token
 
 
-def embed_response(embedded: Embedded) -> EmbedResponse:
-    response = EmbedResponse(usage=Usage(prompt_tokens=embedded.prompt_tokens))
+def embed_response(embedded: Embedded) -> pb.EmbedResponse:
+    usage = pb.Usage(prompt_tokens=embedded.prompt_tokens)
+    response = pb.EmbedResponse(usage=usage, system_fingerprint=embedded.system_fingerprint)
     for vector in embedded.vectors:
         response.embeddings.add(values=vector.tolist())
     return response
-
-
-def _usage(usage: Json) -> Usage:
-    return Usage(
-        prompt_tokens=usage["prompt_tokens"],
-        completion_tokens=usage["completion_tokens"],
-        cached_tokens=usage["prompt_tokens_details"]["cached_tokens"],
-    )
-
-
-def _choice(choice: Json) -> Choice:
-    message = choice.get("message") or choice.get("delta") or {}
-    return Choice(
-        index=choice["index"],
-        text=choice.get("text") or message.get("content") or "",
-        reasoning=message.get("reasoning") or "",
-        tool_calls=[_tool_call(*call) for call in enumerate(message.get("tool_calls", ()))],
-        logprobs=_logprobs(choice["logprobs"]) if choice.get("logprobs") else (),
-        finish_reason=choice["finish_reason"],
-    )
-
-
-def _tool_call(position: int, call: Json) -> ToolCall:
-    return ToolCall(index=call.get("index", position), id=call.get("id", ""), **call["function"])
-
-
-def _logprobs(logprobs: Json) -> list[TokenLogprob]:
-    """A chat has an object for each token, and a text completion a list for each field."""
-    if "content" in logprobs:
-        # A whole reply keeps these encoded.
-        entries = (orjson.loads(orjson.dumps(entry)) for entry in logprobs["content"])
-        return [
-            _token(
-                e["token"], e["logprob"], [(t["token"], t["logprob"]) for t in e["top_logprobs"]]
-            )
-            for e in entries
-        ]
-    columns = (logprobs[name] for name in ("tokens", "token_logprobs", "top_logprobs"))
-    return [
-        _token(token, logprob, list((top or {}).items()))
-        for token, logprob, top in zip(*columns, strict=True)
-    ]
-
-
-def _token(token: str, logprob: float | None, top: list[tuple[str, float]]) -> TokenLogprob:
-    top_logprobs = [TopLogprob(token=other, logprob=value) for other, value in top]
-    return TokenLogprob(token=token, logprob=logprob, top_logprobs=top_logprobs)

@@ -1,7 +1,5 @@
 """The HTTP application: its routes, keys and errors."""
 
-import functools
-import time
 from collections.abc import AsyncIterator, Sequence
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -12,26 +10,15 @@ from hotstage.router.api.admin import operator_routes
 from hotstage.router.api.errors import (
     forget_request,
     our_fault,
-    receipt_headers,
 )
 from hotstage.router.api.http.browsers import BrowserGuard
 from hotstage.router.api.http.connection import TRANSPORT
 from hotstage.router.api.http.exchange import (
-    WhileConnected,
     error_response,
     json_response,
-    read_body,
-    tenant_of,
 )
-from hotstage.router.api.http.openapi import takes
-from hotstage.router.api.http.sse import stream_reply
-from hotstage.router.api.openai.endpoints import BODIES, reply_to
 from hotstage.router.api.openai.errors import error_body
-from hotstage.router.api.openai.schemas.tokens import DetokenizeBody, TokenizeBody
 from hotstage.router.errors import ApiError
-from hotstage.router.processing.preprocessor import envelope_of
-from hotstage.router.processing.prompts import Body
-from hotstage.router.runtime.classify import Envelope
 from hotstage.router.runtime.memory import FREE_BYTES
 from hotstage.router.runtime.service import Router
 
@@ -71,7 +58,7 @@ class _CountingReplies:
         await self._app(scope, receive, send_counted)
 
 
-def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
+def build_app(router: Router, api_routes: Sequence[APIRouter]) -> FastAPI:
     """All routes but the operator's check the key first, and are served under named routes too."""
     app = FastAPI(title="Hotstage", version="1", docs_url=None, redoc_url=None)
 
@@ -81,8 +68,7 @@ def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
             yield  # Until the reply has been sent.
 
     keyed = [Depends(identify)]
-    own_routes = [_generation_routes(router), _token_routes(router), _model_routes(router)]
-    for routes in (*own_routes, *more_routes):
+    for routes in api_routes:
         app.include_router(routes, dependencies=keyed)
         app.include_router(
             routes, dependencies=keyed, prefix="/routes/{route}", include_in_schema=False
@@ -103,76 +89,3 @@ def build_app(router: Router, more_routes: Sequence[APIRouter] = ()) -> FastAPI:
         return json_response(error_body(ApiError(message)), error.status_code, error.headers)
 
     return app
-
-
-def _generation_routes(router: Router) -> APIRouter:
-    routes = APIRouter()
-
-    def add(path: str, body_type: type[Body]) -> None:
-        @routes.post(path, name=body_type.endpoint, openapi_extra=takes(body_type))
-        async def generate(request: Request) -> Response:
-            body = await read_body(request, body_type)
-            envelope = envelope_of(body, request.headers, request.path_params.get("route"))
-            return WhileConnected(functools.partial(_answer, router, body, envelope))
-
-    for path, body_type in BODIES.items():
-        add(path, body_type)
-    return routes
-
-
-async def _answer(
-    router: Router, body: Body, envelope: Envelope, scope: Scope, receive: Receive, send: Send
-) -> None:
-    async with router.generate(body, envelope) as generation:
-        scope["state"]["hold"].excuse(generation.prompt_tokens)
-        reply = reply_to(router, body, generation)
-        if body.stream:
-            await stream_reply(generation, reply, scope, send)
-        else:
-            headers = receipt_headers(generation.receipt)
-            await json_response(await reply.whole(), headers=headers)(scope, receive, send)
-
-
-def _token_routes(router: Router) -> APIRouter:
-    routes = APIRouter()
-
-    @routes.post("/tokenize", openapi_extra=takes(TokenizeBody))
-    async def tokenize(request: Request) -> Response:
-        body = await read_body(request, TokenizeBody)
-
-        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            tokens = await router.preprocessor.tokenize(body, request.headers)
-            context = router.settings.max_context
-            reply = {"count": len(tokens), "max_model_len": context, "tokens": tokens}
-            await json_response(reply)(scope, receive, send)
-
-        return WhileConnected(respond)
-
-    @routes.post("/detokenize", openapi_extra=takes(DetokenizeBody))
-    async def detokenize(request: Request) -> Response:
-        body = await read_body(request, DetokenizeBody)
-        return json_response(
-            {"prompt": await router.preprocessor.detokenize(body, request.headers)}
-        )
-
-    return routes
-
-
-def _model_routes(router: Router) -> APIRouter:
-    routes = APIRouter()
-    about = {"object": "model", "created": int(time.time()), "owned_by": "hotstage"}
-    models = {name: {"id": name, **about} for name in router.settings.served_names}
-
-    @routes.get("/v1/models")
-    async def list_models(request: Request) -> Response:
-        if route := request.path_params.get("route"):  # Clients try their base URL here first.
-            router.classifier.named_route(route, tenant_of(request), request.headers)
-        return json_response({"object": "list", "data": list(models.values())})
-
-    @routes.get("/v1/models/{model_id:path}")
-    async def get_model(model_id: str) -> Response:
-        if model_id not in models:
-            router.preprocessor.check_model(model_id)
-        return json_response(models[model_id])
-
-    return routes

@@ -10,7 +10,7 @@ from starlette.types import Scope, Send
 
 from hotstage.router.api.errors import receipt_headers
 from hotstage.router.api.http.connection import TRANSPORT
-from hotstage.router.api.openai.replies.base import Reply
+from hotstage.router.api.http.reply import Reply
 from hotstage.router.control.events import Output
 from hotstage.router.errors import ApiError
 from hotstage.router.runtime.generation import Generation
@@ -37,10 +37,8 @@ async def stream_reply(generation: Generation, reply: Reply, scope: Scope, send:
     socket = _Socket(scope["state"][TRANSPORT], reply)
     generation.shortcut = socket.write_at_once
     try:
-        while outputs := await generation.read():
-            for start in range(0, len(outputs), OUTPUTS_PER_SEND):
-                some = outputs[start : start + OUTPUTS_PER_SEND]
-                await send_more(b"".join(map(reply.events, some)))
+        while events := await generation.read(reply.events, OUTPUTS_PER_SEND):
+            await send_more(b"".join(events))
         ending = reply.last_events()
     except ApiError as error:
         ending = reply.error_events(error)

@@ -1,27 +1,40 @@
-"""/v1/embeddings."""
+"""The body and the reply of /v1/embeddings."""
 
-from fastapi import APIRouter, Request, Response
-from starlette.types import Receive, Scope, Send
+import asyncio
+import base64
+from typing import Literal
 
-from hotstage.router.api.errors import receipt_headers
-from hotstage.router.api.http.exchange import WhileConnected, hold_of, json_response, read_body
-from hotstage.router.api.http.openapi import takes
-from hotstage.router.processing.embedding_inputs import EmbeddingsBody
-from hotstage.router.runtime.embeddings import Embeddings, embeddings_envelope
+import orjson
+
+from hotstage.router import Json
+from hotstage.router.processing.embedding_inputs import EmbeddingRequest
+from hotstage.router.runtime.embeddings import Embedded
+from hotstage.router.runtime.embeddings_batcher import Vectors
 
 
-def embedding_routes(embeddings: Embeddings) -> APIRouter:
-    routes = APIRouter()
+class EmbeddingsBody(EmbeddingRequest):
+    encoding_format: Literal["float", "base64"] = "float"
 
-    @routes.post("/v1/embeddings", openapi_extra=takes(EmbeddingsBody))
-    async def embed(request: Request) -> Response:
-        body = await read_body(request, EmbeddingsBody)
-        envelope = embeddings_envelope(request.headers, request.path_params.get("route"))
 
-        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            reply, receipt = await embeddings.answer(body, envelope, hold_of(request))
-            await json_response(reply, headers=receipt_headers(receipt))(scope, receive, send)
+async def embeddings_reply(body: EmbeddingsBody, embedded: Embedded) -> Json:
+    """Encodes the vectors one by one on a thread, so that the GIL is held only briefly."""
+    encode = _as_base64 if body.encoding_format == "base64" else _as_floats
+    vectors = await asyncio.to_thread(lambda: list(map(encode, embedded.vectors)))
+    return {
+        "object": "list",
+        "model": embedded.model,
+        "system_fingerprint": embedded.system_fingerprint,
+        "data": [
+            {"object": "embedding", "index": index, "embedding": vector}
+            for index, vector in enumerate(vectors)
+        ],
+        "usage": {"prompt_tokens": embedded.prompt_tokens, "total_tokens": embedded.prompt_tokens},
+    }
 
-        return WhileConnected(respond)
 
-    return routes
+def _as_base64(vector: Vectors) -> str:
+    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+
+def _as_floats(vector: Vectors) -> orjson.Fragment:
+    return orjson.Fragment(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY))

@@ -19,6 +19,7 @@ from tests.support import openai_spec
 from tests.support.batches import finish, jsonl, request, sdk, submit
 from tests.support.local import local_cluster, until
 from tests.support.models import change_weight
+from tests.support.timed import policy
 
 EMBED = "/v1/embeddings"
 TEXTS = ["Hello", " The Cat sat on the mat.\n", "Ça va ? 你好 😸", " ", "many words " * 100]
@@ -57,7 +58,8 @@ async def vectors(client, given, **options):
 async def test_replies_name_the_weights_and_other_weights_are_refused(serve, minilm):
     async with serve() as cluster:
         reply = await sdk(cluster).embeddings.create(model="mini", input="Hello")
-    assert reply.system_fingerprint == f"fp_{minilm.weights}"
+        response = await cluster.grpc.Embed(EmbedRequest(input=["Hello"]))
+    assert reply.system_fingerprint == response.system_fingerprint == f"fp_{minilm.weights}"
     with pytest.raises(SetupError, match=f"are {minilm.weights}, not the earlier that"):
         Encoder(replace(minilm, weights="earlier"))
 
@@ -173,3 +175,11 @@ async def test_embeddings_are_counted_and_logged_under_their_route(serve, tmp_pa
     first, second = map(json.loads, (tmp_path / "requests.jsonl").read_text().splitlines())
     assert (first["id"], first["prompt_tokens"]) == (sent.headers["x-request-id"], tokens)
     assert (first["embedded_inputs"], second["route"]) == (len(TEXTS), "batch")
+
+
+async def test_a_tenant_over_its_rate_never_reaches_the_tokenizer(serve, monkeypatch):
+    monkeypatch.setattr("hotstage.router.processing.embedding_inputs.InputReader.token_ids", None)
+    async with serve() as cluster:
+        cluster.router.apply_policy(policy("tenants: {anonymous: {tokens_per_minute: 60}}"))
+        cluster.router.rates.deduct("anonymous", 10_000)
+        assert (await cluster.post(EMBED, {"input": "Hello"}))[0] == 429

@@ -15,7 +15,7 @@ from hotstage.protos.inference_pb2 import (
     TokenizeRequest,
 )
 from hotstage.protos.inference_pb2_grpc import InferenceStub
-from hotstage.router.api.grpc import inference
+from hotstage.router.api.grpc import inference, requests
 from hotstage.router.api.json_body import MAX_BODY_BYTES
 from tests.support.api import token_of
 from tests.support.local import until
@@ -23,7 +23,7 @@ from tests.support.models import EOS
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SETTINGS = {"max_tokens": 30, "seed": 3, "temperature": 0.8, "top_k": 50, "ignore_eos": True}
-STEERING = {"n": 2, "min_p": 0.1, "repetition_penalty": 1.5, "logit_bias": {40: 2.5}}
+PROCESSORS = {"n": 2, "min_p": 0.1, "repetition_penalty": 1.5, "logit_bias": {40: 2.5}}
 CHOICE = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
 CHOICE["additionalProperties"] = False
 
@@ -35,7 +35,9 @@ async def generate(cluster, **fields):
         piece async for piece in cluster.grpc.GenerateStream(GenerateRequest(**fields))
     ]
     last.usage.cached_tokens = whole.usage.cached_tokens
-    assert last == GenerateResponse(usage=whole.usage)
+    fingerprint = cluster.router.system_fingerprint
+    assert last == GenerateResponse(usage=whole.usage, system_fingerprint=fingerprint)
+    assert {one.system_fingerprint for one in (whole, *pieces)} == {fingerprint}
     for choice in whole.choices:
         its = [c for piece in pieces for c in piece.choices if c.index == choice.index]
         assert "".join(piece.text for piece in its) == choice.text
@@ -49,7 +51,7 @@ async def generate(cluster, **fields):
 
 
 async def test_a_chat_equals_the_same_chat_over_http(cluster):
-    body = {"messages": HELLO, **SETTINGS, **STEERING}
+    body = {"messages": HELLO, **SETTINGS, **PROCESSORS}
     _, http = await cluster.post(
         "/v1/chat/completions", body | {"logprobs": True, "top_logprobs": 2}
     )
@@ -128,6 +130,8 @@ async def test_bad_input_gets_a_status_that_names_the_field(cluster):
         ({"messages": HELLO, "echo": True}, "INVALID_ARGUMENT", "echo"),
         ({"messages": HELLO, "logprobs": 21}, "INVALID_ARGUMENT", "logprobs"),
         ({"messages": [{"content": "Hi"}]}, "INVALID_ARGUMENT", "messages[0].role"),
+        ({"messages": HELLO, "tools": [{"name": "a b"}]}, "INVALID_ARGUMENT", "tools[0].name"),
+        ({"prompt": "Hi", "json_schema": "null"}, "INVALID_ARGUMENT", "json_schema"),
         ({"prompt": "Hi", "model": "another"}, "NOT_FOUND", "model"),
     ]:
         for method in (cluster.grpc.Generate, cluster.grpc.GenerateStream):
@@ -173,10 +177,10 @@ async def test_a_caller_that_stops_reading_is_cut_off(cluster, monkeypatch):
 
 
 async def test_a_fault_of_ours_is_internal_and_quotes_nothing(cluster, monkeypatch, caplog):
-    def fail(request, stream):
+    def fail(request):
         raise KeyError(request.prompt)
 
-    monkeypatch.setattr(inference, "generation_body", fail)
+    monkeypatch.setattr(requests, "generation_request", fail)
     call = cluster.grpc.Generate(GenerateRequest(prompt="CONFIDENTIAL"))
     assert await call.code() == grpc.StatusCode.INTERNAL
     assert "KeyError" in caplog.text

@@ -1,62 +1,45 @@
-"""What a front end needs of a reply, whatever its format."""
+"""What all of OpenAI's replies to a generation have in common."""
 
 import time
-from abc import ABC, abstractmethod
 
 import orjson
 
+from hotstage.config.policy.types import BATCH
 from hotstage.router import Json
-from hotstage.router.api.openai.replies.size import MAX_KEPT_BYTES, too_large
-from hotstage.router.control.events import Output
-from hotstage.router.errors import ApiError
+from hotstage.router.api.http.reply import Reply
 from hotstage.router.runtime.generation import Generation
+from hotstage.router.runtime.outputs import Logprob
 
 
-class Reply(ABC):
-    """It is either read whole, or given each output in turn for its server-sent events."""
-
+class OpenAiReply(Reply):
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
+        self._tokenizer = generation.tokenizer
         self._created_at = int(time.time())
-        self._kept_bytes = 0
+        self._model_fields = {"model": generation.model}
+        if generation.system_fingerprint:
+            self._model_fields["system_fingerprint"] = generation.system_fingerprint
 
-    async def whole(self) -> Json:
-        # Token by token, so that no long reply is built all at once while streams wait.
-        while outputs := await self._generation.read():
-            for output in outputs:
-                self._count_kept(len(output.text))
-                self._keep(output)
-        return self._as_whole()
+    @property
+    def _service_tier(self) -> str:
+        """OpenAI's nearest name for the class that the request ran in."""
+        return "flex" if self._generation.traffic_class == BATCH else "default"
 
-    def first_events(self) -> bytes:
-        return b""
+    def _logprob(self, entry: Logprob) -> Json:
+        top = list(map(self._token, entry.top_ids, entry.top_logprobs))
+        return self._token(entry.token_id, entry.logprob) | {"top_logprobs": top}
 
-    @abstractmethod
-    def events(self, output: Output) -> bytes:
-        """Empty if this token has nothing to say yet."""
+    def _token(self, token_id: int, logprob: float | None) -> Json:
+        return {
+            "token": self._tokenizer.token_text(token_id),
+            "logprob": logprob,
+            "bytes": list(self._tokenizer.token_bytes(token_id)),
+        }
 
-    @abstractmethod
-    def last_events(self) -> bytes: ...
-
-    @abstractmethod
-    def error_events(self, error: ApiError) -> bytes:
-        """In place of the last. A stream that just ended would look like success."""
-
-    def _encoded(self, content: Json) -> orjson.Fragment:
-        """For what is kept until the end. As objects it would take several times the memory,
-        and writing the reply, or collecting garbage, would stall every stream.
+    def _kept_logprob(self, entry: Logprob) -> orjson.Fragment:
+        """Encodes an entry that is kept until the end. As objects it would take several times the
+        memory, and writing the reply, or collecting garbage, would stall every stream.
         """
-        encoded = bytes(memoryview(orjson.dumps(content)))  # The copy has no spare capacity.
-        self._count_kept(len(encoded))
+        encoded = bytes(memoryview(orjson.dumps(self._logprob(entry))))  # Drops spare capacity.
+        self._generation.count_kept(len(encoded))
         return orjson.Fragment(encoded)
-
-    def _count_kept(self, size: int) -> None:
-        self._kept_bytes += size
-        if self._kept_bytes > MAX_KEPT_BYTES:
-            self._generation.fail(too_large("max_tokens", f"exceed {MAX_KEPT_BYTES >> 20} MiB"))
-
-    @abstractmethod
-    def _keep(self, output: Output) -> None: ...
-
-    @abstractmethod
-    def _as_whole(self) -> Json: ...

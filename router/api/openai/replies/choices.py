@@ -1,4 +1,4 @@
-"""What chat and text completions share. The whole reply is the sum of the stream's chunks."""
+"""What the replies to chat and text completions have in common: choices, chunks and usage."""
 
 from abc import abstractmethod
 from typing import ClassVar
@@ -6,26 +6,27 @@ from typing import ClassVar
 from hotstage.router import Json
 from hotstage.router.api.json_lines import json_line
 from hotstage.router.api.openai.errors import error_body
-from hotstage.router.api.openai.replies.base import Reply
+from hotstage.router.api.openai.replies.base import OpenAiReply
 from hotstage.router.api.openai.schemas.generation import GenerationBody
 from hotstage.router.control.events import Output
 from hotstage.router.errors import ApiError
 from hotstage.router.runtime.generation import Generation
+from hotstage.router.runtime.outputs import Delta, Usage
 
 DONE = b"data: [DONE]\n\n"
 
 
-class ChoicesReply(Reply):
+class ChoicesReply(OpenAiReply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, generation: Generation, body: GenerationBody, model: str) -> None:
+    def __init__(self, generation: Generation, body: GenerationBody) -> None:
         super().__init__(generation)
         options = body.stream_options
         self._ends_with_usage = options.include_usage
         self._repeats_usage = options.include_usage and options.continuous_usage_stats
-        self._has_logprobs = body.alternatives is not None
+        self._has_logprobs = generation.call.asked.top_logprobs is not None
         self._is_plain = generation.call.layout.is_only_text and not (
             self._has_logprobs or self._repeats_usage
         )
@@ -33,79 +34,71 @@ class ChoicesReply(Reply):
             "id": f"{self.id_prefix}-{generation.id}",
             "object": self.chunk_object,
             "created": self._created_at,
-            "model": model,
-            **generation.about_model,
+            **self._model_fields,
         }
         if options.include_usage:
             self._head["usage"] = None
-        self._output_tokens = 0
+        self._streamed_tokens = 0  # Counted only if every chunk has the usage.
         self._blank_events: dict[int, tuple[bytes, bytes, bytes]] = {}  # By choice.
 
-    def chunks(self, output: Output) -> list[Json]:
-        """Empty if this token has nothing to say yet."""
-        choice = self._read(output)
-        if choice is None:
-            return []
-        usage = {"usage": self._usage()} if self._repeats_usage else {}
-        return [self._head | {"choices": [choice]} | usage]
-
-    def usage_chunk(self) -> Json:
-        return self._head | {"choices": [], "usage": self._usage()}
-
-    def events(self, output: Output) -> bytes:
-        # Most events differ only in their text, so the rest of them is encoded once.
-        if (blank := self._blank_events.get(output.index)) and not output.finish_reason:
-            self._output_tokens += 1
-            return blank[0] + json_line(output.text) + blank[2] if output.text else b""
-        if self._is_plain:
-            chunk = self._head | {"choices": [self._blank_choice(output.index)]}
-            self._blank_events[output.index] = _as_event(chunk).rpartition(b'""')
-        return b"".join(map(_as_event, self.chunks(output)))
-
-    def last_events(self) -> bytes:
-        return _as_event(self.usage_chunk()) + DONE if self._ends_with_usage else DONE
-
-    def error_events(self, error: ApiError) -> bytes:
-        return _as_event(error_body(error)) + DONE
-
-    def _read(self, output: Output) -> Json | None:
-        self._output_tokens += 1
-        return self._chunk_choice(output)
-
-    def _keep(self, output: Output) -> None:
-        if choice := self._read(output):
-            self._add(choice)
-
-    def _as_whole(self) -> Json:
-        choices = self._whole_choices()
+    async def whole(self) -> Json:
+        answers = await self._generation.collect(self._keep_logprobs)
         return self._head | {
             "object": self.whole_object,
-            "choices": choices,
-            "usage": self._usage(),
+            "choices": list(map(self._whole_choice, answers)),
+            "usage": _usage(self._generation.usage()),
         }
 
-    def _usage(self) -> Json:
-        prompt_tokens = self._generation.prompt_tokens
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": self._output_tokens,
-            "total_tokens": prompt_tokens + self._output_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
-        }
+    def events(self, output: Output) -> bytes:
+        # Most events differ only in their text, so the rest is encoded once and no delta is made.
+        if (blank := self._blank_events.get(output.index)) and not output.finish_reason:
+            return blank[0] + json_line(output.text) + blank[2] if output.text else b""
+        if self._is_plain:
+            blank_event = self._event([self._blank_choice(output.index)])
+            self._blank_events[output.index] = blank_event.rpartition(b'""')
+        return self._delta_events(self._generation.delta(output))
+
+    def last_events(self) -> bytes:
+        return self._event([], self._generation.usage()) + DONE if self._ends_with_usage else DONE
+
+    def error_events(self, error: ApiError) -> bytes:
+        return b"data: %s\n\n" % json_line(error_body(error)) + DONE
+
+    def _event(self, choices: list[Json], usage: Usage | None = None) -> bytes:
+        chunk = self._head | {"choices": choices}
+        if usage:
+            chunk["usage"] = _usage(usage)
+        return b"data: %s\n\n" % json_line(chunk)
+
+    def _delta_events(self, delta: Delta) -> bytes:
+        choice, usage = self._chunk_choice(delta), None
+        if self._repeats_usage:  # It leaves out the tokens that wait to be read.
+            self._streamed_tokens += 1
+            usage = self._generation.usage()
+            usage.output_tokens = min(usage.output_tokens, self._streamed_tokens)
+        return self._event([choice], usage) if choice else b""
 
     @abstractmethod
-    def _chunk_choice(self, output: Output) -> Json | None: ...
+    def _chunk_choice(self, delta: Delta) -> Json | None: ...
 
     @abstractmethod
     def _blank_choice(self, index: int) -> Json:
-        """That of a chunk in mid-stream, with an empty text and nothing else."""
+        """The choice of a chunk in mid-stream, with an empty text and nothing else."""
 
     @abstractmethod
-    def _add(self, chunk_choice: Json) -> None: ...
+    def _keep_logprobs(self, delta: Delta) -> None: ...
 
     @abstractmethod
-    def _whole_choices(self) -> list[Json]: ...
+    def _whole_choice(self, answer: Delta) -> Json: ...
 
 
-def _as_event(content: Json) -> bytes:
-    return b"data: %s\n\n" % json_line(content)
+def _usage(usage: Usage) -> Json:
+    fields = {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.prompt_tokens + usage.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+    if usage.reasoning_tokens is not None:
+        fields["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+    return fields

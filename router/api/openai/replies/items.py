@@ -7,7 +7,7 @@ from typing import ClassVar
 from orjson import Fragment
 
 from hotstage.router import Json
-from hotstage.router.api.openai.replies.chat import new_call_id
+from hotstage.router.runtime.outputs import ToolCallDelta
 
 
 class Item(ABC):
@@ -112,10 +112,10 @@ class ReasoningItem(_ItemWithAPart):
 class CallItem(Item):
     id_prefix = "fc"
 
-    def __init__(self, index: int, name: str) -> None:
+    def __init__(self, index: int, call: ToolCallDelta) -> None:
         super().__init__(index)
-        self._name = name
-        self._call_id = new_call_id()
+        self._name = call.name
+        self._call_id = call.id
 
     def _delta_event(self, text: str, logprobs: list[Fragment]) -> Json:
         return self._event("function_call_arguments.delta", delta=text)

@@ -7,30 +7,27 @@ from orjson import Fragment
 from hotstage.router import Json
 from hotstage.router.api.json_lines import json_line
 from hotstage.router.api.openai.errors import error_body
-from hotstage.router.api.openai.replies.base import Reply
+from hotstage.router.api.openai.replies.base import OpenAiReply
 from hotstage.router.api.openai.replies.items import CallItem, Item, MessageItem, ReasoningItem
-from hotstage.router.api.openai.replies.logprobs import chat_logprob
 from hotstage.router.api.openai.schemas.responses import ResponsesBody
 from hotstage.router.control.events import Output
 from hotstage.router.errors import ApiError
-from hotstage.router.processing.output_parser import Kind, OutputParser, Piece
-from hotstage.router.processing.tokenizer import Tokenizer
 from hotstage.router.runtime.generation import Generation
+from hotstage.router.runtime.outputs import Delta
 
 
-class ResponsesReply(Reply):
-    def __init__(
-        self, generation: Generation, body: ResponsesBody, model: str, text: Tokenizer
-    ) -> None:
+class ResponsesReply(OpenAiReply):
+    def __init__(self, generation: Generation, body: ResponsesBody) -> None:
         super().__init__(generation)
         self._body = body
-        self._model = model
-        self._text = text
-        self._reader = OutputParser(generation.call.layout)
         self._items: list[Item] = []  # Only the last is open.
         self._logprobs: list[Fragment] = []  # Of tokens whose text is yet to come.
         self._status = "in_progress"
         self._sequence_numbers = itertools.count()
+
+    async def whole(self) -> Json:
+        await self._generation.collect(self._add)
+        return self._as_whole()
 
     def first_events(self) -> bytes:
         response = self._as_whole()
@@ -38,7 +35,7 @@ class ResponsesReply(Reply):
         return self._encode([{"type": name, "response": response} for name in names])
 
     def events(self, output: Output) -> bytes:
-        return self._encode(self._read(output))
+        return self._encode(self._add(self._generation.delta(output)))
 
     def last_events(self) -> bytes:
         return self._encode([{"type": f"response.{self._status}", "response": self._as_whole()}])
@@ -52,32 +49,31 @@ class ResponsesReply(Reply):
         last = reply["error"] | reply | {"type": "error"}
         return self._encode([*closing, {"type": "response.failed", "response": response}, last])
 
-    def _keep(self, output: Output) -> None:
-        self._read(output)
-
-    def _read(self, output: Output) -> list[Json]:
-        if self._body.alternatives is not None:
-            self._logprobs.append(self._encoded(chat_logprob(output.token, self._text)))
+    def _add(self, delta: Delta) -> list[Json]:
+        """Adds a delta to the items, and returns the events that tell of it."""
+        self._logprobs += map(self._kept_logprob, delta.logprobs)
         events = []
-        for piece in self._reader.read(output.text, output.finish_reason):
-            events += self._add(piece)
-        if output.finish_reason:
-            if not self._items:
-                events += self._open_item(MessageItem(0))
-            self._status = "incomplete" if output.finish_reason == "length" else "completed"
-            events += self._close_item("incomplete" if self._reader.is_in_a_call else self._status)
-        return events
+        for item_type, text in ((ReasoningItem, delta.reasoning), (MessageItem, delta.text)):
+            if text:
+                if not (self._items and isinstance(self._items[-1], item_type)):
+                    events += self._open_item(item_type(len(self._items)))
+                events += self._add_text(text)
+        for call in delta.tool_calls:
+            if call.name:
+                events += self._open_item(CallItem(len(self._items), call))
+            if call.arguments:
+                events += self._add_text(call.arguments)
+        return events + self._finish(delta.finish_reason) if delta.finish_reason else events
 
-    def _add(self, piece: Piece) -> list[Json]:
+    def _add_text(self, text: str) -> list[Json]:
         logprobs, self._logprobs = self._logprobs, []
-        index, events = len(self._items), []
-        if piece.kind is Kind.CALL:
-            return self._open_item(CallItem(index, name=piece.text))
-        if piece.kind is not Kind.ARGUMENTS:
-            item_type = MessageItem if piece.kind is Kind.CONTENT else ReasoningItem
-            if not (self._items and isinstance(self._items[-1], item_type)):
-                events = self._open_item(item_type(index))
-        return events + self._items[-1].add(piece.text, logprobs)
+        return self._items[-1].add(text, logprobs)
+
+    def _finish(self, reason: str) -> list[Json]:
+        opening = [] if self._items else self._open_item(MessageItem(0))
+        self._status = "incomplete" if reason == "length" else "completed"
+        is_in_a_call = isinstance(self._items[-1], CallItem) and reason != "tool_calls"
+        return opening + self._close_item("incomplete" if is_in_a_call else self._status)
 
     def _open_item(self, item: Item) -> list[Json]:
         closing = self._close_item("completed")
@@ -100,8 +96,7 @@ class ResponsesReply(Reply):
             "id": f"resp_{self._generation.id}",
             "object": "response",
             "created_at": self._created_at,
-            "model": self._model,
-            **self._generation.about_model,
+            **self._model_fields,
             "status": self._status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
@@ -111,20 +106,20 @@ class ResponsesReply(Reply):
         sampling = self._generation.call.requests[0].sampling  # With the model's defaults.
         used: Json = {"temperature": sampling.temperature, "top_p": sampling.top_p}
         if self._body.service_tier:
-            used["service_tier"] = self._generation.service_tier
+            used["service_tier"] = self._service_tier
         return response | usage | used | _settings(self._body)
 
     def _usage(self) -> Json:
-        generation = self._generation
+        usage = self._generation.usage()
         return {
-            "input_tokens": generation.prompt_tokens,
+            "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {
-                "cached_tokens": generation.cached_tokens,
+                "cached_tokens": usage.cached_tokens,
                 "cache_write_tokens": 0,
             },
-            "output_tokens": generation.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": self._reader.thinking_tokens},
-            "total_tokens": generation.prompt_tokens + generation.output_tokens,
+            "output_tokens": usage.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
+            "total_tokens": usage.prompt_tokens + usage.output_tokens,
         }
 
 

@@ -2,29 +2,15 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import ValidationInfo, field_validator, model_validator
 
 from hotstage.config.policy.types import Endpoint
 from hotstage.router import Json
-from hotstage.router.api.openai.schemas.generation import GenerationBody
-from hotstage.router.api.openai.schemas.tools import (
-    MAX_TOOLS,
-    AnyToolChoice,
-    Function,
-    call_for_template,
-    tool_use,
-)
-from hotstage.router.api.openai.schemas.values import (
-    Alternatives,
-    Content,
-    Effort,
-    SmallObject,
-    TokenCount,
-)
-from hotstage.router.processing.chat.conversation import Conversation
+from hotstage.router.api.openai.schemas.generation import FIELD_NAMES, GenerationBody
+from hotstage.router.api.openai.schemas.values import AnyToolChoice, Content
+from hotstage.router.processing import params
+from hotstage.router.processing.inputs import Chat, GenerationRequest, Message, ToolCall
 from hotstage.router.processing.validation import Schema
-
-MAX_MESSAGES = 4096
 
 
 class CalledFunction(Schema):
@@ -32,86 +18,71 @@ class CalledFunction(Schema):
     arguments: str = ""
 
 
-class ToolCall(Schema):
+class ChatToolCall(Schema):
     id: str = ""
     function: CalledFunction
 
 
-class Message(Schema):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+class ChatMessage(Schema):
+    role: params.Role
     content: Content = ""
+    refusal: str = ""  # An assistant's, in place of content.
     name: str = ""
     reasoning: str = ""
     reasoning_content: str = ""  # The same, as some clients call it.
-    tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
+    tool_calls: Annotated[list[ChatToolCall], params.TOOL_COUNT] = []
     tool_call_id: str = ""
+    function_call: Json | None = None
 
     @model_validator(mode="after")
-    def _needs_content(self) -> Self:
+    def _check_fields(self) -> Self:
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs content")
+        if self.function_call:
+            raise ValueError("function_call is not supported. Use tool_calls")
         return self
 
-    @property
-    def characters(self) -> int:
-        functions = [call.function for call in self.tool_calls]
-        texts = [self.content, self.name, self.reasoning, self.reasoning_content, self.tool_call_id]
-        texts += [call.id for call in self.tool_calls]
-        return sum(map(len, texts)) + sum(len(f.name) + len(f.arguments) for f in functions)
-
-    def for_template(self) -> Json:
-        message: Json = {"role": template_role(self.role), "content": self.content}
-        if self.name:
-            message["name"] = self.name
-        if reasoning := self.reasoning or self.reasoning_content:
-            message["reasoning_content"] = reasoning
-        if self.tool_calls:
-            message["tool_calls"] = [
-                call_for_template(call.id, call.function.name, call.function.arguments)
-                for call in self.tool_calls
-            ]
-        if self.role == "tool":
-            message["tool_call_id"] = self.tool_call_id
-        return message
-
-
-def template_role(role: str) -> str:
-    return "system" if role == "developer" else role
+    def message(self) -> Message:
+        calls = [ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
+        return Message(
+            role=self.role,
+            content=self.content or self.refusal,
+            name=self.name,
+            reasoning=self.reasoning or self.reasoning_content,
+            tool_calls=calls,
+            tool_call_id=self.tool_call_id,
+        )
 
 
 class ChatTool(Schema):
     type: Literal["function"] = "function"
-    function: Function
+    function: params.ToolDefinition
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+Messages = Annotated[list[ChatMessage], params.MESSAGE_COUNT]
 
 
 class ChatPrompt(Schema):
     messages: Messages
-    tools: Annotated[list[ChatTool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
+    tools: Annotated[list[ChatTool], params.TOOL_COUNT] = []
     tool_choice: AnyToolChoice | None = None
     parallel_tool_calls: bool = True
-    reasoning_effort: Effort | None = None
-    chat_template_kwargs: SmallObject = {}
+    reasoning_effort: params.Effort | None = None
+    chat_template_kwargs: params.SmallObject = {}
 
-    @property
-    def prompt_characters(self) -> int:
-        return sum(message.characters for message in self.messages)
-
-    def conversation(self) -> Conversation:
-        functions = [tool.function for tool in self.tools]
-        return Conversation(
-            messages=[message.for_template() for message in self.messages],
-            tools=tool_use(functions, self.tool_choice, self.parallel_tool_calls),
+    def chat(self) -> Chat:
+        return Chat(
+            messages=[message.message() for message in self.messages],
+            tools=[tool.function for tool in self.tools],
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=self.reasoning_effort,
-            variables=self.chat_template_kwargs,
+            chat_template_kwargs=self.chat_template_kwargs,
         )
 
 
 class ChatBody(ChatPrompt, GenerationBody):
     endpoint: ClassVar[Endpoint] = "chat"
-    prompt_field: ClassVar = "messages"
     unsupported: ClassVar = GenerationBody.unsupported | {
         "audio": (),
         "function_call": ("none", "auto"),
@@ -128,9 +99,9 @@ class ChatBody(ChatPrompt, GenerationBody):
         "echo": (False,),
     }
 
-    max_completion_tokens: TokenCount | None = None
+    max_completion_tokens: params.TokenCount | None = None
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: params.TopLogprobs = 0
 
     @field_validator("top_logprobs")
     @classmethod
@@ -139,12 +110,15 @@ class ChatBody(ChatPrompt, GenerationBody):
             raise ValueError("needs logprobs to be true")
         return top_logprobs
 
-    @property
-    def output_limit(self) -> tuple[str, int | None]:
-        if self.max_completion_tokens:
-            return "max_completion_tokens", self.max_completion_tokens
-        return "max_tokens", self.max_tokens
-
-    @property
-    def alternatives(self) -> int | None:
-        return self.top_logprobs if self.logprobs else None
+    def request(self) -> GenerationRequest:
+        newer_name = {"max_tokens": "max_completion_tokens"} if self.max_completion_tokens else {}
+        return GenerationRequest(
+            model=self.model,
+            prompt=self.chat(),
+            sampling=self,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            top_logprobs=self.top_logprobs if self.logprobs else None,
+            json_schema=self.answer_schema,
+            cache_salt=self.cache_salt,
+            field_names=FIELD_NAMES | newer_name,
+        )

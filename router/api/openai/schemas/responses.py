@@ -1,33 +1,25 @@
 """The body of a response. The caller sends the whole conversation each time."""
 
+import itertools
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from hotstage.config.policy.types import Endpoint
-from hotstage.router import Json
-from hotstage.router.api.openai.schemas.chat import MAX_MESSAGES, template_role
 from hotstage.router.api.openai.schemas.generation import GenerationBody
-from hotstage.router.api.openai.schemas.tools import (
-    MAX_TOOLS,
-    AnyToolChoice,
-    Function,
-    call_for_template,
-    tool_use,
-)
-from hotstage.router.api.openai.schemas.values import (
-    Alternatives,
-    Content,
-    Effort,
-    JsonSchema,
-    SmallObject,
-    TokenCount,
-)
+from hotstage.router.api.openai.schemas.values import AnyToolChoice, Content
 from hotstage.router.errors import invalid
-from hotstage.router.processing.chat.conversation import Conversation
+from hotstage.router.processing import params
 from hotstage.router.processing.chat.layout import ANY_OBJECT, AnswerSchema
+from hotstage.router.processing.inputs import Chat, GenerationRequest, Message, ToolCall
 from hotstage.router.processing.validation import Schema
 
+FIELD_NAMES = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "json_schema": "text.format",
+    "reasoning_effort": "reasoning.effort",
+}
 LOGPROBS = "message.output_text.logprobs"
 FIELDS_OF_ITEMS = {
     "message": ("role", "content"),
@@ -37,7 +29,7 @@ FIELDS_OF_ITEMS = {
 }
 
 
-class Item(Schema):
+class InputItem(Schema):
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "assistant"
     content: Content = ""
@@ -53,19 +45,23 @@ class Item(Schema):
                 raise ValueError(f"a {self.type} needs {field}")
         return self
 
+    def is_assistants(self) -> bool:
+        is_callers_message = self.type == "message" and self.role != "assistant"
+        return not (is_callers_message or self.type == "function_call_output")
+
 
 class FunctionTool(Schema):
     type: Literal["function"]
 
 
-class ResponsesTool(Function, FunctionTool):
-    """In this order, a tool of another type is refused for that, not for lacking a name."""
+class ResponsesTool(params.ToolDefinition, FunctionTool):
+    """With these bases, a tool of another type is refused for that, not for lacking a name."""
 
 
 class TextFormat(Schema):
     type: Literal["text", "json_object", "json_schema"]
     name: str = "answer"
-    schema_: JsonSchema | None = Field(default=None, alias="schema")
+    schema_: params.JsonSchema | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
     @model_validator(mode="after")
@@ -76,18 +72,16 @@ class TextFormat(Schema):
 
 
 class TextOptions(Schema):
-    format: TextFormat = TextFormat.model_validate({"type": "text"})
+    format: TextFormat = TextFormat(type="text")
     verbosity: Literal["medium"] = "medium"
 
 
 class Reasoning(Schema):
-    effort: Effort | None = None
+    effort: params.Effort | None = None
 
 
 class ResponsesBody(GenerationBody):
     endpoint: ClassVar[Endpoint] = "responses"
-    prompt_field: ClassVar = "input"
-    schema_field: ClassVar = "text.format"
     unsupported: ClassVar = GenerationBody.unsupported | {
         "background": (False,),
         "context_management": ([],),
@@ -101,20 +95,20 @@ class ResponsesBody(GenerationBody):
         "response_format": (),
     }
 
-    input: Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    input: Annotated[list[InputItem], params.MESSAGE_COUNT]
     instructions: str | None = None
-    max_output_tokens: TokenCount | None = None
+    max_output_tokens: params.TokenCount | None = None
     include: Annotated[list[str], Field(fail_fast=True)] = []
-    top_logprobs: Alternatives = 0
-    text: TextOptions = TextOptions.model_validate({})
-    tools: Annotated[list[ResponsesTool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
+    top_logprobs: params.TopLogprobs = 0
+    text: TextOptions = TextOptions()
+    tools: Annotated[list[ResponsesTool], params.TOOL_COUNT] = []
     tool_choice: AnyToolChoice | None = None
     parallel_tool_calls: bool = True
-    reasoning: Reasoning = Reasoning.model_validate({})
-    chat_template_kwargs: SmallObject = {}
-    metadata: SmallObject = {}
+    reasoning: Reasoning = Reasoning()
+    chat_template_kwargs: params.SmallObject = {}
+    metadata: params.SmallObject = {}
 
-    @field_validator("input", mode="before", json_schema_input_type=str | list[Item])
+    @field_validator("input", mode="before", json_schema_input_type=str | list[InputItem])
     @classmethod
     def _as_items(cls, items: object) -> object:
         return [{"role": "user", "content": items}] if isinstance(items, str) else items
@@ -126,51 +120,50 @@ class ResponsesBody(GenerationBody):
         return self
 
     @property
-    def output_limit(self) -> tuple[str, int | None]:
-        return "max_output_tokens", self.max_output_tokens
-
-    @property
-    def alternatives(self) -> int | None:
-        return self.top_logprobs if LOGPROBS in self.include else None
-
-    @property
     def answer_schema(self) -> AnswerSchema | None:
         wanted = self.text.format
         if wanted.type == "json_schema" and wanted.schema_ is not None:
             return AnswerSchema(wanted.schema_, bool(wanted.strict))
         return ANY_OBJECT if wanted.type == "json_object" else None
 
-    @property
-    def prompt_characters(self) -> int:
-        fields = ((i.content, i.call_id, i.name, i.arguments, i.output) for i in self.input)
-        return len(self.instructions or "") + sum(len(text) for texts in fields for text in texts)
-
-    def conversation(self) -> Conversation:
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in self.input:
-            _add(item, messages)
-        return Conversation(
+    def chat(self) -> Chat:
+        messages = [Message("system", self.instructions)] if self.instructions else []
+        for is_assistants, group in itertools.groupby(self.input, InputItem.is_assistants):
+            items = list(group)
+            messages += [_assistants_turn(items)] if is_assistants else map(_message, items)
+        return Chat(
             messages=messages,
-            tools=tool_use(self.tools, self.tool_choice, self.parallel_tool_calls),
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=self.reasoning.effort,
-            variables=self.chat_template_kwargs,
+            chat_template_kwargs=self.chat_template_kwargs,
+        )
+
+    def request(self) -> GenerationRequest:
+        return GenerationRequest(
+            model=self.model,
+            prompt=self.chat(),
+            sampling=self,
+            max_tokens=self.max_output_tokens,
+            top_logprobs=self.top_logprobs if LOGPROBS in self.include else None,
+            json_schema=self.answer_schema,
+            cache_salt=self.cache_salt,
+            field_names=FIELD_NAMES,
         )
 
 
-def _add(item: Item, messages: list[Json]) -> None:
-    """The assistant's thinking, text and calls are items here, but one message to a template."""
+def _message(item: InputItem) -> Message:
     if item.type == "function_call_output":
-        messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
-        return
-    if item.type == "message" and item.role != "assistant":
-        messages.append({"role": template_role(item.role), "content": item.content})
-        return
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
-    turn = messages[-1]
-    if item.type == "function_call":
-        call = call_for_template(item.call_id, item.name, item.arguments)
-        turn.setdefault("tool_calls", []).append(call)
-    else:
-        field = "content" if item.type == "message" else "reasoning_content"
-        turn[field] = "\n".join(filter(None, [turn.get(field), item.content]))
+        return Message("tool", item.output, tool_call_id=item.call_id)
+    return Message(item.role, item.content)
+
+
+def _assistants_turn(items: list[InputItem]) -> Message:
+    """The assistant's reasoning, text and calls are items here, but one message to a template."""
+
+    def joined(kind: str) -> str:
+        return "\n".join(item.content for item in items if item.type == kind and item.content)
+
+    calls = [ToolCall(i.call_id, i.name, i.arguments) for i in items if i.type == "function_call"]
+    return Message("assistant", joined("message"), reasoning=joined("reasoning"), tool_calls=calls)

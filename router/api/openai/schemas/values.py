@@ -1,15 +1,12 @@
-"""Kinds of value that several bodies take."""
+"""The forms of content and of a tool choice, which chat and the Responses API both take."""
 
-from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated
 
-import orjson
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from hotstage.router import Json
+from hotstage.router.processing.params import ToolChoice, ToolMode
 
-MAX_OBJECT_BYTES = 64 << 10
-MAX_REFERENCE_DEPTH = 1500
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 
 
@@ -28,39 +25,30 @@ def _join_parts(content: object) -> object:
     return "\n".join(texts)
 
 
-def _small_enough(value: Json) -> Json:
-    try:
-        size = len(orjson.dumps(value))
-    except orjson.JSONEncodeError:
-        raise ValueError("has an integer of more than 64 bits") from None
-    if size > MAX_OBJECT_BYTES:
-        raise ValueError(f"is over {MAX_OBJECT_BYTES >> 10} KiB. Make it smaller")
-    return value
+def _read_choice(choice: object) -> Json:
+    """Chat nests what the Responses API writes flat. Both forms are taken."""
+    match choice:
+        case "none" | "auto" | "required":
+            return {"mode": choice}
+        case {"type": "function"}:
+            return {"mode": "required", "names": [_name_in(choice)], "is_one_call": True}
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}} | {
+            "type": "allowed_tools",
+            "mode": "auto" | "required" as mode,
+            "tools": list(tools),
+        }:
+            return {"mode": mode, "names": list(map(_name_in, tools))}
+    raise ValueError('should be "none", "auto", "required", a function or allowed_tools')
 
 
-def _shallow_enough(schema: Json) -> Json:
-    """llguidance follows references by recursion, and a long chain would overflow its stack."""
-    if sum(_reference_depths(schema, depth=1)) > MAX_REFERENCE_DEPTH:
-        raise ValueError(
-            f"the depths at which it has a $ref add up to over {MAX_REFERENCE_DEPTH}. Use fewer"
-        )
-    return schema
+def _name_in(tool: object) -> str:
+    match tool:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    raise ValueError("names no function")
 
 
-def _reference_depths(node: object, depth: int) -> Iterator[int]:
-    if isinstance(node, dict):
-        if "$ref" in node:
-            yield depth
-        node = list(node.values())
-    if isinstance(node, list):
-        for child in node:
-            yield from _reference_depths(child, depth + 1)
-
-
-TokenCount = Annotated[int, Field(ge=1)]
-TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-Alternatives = Annotated[int, Field(ge=0, le=20)]
 Content = Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[Json])]
-SmallObject = Annotated[Json, AfterValidator(_small_enough)]
-JsonSchema = Annotated[SmallObject, AfterValidator(_shallow_enough)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+AnyToolChoice = Annotated[
+    ToolChoice, BeforeValidator(_read_choice, json_schema_input_type=ToolMode | Json)
+]

@@ -1,0 +1,96 @@
+"""The HTTP routes of OpenAI's API, apart from files and batches, and those of the tokenizer."""
+
+import functools
+import time
+
+from fastapi import APIRouter, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from hotstage.router.api.errors import receipt_headers
+from hotstage.router.api.http.exchange import (
+    WhileConnected,
+    hold_of,
+    json_response,
+    read_body,
+    tenant_of,
+)
+from hotstage.router.api.http.generating import generation_response
+from hotstage.router.api.http.openapi import takes
+from hotstage.router.api.openai.embeddings import EmbeddingsBody, embeddings_reply
+from hotstage.router.api.openai.endpoints import BODIES, Body, reply_to
+from hotstage.router.api.openai.schemas.tokens import TokenizeBody
+from hotstage.router.processing.inputs import DetokenizationRequest
+from hotstage.router.runtime.classify import Envelope
+from hotstage.router.runtime.embeddings import Embeddings
+from hotstage.router.runtime.service import Router
+
+
+def openai_routes(router: Router, embeddings: Embeddings) -> APIRouter:
+    routes = APIRouter()
+    for path, body_type in BODIES.items():
+        _add_generation(routes, router, path, body_type)
+    _add_tokens(routes, router)
+    _add_models(routes, router)
+    _add_embeddings(routes, embeddings)
+    return routes
+
+
+def _add_generation(routes: APIRouter, router: Router, path: str, body_type: type[Body]) -> None:
+    @routes.post(path, name=body_type.endpoint, openapi_extra=takes(body_type))
+    async def generate(request: Request) -> Response:
+        body = await read_body(request, body_type)
+        envelope = body.envelope(request.headers, request.path_params.get("route"))
+        reply = functools.partial(reply_to, body)
+        return generation_response(router, body.request(), envelope, reply)
+
+
+def _add_tokens(routes: APIRouter, router: Router) -> None:
+    @routes.post("/tokenize", openapi_extra=takes(TokenizeBody))
+    async def tokenize(request: Request) -> Response:
+        body = await read_body(request, TokenizeBody)
+
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            tokens = await router.tokenize(body.request(), request.headers)
+            context = router.settings.max_context
+            reply = {"count": len(tokens), "max_model_len": context, "tokens": tokens}
+            await json_response(reply)(scope, receive, send)
+
+        return WhileConnected(respond)
+
+    @routes.post("/detokenize", openapi_extra=takes(DetokenizationRequest))
+    async def detokenize(request: Request) -> Response:
+        body = await read_body(request, DetokenizationRequest)
+        return json_response({"prompt": await router.detokenize(body, request.headers)})
+
+
+def _add_models(routes: APIRouter, router: Router) -> None:
+    about = {"object": "model", "created": int(time.time()), "owned_by": "hotstage"}
+    models = {name: {"id": name, **about} for name in router.settings.served_names}
+
+    @routes.get("/v1/models")
+    async def list_models(request: Request) -> Response:
+        if route := request.path_params.get("route"):  # Clients try their base URL here first.
+            router.classifier.named_route(route, tenant_of(request), request.headers)
+        return json_response({"object": "list", "data": list(models.values())})
+
+    @routes.get("/v1/models/{model_id:path}")
+    async def get_model(model_id: str) -> Response:
+        if model_id not in models:
+            router.check_model(model_id)
+        return json_response(models[model_id])
+
+
+def _add_embeddings(routes: APIRouter, embeddings: Embeddings) -> None:
+    @routes.post("/v1/embeddings", openapi_extra=takes(EmbeddingsBody))
+    async def embed(request: Request) -> Response:
+        body = await read_body(request, EmbeddingsBody)
+        route_name = request.path_params.get("route")
+        envelope = Envelope(endpoint="embeddings", headers=request.headers, route_name=route_name)
+
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            embedded = await embeddings.embed(body, envelope, hold_of(request))
+            reply = await embeddings_reply(body, embedded)
+            response = json_response(reply, headers=receipt_headers(embedded.receipt))
+            await response(scope, receive, send)
+
+        return WhileConnected(respond)

@@ -1,0 +1,141 @@
+"""What a caller asks for, in a form that belongs to no API. Each adapter makes these."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field
+
+from hotstage.config.policy.types import Route
+from hotstage.router import Json
+from hotstage.router.errors import invalid
+from hotstage.router.processing.chat.layout import AnswerSchema
+from hotstage.router.processing.params import (
+    TOOL_COUNT,
+    Role,
+    SamplingParams,
+    TokenId,
+    ToolChoice,
+    ToolDefinition,
+)
+from hotstage.router.processing.validation import Schema
+
+MAX_CHOICES_IN_ALL = 512
+CHARACTERS_PER_TOKEN = 4  # An estimate, good enough to choose whose thread counts the tokens.
+
+RawPrompt = str | list[int]  # Text or token ids, to be continued with no template.
+
+
+@dataclass(slots=True)
+class ToolCall:
+    """A call that the assistant made in an earlier turn."""
+
+    id: str = ""
+    name: str = ""
+    arguments: str = ""  # JSON text, unless the call was cut short.
+
+
+@dataclass(slots=True)
+class Message:
+    role: Role
+    content: str = ""
+    name: str = ""
+    reasoning: str = ""
+    tool_calls: Annotated[list[ToolCall], TOOL_COUNT] = field(default_factory=list)
+    tool_call_id: str = ""
+
+    @property
+    def characters(self) -> int:
+        calls = sum(len(call.id) + len(call.name) + len(call.arguments) for call in self.tool_calls)
+        return calls + sum(map(len, (self.content, self.name, self.reasoning, self.tool_call_id)))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Chat:
+    """A prompt that the model's chat template writes."""
+
+    messages: list[Message]
+    tools: Sequence[ToolDefinition] = ()
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json = field(default_factory=dict)
+
+
+Prompt = Chat | list[RawPrompt]
+
+
+def characters_in(prompt: Prompt) -> int:
+    """The length of a chat's messages together, or of the longest raw text."""
+    if isinstance(prompt, Chat):
+        return sum(message.characters for message in prompt.messages)
+    return max((len(one) for one in prompt if isinstance(one, str)), default=0)
+
+
+def field_of(prompt: Prompt) -> str:
+    """The name by which errors refer to this prompt."""
+    return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GenerationRequest:
+    """A request for `sampling.n` answers to a chat, or to each of several raw prompts."""
+
+    model: str | None = None
+    prompt: Prompt
+    sampling: SamplingParams
+    max_tokens: int | None = None  # None means the rest of the context.
+    top_logprobs: int | None = None  # None means no logprobs, and 0 only each token's own.
+    echo: bool = False  # Whether each answer begins with its raw prompt.
+    json_schema: AnswerSchema | None = None
+    cache_salt: str = ""
+    # Errors call fields by the names above. This gives the caller's names, where they differ.
+    field_names: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        raw_prompts = [] if isinstance(self.prompt, Chat) else self.prompt
+        if not all(raw_prompts):
+            raise invalid("prompt", "should not be empty")
+        if self.max_tokens == 0 and not self.echo:
+            raise invalid("max_tokens", "0 needs echo to be true")
+        if len(raw_prompts) * self.sampling.n > MAX_CHOICES_IN_ALL:
+            raise invalid("prompt", f"prompts times n is over {MAX_CHOICES_IN_ALL}. Send fewer")
+
+    @property
+    def prompt_logprobs(self) -> int | None:
+        """`top_logprobs` for the prompt's tokens, which have logprobs only if they are echoed."""
+        return self.top_logprobs if self.echo else None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TokenizationRequest:
+    model: str | None
+    text: str | None
+    chat: Chat
+    add_special_tokens: bool = True  # To a text. A chat has those that its template writes.
+
+    def __post_init__(self) -> None:
+        if (self.text is not None) == bool(self.chat.messages):
+            raise invalid("prompt", "give either this or messages")
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.chat if self.text is None else [self.text]
+
+
+class DetokenizationRequest(Schema):
+    model: str | None = None
+    tokens: Annotated[list[TokenId], Field(fail_fast=True)]
+
+
+@dataclass(frozen=True, slots=True)
+class Requester:
+    """Whose request it is, and which route it takes."""
+
+    tenant: str
+    route_for: Callable[[int], Route]  # Takes the prompt's tokens, since a route may match on them.
+    traceparent: str  # The caller's W3C trace context.
+
+    def likely_route(self, characters: int) -> Route:
+        """The route of a prompt whose tokens have not been counted yet."""
+        return self.route_for(characters // CHARACTERS_PER_TOKEN)

@@ -1,0 +1,114 @@
+"""The ranges and limits of a request's fields, each declared once.
+
+An adapter declares its own fields with these types. So every API has the same limits, and an
+error names the field as the caller wrote it.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import orjson
+from pydantic import AfterValidator, Field, field_validator
+
+from hotstage.router import Json
+from hotstage.router.processing.validation import Schema
+
+MAX_CHOICES = 128
+MAX_BIASES = 1024
+MAX_MESSAGES = 4096
+MAX_TOOLS = 128
+MAX_OBJECT_BYTES = 64 << 10
+MAX_REFERENCE_DEPTH = 1500
+
+
+def _small_enough(value: Json) -> Json:
+    try:
+        size = len(orjson.dumps(value))
+    except orjson.JSONEncodeError:
+        raise ValueError("has an integer of more than 64 bits") from None
+    if size > MAX_OBJECT_BYTES:
+        raise ValueError(f"is over {MAX_OBJECT_BYTES >> 10} KiB. Make it smaller")
+    return value
+
+
+def _shallow_enough(schema: Json) -> Json:
+    """llguidance follows references by recursion, and a long chain would overflow its stack."""
+    if sum(_reference_depths(schema, depth=1)) > MAX_REFERENCE_DEPTH:
+        raise ValueError(
+            f"the depths at which it has a $ref add up to over {MAX_REFERENCE_DEPTH}. Use fewer"
+        )
+    return schema
+
+
+def _reference_depths(node: object, depth: int) -> Iterator[int]:
+    if isinstance(node, dict):
+        if "$ref" in node:
+            yield depth
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            yield from _reference_depths(child, depth + 1)
+
+
+# Annotations for a list, whatever form its items have.
+MESSAGE_COUNT = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+TOOL_COUNT = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+TokenCount = Annotated[int, Field(ge=1)]
+TokenCountOrZero = Annotated[int, Field(ge=0)]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+TokenKey = Annotated[TokenId, Field(strict=False)]  # JSON's keys are text.
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+CacheSalt = Annotated[str, Field(max_length=1024)]
+SmallObject = Annotated[Json, AfterValidator(_small_enough)]
+JsonSchema = Annotated[SmallObject, AfterValidator(_shallow_enough)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+ToolMode = Literal["none", "auto", "required"]
+
+
+class SamplingParams(Schema):
+    """How tokens are chosen, and what ends an answer. An adapter's body may extend this class."""
+
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    min_tokens: TokenCountOrZero = 0
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0  # Both -1 and 0 are in use for "all".
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.1, le=10)] = 1.0
+    logit_bias: dict[TokenKey, Bias] = {}
+    stop: Annotated[list[StopString], Field(max_length=32, fail_fast=True)] = []
+    stop_token_ids: Annotated[list[TokenId], Field(max_length=32, fail_fast=True)] = []
+    ignore_eos: bool = False
+
+    @field_validator("stop", mode="before", json_schema_input_type=StopString | list[StopString])
+    @classmethod
+    def _as_list(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, biases: object) -> object:
+        if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+            raise ValueError(f"has over {MAX_BIASES} tokens")
+        return biases
+
+
+class ToolDefinition(Schema):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+    description: str = ""
+    parameters: JsonSchema = {"type": "object", "properties": {}, "additionalProperties": False}
+    strict: bool = False
+
+
+class ToolChoice(Schema):
+    mode: ToolMode = "auto"
+    names: Annotated[list[str], TOOL_COUNT] | None = None  # None allows every tool.
+    is_one_call: bool = False

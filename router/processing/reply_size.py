@@ -1,0 +1,37 @@
+"""Bounds a reply, whose size a short request can otherwise multiply into gigabytes."""
+
+from hotstage.router.errors import ApiError
+from hotstage.router.processing.inputs import GenerationRequest
+from hotstage.router.processing.prompts import Prompts
+
+MAX_REPLY_TOKENS = 1 << 19  # Of all its choices.
+MAX_REPLY_LOGPROBS = 1 << 18  # Each token's own, and each alternative's.
+MAX_ECHOED_CHARACTERS = 1 << 23
+LEAST_LOWERED_LIMIT = 1024
+
+
+def fit_reply(asked: GenerationRequest, prompts: Prompts, limits: list[int]) -> list[int]:
+    """Returns each prompt's limit on tokens, lowered to fit if the caller left it open."""
+    n = asked.sampling.n
+    if n * sum(len(echo.text) for echo in prompts.echoes) > MAX_ECHOED_CHARACTERS:
+        raise too_large("echo", f"repeat over {MAX_ECHOED_CHARACTERS:,} characters")
+
+    room, bound = MAX_REPLY_TOKENS // n, f"{MAX_REPLY_TOKENS:,} tokens"
+    if asked.top_logprobs is not None:
+        scored_tokens = sum(len(echo.offsets) for echo in prompts.echoes)
+        per_token = 1 + max(asked.top_logprobs, 1)  # A token's own entry costs more than another's.
+        room = MAX_REPLY_LOGPROBS // (n * per_token) - scored_tokens
+        bound = f"{MAX_REPLY_LOGPROBS:,} logprobs, counting each alternative"
+    if asked.max_tokens == 0:  # A worker samples one token even so, but it is not in the reply.
+        room += len(limits)
+    if sum(limits) <= room:
+        return limits
+    each = room // len(limits)
+    if asked.max_tokens is not None or each < max(LEAST_LOWERED_LIMIT, asked.sampling.min_tokens):
+        raise too_large("max_tokens", f"hold over {bound}")
+    return [min(limit, each) for limit in limits]
+
+
+def too_large(field: str, excess: str) -> ApiError:
+    message = f"{field}: the reply could {excess}. Ask for fewer tokens, choices or alternatives."
+    return ApiError(message, param=field, code="reply_too_large")
