@@ -15,6 +15,8 @@ if TYPE_CHECKING:  # Only a worker that is sent a grammar needs llguidance.
     from llguidance import LLMatcher, LLTokenizer
 
 KEPT_GRAMMARS = 64
+# Each key that may come next is an item, in each branch of a union. llguidance allows only 2,000.
+MAX_PARSER_ITEMS = 500_000
 
 
 class Grammars:
@@ -58,6 +60,8 @@ class Grammars:
         limits = LLParserLimits(
             initial_lexer_fuel=GRAMMAR_FUEL,
             step_lexer_fuel=MASK_FUEL,
+            max_items_in_row=MAX_PARSER_ITEMS,
+            step_max_items=MAX_PARSER_ITEMS,
             verbose_errors=False,  # Or they would quote the answer.
         )
         matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)

@@ -11,10 +11,12 @@ from typing import NamedTuple
 import regex
 
 from hotstage.router.processing.chat.layout import Layout, Thinking
-from hotstage.router.processing.chat.tool_formats import END_THINK, GAP, THINK
+from hotstage.router.processing.chat.tool_formats import END_THINK, GAP, THINK, as_regex
 
 THINKING_STARTS = regex.compile(GAP + THINK)
 THINKING_ENDS = regex.compile(GAP + END_THINK)
+# Patterns that listed a request's own tools would have to be compiled on the event loop.
+ANY_NAME = r"[\w.:/-]+"
 
 
 class Kind(Enum):
@@ -50,9 +52,10 @@ class OutputParser:
         }
         self._part = first_parts[layout.thinking]
         if layout.tools.allowed:
-            names = [tool.name for tool in layout.tools.allowed]
-            self._first_call = regex.compile(GAP + layout.call_format.first_head(names))
-            self._next_call = regex.compile(layout.call_format.next_head(names))
+            call_format = layout.call_format
+            self._first_call = regex.compile(GAP + call_format.first_head(ANY_NAME))
+            self._next_call = regex.compile(call_format.next_head(ANY_NAME))
+            self._name_so_far = regex.compile(f'{GAP}{as_regex(call_format.before_name)}([^"]*"?)')
 
     @property
     def is_in_a_call(self) -> bool:
@@ -112,7 +115,12 @@ class OutputParser:
     def _may_hold_a_call(self) -> bool:
         if self._layout.calls_follow_text:
             return True
-        return bool(self._first_call.match(self.unread, partial=not self._is_whole))
+        if not self._first_call.match(self.unread, partial=not self._is_whole):
+            return False
+        if self._layout.call_format.marker or not (name := self._name_so_far.match(self.unread)):
+            return True
+        # With no marker, only the name of a tool tells a call from other JSON.
+        return any(f'{tool.name}"'.startswith(name[1]) for tool in self._layout.tools.allowed)
 
     def _in_text(self) -> bool:
         self._take(len(self.unread), Kind.CONTENT)

@@ -130,7 +130,7 @@ class Tokenizer:
         # SentencePiece puts a space before the first word of a text, which is no part of it.
         drops_leading_space = not (continues_text or self.is_byte_level)
         finder = None
-        if stops:
+        if stops and layout.schema is None:  # JSON ends only when it is whole.
             finder = Stops(stops) if layout.is_only_text else ContentStops(stops, layout)
         return Detokenizer(
             self._bytes_showing(layout.tags), finder, drops_leading_space, min_tokens

@@ -110,6 +110,15 @@ def test_a_mask_is_found_for_an_enum_that_nearly_fills_a_schema(smollm):
     assert not matcher.error()
 
 
+def test_any_of_thousands_of_keys_may_come_next(tiny):
+    text = Tokenizer(tiny.folder, None)
+    schema = AnswerSchema({"properties": {f"k{n}": {} for n in range(4500)}})
+    grammar = GrammarWriter(Layout(schema=schema), text).write("response_format", tiny.eos_ids)
+    matcher = Grammars(tiny).match(grammar, text.encode_prompt('{"k4000": 1,', False)).result()
+    assert matcher.allowed().any()
+    assert not matcher.error()
+
+
 def test_the_last_of_the_longest_list_of_tools_is_held_to_its_schema(tiny):
     text, rng = Tokenizer(tiny.folder, None), random.Random(0)
 

@@ -183,6 +183,41 @@ def test_with_a_format_and_tools_the_answer_is_json_or_a_call(tagged, chat_forma
     assert chat.read(ONE_CALL[chat_format]) == CALLED
 
 
+@pytest.mark.parametrize("schema", [{"type": "object"}, {"const": {"name": "Bob"}}])
+@pytest.mark.parametrize(
+    "call",
+    [
+        '{"name": "get", "parameters": %s}',
+        '<|python_tag|> {"name":"get","parameters":%s}',
+        '{\n "type": "function", "function": {"name": "get", "arguments" : %s}}',
+    ],
+)
+def test_beside_a_format_llamas_call_needs_no_tag_and_is_held_to_its_tool(tagged, schema, call):
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    chat, answer = Chat(tagged, "llama", response_format=wanted), '{"name": "Bob"}'
+    assert chat.allows(call % OSLO)
+    assert chat.read(call % OSLO) == CALLED
+    assert not chat.allows(call % "{}")
+    assert chat.allows(answer)
+    assert chat.read(answer) == [(Kind.CONTENT, answer)]
+    assert chat.allows('{"name": "get", "size": 1}') == ("type" in schema)
+
+
+def test_a_stop_string_that_names_a_special_token_cannot_cut_json_that_quotes_it(tiny):
+    chat, answer = Chat(tiny, "plain", tools=None, response_format=AS_JSON), '{"a": "</s>"}'
+    detokenizer = chat.text.detokenizer(["</s>"], False, chat.layout)
+    spelled_out = chat.text.encode_rendered(chat.text.mark(answer))
+    assert "".join(map(detokenizer.push, spelled_out)) == answer
+
+
+def test_a_tool_that_is_too_complex_does_not_cost_the_next_its_schema(tagged, monkeypatch):
+    monkeypatch.setattr("hotstage.router.processing.grammar.json_schema.faults.MAX_STEPS", 1000)
+    huge = {"name": "huge", "parameters": {"properties": {"a": {"enum": list(range(5000))}}}}
+    chat = Chat(tagged, "qwen", tools=[{"function": huge}, *TOOLS])
+    assert chat.allows(ONE_CALL["qwen"])
+    assert not chat.allows(ONE_CALL["qwen"].replace("city", "town"))
+
+
 def test_allowed_tools_narrow_the_answer_but_not_the_prompt(tagged):
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
     chat = Chat(tagged, "qwen", tool_choice=choice)

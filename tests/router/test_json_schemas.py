@@ -15,8 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from hotstage.router.processing.grammar.json_schema.faults import Budget, Rigor, SchemaError
+from hotstage.router.processing.grammar.json_schema import faults
+from hotstage.router.processing.grammar.json_schema.faults import Rigor, SchemaError
 from hotstage.router.processing.grammar.json_schema.nodes import ENFORCED
+from hotstage.router.processing.grammar.json_schema.terminals import Terminals
 from hotstage.router.processing.grammar.json_schema.writer import write_schema
 from hotstage.router.processing.grammar.lark import Rules
 
@@ -27,7 +29,7 @@ SHORT_ESCAPES = {'"': r"\"", "\\": r"\\", "/": r"\/", "\n": r"\n", "\t": r"\t", 
 class Mask:
     def __init__(self, schema, rigor=Rigor.LOOSE):
         rules = Rules()
-        grammar = rules.grammar(write_schema(schema, rigor, rules, Budget()))
+        grammar = rules.grammar(write_schema(schema, rigor, rules, Terminals()))
         self._matcher = LLMatcher(BYTES, grammar, log_level=0)
         assert not self._matcher.get_error()
 
@@ -193,8 +195,9 @@ def test_an_object_with_more_keys_than_the_state_has_bits_keeps_its_required_one
     names = [f"key{n}" for n in range(100)]
     mask = Mask(record(names[-required:], **dict.fromkeys(names, INTEGER)))
     assert mask.passes(json.dumps(dict.fromkeys(names, 1)))
-    assert mask.passes(json.dumps(dict.fromkeys(names[::-1], 1))) == (required <= 64)
-    assert not mask.passes(json.dumps(dict.fromkeys(names[:-1], 1)))
+    assert mask.passes(json.dumps(dict.fromkeys(names[::-1], 1)))
+    for missing in (names[-required], names[-1]):
+        assert not mask.passes(json.dumps({name: 1 for name in names if name != missing}))
 
 
 @pytest.mark.parametrize(
@@ -264,13 +267,46 @@ def test_an_id_that_is_only_a_fragment_does_not_move_the_base_of_references():
         ({"multipleOf": 0.01, "exclusiveMinimum": 0}, ["0.01", "19.9", "20"], ["0", "0.001"]),
         ({"multipleOf": 0.5, "exclusiveMaximum": 0}, ["-0.5", "-1.0"], ["0.0", "-0.2"]),
         (INTEGER | {"multipleOf": 1}, [str(2**62)], ["0.5"]),
-        (INTEGER | {"multipleOf": 86400}, ["604800"], ["3600"]),
+        (INTEGER | {"multipleOf": 3600, "maximum": 10**9}, ["604800"], ["60"]),
+        ({"multipleOf": 1e-8, "minimum": 0}, ["0.00000003", "2.5"], ["0.000000001"]),
         ({"const": 2.9600959602768544e16}, ["2.9600959602768544e+16"], ["2.9e+16"]),
     ],
 )
 def test_multiples_and_large_numbers(schema, good, bad):
     mask = Mask(schema, Rigor.STRICT)
     assert list(filter(mask.passes, good + bad)) == good
+
+
+@pytest.mark.parametrize("step", [86400, 12.345, 99_999_989, 1e-9])
+def test_a_multiple_that_is_too_costly_to_check_is_dropped_or_refused_up_front(step):
+    schema = {"multipleOf": step, "minimum": 1, "maximum": 10**10}
+    assert list(filter(Mask(schema).passes, ["0", "1066608000"])) == ["1066608000"]
+    with pytest.raises(SchemaError, match="multipleOf"):
+        Mask(schema, Rigor.STRICT)
+
+
+@pytest.mark.parametrize(
+    ("draft", "anchor"),
+    [
+        ("http://json-schema.org/draft-04/schema#", {"id": "#count"}),
+        ("http://json-schema.org/draft-07/schema#", {"$id": "#count"}),
+        ("https://json-schema.org/draft/2020-12/schema", {"$anchor": "count"}),
+    ],
+)
+def test_an_anchor_is_found_as_its_draft_writes_it(draft, anchor):
+    schema = record(a={"$ref": "#count"}) | {
+        "$schema": draft,
+        "definitions": {"n": INTEGER | anchor},
+    }
+    assert list(filter(Mask(schema, Rigor.STRICT).passes, ['{"a": 1}', '{"a": ""}'])) == [
+        '{"a": 1}'
+    ]
+
+
+def test_patterns_that_use_up_their_budget_are_dropped_and_the_rest_holds(monkeypatch):
+    monkeypatch.setattr(faults, "MAX_STEPS", 900)  # Less than a search through Unicode costs.
+    mask = Mask(record(["a"], a=STRING | {"pattern": r"^\p{Lu}$"}))
+    assert list(filter(mask.passes, ['{"a": "x"}', '{"a": 1}', "{}"])) == ['{"a": "x"}']
 
 
 def test_a_one_of_whose_branches_are_told_apart_is_strict():
@@ -290,7 +326,7 @@ def test_a_malformed_keyword_is_forgiven_only_in_a_tool(mistake):
         Mask(schema)
 
 
-KEYWORDS = st.sampled_from([*sorted(ENFORCED), "$id", "$anchor", "$defs", "not"])
+KEYWORDS = st.sampled_from([*sorted(ENFORCED), "$schema", "id", "$id", "$anchor", "$defs", "not"])
 ODD_TEXTS = st.sampled_from(["#", "#a", "#/$defs", "http://[", "string", "date"])
 ODD_VALUES = st.recursive(
     SCALARS | st.floats() | ODD_TEXTS | st.text("^$a-.*+?|()[]{},1\\dpu", max_size=6),

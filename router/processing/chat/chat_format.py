@@ -126,7 +126,7 @@ def _format_of(text: Tokenizer) -> CallFormat | None:
         return None
     for known in FORMATS:
         has_tag = not known.hidden_tag or text.added_id(known.hidden_tag) is not None
-        if has_tag and re.search(known.first_head([PROBE.name]), written):
+        if has_tag and re.search(known.first_head(PROBE.name), written):
             return known
     return None
 

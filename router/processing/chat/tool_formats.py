@@ -1,6 +1,7 @@
 """How each family of models writes its tool calls."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 THINK, END_THINK = "<think>", "</think>"
@@ -37,20 +38,16 @@ class CallFormat:
     def write(self, name: str, arguments: str) -> str:
         return self.usual % (name, arguments)
 
-    def first_head(self, names: list[str]) -> str:
-        """The regex for all that comes before the first call's arguments."""
-        return self._head((self.marker, *self.before_name), names)
+    def first_head(self, name: str) -> str:
+        """The regex for all that comes before the first call's arguments. `name` is a regex too."""
+        return as_regex((self.marker, *self.before_name, f"({name})", *self.after_name))
 
-    def next_head(self, names: list[str]) -> str:
-        return self._head(self.between or (), names)
-
-    def _head(self, before_name: Markup, names: list[str]) -> str:
-        any_name = "|".join(map(escape, names))
-        return "".join(map(as_regex, (*before_name, f"({any_name})", *self.after_name)))
+    def next_head(self, name: str) -> str:
+        return as_regex((*(self.between or ()), f"({name})", *self.after_name))
 
 
-def as_regex(part: str) -> str:
-    return escape(part) if part in TAGS else part.replace(" ", SPACE)
+def as_regex(markup: Iterable[str]) -> str:
+    return "".join(escape(part) if part in TAGS else part.replace(" ", SPACE) for part in markup)
 
 
 def escape(text: str) -> str:

@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 
 from llguidance import LLMatcher, LLParserLimits
 
@@ -19,12 +20,16 @@ from hotstage.router.processing.chat.tool_formats import (
     as_regex,
     escape,
 )
-from hotstage.router.processing.grammar.json_schema.faults import Budget, Rigor, SchemaError
+from hotstage.router.processing.grammar.json_schema.faults import Rigor, SchemaError
+from hotstage.router.processing.grammar.json_schema.terminals import Terminals
 from hotstage.router.processing.grammar.json_schema.writer import write_schema
 from hotstage.router.processing.grammar.lark import Rules
 from hotstage.router.processing.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
+LEAST_STEPS_PER_TOOL = 3000  # Enough for an ordinary tool, whatever those before it have cost.
+# The lexemes of a call's head. The last key and its colon are one.
+HEAD_LEXEME = re.compile(r'"[^"]*"(?: : $)?|\\\{ | : | , ')
 
 
 class GrammarWriter:
@@ -34,7 +39,7 @@ class GrammarWriter:
         self._layout = layout
         self._text = text
         self._rules = Rules()
-        self._budget = Budget()
+        self._terminals = Terminals()
 
     def write(self, schema_field: str, stop_ids: Sequence[int]) -> str:
         """The grammar has been checked, so a worker can compile it."""
@@ -64,33 +69,35 @@ class GrammarWriter:
         if layout.schema is not None:
             rigor = Rigor.STRICT if layout.schema.strict else Rigor.LOOSE
             try:
-                in_json = write_schema(layout.schema.json, rigor, self._rules, self._budget)
+                in_json = write_schema(layout.schema.json, rigor, self._rules, self._terminals)
             except SchemaError as error:
                 raise _refusal(schema_field, "the schema", str(error)) from None
             if not layout.tools.allowed:
                 return in_json
 
-        calls = self._calls()
         tag = self._markup((call_format.marker or call_format.hidden_tag,))
+        if in_json and not (call_format.marker or layout.tools.is_required):
+            return f"{in_json} | ({tag} /{GAP}/?)? {self._calls(self._as_lexemes)}"
+        calls = self._calls(self._markup)
         opened_calls = f"{tag} {calls}" if call_format.marker else f"{tag}? {calls}"
         if layout.tools.is_required:
             return opened_calls
         if in_json:
-            return f"{in_json} | {tag} {calls}"  # Only the tag tells Llama's call from JSON.
+            return f"{in_json} | {opened_calls}"
         if layout.calls_follow_text:
             return f"{ANY_TEXT} | {self._text_until(call_format.marker)} {calls}"
-        head = call_format.first_head([tool.name for tool in layout.tools.allowed])
+        head = call_format.first_head("|".join(escape(tool.name) for tool in layout.tools.allowed))
         no_call = self._rules.terminal(f"{ANY_TEXT} & ~(/{GAP}{head}/ {ANY_TEXT})")
         return f"{no_call} | {opened_calls}"
 
-    def _calls(self) -> str:
-        """All that follows the marker."""
+    def _calls(self, write_head: Callable[[Markup], str]) -> str:
+        """The expression for everything that follows the first call's marker."""
         tools, call_format = self._layout.tools, self._layout.call_format
         arguments = {tool.name: self._arguments(tool) for tool in tools.allowed}
 
         def any_call(before_name: Markup) -> str:
             heads = ((*before_name, escape(name), *call_format.after_name) for name in arguments)
-            calls = zip(map(self._markup, heads), arguments.values(), strict=True)
+            calls = zip(map(write_head, heads), arguments.values(), strict=True)
             return self._rules.named(" | ".join(map(" ".join, calls)))
 
         calls = any_call(call_format.before_name)
@@ -100,14 +107,15 @@ class GrammarWriter:
 
     def _arguments(self, tool: Tool) -> str:
         rigor = Rigor.STRICT if tool.strict else Rigor.FORGIVING
+        self._terminals.budget.top_up(LEAST_STEPS_PER_TOOL)
         try:
             schema = tool.parameters | {"type": "object"}
-            return write_schema(schema, rigor, self._rules, self._budget)
+            return write_schema(schema, rigor, self._rules, self._terminals)
         except SchemaError as error:
             if tool.strict:
                 raise _refusal("tools", f"the parameters of {tool.name}", str(error)) from None
         # No one keyword is at fault: they contradict each other, or are too many.
-        return write_schema({"type": "object"}, rigor, self._rules, Budget())
+        return write_schema({"type": "object"}, rigor, self._rules, Terminals())
 
     def _text_until(self, tag: str) -> str:
         """The reader sees only text, so a tag that is spelled out must count as its token does."""
@@ -125,10 +133,21 @@ class GrammarWriter:
         symbols = []
         for token_id, parts in itertools.groupby(markup, key=token_of):
             if token_id is None:
-                symbols.append(self._rules.terminal(f"/{''.join(map(as_regex, parts))}/"))
+                symbols.append(self._rules.terminal(f"/{as_regex(parts)}/"))
             else:
                 symbols.append(f"<[{token_id}]>")
         return " ".join(symbols)
+
+    def _as_lexemes(self, head: Markup) -> str:
+        """The head of a call that has no marker, cut where JSON is cut, so that either may follow.
+
+        The lexer takes the longest lexeme and never goes back. The head's last lexeme is longer
+        than JSON's, so an answer that has written the whole head is a call and nothing else.
+        """
+        with_names = HEAD_LEXEME.sub(
+            lambda lexeme: f" {self._markup((lexeme[0],))} ", "".join(head).lstrip()
+        )
+        return with_names.replace("(?:", "(")
 
 
 def _refusal(field: str, what: str, fault: str) -> ApiError:

@@ -34,14 +34,19 @@ class Rigor(Enum):
 class Budget:
     """Bounds the work on one request's schemas, which can be exponential in their size."""
 
-    def __init__(self) -> None:
+    def __init__(self, error_type: type[SchemaError]) -> None:
+        self._error_type = error_type
         self._steps_left = MAX_STEPS
+
+    def top_up(self, steps: int) -> None:
+        """Makes sure that at least this many steps are left."""
+        self._steps_left = max(self._steps_left, steps)
 
     def spend(self, steps: int) -> None:
         stop_if_abandoned()
         self._steps_left -= steps
         if self._steps_left < 0:
-            raise SchemaError("it is too complex")
+            raise self._error_type("it is too complex")
 
     def spend_on(self, regex: str) -> str:
         """Pays for a regex by its length, and returns it."""

@@ -1,6 +1,5 @@
 """Reads a schema into nodes, each of which holds what one subschema's own keywords demand."""
 
-import functools
 import math
 from collections import deque
 from dataclasses import dataclass, field
@@ -9,17 +8,16 @@ from fractions import Fraction
 from typing import Any
 
 from referencing import Registry
-from referencing.jsonschema import DRAFT202012
+from referencing.jsonschema import DRAFT202012, specification_with
 
 from hotstage.router import Json
-from hotstage.router.processing.grammar.json_schema import patterns, string_formats
+from hotstage.router.processing.grammar.json_schema import string_formats
 from hotstage.router.processing.grammar.json_schema.faults import (
-    Budget,
     MalformedError,
     Rigor,
     UnenforceableError,
 )
-from hotstage.router.processing.grammar.json_schema.terminals import Terminal
+from hotstage.router.processing.grammar.json_schema.terminals import Terminals
 
 TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 COUNTED_TYPES = {"Length": "string", "Items": "array", "Properties": "object"}
@@ -63,28 +61,32 @@ class Node:
     required: list[str] = field(default_factory=list)
 
 
-def read_schema(schema: Json, rigor: Rigor, budget: Budget) -> list[Node]:
+def read_schema(schema: Json, rigor: Rigor, terminals: Terminals) -> list[Node]:
     """Every node that the schema uses. Its own comes first."""
-    return _Reader(schema, rigor, budget).read()
+    return _Reader(schema, rigor, terminals).read()
 
 
 class _Reader:
     """It works from a queue, since references may form cycles and long chains."""
 
-    def __init__(self, schema: Json, rigor: Rigor, budget: Budget) -> None:
+    def __init__(self, schema: Json, rigor: Rigor, terminals: Terminals) -> None:
         self._rigor = rigor
-        self._budget = budget
+        self._terminals = terminals
         self._nodes: dict[int, tuple[Node, Any]] = {}  # By the id of the subschema, kept alive.
         self._unread: deque[tuple[Node, Json, Any]] = deque()
-        root = schema if isinstance(schema.get("$id", ""), str) else schema | {"$id": ""}
-        self._resolver = Registry().resolver_with_root(DRAFT202012.create_resource(root))
+        # The draft says how an anchor is written: `$anchor` today, and `"$id": "#name"` before.
+        self._draft = specification_with(str(schema.get("$schema")), default=DRAFT202012)
+        root = schema | {
+            key: "" for key in ("id", "$id") if not isinstance(schema.get(key, ""), str)
+        }
+        self._resolver = Registry().resolver_with_root(self._draft.create_resource(root))
         self._node(root, self._resolver)
 
     def read(self) -> list[Node]:
         while self._unread:
             node, schema, self._resolver = self._unread.popleft()
             for keyword in schema:
-                self._budget.spend(1)
+                self._terminals.budget.spend(1)
                 try:
                     self._read_keyword(node, keyword, schema)
                 except (UnenforceableError, MalformedError) as error:
@@ -130,9 +132,9 @@ class _Reader:
     def _of_scalars(self, node: Node, keyword: str, schema: Json) -> bool:
         match keyword, schema[keyword]:
             case "pattern", str(pattern):
-                node.patterns.append(self._terminal(pattern))
+                node.patterns.append(self._terminals.of_pattern(pattern))
             case "format", str(name) if name in string_formats.PATTERNS:
-                node.patterns.append(_terminal_of_format(name))
+                node.patterns.append(self._terminals.of_pattern(string_formats.PATTERNS[name]))
             case "format", str(name):
                 if "string" in str(schema.get("type", "string")):  # Not OpenAPI's "int32".
                     raise UnenforceableError(f"the format {name!r:.60} is unknown")
@@ -183,15 +185,10 @@ class _Reader:
     def _read_pattern_properties(self, node: Node, properties: Json) -> None:
         for pattern, item in properties.items():
             try:
-                node.pattern_properties[self._terminal(pattern)] = self._child(item)
+                node.pattern_properties[self._terminals.of_pattern(pattern)] = self._child(item)
             except (UnenforceableError, MalformedError) as error:
                 self._rigor.drop(error)
                 node.other_properties = Node()  # Any other key may be one that the pattern allows.
-
-    def _terminal(self, pattern: str) -> str:
-        terminal = patterns.translate(pattern, self._budget)
-        Terminal(terminal, self._budget)  # This raises if llguidance cannot compile it.
-        return terminal
 
     def _one_of_values(self, values: list[Any]) -> Node:
         scalars = Node(values={_typed(v) for v in values if not isinstance(v, dict | list)})
@@ -217,6 +214,8 @@ class _Reader:
         return self._node(schema, resolver)
 
     def _node(self, schema: object, resolver: Any) -> Node:
+        if isinstance(schema, dict) and not schema.keys() & (ENFORCED | UNENFORCEABLE):
+            schema = True  # All subschemas that demand nothing then share one set of rules.
         if id(schema) not in self._nodes:
             node = Node(types=frozenset() if schema is False else TYPES)
             self._nodes[id(schema)] = node, schema
@@ -225,12 +224,6 @@ class _Reader:
             elif not isinstance(schema, bool):
                 self._rigor.drop(MalformedError(f"{schema!r:.60} is not a schema"))
         return self._nodes[id(schema)][0]
-
-
-@functools.cache
-def _terminal_of_format(name: str) -> str:
-    """A list of tools may name one format hundreds of times."""
-    return patterns.translate(string_formats.PATTERNS[name], Budget())
 
 
 def _types(names: list[Any]) -> frozenset[str]:

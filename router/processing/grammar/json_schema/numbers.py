@@ -18,7 +18,10 @@ FRACTION = rf"(?:\.[0-9]{{1,{FRACTION_DIGITS}}})?"
 SCIENTIFIC = rf"/-?[1-9]{FRACTION}[eE][+-]?[0-9]{{1,3}}/"
 LARGEST = Decimal(repr(sys.float_info.max))
 LARGEST_MULTIPLE = Decimal(10**15)  # llguidance takes its bounds as floats.
-MAX_BOUNDED_STEP = 10_000  # With a larger one, bounds make a mask too costly for llguidance.
+# llguidance walks through every remainder of a `multipleOf`. With more than this it fails in
+# mid-answer, or takes minutes and gigabytes.
+MAX_REMAINDERS = 10_000
+MAX_STEP_DECIMALS = 8
 
 
 def between(low: Decimal | None, high: Decimal | None, is_integer: bool) -> str:
@@ -55,7 +58,6 @@ def multiples(step: Fraction, low: Decimal | None, high: Decimal | None) -> Iter
 
     It wants as many decimals as the step has, so there is a rule for each count of decimals.
     """
-    given = {"minimum": low, "maximum": high}
     low = -LARGEST_MULTIPLE if low is None else max(low, -LARGEST_MULTIPLE)
     high = LARGEST_MULTIPLE if high is None else min(high, LARGEST_MULTIPLE)
     coarser = {common_multiple([step, Fraction(1, 10**n)]) for n in range(FRACTION_DIGITS)}
@@ -63,16 +65,20 @@ def multiples(step: Fraction, low: Decimal | None, high: Decimal | None) -> Iter
         # llguidance cannot write a regex for a bound with many digits, as an exclusive one has.
         first, last = math.ceil(Fraction(low) / one) * one, math.floor(Fraction(high) / one) * one
         if first <= last:
-            bounds = {"minimum": float(first), "maximum": float(last)}
-            if one.numerator > MAX_BOUNDED_STEP:
-                bounds = {end: bound for end, bound in bounds.items() if given[end] is not None}
             schema = {
                 "type": "integer" if one.denominator == 1 else "number",
                 "multipleOf": float(one),
-                **bounds,
+                "minimum": float(first),
+                "maximum": float(last),
                 "x-guidance": {"whitespace_flexible": False},
             }
             yield f"%json {orjson.dumps(schema).decode()}"
+
+
+def remainders(step: Fraction) -> int:
+    """The step's digits without its point, or more than the limit if it has too many decimals."""
+    scaled = (step * 10**decimals for decimals in range(MAX_STEP_DECIMALS + 1))
+    return next((int(one) for one in scaled if one.denominator == 1), MAX_REMAINDERS + 1)
 
 
 def common_multiple(steps: list[Fraction]) -> Fraction:

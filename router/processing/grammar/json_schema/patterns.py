@@ -59,18 +59,21 @@ class _Part:
     branches: tuple[tuple["_Part", ...], ...] = ()
 
 
-def translate(pattern: str, budget: Budget) -> str:
-    """A terminal for the JSON strings in whose value the pattern is found."""
-    whole = _Parser(pattern, budget).group(flags=set(), is_outermost=True)
+def translate(pattern: str, budget: Budget, sets: dict[str, str]) -> str:
+    """A terminal for the JSON strings in whose value the pattern is found.
+
+    `sets` keeps the regex for each set of characters, from one pattern to the next.
+    """
+    whole = _Parser(pattern, budget, sets).group(flags=set(), is_outermost=True)
     return strings.quoted(_regex_of(whole, before=ANYTHING, after=ANYTHING))
 
 
 class _Parser:
-    def __init__(self, pattern: str, budget: Budget) -> None:
+    def __init__(self, pattern: str, budget: Budget, sets: dict[str, str]) -> None:
         self._pattern = pattern
         self._position = 0
         self._budget = budget
-        self._sets: dict[str, str] = {}
+        self._sets = sets
 
     def group(self, flags: set[str], is_outermost: bool = False) -> _Part:
         branches: list[list[_Part]] = [[]]

@@ -8,9 +8,9 @@ from decimal import Decimal
 from fractions import Fraction
 
 from hotstage.router.processing.grammar.json_schema import numbers, strings
-from hotstage.router.processing.grammar.json_schema.faults import Budget, Rigor, UnenforceableError
+from hotstage.router.processing.grammar.json_schema.faults import Rigor, UnenforceableError
 from hotstage.router.processing.grammar.json_schema.nodes import TYPES, Node, Value
-from hotstage.router.processing.grammar.json_schema.terminals import Terminal
+from hotstage.router.processing.grammar.json_schema.terminals import Terminals
 
 Demands = tuple[Node, ...]  # A value must satisfy them all. With none, it may be anything.
 CanBeMet = Callable[[Demands], bool]
@@ -18,7 +18,6 @@ CanBeMet = Callable[[Demands], bool]
 MAX_COMBINATIONS = 256  # Of the branches of several unions that hold for one value.
 MAX_OVERLAPPING_PATTERNS = 3  # With more `patternProperties`, a key may match only one.
 DISCRIMINATOR_DEPTH = 3  # How deep to look for what tells the branches of a `oneOf` apart.
-MAX_STEP_DIGITS = 8  # llguidance counts remainders in 32 bits.
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,10 +73,10 @@ Shape = Scalar | Array | Object
 
 
 class Shapes:
-    def __init__(self, rigor: Rigor, budget: Budget) -> None:
+    def __init__(self, rigor: Rigor, terminals: Terminals) -> None:
         self._rigor = rigor
-        self._budget = budget
-        self._terminals: dict[str, Terminal] = {}
+        self._terminals = terminals
+        self._budget = terminals.budget
 
     def of(self, demands: Demands) -> Iterator[Shape]:
         for nodes in self._alternatives(demands):
@@ -160,15 +159,15 @@ class Shapes:
             steps = [step for step in steps if step.numerator > 1]  # Any integer fits the others.
         if steps:
             step = numbers.common_multiple([*steps, Fraction(1)] if is_integer else steps)
-            if max(step.numerator, step.denominator) <= 10**MAX_STEP_DIGITS:
-                self._budget.spend(100)
+            if (remainders := numbers.remainders(step)) <= numbers.MAX_REMAINDERS:
+                self._budget.spend(100 + remainders // 2)
                 zeros = "" if is_integer else f" /\\.0{{1,{numbers.FRACTION_DIGITS}}}/?"
                 for rule in numbers.multiples(step, low, high):
                     yield Scalar(rule + (zeros if step.denominator == 1 else ""), is_terminal=False)
                 return
             self._rigor.drop(UnenforceableError("multipleOf has too many digits"))
         terminal = numbers.between(low, high, is_integer)
-        if (low is None and high is None) or not self._terminal(terminal).is_empty:
+        if (low is None and high is None) or not self._terminals.is_empty(terminal):
             yield Scalar(terminal)
 
     def _string(self, nodes: Demands) -> str | None:
@@ -183,7 +182,7 @@ class Shapes:
         while True:
             terminal = " & ".join(parts)
             try:
-                return None if self._terminal(terminal).is_empty else terminal
+                return None if self._terminals.is_empty(terminal) else terminal
             except UnenforceableError as error:  # Each part compiles alone, so this ends.
                 self._rigor.drop(error)
                 parts = parts[:-1]
@@ -207,19 +206,14 @@ class Shapes:
                 barred += [strings.exactly(names)] if names else []
                 key = " & ".join([*(matched or [strings.of_length()]), *(f"~{b}" for b in barred)])
                 self._budget.spend_on(key)
-                if not (patterns and self._terminal(key).is_empty):
+                if not (patterns and self._terminals.is_empty(key)):
                     others[key] = demands
         return Object(
             members=members, required=set(required), others=others, least=least, most=most
         )
 
     def _matches(self, terminal: str, text: str) -> bool:
-        return self._terminal(terminal).matches(json.dumps(text))
-
-    def _terminal(self, expression: str) -> Terminal:
-        if expression not in self._terminals:
-            self._terminals[expression] = Terminal(expression, self._budget)
-        return self._terminals[expression]
+        return self._terminals.matches(terminal, json.dumps(text))
 
 
 def _counts(nodes: Demands, kind: str) -> tuple[int, int | None] | None:

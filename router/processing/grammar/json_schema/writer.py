@@ -10,7 +10,6 @@ from hotstage.router import Json
 from hotstage.router.processing.chat.tool_formats import SPACE
 from hotstage.router.processing.grammar.json_schema import strings
 from hotstage.router.processing.grammar.json_schema.faults import (
-    Budget,
     Rigor,
     SchemaError,
     UnenforceableError,
@@ -24,15 +23,16 @@ from hotstage.router.processing.grammar.json_schema.shapes import (
     Shape,
     Shapes,
 )
+from hotstage.router.processing.grammar.json_schema.terminals import Terminals
 from hotstage.router.processing.grammar.lark import Rules
 
 STATE_BITS = 64
 
 
-def write_schema(schema: Json, rigor: Rigor, rules: Rules, budget: Budget) -> str:
+def write_schema(schema: Json, rigor: Rigor, rules: Rules, terminals: Terminals) -> str:
     """The name of the rule that it adds for the schema."""
     try:
-        nodes, shapes = read_schema(schema, rigor, budget), Shapes(rigor, budget)
+        nodes, shapes = read_schema(schema, rigor, terminals), Shapes(rigor, terminals)
         if rigor is Rigor.STRICT:
             for node in nodes:
                 shapes.check_one_of(node)
@@ -85,7 +85,7 @@ class _Machine:
     steps: list[_Step]
     may_go_on: str
     may_end: str
-    counter: str = ""  # The bits that count the keys which are not required.
+    counter: str = ""  # The range of bits that holds a count of keys, if there is one.
 
 
 class _Writer:
@@ -150,10 +150,10 @@ class _Writer:
             other = self._rules.named(" | ".join(others))
             return f"{opening} ({other} ({self._comma} {other})*)? {closing}"
 
-        machine = None
         if is_counted or self._rigor is not Rigor.STRICT:
             machine = self._in_any_order(shape, members, others, is_counted)
-        machine = machine or _in_order(shape, members, others)
+        else:
+            machine = _in_order(shape, members, others)
         return " | ".join([f"{opening} {self._run(machine, closing)}::0x0", *empty])
 
     def _member(self, key: str, demands: Demands) -> str:
@@ -161,8 +161,8 @@ class _Writer:
 
     def _in_any_order(
         self, shape: Object, members: dict[str, str], others: list[str], is_counted: bool
-    ) -> _Machine | None:
-        """The state has a bit for each key, the required ones first. None if those do not fit."""
+    ) -> _Machine:
+        """The state has a bit for each key, the required ones first, and perhaps a counter."""
         names = sorted(members, key=lambda name: name not in shape.required)
         required = len(shape.required)
         least = max(shape.least - required, 0)
@@ -173,10 +173,16 @@ class _Writer:
         may_repeat = bool(others) or tracked < len(names)
         if is_counted and (required > tracked or (may_repeat and least > 1)):
             self._rigor.drop(UnenforceableError("a grammar cannot count that many distinct keys"))
+        counted = range(required, len(names) + len(others)) if is_counted else range(0)
         if required > tracked:
-            return None
+            # The required keys that get no bit are counted instead. An answer can then lack one
+            # of them only if the model repeats another.
+            counter_bits = required.bit_length()
+            counted = range(STATE_BITS - counter_bits, required)
+            tracked = required = counted.start
+            least, most = len(counted), None
 
-        counter = f"[{STATE_BITS - counter_bits}:{STATE_BITS}]" if is_counted else ""
+        counter = f"[{STATE_BITS - counter_bits}:{STATE_BITS}]" if counter_bits else ""
         has_room = "true" if most is None else f"lt({counter}, {most})"
         steps = []
         for bit, member in enumerate([*(members[name] for name in names), *others]):
@@ -185,7 +191,7 @@ class _Writer:
                 update, condition = f"set_bit({bit})", f"bit_clear({bit})"
             if bit >= required:
                 condition = f"and({condition}, {has_room})"
-            steps.append(_Step(member, update, condition, is_counted and bit >= required))
+            steps.append(_Step(member, update, condition, bit in counted))
         has_required = f"is_ones([0:{required}])" if required else "true"
         has_unused = "true" if may_repeat else f"not(is_ones([0:{tracked}]))"
         return _Machine(
