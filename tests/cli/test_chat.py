@@ -1,7 +1,9 @@
 import asyncio
 import subprocess
 
+from hotstage.models.checkpoint import open_checkpoint
 from tests.support.local import local_cluster
+from tests.support.models import save_tiny_model
 from tests.support.server import HOTSTAGE
 
 
@@ -30,6 +32,14 @@ async def test_an_answer_has_a_limit_and_says_how_to_raise_it(tiny):
         result = await asyncio.to_thread(chat, "Hi", "--url", cluster.url, "--max-tokens", "7")
     assert ", 7 tokens, " in result.stderr
     assert result.stderr.endswith("cut off; raise --max-tokens for more]\n")
+
+
+async def test_an_answer_that_would_never_end_has_a_limit_by_default(tmp_path):
+    save_tiny_model(tmp_path, max_position_embeddings=1200)
+    async with local_cluster(open_checkpoint(tmp_path, "endless")) as cluster:
+        cluster.router._preprocessor._eos_ids = set()
+        result = await asyncio.to_thread(chat, "Hi", "--url", cluster.url)
+    assert ", 1024 tokens, " in result.stderr
 
 
 def test_with_no_server_it_says_how_to_start_one():
