@@ -1,7 +1,6 @@
 """Turns the errors that torch, Triton and NCCL raise at start-up into a cause and a cure."""
 
 import contextlib
-import json
 import traceback
 from collections.abc import Iterator
 
@@ -42,12 +41,6 @@ def _explain(error: Exception, settings: EngineSettings) -> tuple[str, str] | No
         return (
             "Triton cannot write to its cache of compiled kernels",
             "Set TRITON_CACHE_DIR to a folder that this user can write to.",
-        )
-    is_unreadable = isinstance(error, json.JSONDecodeError | UnicodeDecodeError)
-    if is_unreadable and modules & {"triton.runtime.cache", "triton.compiler.compiler"}:
-        return (
-            "A file in Triton's cache of compiled kernels is damaged",
-            "Delete that folder: TRITON_CACHE_DIR if it is set, and otherwise ~/.triton/cache.",
         )
     if "triton.runtime.build" in modules:
         return (

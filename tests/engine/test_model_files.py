@@ -8,10 +8,8 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from triton.compiler import CompiledKernel
 
 from hotstage.engine.backends.cpu import packing
-from hotstage.engine.failures import explained
 from hotstage.engine.load import load_engine
 from hotstage.engine.weights import hashes as digests
 from hotstage.engine.weights.identity import identity_of, pinned
@@ -50,6 +48,31 @@ for suffix in ("nbc", "nbi"):
         path.write_bytes(data[:half] if cut else data[:half] + b"?" * 8 + data[half + 8 :])
         print(compile_afresh(), compile_afresh())
 """
+COMPILING_FOR_A_GPU = """
+import sys
+from pathlib import Path
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+import hotstage.engine.backends.cuda.kernels
+
+@triton.jit
+def clear(pointer):
+    tl.store(pointer, 0.0)
+
+def compile_afresh():
+    hits = []
+    triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+    source = triton.compiler.ASTSource(clear, {"pointer": "*fp32"})
+    triton.compile(source, target=GPUTarget("cuda", 90, 32))
+    return "loaded" if hits == [True] else "compiled"
+
+print(compile_afresh(), compile_afresh())
+for name in ("clear.json", "clear.cubin"):
+    (path,) = Path(sys.argv[1]).rglob(name)
+    path.write_bytes(path.read_bytes()[:100])
+    print(compile_afresh(), compile_afresh())
+"""
 
 
 @pytest.fixture
@@ -73,11 +96,13 @@ def test_damaged_packed_weights_are_packed_again(tiny, tmp_path, monkeypatch, ca
     assert caplog.text.count("are damaged, so they are packed again") == 1
 
 
-def test_a_truncated_file_in_tritons_cache_is_explained(tmp_path):
-    path = tmp_path / "kernel.json"
-    path.write_text('{"hash": ')
-    with pytest.raises(SetupError, match="TRITON_CACHE_DIR"), explained(engine_settings()):
-        CompiledKernel(None, {path.name: str(path)}, "hash")
+def test_a_damaged_file_in_tritons_cache_is_compiled_again(tmp_path):
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_INTERPRET": "0"}
+    script = tmp_path / "compiling.py"
+    script.write_text(COMPILING_FOR_A_GPU)
+    command = [sys.executable, script, tmp_path]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.stdout.splitlines() == ["compiled loaded"] * 3, result.stderr
 
 
 def test_a_damaged_kernel_is_compiled_again(tmp_path):
