@@ -25,6 +25,7 @@ from hotstage.engine.grammar import Grammars
 from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.launch.options import Options
 from hotstage.launch.prepare import prepare
+from hotstage.roles import build_core
 from hotstage.router.api.server import open_front_ends
 from hotstage.router.runtime.embeddings_batcher import Vectors
 from hotstage.router.runtime.service import Router
@@ -109,7 +110,9 @@ def _run(main: Main, settings: ClusterSettings, parent: Connection) -> None:
 async def _work(settings: ClusterSettings, parent: Connection) -> None:
     engine = ScoringEngine(KV_TOKENS // BLOCK_TOKENS)
     weights = settings.checkpoint.pinned_identity
-    worker = Worker(engine, settings.network(), Grammars(settings.checkpoint), weights=weights)
+    worker = Worker(
+        engine, settings.network(), build_core, Grammars(settings.checkpoint), weights=weights
+    )
     await worker.start(DECODE, "127.0.0.1", settings.max_context)
     parent.send(worker.link_address)
     await asyncio.to_thread(parent.recv)
