@@ -19,7 +19,7 @@ from hotstage.engine.backends.cpu.target import (
     inline,
 )
 from hotstage.engine.backends.cpu.tile import Tile, add_two_terms, for_any_height
-from hotstage.engine.backends.cpu.workspace import Floats, Numbers, aligned_zeros
+from hotstage.engine.backends.cpu.workspace import Elements, Floats, aligned_zeros
 
 MEMORY_BYTES = 512 << 20  # Far more than any cache.
 STREAMS = (1, 2, 4, 8)  # Processors differ in how many it takes to fill the bus.
@@ -40,7 +40,7 @@ def _read(memory: Floats, streams: int, result: Floats) -> None:
 
 
 @inline
-def _multiply(sums: Tile, left: Numbers, panel: Numbers, result: Floats) -> None:
+def _multiply(sums: Tile, left: Elements, panel: Elements, result: Floats) -> None:
     for _ in range(REPEATS):
         for k in range(0, len(panel) // PANEL, 2):
             sums = add_two_terms(sums, left, k, INNER, panel, STRIPS_IN_PANEL, k * PANEL)
@@ -52,7 +52,7 @@ _multiply_tile = for_any_height(_multiply)
 
 
 @inline
-def _multiply_on_amx(left: Numbers, panel: Numbers) -> None:
+def _multiply_on_amx(left: Elements, panel: Elements) -> None:
     amx.configure(amx.HEIGHT, amx.DEPTH)
     for _ in range(REPEATS):
         for k in range(0, INNER, amx.DEPTH):
@@ -60,7 +60,7 @@ def _multiply_on_amx(left: Numbers, panel: Numbers) -> None:
 
 
 @entry_point
-def _compute(left: Numbers, panel: Numbers, result: Floats) -> None:
+def _compute(left: Elements, panel: Elements, result: Floats) -> None:
     if HAS_AMX:
         _multiply_on_amx(left, panel)
     else:

@@ -10,7 +10,7 @@ from hotstage.config.policy.types import BATCH, Policy, built_in_classes
 from hotstage.engine.interface import Engine
 from hotstage.engine.load import load_engine
 from hotstage.launch.prepare import fetch_model
-from hotstage.models.architecture import Architecture
+from hotstage.models.spec import ModelSpec
 from hotstage.progress import announce
 from hotstage.slo.step_time import StepCosts
 from hotstage.tools.gpu_check.steps import Shape, cpu_settings, time_in_order, time_step
@@ -41,7 +41,7 @@ def report(model_id: str | None, threads: int) -> None:
     print_table("A larger fleet, simulated", ["workers", "µs to place a request"], rows)
 
 
-def _context_rows(engine: Engine, model: Architecture) -> list[list[str]]:
+def _context_rows(engine: Engine, model: ModelSpec) -> list[list[str]]:
     rows = []
     for usual, long in (map(Shape.prefill, CONTEXTS), (Shape.decode(1, c) for c in CONTEXTS)):
         announce(f"Timing a {long}")

@@ -54,8 +54,10 @@ def load_noop_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Engine
     Its KV has the real model's size, so hand-offs copy and check as many bytes as ever.
     """
     shape = checkpoint.architecture
-    token_bytes = shape.kv_numbers * DTYPE_BYTES[settings.dtype]
-    layout = KVLayout(layers=shape.layers, block_bytes=BLOCK_TOKENS * token_bytes, contents="no-op")
+    token_bytes = shape.head_shape.kv_elements * DTYPE_BYTES[settings.dtype]
+    layout = KVLayout(
+        layers=len(shape.layers), block_bytes=BLOCK_TOKENS * token_bytes, contents="no-op"
+    )
     thread = ThreadPoolExecutor(max_workers=1)
 
     def sleep(step: Step, on_layers: Callable[[int], None]) -> Future[None]:

@@ -37,7 +37,7 @@ class Pool:
 
     @property
     def cores(self) -> int:
-        return self.max_workers * self.engine.ranks * self.engine.threads
+        return self.max_workers * self.engine.tp_size * self.engine.threads
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -16,8 +16,10 @@ Indices = NDArray[np.int64]
 class Batch:
     token_ids: Indices  # [rows]
     positions: Indices  # [rows]
-    table_starts: Indices  # [rows]: where the block table of the row's sequence starts in `tables`
-    tables: Indices  # The spans' block tables, end to end.
+    table_starts: (
+        Indices  # [rows]: where the block table of the row's sequence starts, in every group
+    )
+    tables: Indices  # [groups, entries]: each cache group's block tables of the spans, end to end.
     span_starts: Indices  # [spans + 1]: each span's first row, then the number of rows
     sampled_rows: Indices  # The rows that need logits, ascending.
 
@@ -31,20 +33,23 @@ def flatten(spans: list[Span], previous_samples: list[Sample]) -> Batch:
     ]
     lengths = np.array([len(ids) for ids in token_ids])
     starts = np.array([span.start for span in spans])
-    tables = [
-        span.tables[0][: blocks_for(end)]
-        for span, end in zip(spans, (starts + lengths).tolist(), strict=True)
-    ]
+    entries = list(map(blocks_for, (starts + lengths).tolist()))
     span_starts = np.cumsum([0, *lengths])
-    table_starts = np.cumsum([0, *map(len, tables[:-1])])
+    table_starts = np.cumsum([0, *entries[:-1]])
+    groups = range(len(spans[0].tables))
     return Batch(
         token_ids=np.fromiter(chain.from_iterable(token_ids), np.int64),
         positions=np.arange(span_starts[-1]) + np.repeat(starts - span_starts[:-1], lengths),
         table_starts=np.repeat(table_starts, lengths),
-        tables=np.fromiter(chain.from_iterable(tables), np.int64),
+        tables=np.stack([_joined_tables(spans, group, entries) for group in groups]),
         span_starts=span_starts,
         sampled_rows=_rows_with_logits(spans, span_starts),
     )
+
+
+def _joined_tables(spans: list[Span], group: int, entries: list[int]) -> Indices:
+    tables = [span.tables[group][:count] for span, count in zip(spans, entries, strict=True)]
+    return np.fromiter(chain.from_iterable(tables), np.int64)
 
 
 def _rows_with_logits(spans: list[Span], span_starts: Indices) -> Indices:

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotstage.engine.batch import Batch
+from hotstage.engine.ops import Op
 from hotstage.kv_cache.spec import CacheSpec, cache_spec
 from hotstage.kv_transfer.layout import KVMemory
-from hotstage.models.architecture import Architecture
 from hotstage.models.checkpoint import Checkpoint
+from hotstage.models.spec import ModelSpec
 from hotstage.step import Sample, Step
 
 BackendName = Literal["cpu", "cuda", "reference"]
@@ -25,21 +26,27 @@ DTYPE_BYTES: dict[DtypeName, int] = {"float32": 4, "bfloat16": 2}
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineSettings:
+    """How one worker runs its model: on what, in which format, and with how much memory."""
+
     backend: BackendName
     device: str
     dtype: DtypeName
     threads: int
     kv_blocks: int
     max_context: int
-    ranks: int = 1  # Processes that share each layer between them: the tensor-parallel degree.
+    tp_size: int = 1  # The tensor-parallel degree: how many ranks divide each layer between them.
     rendezvous: str = ""  # A private folder where one worker's ranks find each other.
-    products: MatmulName = "exact"
+    matmul: MatmulName = "exact"
     quantization: Quantization = "none"  # Of the matrices.
     draft: Checkpoint | None = None
     frees_windows: bool = False  # Otherwise windowed layers keep all their KV, as full ones do.
 
-    def cache_spec(self, model: Architecture) -> CacheSpec:
+    def cache_spec(self, model: ModelSpec) -> CacheSpec:
         return cache_spec(model, DTYPE_BYTES[self.dtype], frees_windows=self.frees_windows)
+
+    def shard_of(self, model: ModelSpec) -> ModelSpec:
+        """The part of a model that each rank holds, with its matrices in the chosen format."""
+        return model.shard(self.tp_size).quantized(self.quantization)
 
     @property
     def number_format(self) -> str:
@@ -47,12 +54,14 @@ class EngineSettings:
 
 
 class Engine(Protocol):
+    """Runs the steps that a worker submits, in order, and samples their tokens."""
+
     kv: KVMemory
     exact: bool  # Whether a sequence's results are independent of what it is batched with.
     fingerprint: str
 
     def submit(self, step: Step, on_layers: Callable[[int], None]) -> Future[list[Sample]]:
-        """Queue a step behind those already submitted.
+        """Queues a step behind those already submitted.
 
         Its result has a sample for each span that asked for one. `on_layers` is called, from
         any thread, with the number of layers whose KV is stored, as often as the step asks.
@@ -60,16 +69,19 @@ class Engine(Protocol):
 
 
 class Backend(Protocol):
+    """Holds a model's weights and its KV pool, and runs its operations on one batch at a time."""
+
     kv: KVMemory
     exact: bool
     fingerprint: str
-    ranks: int
+    tp_size: int
+    ops: list[Op]
 
     def begin(self, batch: Batch) -> None:
-        """Make this the batch that `run` works on."""
+        """Makes this the batch that `run` works on."""
 
-    def run(self, ops: range) -> None:
-        """Run a range of the model's operations. The KV that they store is readable after."""
+    def run(self, indices: range) -> None:
+        """Runs a range of `ops`. The KV that they store is readable afterwards."""
 
     def logits(self) -> NDArray[np.float32]:
         """[sampled rows, vocabulary], valid from the last operation until the next `begin`."""

@@ -16,10 +16,10 @@ from hotstage.engine.interface import Backend, Engine, EngineSettings
 from hotstage.engine.proof.batching import prove_batching
 from hotstage.engine.runner import ModelEngine
 from hotstage.models.checkpoint import Checkpoint
-from hotstage.models.spec import parameter_count
+from hotstage.models.costs import parameter_count
 
 if TYPE_CHECKING:
-    from hotstage.engine.tensor_parallel.group import Group
+    from hotstage.engine.tensor_parallel.group import TPGroup
 
 
 def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
@@ -30,10 +30,10 @@ def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
     engine = _load_model(checkpoint, settings)
     if settings.draft is None:
         return engine
-    # The draft model's layers are one group, which uses the first of the model's block tables.
-    draft_model = _load_model(settings.draft, replace(settings, ranks=1, frees_windows=False))
-    own_share = checkpoint.architecture.share(settings.ranks)
-    cost = parameter_count(settings.draft.architecture) / parameter_count(own_share)
+    # The draft model's layers are one tp, which uses the first of the model's block tables.
+    draft_model = _load_model(settings.draft, replace(settings, tp_size=1, frees_windows=False))
+    shard = checkpoint.architecture.shard(settings.tp_size)
+    cost = parameter_count(settings.draft.architecture) / parameter_count(shard)
     return DraftingEngine(engine, draft_model, cost)
 
 
@@ -41,17 +41,17 @@ def run_follower(checkpoint: Checkpoint, settings: EngineSettings, rank: int) ->
     with _starting(checkpoint, settings):
         from hotstage.engine.tensor_parallel.processes import follow, meet_leader
 
-        group, leader = meet_leader(settings, rank)
+        tp, leader = meet_leader(settings, rank)
         # The leader's first orders are the rest of the proof, and the warm-up.
-        follow(leader, _load_share(checkpoint, settings, group))
+        follow(leader, _load_shard(checkpoint, settings, tp))
 
 
 def load_backends(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Backend, Backend]:
     """The first rank's back end, and the one that runs the whole model. With one rank, the same."""
     from hotstage.engine.tensor_parallel.processes import Leader, meet_followers
 
-    group, followers = meet_followers(settings)
-    own = _load_share(checkpoint, settings, group)
+    tp, followers = meet_followers(settings)
+    own = _load_shard(checkpoint, settings, tp)
     if not followers:
         return own, own
     return own, Leader(own, followers)
@@ -77,36 +77,36 @@ def _load_model(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
         own, whole = load_backends(checkpoint, settings)
         if settings.backend != "cuda":
             prove_batching(checkpoint, whole, settings, graph_rows=())
-            return ModelEngine(checkpoint.architecture, whole)
+            return ModelEngine(whole)
 
         from hotstage.engine.backends.cuda.backend import CudaBackend
         from hotstage.engine.backends.cuda.graphs import GRAPH_ROWS
         from hotstage.engine.backends.cuda.runner import CudaEngine
 
         assert isinstance(own, CudaBackend)
-        engine = CudaEngine(checkpoint.architecture, whole, own)
+        engine = CudaEngine(whole, own)
         if engine.kv.on_gpu:  # Otherwise this is a test, under Triton's slow interpreter.
             prove_batching(checkpoint, whole, settings, GRAPH_ROWS)
             engine.warm_up(settings.max_context)
         return engine
 
 
-def _load_share(checkpoint: Checkpoint, settings: EngineSettings, group: "Group") -> Backend:
+def _load_shard(checkpoint: Checkpoint, settings: EngineSettings, tp: "TPGroup") -> Backend:
     from hotstage.engine.proof.sums import prove_sums
-    from hotstage.engine.weights.reader import Weights
+    from hotstage.engine.weights.reader import WeightReader
 
-    prove_sums(group, checkpoint.architecture.hidden, settings)
-    weights = Weights(checkpoint, settings, group.rank)
+    prove_sums(tp, checkpoint.architecture.hidden, settings)
+    weights = WeightReader(checkpoint, settings, tp.rank)
     match settings.backend:
         case "cpu":
             from hotstage.engine.backends.cpu.backend import CpuBackend
 
-            return CpuBackend(checkpoint, weights, settings, group)
+            return CpuBackend(checkpoint.architecture, weights, settings, tp)
         case "cuda":
             from hotstage.engine.backends.cuda.backend import CudaBackend
 
-            return CudaBackend(checkpoint, weights, settings, group)
+            return CudaBackend(checkpoint.architecture, weights, settings, tp)
         case "reference":
             from hotstage.engine.backends.reference import ReferenceBackend
 
-            return ReferenceBackend(checkpoint, weights, settings, group)
+            return ReferenceBackend(checkpoint.architecture, weights, settings, tp)

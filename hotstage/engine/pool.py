@@ -8,7 +8,7 @@ from hotstage.kv_cache.spec import BLOCK_TOKENS, CacheSpec
 from hotstage.kv_transfer.device import DeviceKV
 from hotstage.kv_transfer.layout import KVLayout, KVMemory
 from hotstage.kv_transfer.shm import SharedKV
-from hotstage.models.architecture import Architecture
+from hotstage.models.spec import ModelSpec
 
 
 def create_memory(spec: CacheSpec, settings: EngineSettings, identity: str) -> SharedKV | DeviceKV:
@@ -25,9 +25,10 @@ def create_memory(spec: CacheSpec, settings: EngineSettings, identity: str) -> S
 
 
 def create_pool(
-    shape: Architecture, settings: EngineSettings, identity: str
+    model: ModelSpec, settings: EngineSettings, identity: str
 ) -> tuple[KVMemory, Tensor]:
     """The memory, and its view [pool_layers, blocks, kv_heads, key or value, tokens, head_dim]."""
-    memory = create_memory(settings.cache_spec(shape), settings, identity)
+    memory = create_memory(settings.cache_spec(model), settings, identity)
+    _, kv_heads, head_dim = model.head_shape
     elements = torch.as_tensor(memory.data).view(getattr(torch, settings.dtype))
-    return memory, elements.unflatten(2, (shape.kv_heads, 2, BLOCK_TOKENS, shape.head_dim))
+    return memory, elements.unflatten(2, (kv_heads, 2, BLOCK_TOKENS, head_dim))

@@ -5,21 +5,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from hotstage.engine.batch import flatten
 from hotstage.engine.interface import Backend
+from hotstage.engine.ops import kv_stored_at
 from hotstage.engine.sampling import sample, score
-from hotstage.models.architecture import Architecture
-from hotstage.models.spec import describe, kv_stored_at
 from hotstage.step import Sample, Step
 
 
 class ModelEngine:
-    def __init__(self, model: Architecture, backend: Backend) -> None:
+    """The engine of the cpu and reference back ends. It samples on the host."""
+
+    def __init__(self, backend: Backend) -> None:
         self.kv = backend.kv
         self.exact = backend.exact
         self.fingerprint = backend.fingerprint
         self._backend = backend
-        ops = describe(model)
-        self._op_count = len(ops)
-        self._kv_stored_at = kv_stored_at(ops, backend.ranks)
+        self._kv_stored_at = kv_stored_at(backend.ops, backend.tp_size)
         self._samples: list[Sample] = []
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="engine")
 
@@ -37,7 +36,7 @@ class ModelEngine:
                 self._backend.run(range(next_op, stop))
                 on_layers(layers)
                 next_op = stop
-        self._backend.run(range(next_op, self._op_count))
+        self._backend.run(range(next_op, len(self._backend.ops)))
 
         rows, samples = iter(self._backend.logits()), []
         for span in step.spans:

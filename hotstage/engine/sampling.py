@@ -48,10 +48,10 @@ def adjust(logits: Logits, adjustment: Adjustment) -> Logits:
     return adjusted
 
 
-def score(logits: Logits, token_id: int, alternatives: int) -> Sample:
+def score(logits: Logits, token_id: int, top_logprobs: int) -> Sample:
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
-    top_ids = _likeliest(logits, alternatives)
+    top_ids = _likeliest(logits, top_logprobs)
     return Sample(
         token_id,
         logprob=float(logprobs[token_id]),

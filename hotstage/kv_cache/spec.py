@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from hotstage.models.architecture import Architecture
+from hotstage.models.spec import ModelSpec
 
 BLOCK_TOKENS = 16
 MAX_PADDING = 1 / 6  # Unused pool layers, as a fraction of the model's. Fewer groups cost less CPU.
@@ -148,10 +148,10 @@ class CacheSpec:
         return len(self.places) * self.block_bytes // BLOCK_TOKENS
 
 
-def cache_spec(model: Architecture, element_bytes: int, *, frees_windows: bool = True) -> CacheSpec:
+def cache_spec(model: ModelSpec, element_bytes: int, *, frees_windows: bool = True) -> CacheSpec:
     """Without `frees_windows`, all layers are in one full group."""
-    windows = [model.window if model.window < model.max_positions else None] * model.layers
-    block_bytes = BLOCK_TOKENS * model.kv_numbers * element_bytes
+    windows = [attention.window for attention in model.attentions]
+    block_bytes = BLOCK_TOKENS * model.head_shape.kv_elements * element_bytes
     return CacheSpec.of(windows if frees_windows else [None] * len(windows), block_bytes)
 
 

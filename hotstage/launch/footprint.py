@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from hotstage.engine.interface import DTYPE_BYTES, DtypeName, Quantization
 from hotstage.kv_cache.spec import BLOCK_TOKENS
-from hotstage.models.architecture import Architecture
-from hotstage.models.spec import parameter_count
+from hotstage.models.costs import activation_elements, weight_bytes
+from hotstage.models.spec import ModelSpec
 from hotstage.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS
 
 GB = 10**9
@@ -19,18 +19,20 @@ NCCL_BYTES = GB  # Its kernels, and the buffers of its channels.
 class Footprint:
     """Each figure is the first rank's, which also holds the draft model and all the logits."""
 
-    model: Architecture
+    model: ModelSpec
     dtype: DtypeName = "bfloat16"
     quantization: Quantization = "none"
-    draft: Architecture | None = None
+    draft: ModelSpec | None = None
 
     def weight_bytes(self, ranks: int) -> int:
-        number_bytes = 1 if self.quantization == "int8" else DTYPE_BYTES[self.dtype]
-        return sum(map(parameter_count, self._shares(ranks))) * number_bytes
+        shards = [shard.quantized(self.quantization) for shard in self._shares(ranks)]
+        return sum(weight_bytes(shard, DTYPE_BYTES[self.dtype]) for shard in shards)
 
     def token_bytes(self, ranks: int) -> int:
         """Of one token's KV."""
-        numbers = sum(share.layers * share.kv_numbers for share in self._shares(ranks))
+        numbers = sum(
+            len(share.layers) * share.head_shape.kv_elements for share in self._shares(ranks)
+        )
         return numbers * DTYPE_BYTES[self.dtype]
 
     def reserve_bytes(self, ranks: int) -> int:
@@ -53,18 +55,18 @@ class Footprint:
 
     def fewest_ranks(self, free_bytes: float, kv_tokens: int) -> int | None:
         """The smallest degree at which GPUs with this much each hold so many tokens, if any."""
-        for ranks in filter(self.model.divides_by, range(1, self.model.kv_heads + 1)):
+        for ranks in filter(self.model.divides_by, range(1, self.model.head_shape.kv_heads + 1)):
             if self.kv_tokens_on_gpu(free_bytes, ranks) >= kv_tokens:
                 return ranks
         return None
 
-    def _shares(self, ranks: int) -> list[Architecture]:
-        return [self.model.share(ranks), *([self.draft] if self.draft else [])]
+    def _shares(self, ranks: int) -> list[ModelSpec]:
+        return [self.model.shard(ranks), *([self.draft] if self.draft else [])]
 
-    def _step_bytes(self, model: Architecture, ranks: int) -> int:
+    def _step_bytes(self, model: ModelSpec, ranks: int) -> int:
         """The largest step's activations at their widest point, and its logits."""
-        share = model.share(ranks)
-        activations = MAX_STEP_TOKENS * (3 * share.intermediate + 4 * share.hidden)
+        share = model.shard(ranks)
+        activations = MAX_STEP_TOKENS * activation_elements(share)
         # The rank's own slice, the whole, and a copy of the whole for penalties and grammars.
         logits = MAX_STEP_SAMPLES * (share.vocabulary + 2 * model.vocabulary)
         return activations * DTYPE_BYTES[self.dtype] + logits * DTYPE_BYTES["float32"]

@@ -78,7 +78,7 @@ class JoinedHosts:
                 workers=least,
                 max_workers=most,
                 gpus_each=float(options.device == "cuda"),
-                engine=replace(engine, ranks=degrees[role]),
+                engine=replace(engine, tp_size=degrees[role]),
             )
             for role, (least, most) in counts.items()
         }

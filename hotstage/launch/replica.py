@@ -39,7 +39,7 @@ def fit_to_chosen_gpu(
         return settings
     pool, own = settings.pools[deployment], _own_gpu()
     # A worker's ranks have equal pools, and the others may be on any of the GPUs.
-    possible = [gpu for gpu in chosen if gpu.uuid == own.uuid or pool.engine.ranks > 1]
+    possible = [gpu for gpu in chosen if gpu.uuid == own.uuid or pool.engine.tp_size > 1]
     planned_bytes = min(gpu.free_bytes for gpu in possible) * pool.gpus_each
     return _fit_to_gpu(settings, deployment, int(planned_bytes))
 
@@ -62,7 +62,7 @@ def fit_to_given_gpu(settings: ClusterSettings, role: str) -> ClusterSettings:
 def fit_to_given_cores(settings: ClusterSettings, role: str) -> ClusterSettings:
     """On a CPU, a worker has as large a part of its host's memory as of the cores."""
     host, engine = survey(), settings.pools[role].engine
-    share = min(engine.threads * engine.ranks / host.cores, 1.0)
+    share = min(engine.threads * engine.tp_size / host.cores, 1.0)
     memory_bytes = int(share * (host.memory_bytes - CLUSTER_BYTES)) + CLUSTER_BYTES
     return settings.with_engine(role, _sized(settings, role, memory_bytes=memory_bytes))
 
@@ -112,9 +112,9 @@ def _sized(
     """The engine of one worker that has this host memory, or such a GPU for each rank."""
     engine = settings.pools[role].engine
     machine = Machine(
-        cores=engine.threads * engine.ranks,
+        cores=engine.threads * engine.tp_size,
         memory_bytes=memory_bytes,
-        gpus=(gpu,) * engine.ranks if gpu else (),
+        gpus=(gpu,) * engine.tp_size if gpu else (),
     )
     options = Options(prefill=int(role == PREFILL), decode=int(role == DECODE), dtype=engine.dtype)
     model = replace(settings.startup.model, max_context=settings.max_context)

@@ -70,8 +70,8 @@ def size_pools(
             threads=threads[role],
             kv_blocks=kv_blocks,
             max_context=max_context,
-            ranks=degrees[role],
-            products=startup.workers.products,
+            tp_size=degrees[role],
+            matmul=startup.workers.products,
             quantization=startup.model.quantization,
             draft=draft,
         )
@@ -86,10 +86,11 @@ def checked_degrees(
     degrees = {role: asdict(startup.workers.tensor_parallel)[role] for role in roles}
     for role, degree in degrees.items():
         if not model.divides_by(degree):
-            possible = [str(n) for n in range(1, model.kv_heads + 1) if model.divides_by(n)]
+            kv_heads, columns = model.head_shape.kv_heads, model.layers[0].ffn.intermediate
+            possible = [str(n) for n in range(1, kv_heads + 1) if model.divides_by(n)]
             raise SetupError(
-                f"workers.tensor_parallel is {degree} for {role}, but the {model.kv_heads} KV "
-                f"heads and {model.intermediate} MLP columns of {checkpoint.name} do not both "
+                f"workers.tensor_parallel is {degree} for {role}, but the {kv_heads} KV "
+                f"heads and {columns} MLP columns of {checkpoint.name} do not both "
                 f"divide by that. Give {' or '.join(possible)}."
             )
     return degrees

@@ -1,1 +1,1 @@
-"""What a model is: its checkpoint, and the description that every back end runs."""
+"""What a model is: its checkpoint, and the spec that every back end runs."""

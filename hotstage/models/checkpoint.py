@@ -1,7 +1,7 @@
 """A model's folder: what is in it, and whether it is whole."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,9 @@ from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from hotstage.errors import SetupError
-from hotstage.models.architecture import SUPPORTED, Architecture, read_architecture
+from hotstage.models.architecture import SUPPORTED, read_architecture
 from hotstage.models.quantization import FP8_BLOCK, fp8_block
-from hotstage.models.spec import all_weights
+from hotstage.models.spec import ModelSpec
 
 SHARD_INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -24,15 +24,17 @@ SCALE_SUFFIXES = ("_scale", "_scale_inv")  # After the name of an FP8 matrix.
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Checkpoint:
+    """A model on disk: its spec, and what its other small files say. It holds no weights."""
+
     name: str  # As the user gave it.
     folder: Path
-    architecture: Architecture
+    architecture: ModelSpec
     eos_ids: tuple[int, ...]
     weight_files: tuple[str, ...]
-    # For what a caller omits.
+    # Sampling settings for a request that leaves them out.
     sampling_defaults: dict[str, float] = field(default_factory=dict, hash=False)
     fp8_block: tuple[int, int] = FP8_BLOCK  # The part of a matrix that shares a scale.
-    # What the launcher found. A worker that finds other weights in the folder does not load them.
+    # The identity at launch. A worker that finds other weights in the folder does not load them.
     pinned_identity: str | None = None
 
     @property
@@ -41,7 +43,7 @@ class Checkpoint:
 
 
 def open_checkpoint(folder: Path, name: str) -> Checkpoint:
-    """Read a model's description. The weights need not be there yet."""
+    """Reads a model's description. The weights need not be there yet."""
     if (folder / ADAPTER).is_file():
         raise SetupError(
             f"{name} is an adapter (such as LoRA), which Hotstage cannot run. Merge it into its "
@@ -64,7 +66,7 @@ def open_checkpoint(folder: Path, name: str) -> Checkpoint:
 
 
 def check_weights(checkpoint: Checkpoint) -> None:
-    """Check, from the files' headers, that every weight is there and has the right form."""
+    """Checks, from the files' headers, that every weight is there and has the right form."""
     shapes: dict[str, tuple[int, ...]] = {}
     types: dict[str, str] = {}
     for name in checkpoint.weight_files:
@@ -79,7 +81,7 @@ def check_weights(checkpoint: Checkpoint) -> None:
                 "safetensors: download them again, or save them with transformers."
             ) from None
     vocabulary = checkpoint.architecture.vocabulary
-    for weight in all_weights(checkpoint.architecture):
+    for weight in checkpoint.architecture.weights():
         for key in (weight.name + suffix for suffix in ("", *SCALE_SUFFIXES)):
             if key in types and not types[key].startswith(FLOAT_TYPES):
                 raise SetupError(
@@ -103,12 +105,12 @@ def vocabulary_in(folder: Path) -> dict[str, int]:
         raise _unreadable(folder / TOKENIZER, error) from None
 
 
-def _without_padding(model: Architecture, folder: Path) -> Architecture:
-    """Rows of the embeddings that no token has are never loaded, and so never sampled."""
+def _without_padding(model: ModelSpec, folder: Path) -> ModelSpec:
+    """Drops the rows of the embeddings that no token has, so that they are never sampled."""
     if not (folder / TOKENIZER).is_file():
         return model
     tokens = max(vocabulary_in(folder).values()) + 1
-    return replace(model, vocabulary=min(model.vocabulary, tokens))
+    return model.with_vocabulary(min(model.vocabulary, tokens))
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:

@@ -1,202 +1,222 @@
-"""The model, described once: a list of operations over named weights.
+"""The model spec: what a model computes, layer by layer, and with which weights.
 
-Operations work on three buffers with a row for each token of the step:
-
-    hidden   the residual stream
-    operand  the input of the next matrix product
-    product  the output of the last one; after the final operation, the logits
-
-A back end runs any range of the list in one call. With tensor parallelism each rank computes the
-logits of its own run of the vocabulary, and the back end gathers them after the final operation.
+A file in `families/` builds it from a config.json. The back ends' operations, the layout of the KV
+cache, and the model's size and costs are all derived from it. It holds no tensor.
 """
 
 import math
-from bisect import bisect
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
+from hotstage.errors import SetupError
+from hotstage.models.rope import Rope
 
-from hotstage.models.architecture import Architecture
-
-EMBEDDINGS = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
+Format = Literal["float", "int8"]  # The engine's dtype, or int8 with a scale for each output.
+Activation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True, slots=True)
 class Weight:
+    """One tensor of the checkpoint, in the form in which a back end holds it."""
+
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # A matrix is [N, K]: its outputs, then its inputs.
+    shard_axis: int | None = None  # Tensor parallelism cuts this axis. None: every rank has it all.
+    format: Format = "float"
+    offset: float = 0.0  # Added to a vector in float32 when it is loaded.
 
 
 @dataclass(frozen=True, slots=True)
-class Embed:
-    """hidden = table[token ids], summed over ranks: one has a token's row, and the rest give 0"""
-
-    table: Weight
-
-
-@dataclass(frozen=True, slots=True)
-class Norm:
-    """operand = hidden / its root mean square * scale"""
-
-    scale: Weight
+class RMSNorm:
+    weight: Weight
+    epsilon: float
 
 
 @dataclass(frozen=True, slots=True)
-class Project:
-    """product = operand @ each matrix, side by side, plus its bias"""
+class QKNorm:
+    """An RMSNorm of each head's query and key, before rope."""
 
-    matrices: tuple[Weight, ...]
-    biases: tuple[Weight, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class StoreKV:
-    """Split product into queries, keys and values; rotate the first two; store the last two."""
-
-    layer: int
-    head_norms: tuple[Weight, ...] = ()  # Scales for a norm of each query and key, before rotating.
+    query: Weight
+    key: Weight
+    epsilon: float
 
 
-@dataclass(frozen=True, slots=True)
-class Attend:
-    """operand = the queries' attention over the stored keys and values"""
+class HeadShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
 
-    layer: int
+    @property
+    def queries_per_kv(self) -> int:
+        return self.heads // self.kv_heads
 
-
-@dataclass(frozen=True, slots=True)
-class Gate:
-    """operand = silu(left half of product) * right half"""
-
-
-@dataclass(frozen=True, slots=True)
-class ProjectBack:
-    """hidden += operand @ matrix, summed over a tensor-parallel worker's ranks"""
-
-    matrix: Weight
+    @property
+    def kv_elements(self) -> int:
+        """The number of elements in one token's keys and values, in one layer."""
+        return 2 * self.kv_heads * self.head_dim
 
 
-@dataclass(frozen=True, slots=True)
-class KeepSampled:
-    """Drop the rows of hidden whose next token nobody asked for."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attention:
+    """Causal grouped-query attention."""
+
+    query: Weight
+    key: Weight
+    value: Weight
+    biases: tuple[Weight, ...]  # Of those three, or empty.
+    qk_norm: QKNorm | None
+    output: Weight
+    head_dim: int
+    scale: float  # Multiplies the scores before the softmax.
+    window: int | None  # A query sees this many tokens, itself included. None is full attention.
+    rope: Rope | None
+
+    @property
+    def head_shape(self) -> HeadShape:
+        heads, kv_heads = (matrix.shape[0] // self.head_dim for matrix in (self.query, self.key))
+        return HeadShape(heads, kv_heads, self.head_dim)
 
 
-Op = Embed | Norm | Project | StoreKV | Attend | Gate | ProjectBack | KeepSampled
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GatedMlp:
+    """down(activation(gate(x)) * up(x)): SwiGLU with silu, and GeGLU with GELU."""
+
+    gate: Weight
+    up: Weight
+    down: Weight
+    activation: Activation
+
+    @property
+    def intermediate(self) -> int:
+        return self.gate.shape[0]
 
 
-def describe(model: Architecture) -> list[Op]:
-    embedding = Weight(EMBEDDINGS, (model.vocabulary, model.hidden))
-    head = embedding if model.tied_head else Weight(HEAD, embedding.shape)
-    ops: list[Op] = [Embed(embedding)]
-    for layer in range(model.layers):
-        ops += _describe_layer(model, layer)
-    ops += [KeepSampled(), Norm(Weight("model.norm.weight", (model.hidden,))), Project((head,))]
-    return ops
+# A new kind of block joins one of these. mypy then names each match that must learn it.
+Mixer: TypeAlias = Attention
+Ffn: TypeAlias = GatedMlp
 
 
-def _describe_layer(model: Architecture, layer: int) -> list[Op]:
-    def weight(name: str, *shape: int) -> Weight:
-        return Weight(f"model.layers.{layer}.{name}.weight", shape)
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Norms:
+    """The norms of each block's input and, if there are any, of its output."""
 
-    query = weight("self_attn.q_proj", model.heads * model.head_dim, model.hidden)
-    key = weight("self_attn.k_proj", model.kv_heads * model.head_dim, model.hidden)
-    value = weight("self_attn.v_proj", model.kv_heads * model.head_dim, model.hidden)
-    gate = weight("mlp.gate_proj", model.intermediate, model.hidden)
-    up = weight("mlp.up_proj", model.intermediate, model.hidden)
-    biases = tuple(
-        Weight(matrix.name.removesuffix("weight") + "bias", matrix.shape[:1])
-        for matrix in (query, key, value)
-    )
-    norms = weight("self_attn.q_norm", model.head_dim), weight("self_attn.k_norm", model.head_dim)
-    return [
-        Norm(weight("input_layernorm", model.hidden)),
-        Project((query, key, value), biases if model.has_qkv_biases else ()),
-        StoreKV(layer, norms if model.has_head_norms else ()),
-        Attend(layer),
-        ProjectBack(weight("self_attn.o_proj", model.hidden, model.heads * model.head_dim)),
-        Norm(weight("post_attention_layernorm", model.hidden)),
-        Project((gate, up)),
-        Gate(),
-        ProjectBack(weight("mlp.down_proj", model.hidden, model.intermediate)),
-    ]
-
-
-def layer_ops(ops: list[Op]) -> range:
-    """All that comes before the output head."""
-    return range(ops.index(KeepSampled()))
-
-
-def kv_stored_at(ops: list[Op], ranks: int) -> list[int]:
-    """For each layer, how many operations must have run before its KV is sure to be stored."""
-    stores = [index for index, op in enumerate(ops) if isinstance(op, StoreKV)]
-    if ranks == 1:
-        return [index + 1 for index in stores]
-    # The other ranks may lag, until the next sum makes this one wait for them.
-    sums = [index for index, op in enumerate(ops) if isinstance(op, ProjectBack)]
-    return [sums[bisect(sums, index)] + 1 for index in stores]
-
-
-def matrices_of(op: Op) -> tuple[Weight, ...]:
-    match op:
-        case Embed(matrix) | ProjectBack(matrix):
-            return (matrix,)
-        case Project(matrices):
-            return matrices
-        case _:
-            return ()
-
-
-def vectors_of(op: Op) -> tuple[Weight, ...]:
-    match op:
-        case Norm(scale):
-            return (scale,)
-        case Project(biases=vectors) | StoreKV(head_norms=vectors):
-            return vectors
-        case _:
-            return ()
+    pre_mixer: RMSNorm
+    post_mixer: RMSNorm | None = None
+    pre_ffn: RMSNorm
+    post_ffn: RMSNorm | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Product:
-    """A kind of matrix product. Most are repeated in every layer."""
+class Layer:
+    """Two blocks, each of which adds its output to the residual stream."""
 
-    shape: tuple[int, int]  # [columns, inner], of an operation's matrices side by side.
-    adds: bool  # To what its output already holds: the residual stream, or biases.
-    is_head: bool
-
-
-def distinct_products(model: Architecture) -> list[Product]:
-    ops, products = describe(model), []
-    for op in ops:
-        if isinstance(op, Project | ProjectBack):
-            matrices = matrices_of(op)
-            shape = sum(matrix.shape[0] for matrix in matrices), matrices[0].shape[1]
-            adds = isinstance(op, ProjectBack) or bool(op.biases)
-            products.append(Product(shape, adds, is_head=op is ops[-1]))
-    return list(dict.fromkeys(products))
+    norms: Norms
+    mixer: Mixer  # It mixes information between tokens.
+    ffn: Ffn  # It treats each token by itself.
 
 
-def all_weights(model: Architecture) -> list[Weight]:
-    """Each weight once, in the order of first use."""
-    ops = describe(model)
-    return list(dict.fromkeys(weight for op in ops for weight in matrices_of(op) + vectors_of(op)))
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelSpec:
+    """A decoder-only model, or the shard of one that a tensor-parallel rank computes."""
+
+    embeddings: Weight
+    embedding_scale: float
+    layers: tuple[Layer, ...]
+    final_norm: RMSNorm
+    head: Weight
+    tied_head: bool  # If so, the embeddings serve as the head, and `head` is not loaded.
+    max_positions: int
+
+    @property
+    def vocabulary(self) -> int:
+        return self.embeddings.shape[0]
+
+    @property
+    def hidden(self) -> int:
+        return self.embeddings.shape[1]
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layers]
+
+    @property
+    def head_shape(self) -> HeadShape:
+        """The shape that every layer's attention has, since the KV pool has one size of block."""
+        shape, *others = {attention.head_shape for attention in self.attentions}
+        if others:
+            raise SetupError("Hotstage cannot yet run layers whose heads differ in size or number.")
+        return shape
+
+    def weights(self) -> list[Weight]:
+        """Each weight that is loaded, once."""
+        return [one for one in weights_in(self) if not (self.tied_head and one == self.head)]
+
+    def ropes(self) -> list[Rope]:
+        """Each rope that some layer uses, once."""
+        return list(dict.fromkeys(one.rope for one in self.attentions if one.rope))
+
+    def distinct_layers(self) -> list[Layer]:
+        """One layer of each kind, where a kind is everything but the names of its weights."""
+        nameless = _map_weights(self.layers, lambda weight: replace(weight, name=""))
+        return list(dict.fromkeys(nameless))
+
+    def divides_by(self, tp_size: int) -> bool:
+        return all(
+            layer.mixer.head_shape.kv_heads % tp_size == 0 and layer.ffn.intermediate % tp_size == 0
+            for layer in self.layers
+        )
+
+    def shard(self, tp_size: int) -> Self:
+        """The narrower model that each rank computes. The ranks' outputs are summed.
+
+        Each rank also has an equal run of the vocabulary, in both the embeddings and the head.
+        Where the vocabulary does not divide, the last run is padded with zeros.
+        """
+
+        def cut(weight: Weight) -> Weight:
+            shape = list(weight.shape)
+            if weight.shard_axis is not None:
+                shape[weight.shard_axis] = math.ceil(shape[weight.shard_axis] / tp_size)
+            return replace(weight, shape=tuple(shape))
+
+        assert self.divides_by(tp_size)
+        shard: Self = _map_weights(self, cut)
+        return shard
+
+    def quantized(self, quantization: Literal["none", "int8"]) -> Self:
+        """The model with its matrices in the format that `model.quantization` asks for."""
+
+        def convert(weight: Weight) -> Weight:
+            return replace(weight, format="int8") if len(weight.shape) == 2 else weight
+
+        return self if quantization == "none" else _map_weights(self, convert)
+
+    def with_vocabulary(self, tokens: int) -> Self:
+        shape = tokens, self.hidden
+        embeddings, head = replace(self.embeddings, shape=shape), replace(self.head, shape=shape)
+        return replace(self, embeddings=embeddings, head=head)
 
 
-def parameter_count(model: Architecture) -> int:
-    return sum(math.prod(weight.shape) for weight in all_weights(model))
+def weights_in(node: Any) -> Iterator[Weight]:
+    """The weights in any part of a spec, in the order of its fields."""
+    if isinstance(node, Weight):
+        yield node
+    elif isinstance(node, tuple):
+        for part in node:
+            yield from weights_in(part)
+    elif is_dataclass(node) and not isinstance(node, Rope):
+        for field in fields(node):
+            yield from weights_in(getattr(node, field.name))
 
 
-def layer_and_head_parameters(model: Architecture) -> tuple[int, int]:
-    """Those that a step multiplies by. It reads only a row of the embeddings for each token."""
-    head = model.vocabulary * model.hidden
-    return parameter_count(model) - head * (1 if model.tied_head else 2), head
-
-
-def rope_table(model: Architecture, positions: int) -> NDArray[np.float32]:
-    """[positions, head_dim]: the cosine of each pair's angle, then its sine."""
-    frequencies = np.array(model.rope_frequencies, dtype=np.float32)
-    # The angles are rounded to float32 because they were when the model was trained.
-    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
-    return np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+def _map_weights(node: Any, change: Callable[[Weight], Weight]) -> Any:
+    """A copy of any part of a spec, with each of its weights changed."""
+    if isinstance(node, Weight):
+        return change(node)
+    if isinstance(node, tuple):
+        return tuple(_map_weights(part, change) for part in node)
+    if is_dataclass(node) and not isinstance(node, Rope | type):
+        parts = {one.name: _map_weights(getattr(node, one.name), change) for one in fields(node)}
+        return replace(node, **parts)
+    return node

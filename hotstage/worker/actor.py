@@ -55,10 +55,10 @@ def deployment_options(pool: Pool, scale_down_after_s: float) -> dict[str, Any]:
         options["autoscaling_config"] = _autoscaling(pool, scale_down_after_s)
     else:
         options["num_replicas"] = pool.workers
-    if pool.engine.ranks > 1:
+    if pool.engine.tp_size > 1:
         # The replica takes the first bundle, and the tasks that it starts take the others.
         bundle = {"CPU": pool.engine.threads, "GPU": pool.gpus_each}
-        options["placement_group_bundles"] = [bundle] * pool.engine.ranks
+        options["placement_group_bundles"] = [bundle] * pool.engine.tp_size
         options["placement_group_strategy"] = "STRICT_PACK"  # The ranks share memory.
     return options
 
@@ -153,7 +153,7 @@ class WorkerActor:
             kv_blocks=pool.engine.kv_blocks + PROOF_BLOCKS,
         )
         follower = ray.remote(max_retries=0, max_calls=1, **_rank_options(pool))(run_follower)
-        ranks = range(1, pool.engine.ranks)
+        ranks = range(1, pool.engine.tp_size)
         runs = [follower.remote(checkpoint, engine_settings, rank) for rank in ranks]
         self._followers = Followers([asyncio.create_task(_end_of(run)) for run in runs])
 
@@ -164,7 +164,7 @@ class WorkerActor:
             settings.network(),
             self._build_core,
             Grammars(checkpoint),
-            pool.engine.ranks,
+            pool.engine.tp_size,
             checkpoint.pinned_identity,
         )
         host, transport = self._links.identity.host, settings.startup.workers.kv_transport

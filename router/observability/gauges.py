@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from hotstage.config.settings import ClusterSettings
 from hotstage.engine.interface import DTYPE_BYTES
-from hotstage.models.spec import layer_and_head_parameters
+from hotstage.models.costs import layer_and_head_parameters
 from hotstage.router.control.snapshot import Snapshot, WorkerSnapshot
 from hotstage.router.observability.frontier import knee
 from hotstage.router.observability.recent import RecentOutcomes

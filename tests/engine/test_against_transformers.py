@@ -3,12 +3,26 @@ import random
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+)
 
 from hotstage.errors import SetupError
-from hotstage.models.architecture import FAMILIES, read_architecture
-from hotstage.models.checkpoint import open_checkpoint
-from tests.support.models import Scorer, logits_of, mean_kl, save_tiny_model
+from hotstage.models.architecture import model_types, read_architecture
+from hotstage.models.checkpoint import check_weights, open_checkpoint
+from tests.support.models import (
+    GEMMA_3,
+    SMOLLM_3,
+    TINY,
+    Scorer,
+    logits_of,
+    mean_kl,
+    randomized,
+    save_tiny_model,
+)
 
 TEXT = random.Random(0).choices(range(259), k=150)
 LLAMA_3_ROPE = {
@@ -19,6 +33,7 @@ LLAMA_3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+WINDOWS = {"use_sliding_window": True, "sliding_window": 37}
 SHAPES = {
     "odd sizes": {},
     "tied head": {"tie_word_embeddings": True},
@@ -32,6 +47,18 @@ SHAPES = {
     "mistral with a window of whole blocks": {"model_type": "mistral", "sliding_window": 64},
     "qwen2": {"model_type": "qwen2"},
     "qwen3": {"model_type": "qwen3", "head_dim": 20},
+    "ministral": {
+        "model_type": "ministral",
+        "head_dim": 12,
+        "sliding_window": 37,
+        "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
+    },
+    "qwen2 with windows": {"model_type": "qwen2", "max_window_layers": 1} | WINDOWS,
+    "qwen3 with windows": {"model_type": "qwen3", "max_window_layers": 2, "head_dim": 20} | WINDOWS,
+    "smollm3": SMOLLM_3,
+    "smollm3 with windows": SMOLLM_3 | WINDOWS,
+    "gemma 3": GEMMA_3,
+    "gemma 3 with heads narrower than hidden": GEMMA_3 | {"head_dim": 4},
 }
 
 
@@ -43,11 +70,25 @@ def test_float32_logits_match(tmp_path, backend, shape):
     torch.testing.assert_close(ours(TEXT), logits_of(model, TEXT), atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize("shape", ["mistral with a window", "qwen2", "qwen3"])
+@pytest.mark.parametrize("shape", ["mistral with a window", "qwen2", "qwen3", "smollm3", "gemma 3"])
 def test_the_cuda_kernels_match_too(tmp_path, shape):
-    model, text = save_tiny_model(tmp_path, num_hidden_layers=1, **SHAPES[shape]), TEXT[:40]
+    layers = 2 if shape in ("smollm3", "gemma 3") else 1  # Their second layer is of another kind.
+    model, text = save_tiny_model(tmp_path, num_hidden_layers=layers, **SHAPES[shape]), TEXT[:40]
     ours = Scorer(open_checkpoint(tmp_path, shape), backend="cuda", dtype="float32")
     torch.testing.assert_close(ours(text), logits_of(model, text), atol=3e-4, rtol=0)
+
+
+def test_the_text_model_of_a_multimodal_gemma_3_matches(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = Gemma3Config(
+        text_config=TINY | GEMMA_3, vision_config=vision | {"num_hidden_layers": 1}
+    )
+    model = randomized(Gemma3ForConditionalGeneration(config))
+    model.save_pretrained(tmp_path)
+    checkpoint = open_checkpoint(tmp_path, "multimodal")
+    check_weights(checkpoint)
+    ours = Scorer(checkpoint, dtype="float32")
+    torch.testing.assert_close(ours(TEXT), logits_of(model, TEXT), atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("backend", "allowance"), [("cpu", 1.0), ("reference", 1.5)])
@@ -70,18 +111,19 @@ def test_rope_settings_saved_by_transformers_4_read_the_same(tmp_path):
     assert open_checkpoint(tmp_path, "old").architecture == new
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in model_types() if name != "gemma3"])
 def test_what_a_config_leaves_out_has_transformers_defaults(family):
     sizes = {"hidden_size": 512, "intermediate_size": 64, "num_attention_heads": 64}
-    sizes |= {"num_hidden_layers": 2, "vocab_size": 100}
+    sizes |= {"num_hidden_layers": 30, "vocab_size": 100}
     bare = read_architecture({"model_type": family} | sizes, family)
     assert bare == read_architecture(AutoConfig.for_model(family, **sizes).to_dict(), family)
 
 
-@pytest.mark.parametrize(("kind", "window"), [("full_attention", 512), ("sliding_attention", 37)])
+@pytest.mark.parametrize(("kind", "window"), [("full_attention", None), ("sliding_attention", 37)])
 def test_a_mistrals_layer_types_say_whether_its_window_applies(kind, window):
     config = AutoConfig.for_model("mistral", max_position_embeddings=512, sliding_window=37)
-    assert read_architecture(config.to_dict() | {"layer_types": [kind]}, kind).window == window
+    model = read_architecture(config.to_dict() | {"layer_types": [kind] * 32}, kind)
+    assert {attention.window for attention in model.attentions} == {window}
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

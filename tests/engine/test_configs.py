@@ -1,6 +1,7 @@
 """A config.json is read as transformers reads it, or refused."""
 
 import copy
+import importlib
 import inspect
 import json
 import re
@@ -13,10 +14,10 @@ from transformers import AutoConfig, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from hotstage.errors import SetupError
-from hotstage.models import architecture
-from hotstage.models.architecture import FAMILIES, read_architecture
+from hotstage.models import builder, rope, unsupported
+from hotstage.models.architecture import model_types, read_architecture
 from hotstage.models.checkpoint import SINGLE_FILE, open_checkpoint
-from tests.support.models import TINY, save_tiny_model
+from tests.support.models import GEMMA_3, SMOLLM_3, TINY, save_tiny_model
 from tests.support.needs import data_file
 
 LLAMA = TINY | {"model_type": "llama"}
@@ -24,6 +25,7 @@ LINEAR = {"rope_type": "linear", "factor": 4.0}
 PLAIN = {"rope_type": "default", "rope_theta": 500.0}
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = "original_max_position_embeddings"
+FOR_IMAGES = {"image_token_id", "mm_tokens_per_image", "text_config", "vision_config"}
 FP8 = {"type": "float", "num_bits": 8}
 
 
@@ -46,7 +48,7 @@ def compressed(*schemes, **settings):
 )
 def test_rope_keys_have_the_precedence_that_transformers_gives_them(keys):
     theirs = LlamaRotaryEmbedding(LlamaConfig.from_dict(copy.deepcopy(LLAMA | keys))).inv_freq
-    ours = read_architecture(LLAMA | keys, "model").rope_frequencies
+    ours = read_architecture(LLAMA | keys, "model").attentions[0].rope.frequencies
     np.testing.assert_allclose(ours, theirs, rtol=1e-5)
 
 
@@ -64,6 +66,18 @@ def test_rope_keys_have_the_precedence_that_transformers_gives_them(keys):
         ({"sliding_window": 8}, "sliding_window"),
         ({"model_type": "qwen3", "layer_types": ["sliding_attention"]}, "'sliding_attention'"),
         ({"model_type": "mistral", "layer_types": ["chunked_attention"]}, "'chunked_attention'"),
+        ({"hidden_act": "relu"}, "the activation 'relu'"),
+        (GEMMA_3 | {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        (GEMMA_3 | {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        (GEMMA_3 | {"use_bidirectional_attention": True}, "also looks ahead"),
+        (GEMMA_3 | {"rope_scaling": {"rope_type": "yarn"}}, "rope scaling 'yarn'"),
+        (GEMMA_3 | {"rope_parameters": LINEAR}, "name no type of layer"),
+        ({"model_type": "gemma3", "text_config": {"attention_bias": True}}, "attention_bias"),
+        (
+            SMOLLM_3 | {"sliding_window": 8, "layer_types": ["sliding_attention"] * 3},
+            "'sliding_att",
+        ),
+        (SMOLLM_3 | {"no_rope_layers": [1]}, "a value that makes no sense"),
         ({"compression_config": compressed({"type": "int", "num_bits": 4})}, "quantized weights"),
         ({"quantization_config": compressed(FP8, FP8 | {"num_bits": 4})}, "quantized weights"),
         ({"quantization_config": compressed(FP8 | {"group_size": 32})}, "quantized weights"),
@@ -88,14 +102,16 @@ def test_a_key_that_asks_for_other_arithmetic_is_refused(keys, cause):
         read_architecture(LLAMA | keys, "model")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_we_know_every_key_that_transformers_computes_with(family):
-    model_class = getattr(transformers, FAMILIES[family].class_name)
-    modules = [model_class.__module__, "transformers.masking_utils"]
+@pytest.mark.parametrize("model_type", model_types())
+def test_we_know_every_key_that_transformers_computes_with(model_type):
+    family = importlib.import_module(f"hotstage.models.families.{model_type}")
+    modules = [getattr(transformers, family.CLASS_NAME).__module__, "transformers.masking_utils"]
     source = "".join(inspect.getsource(sys.modules[name]) for name in modules)
     theirs = set(re.findall(r'\bconfig(?:\.|, ")([a-z]\w+)\b(?!\()', source))
-    ours = set(re.findall(r'"(\w+)"', inspect.getsource(architecture)))
-    assert theirs - ours == {"attention_dropout", "pad_token_id"}  # Both are for training.
+    relatives = filter(inspect.ismodule, vars(family).values())
+    source = "".join(map(inspect.getsource, [family, *relatives, builder, rope, unsupported]))
+    ours = set(re.findall(r'"(\w+)"', source))
+    assert theirs - ours - FOR_IMAGES == {"attention_dropout", "pad_token_id"}  # For training.
 
 
 @pytest.mark.parametrize(
@@ -113,6 +129,22 @@ def test_published_configs_read_the_same_once_transformers_has_saved_them(name):
     config = json.loads(data_file(f"models/configs/{name}.json").read_text())
     saved = AutoConfig.for_model(**copy.deepcopy(config)).to_dict()
     assert read_architecture(config, name) == read_architecture(saved, name)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        SMOLLM_3,
+        GEMMA_3,
+        GEMMA_3 | {"rope_scaling": None, "rope_local_base_freq": 77.0},
+        GEMMA_3 | {"rope_scaling": {"type": "linear", "factor": 2.0}},
+        GEMMA_3 | {"rope_parameters": {"sliding_attention": PLAIN, "full_attention": LINEAR}},
+        {"model_type": "gemma3", "text_config": {"sliding_window": 1024, "rope_scaling": LINEAR}},
+    ],
+)
+def test_older_spellings_read_the_same_once_transformers_has_saved_them(keys):
+    saved = AutoConfig.for_model(**copy.deepcopy(TINY | keys)).to_dict()
+    assert read_architecture(TINY | keys, "old") == read_architecture(saved, "saved")
 
 
 def test_a_single_file_of_weights_comes_before_shards(tmp_path):

@@ -65,7 +65,7 @@ def test_other_processors_kernels_are_right_and_exact(plugins, processor):
         capture_output=True,
         text=True,
     )
-    assert "25 passed" in result.stdout, result.stdout + result.stderr
+    assert "32 passed" in result.stdout, result.stdout + result.stderr
 
 
 @pytest.mark.slow

@@ -13,12 +13,18 @@ from hotstage.engine.backends.cpu import packing
 from hotstage.engine.load import load_engine
 from hotstage.engine.weights import hashes as digests
 from hotstage.engine.weights.identity import identity_of, pinned
-from hotstage.engine.weights.reader import Weights
+from hotstage.engine.weights.reader import WeightReader
 from hotstage.errors import SetupError
 from hotstage.models.checkpoint import check_weights, open_checkpoint
-from hotstage.models.spec import EMBEDDINGS, HEAD, all_weights
 from hotstage.tools.gpu_check.shapes import random_model
-from tests.support.models import Scorer, change_weight, engine_settings, save_tiny_model
+from tests.support.models import (
+    EMBEDDINGS,
+    HEAD,
+    Scorer,
+    change_weight,
+    engine_settings,
+    save_tiny_model,
+)
 
 TEXT = list(range(0, 259, 11))
 DAMAGE = {
@@ -128,10 +134,10 @@ def test_a_nan_that_only_one_token_meets_is_refused(folder, backend, quantizatio
 def test_every_weight_is_checked_for_numbers_that_are_not_finite(tmp_path, number):
     save_tiny_model(tmp_path, "qwen2", num_hidden_layers=1)
     checkpoint = open_checkpoint(tmp_path, "sick")
-    for weight in all_weights(checkpoint.architecture):
+    for weight in checkpoint.architecture.weights():
         change_weight(tmp_path, weight.name, number)
         with pytest.raises(SetupError, match=f"{weight.name} of sick holds NaN or infinity"):
-            Weights(checkpoint, engine_settings()).read(weight)
+            WeightReader(checkpoint, engine_settings()).read(weight)
 
 
 def test_a_nan_in_a_tied_head_is_not_taken_for_a_difference(folder):
@@ -139,7 +145,7 @@ def test_a_nan_in_a_tied_head_is_not_taken_for_a_difference(folder):
     checkpoint = open_checkpoint(folder, "sick")
     tied = replace(checkpoint, architecture=replace(checkpoint.architecture, tied_head=True))
     with pytest.raises(SetupError, match="holds NaN"):
-        Weights(tied, engine_settings())
+        WeightReader(tied, engine_settings())
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -160,16 +166,20 @@ def test_one_changed_number_changes_the_identity(tmp_path):
     save_tiny_model(tmp_path, num_hidden_layers=1, intermediate_size=8192)
     checkpoint = open_checkpoint(tmp_path, "tuned")
     identities = [identity_of(checkpoint)]
-    for weight in all_weights(checkpoint.architecture):
+    for weight in checkpoint.architecture.weights():
         change_weight(tmp_path, weight.name, 0.123)
+        identities.append(identity_of(checkpoint))
+    for name in ("config.json", "tokenizer.json"):
+        (tmp_path / name).write_text((tmp_path / name).read_text().replace("2", "3"))
         identities.append(identity_of(checkpoint))
     assert len(set(identities)) == len(identities)
 
 
 def test_the_identity_that_stored_batches_hold_does_not_drift(tmp_path):
     (tmp_path / "weights").write_bytes(b"weights")
+    (tmp_path / "config.json").write_text("{}")
     model = replace(random_model("1b"), folder=tmp_path, weight_files=("weights",))
-    assert identity_of(model) == "a8615abe7bc27354"
+    assert identity_of(model) == "3e8ec519f41ffdba"
 
 
 def test_a_file_is_hashed_once_until_it_changes(tmp_path, monkeypatch):
@@ -208,8 +218,8 @@ def test_a_worker_loads_only_the_weights_that_the_cluster_started_with(folder, b
 def test_weights_that_are_replaced_during_the_load_are_refused(folder):
     checkpoint = open_checkpoint(folder, "mine")
     weights, (first, *_, last) = (
-        Weights(checkpoint, engine_settings()),
-        all_weights(checkpoint.architecture),
+        WeightReader(checkpoint, engine_settings()),
+        checkpoint.architecture.weights(),
     )
     os.utime(checkpoint.weight_paths[0])  # The same bytes are the same weights.
     weights.read(first)

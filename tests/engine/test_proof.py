@@ -11,7 +11,7 @@ from hotstage.engine.backends.cpu.backend import CpuBackend
 from hotstage.engine.load import load_engine
 from hotstage.engine.proof.sums import prove_sums
 from hotstage.engine.tensor_parallel import group
-from hotstage.engine.tensor_parallel.group import Group
+from hotstage.engine.tensor_parallel.group import TPGroup
 from hotstage.errors import SetupError
 from tests.support.models import engine_settings
 
@@ -53,7 +53,7 @@ class Misplacing:
 )
 def test_a_misplaced_chunk_on_one_rank_is_caught(tmp_path, backend, method, named):
     def outcome(rank):
-        own = Group.join(settings, rank)
+        own = TPGroup.join(settings, rank)
         if rank == 1:
             own._exchange = Misplacing(own._exchange, method)
         try:
@@ -61,7 +61,7 @@ def test_a_misplaced_chunk_on_one_rank_is_caught(tmp_path, backend, method, name
         except SetupError as error:
             return str(error)
 
-    settings = engine_settings(backend=backend, ranks=RANKS, rendezvous=str(tmp_path))
+    settings = engine_settings(backend=backend, tp_size=RANKS, rendezvous=str(tmp_path))
     outcomes = on_every_rank(outcome)
     if method is None:
         assert outcomes == [None] * RANKS
@@ -75,12 +75,12 @@ def test_logits_that_are_gathered_in_the_wrong_order_are_caught(tmp_path, monkey
         return plain(self, own, columns).roll(own.shape[1], dims=1)
 
     plain, settings = (
-        Group.gather_columns,
-        engine_settings(ranks=RANKS, rendezvous=str(tmp_path)),
+        TPGroup.gather_columns,
+        engine_settings(tp_size=RANKS, rendezvous=str(tmp_path)),
     )
-    monkeypatch.setattr(Group, "gather_columns", gather_columns)
+    monkeypatch.setattr(TPGroup, "gather_columns", gather_columns)
     with pytest.raises(SetupError, match="wrong numbers in a gather"):
-        on_every_rank(lambda rank: prove_sums(Group.join(settings, rank), 72, settings))
+        on_every_rank(lambda rank: prove_sums(TPGroup.join(settings, rank), 72, settings))
 
 
 def test_nccl_is_kept_off_nvls_whatever_the_user_has_set(tmp_path, monkeypatch):
@@ -90,11 +90,11 @@ def test_nccl_is_kept_off_nvls_whatever_the_user_has_set(tmp_path, monkeypatch):
         def __init__(self, *arguments):
             seen.add((os.environ["NCCL_NVLS_ENABLE"], os.environ["NCCL_ALGO"]))
 
-    seen, settings = set(), engine_settings(device="cuda", ranks=RANKS, rendezvous=str(tmp_path))
+    seen, settings = set(), engine_settings(device="cuda", tp_size=RANKS, rendezvous=str(tmp_path))
     monkeypatch.setenv("NCCL_NVLS_ENABLE", "1")
     monkeypatch.setenv("NCCL_ALGO", "NVLS")
     monkeypatch.setattr(group.distributed, "ProcessGroupNCCL", Nccl, raising=False)
-    on_every_rank(lambda rank: Group.join(settings, rank))
+    on_every_rank(lambda rank: TPGroup.join(settings, rank))
     assert seen == {("0", "Ring")}
 
 

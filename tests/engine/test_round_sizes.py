@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from hotstage.models.checkpoint import open_checkpoint
 from tests.support.crowds import cluster_of, random_requests, serve, serve_alone
-from tests.support.models import Scorer, logits_of, mean_kl, save_tiny_model
+from tests.support.models import GEMMA_3, Scorer, logits_of, mean_kl, save_tiny_model
 
 ROUND = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32, "initializer_range": 0.1}
 SHAPES = {
@@ -20,6 +20,7 @@ SHAPES = {
         "sliding_window": 37,
         "head_dim": 96,
     },
+    "norms after each block, and GELU": GEMMA_3 | {"head_dim": 32},
     "a group larger than a tile": {"num_attention_heads": 24, "num_key_value_heads": 1},
 }
 

@@ -14,17 +14,17 @@ from hotstage.engine.load import load_backends, load_engine
 from hotstage.engine.runner import ModelEngine
 from hotstage.engine.tensor_parallel import group
 from hotstage.models.checkpoint import open_checkpoint
-from hotstage.models.spec import describe
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.step import Span
 from hotstage.tools.gpu_check.processes import followers
 from hotstage.tools.sim.cluster import SimCluster
 from tests.support.crowds import random_requests, serve
-from tests.support.models import FOUR_KV_HEADS, Scorer, engine_settings, save_tiny_model
+from tests.support.models import FOUR_KV_HEADS, GEMMA_3, Scorer, engine_settings, save_tiny_model
 from tests.support.needs import module
 from tests.support.scenarios import lanes
 
 SET_UPS = [(2, 1), (1, 2), (4, 2)]
+UNTIED_GEMMA_3 = GEMMA_3 | {"tie_word_embeddings": False}
 PROMPT = random.Random(0).choices(range(256), k=41)
 
 
@@ -36,8 +36,10 @@ def model(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def sharded(model, ranks, load=lambda *arguments: load_backends(*arguments)[1], **settings):
-    with followers(model, engine_settings(dtype="float32", ranks=ranks, **settings)) as settings:
+def sharded(model, tp_size, load=lambda *arguments: load_backends(*arguments)[1], **settings):
+    with followers(
+        model, engine_settings(dtype="float32", tp_size=tp_size, **settings)
+    ) as settings:
         yield load(model, settings)
 
 
@@ -45,13 +47,13 @@ def sharded(model, ranks, load=lambda *arguments: load_backends(*arguments)[1], 
 def backends(model):
     """By degree."""
     with contextlib.ExitStack() as stack:
-        yield {ranks: stack.enter_context(sharded(model, ranks)) for ranks in (1, 2, 4)}
+        yield {tp_size: stack.enter_context(sharded(model, tp_size)) for tp_size in (1, 2, 4)}
 
 
 def logits_after(model, backend, start, end, blocks):
     span = Span(start=start, token_ids=PROMPT[start:end], tables=[blocks], sampling=Sampling())
     backend.begin(flatten([span], []))
-    backend.run(range(len(describe(model.architecture))))
+    backend.run(range(len(backend.ops)))
     return backend.logits().copy()
 
 
@@ -74,7 +76,7 @@ def test_each_set_up_is_exact_under_batching(model, backends, prefill, decode):
         degrees = {"prefill": prefill, "decode": decode}
         return SimCluster(
             policy=lanes(Batching(max_batch_tokens=chunk_tokens)),
-            make_engine=lambda role: ModelEngine(model.architecture, backends[degrees[role]]),
+            make_engine=lambda role: ModelEngine(backends[degrees[role]]),
         )
 
     requests = [request | {"max_tokens": 5} for request in random_requests(random.Random(2), 6)]
@@ -88,18 +90,20 @@ def test_a_large_step_takes_the_two_stage_sum_and_gets_the_same_bits(model, back
     copies = group.SCATTER_FROM_BYTES // (len(PROMPT) * model.architecture.hidden * 4) + 1
     span = Span(start=0, token_ids=PROMPT, tables=[blocks], sampling=Sampling())
     backend.begin(flatten([span] * copies, []))
-    backend.run(range(len(describe(model.architecture))))
+    backend.run(range(len(backend.ops)))
     crowded = backend.logits().copy()
     assert (crowded == logits_after(model, backend, 0, len(PROMPT), blocks)).all()
 
 
 @pytest.mark.parametrize(
-    ("backend", "quantization", "is_tied"),
-    [("cpu", "int8", True), ("reference", "none", True), ("cuda", "int8", False)],
+    ("backend", "quantization", "keys"),
+    [("cpu", "int8", GEMMA_3), ("reference", "none", GEMMA_3), ("cuda", "int8", UNTIED_GEMMA_3)],
 )
-def test_ranks_share_a_vocabulary_that_does_not_divide(tmp_path, backend, quantization, is_tied):
+def test_ranks_shard_a_gemma_whose_vocabulary_does_not_divide(
+    tmp_path, backend, quantization, keys
+):
     """The file's embeddings are padded, and the tokens lie on both sides of the ranks' border."""
-    changes = {"tie_word_embeddings": is_tied, "vocab_size": 320, "num_hidden_layers": 1}
+    changes = keys | {"vocab_size": 320, "num_hidden_layers": 2}
     source = save_tiny_model(tmp_path, **FOUR_KV_HEADS | changes)
     # The ranks round their halves of these to int8 with scales of their own, unlike one process.
     for name, weight in source.named_parameters():
@@ -107,18 +111,18 @@ def test_ranks_share_a_vocabulary_that_does_not_divide(tmp_path, backend, quanti
             weight.data = weight.data.sign() / 8
     source.save_pretrained(tmp_path, max_shard_size="200KB")
     model, text = open_checkpoint(tmp_path, "tiny"), [0, 129, 130, 258]
-    assert model.architecture.share(2).vocabulary == 130
+    assert model.architecture.shard(2).vocabulary == 130
 
     options = {"backend": backend, "quantization": quantization}
     expected = Scorer(model, dtype="float32", **options)(text)
-    with followers(model, engine_settings(dtype="float32", ranks=2, **options)) as settings:
+    with followers(model, engine_settings(dtype="float32", tp_size=2, **options)) as settings:
         actual = Scorer(model, **asdict(settings))(text)
     assert actual.shape == (len(text), 259)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cuda"])
-def test_the_other_back_ends_share_their_layers_too(model, backend):
+def test_the_other_back_ends_shard_their_layers_too(model, backend):
     def answer(engine):
         cluster = SimCluster(prefill=0, placement="colocated", make_engine=lambda role: engine)
         caller = cluster.submit(PROMPT[:9], max_tokens=4, sampling=Sampling(logprobs=0))

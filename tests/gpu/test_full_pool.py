@@ -50,7 +50,7 @@ def test_the_largest_step_fits_beside_a_full_pool(tmp_path, config, card_bytes, 
 
     with installed(Host(tmp_path, cards=(card,), computes=False)):
         own, whole = load_backends(model, pool.engine)
-        engine = CudaEngine(model.architecture, whole, own)
+        engine = CudaEngine(whole, own)
         assert blocks_for(MAX_STEP_TOKENS // MAX_STEP_SAMPLES) == 1
         step = largest_step(model.architecture, list(range(MAX_STEP_SAMPLES)))
         # The second is launched while the first one's results are still held.

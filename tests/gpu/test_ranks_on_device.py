@@ -47,7 +47,7 @@ def kv_of(engine):
 @pytest.mark.parametrize("seed", [0, 2])
 def test_two_ranks_give_the_reference_tokens_and_kv(model, tmp_path, seed):
     host = Host(tmp_path, cards=(Card(), Card()), seed=seed)
-    settings = engine_settings(backend="cuda", device="cuda", ranks=2, **SIZES)
+    settings = engine_settings(backend="cuda", device="cuda", tp_size=2, **SIZES)
     settings = replace(settings, rendezvous=str(tmp_path))
     reference = load_engine(model, engine_settings(backend="reference", **SIZES))
     with contextlib.ExitStack() as stack:

@@ -8,8 +8,7 @@ import psutil
 import pytest
 
 from hotstage.errors import setup_error_in
-from hotstage.models.spec import HEAD
-from tests.support.models import change_weight
+from tests.support.models import HEAD, change_weight
 from tests.support.server import HOTSTAGE, TIMEOUT_S, serving, wait_for
 
 TRACEBACK = "Traceback (most recent call last):\n  File 'a.py', line 1\n    raise SetupError(x)\n"

@@ -148,4 +148,4 @@ def test_each_example_of_the_chart_fits_its_pods(
         started = settings.for_replica(role)
         engine = started.pools[role].engine
         assert kv_tokens(started, role) >= engine.max_context == settings.max_context
-        assert engine.ranks * engine.threads <= pod["cpu"]
+        assert engine.tp_size * engine.threads <= pod["cpu"]

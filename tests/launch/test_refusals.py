@@ -18,10 +18,6 @@ from hotstage.launch.prepare import prepare
 settings = prepare(Options(model="some/model", port=0, grpc_port=0))
 print(*sorted(file.name for file in settings.checkpoint.folder.iterdir()))
 """
-A_WINDOW_IN_ONE_LAYER = {
-    "sliding_window": 64,
-    "layer_types": ["full_attention", "sliding_attention", "full_attention"],
-}
 
 
 @pytest.fixture
@@ -98,10 +94,6 @@ def test_an_unknown_revision(refusal, tmp_path):
         ({"model_type": "qwen3_moe", "num_experts": 8}, "a mixture of experts, which"),
         ({"quantization_config": {"bits": 4}}, "uses quantized weights"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "uses the rope scaling 'yarn'"),
-        (
-            {"model_type": "mistral", "architectures": None} | A_WINDOW_IN_ONE_LAYER,
-            "a sliding window in some of its layers",
-        ),
         ({"hidden_size": 60_000, "intermediate_size": 10**7}, "choose a smaller model"),
     ],
 )

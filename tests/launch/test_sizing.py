@@ -9,19 +9,10 @@ from hotstage.launch.machine import Machine, usable_cores, usable_memory
 from hotstage.launch.nvml import Gpu
 from hotstage.launch.options import Options
 from hotstage.launch.sizing import size_pools
+from hotstage.tools.gpu_check.shapes import random_model
 
 LAPTOP = Machine(cores=8, memory_bytes=16 * GB)
 H100 = Gpu(index=0, total_bytes=80 * GB, free_bytes=80 * GB)
-LLAMA_8B = {
-    "layers": 32,
-    "hidden": 4096,
-    "intermediate": 14336,
-    "heads": 32,
-    "kv_heads": 8,
-    "head_dim": 128,
-    "vocabulary": 128_256,
-    "max_positions": 131_072,
-}
 
 
 def parallel(prefill, decode):
@@ -32,7 +23,7 @@ def parallel(prefill, decode):
 
 @pytest.fixture
 def large(tiny):
-    return replace(tiny, architecture=replace(tiny.architecture, **LLAMA_8B))
+    return replace(tiny, architecture=random_model("8b").architecture)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +72,7 @@ def test_workers_ask_for_gpus_where_there_are_any(large, gpus, workers, share):
 
 def test_each_rank_gets_a_whole_gpu_and_its_share_of_a_larger_pool(large):
     pools = size_pools(large, parallel(4, 2), Options(), replace(LAPTOP, gpus=(H100,) * 6))
-    assert [(pool.engine.ranks, pool.gpus_each) for pool in pools.values()] == [(4, 1), (2, 1)]
+    assert [(pool.engine.tp_size, pool.gpus_each) for pool in pools.values()] == [(4, 1), (2, 1)]
     assert 2 < pools["prefill"].engine.kv_blocks / pools["decode"].engine.kv_blocks < 2.3
 
 

@@ -9,7 +9,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -21,7 +20,7 @@ from hotstage.engine.interface import EngineSettings
 from hotstage.engine.load import load_backends
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.step import Span, Step
-from hotstage.tools.gpu_check.shapes import random_model
+from hotstage.tools.gpu_check.shapes import random_model, with_every_feature
 
 capability, dtype, quantization = int(sys.argv[1]), *sys.argv[2:]
 compiled = {}
@@ -66,11 +65,12 @@ def describe(kernel, options, phase):
 triton.runtime.driver.set_active(AbsentGpu())
 launch, JITFunction.run = JITFunction.run, compile_only
 
-# Llama 8B's heads. The products' kernel does not depend on the sizes that are cut down.
-model = random_model("8b")
-shape = replace(model.architecture, layers=1, hidden=512, intermediate=1024, vocabulary=8208)
-if quantization == "int8":  # The other variants of kernels ride along.
-    shape = replace(shape, has_qkv_biases=True, has_head_norms=True)
+# Llama 8B's heads. The matmul kernel does not depend on the sizes that are cut down.
+sizes = {"hidden_size": 512, "intermediate_size": 1024, "vocab_size": 8208, "head_dim": 128}
+model = random_model("8b", num_hidden_layers=1, **sizes)
+if quantization == "int8":  # The other variants of kernels ride along, with Gemma's wide heads.
+    heads = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
+    model = with_every_feature("8b", window=1024, **sizes | heads)
 settings = EngineSettings(
     quantization=quantization,
     backend="cuda",
@@ -80,18 +80,18 @@ settings = EngineSettings(
     kv_blocks=8,
     max_context=4096,
 )
-backend, _ = load_backends(replace(model, architecture=shape), settings)
+backend, _ = load_backends(model, settings)
 assert isinstance(backend, CudaBackend)
 
 phase = "start-up"
 if (dtype, quantization) == ("bfloat16", "none"):
     backend.tune(timer=lambda work: 1.0)
-engine = CudaEngine(shape, backend, backend)
+engine = CudaEngine(backend, backend)
 
 
 def step(sequences, start, tokens, **sampling):
     span = Span(
-        start=start, token_ids=[0] * tokens, tables=[[0] * 256], sampling=Sampling(**sampling)
+        start=start, token_ids=[0] * tokens, tables=[[0] * 256] * 2, sampling=Sampling(**sampling)
     )
     engine.submit(Step(spans=[span] * sequences, layers_per_report=1), lambda layers: None).result()
 

@@ -1,4 +1,4 @@
-"""Compiles the matrix product for the model in a folder, without running it.
+"""Compiles the matmul for the model in a folder, without running it.
 
 Prints each loop that has bf16 dot instructions: how many, and its vector accesses to the stack.
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numba
 
-from hotstage.engine.backends.cpu.matmul import project
+from hotstage.engine.backends.cpu.matmul import matmul
 from hotstage.engine.batch import flatten
 from hotstage.engine.load import load_backends
 from hotstage.models.checkpoint import open_checkpoint
@@ -19,10 +19,10 @@ from tests.support.models import engine_settings
 backend, _ = load_backends(open_checkpoint(Path(sys.argv[1]), "any"), engine_settings())
 backend.begin(flatten([Span(start=0, token_ids=[0], tables=[[0]], sampling=None)], []))
 rows = panels = numba.types.range_state64_type
-signature = numba.typeof(backend._work), numba.typeof(backend.program[0]), rows, panels
+signature = numba.typeof(backend._work), numba.typeof(backend.program.instructions[0]), rows, panels
 signature += (numba.typeof(backend._scratch[0]),)
-project.compile(signature)
-for block in project.inspect_asm(signature).split("\n.LBB"):
+matmul.compile(signature)
+for block in matmul.inspect_asm(signature).split("\n.LBB"):
     loop = block.partition("\tj")[0]
     if "vdpbf16ps" in loop:
         print(loop.count("vdpbf16ps"), len(re.findall(r"zmm.*%rsp|%rsp.*zmm", loop)))

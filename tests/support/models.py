@@ -9,11 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from hotstage.engine.batch import flatten
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.load import load_backends
-from hotstage.kv_cache.spec import blocks_for
-from hotstage.models.spec import describe
+from hotstage.kv_cache.spec import blocks_for, tables_over
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.step import Span
 
+EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 BOS, EOS, SECOND_EOS = 256, 257, 258
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
@@ -39,16 +39,39 @@ FOUR_KV_HEADS = {
     "head_dim": 12,
     "intermediate_size": 100,
 }
+# Published configs in their own spelling, with the window and the pattern of layers cut down.
+SMOLLM_3 = {
+    "model_type": "smollm3",
+    "no_rope_layers": [1, 0, 1],
+    "rope_theta": 5_000_000.0,
+    "pad_token_id": None,
+}
+GEMMA_3 = {
+    "model_type": "gemma3_text",
+    "head_dim": 20,
+    "query_pre_attn_scalar": 12,
+    "rope_local_base_freq": 10_000.0,
+    "rope_theta": 1_000_000.0,
+    "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+    "sliding_window": 21,
+    "sliding_window_pattern": 2,
+}
 
 
 def save_tiny_model(folder, model_type="llama", **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | changes))
+    config = AutoConfig.for_model(model_type, **TINY | changes)
+    model = randomized(AutoModelForCausalLM.from_config(config))
+    model.save_pretrained(folder, max_shard_size="200KB")
+    _byte_tokenizer().save_pretrained(folder)
+    return model
+
+
+def randomized(model):
+    """transformers starts norms and biases at values that would hide a mistake in using them."""
     for name, weight in model.named_parameters():
         if "norm" in name or "bias" in name:
             weight.data.uniform_(0.5, 1.5)
-    model.save_pretrained(folder, max_shard_size="200KB")
-    _byte_tokenizer().save_pretrained(folder)
     return model.eval()
 
 
@@ -88,16 +111,16 @@ class Scorer:
 
     def __init__(self, checkpoint, **settings):
         _, self.backend = load_backends(checkpoint, engine_settings(**settings))
-        self._ops = range(len(describe(checkpoint.architecture)))
 
     def __call__(self, token_ids):
-        blocks = list(reversed(range(blocks_for(len(token_ids)))))
+        blocks = reversed(range(blocks_for(len(token_ids))))
+        tables = tables_over(blocks, self.backend.kv.layout.groups)
         spans = [
-            Span(start=position, token_ids=[token_id], tables=[blocks], sampling=Sampling())
+            Span(start=position, token_ids=[token_id], tables=tables, sampling=Sampling())
             for position, token_id in enumerate(token_ids)
         ]
         self.backend.begin(flatten(spans, []))
-        self.backend.run(self._ops)
+        self.backend.run(range(len(self.backend.ops)))
         return torch.from_numpy(np.array(self.backend.logits()))
 
 

@@ -1,9 +1,10 @@
-"""The model in plain PyTorch, on any device: the readable twin of the tuned back ends.
+"""The model in plain PyTorch, on any device: what the tuned back ends are tested against.
 
 torch picks its order of summation by shape, so results depend slightly on the batch.
 """
 
 from itertools import pairwise
+from typing import assert_never
 
 import numpy as np
 import torch
@@ -11,90 +12,112 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from hotstage.engine import ops
 from hotstage.engine.batch import Batch
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.pool import create_pool
-from hotstage.engine.tensor_parallel.group import Group
-from hotstage.engine.weights.reader import Weights
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, blocks_for
-from hotstage.models import spec as model
-from hotstage.models.architecture import Architecture
-from hotstage.models.checkpoint import Checkpoint
+from hotstage.engine.tensor_parallel.group import TPGroup
+from hotstage.engine.weights.reader import WeightReader
+from hotstage.kv_cache.spec import BLOCK_TOKENS, blocks_for
+from hotstage.models.spec import Activation, Attention, ModelSpec, RMSNorm, Weight
 
 SCORES_AT_ONCE = 1 << 26  # Of attention. All those of a long prompt would not fit beside the pool.
 
 
 class ReferenceBackend:
+    """Runs each operation as a few calls of torch."""
+
     exact = False
-    _product: Tensor
+    _input: Tensor
+    _output: Tensor
 
     def __init__(
-        self, checkpoint: Checkpoint, weights: Weights, settings: EngineSettings, group: Group
+        self, whole: ModelSpec, weights: WeightReader, settings: EngineSettings, tp: TPGroup
     ) -> None:
         torch.set_num_threads(settings.threads)
-        self._shape = shape = checkpoint.architecture.share(settings.ranks)
-        self._group = group
-        self._vocabulary = checkpoint.architecture.vocabulary
+        model = settings.shard_of(whole)
+        self.ops = ops.lower(model, settings.cache_spec(model).places)
+        self.tp_size, self._tp = tp.size, tp
+        self._vocabulary = whole.vocabulary
         self._device = torch.device(settings.device)
-        self._ops = model.describe(shape)
-        self._weights = {weight: _read(weights, weight) for weight in model.all_weights(shape)}
-        rope = torch.from_numpy(model.rope_table(shape, settings.max_context))
-        self._rope = rope.to(self._device, weights.dtype)
-        self.kv, self._pool = create_pool(shape, settings, weights.identity)
+        self._weights = {weight: _read(weights, weight) for weight in model.weights()}
+        self._ropes = {
+            rope: torch.from_numpy(rope.table(settings.max_context)).to(self._device, weights.dtype)
+            for rope in model.ropes()
+        }
+        self.kv, self._pool = create_pool(model, settings, weights.identity)
         self.fingerprint = f"{self.kv.layout.contents}, {self._device.type}"
-        self.ranks = settings.ranks
 
     def begin(self, batch: Batch) -> None:
         self._batch = batch
 
     @torch.inference_mode()
-    def run(self, ops: range) -> None:
-        for index in ops:
-            self._apply(self._ops[index])
-        if len(self._ops) - 1 in ops:
-            self._product = self._group.gather_columns(self._product, self._vocabulary)
+    def run(self, indices: range) -> None:
+        for index in indices:
+            self._apply(self.ops[index])
         # The engine now reports these layers' KV as stored, and copies run on another stream.
         torch.get_device_module(self._device).synchronize()
 
     def logits(self) -> NDArray[np.float32]:
-        return self._product.float().cpu().numpy()
+        return self._output.float().cpu().numpy()
 
-    def _apply(self, op: model.Op) -> None:
+    def _apply(self, op: ops.Op) -> None:
         match op:
-            case model.Embed(table):
-                first_id = self._group.rank * self._shape.vocabulary
+            case ops.Embed(table, scale):
                 token_ids = torch.from_numpy(self._batch.token_ids).to(self._device)
-                self._hidden = embed(self._weights[table], token_ids, first_id)
-                self._group.sum(self._hidden)
-            case model.Norm(scale):
-                self._operand = norm(self._hidden, self._weights[scale], self._shape.norm_epsilon)
-            case model.Project(matrices, biases):
-                products = [self._operand @ self._weights[matrix].T for matrix in matrices]
-                self._product = torch.cat(products, dim=1)
+                first_id = self._tp.rank * table.shape[0]
+                self._hidden = embed(self._weights[table], token_ids, first_id) * scale
+                self._tp.all_reduce(self._hidden)
+            case ops.Normalize(norm):
+                self._input = self._normalized(self._hidden, norm)
+            case ops.ColumnParallelLinear(matrices, biases):
+                self._output = self._linear(*matrices)
                 if biases:
-                    self._product += torch.cat([self._weights[bias] for bias in biases])
-            case model.StoreKV(layer, head_norms):
-                if head_norms:
-                    scales = torch.stack([self._weights[scale] for scale in head_norms])
-                    self._product = norm_heads(self._product, scales, self._shape)
-                self._queries = store_kv(self._product, self._pool[layer], self._rope, self._batch)
-            case model.Attend(layer):
-                window = self._shape.window
-                self._operand = attend(self._queries, self._pool[layer], self._batch, window)
-            case model.Gate():
-                self._operand = gate(self._product)
-            case model.ProjectBack(matrix):
-                with self._group.summing(self._hidden):
-                    self._hidden += self._operand @ self._weights[matrix].T
-            case model.KeepSampled():
+                    self._output += torch.cat([self._weights[bias] for bias in biases])
+            case ops.StoreKV():
+                self._store_kv(op)
+            case ops.Attend(attention, kv):
+                pool = self._pool[kv.pool_layer]
+                self._input = attend(self._queries, pool, self._batch, kv.group, attention)
+            case ops.GatedLinear(gate, up, activation):
+                self._input = act_and_mul(self._linear(gate, up), activation)
+            case ops.RowParallelLinear(matrix, adds_to_hidden):
+                if adds_to_hidden:
+                    with self._tp.accumulating(self._hidden):
+                        self._hidden += self._linear(matrix)
+                else:
+                    self._output = self._linear(matrix)
+                    self._tp.all_reduce(self._output)
+            case ops.AddNormalized(norm):
+                self._hidden += self._normalized(self._output, norm)
+            case ops.KeepSampled():
                 self._hidden = self._hidden[self._batch.sampled_rows]
+            case ops.LMHead(matrix):
+                logits = self._input @ self._weights[matrix].T
+                self._output = self._tp.gather_columns(logits, self._vocabulary)
+            case _:
+                assert_never(op)
+
+    def _linear(self, *matrices: Weight) -> Tensor:
+        return torch.cat([self._input @ self._weights[matrix].T for matrix in matrices], dim=1)
+
+    def _normalized(self, rows: Tensor, norm: RMSNorm) -> Tensor:
+        return rms_norm(rows, self._weights[norm.weight], norm.epsilon)
+
+    def _store_kv(self, op: ops.StoreKV) -> None:
+        qkv, norm, rope = self._output, op.attention.qk_norm, op.attention.rope
+        if norm:
+            scales = torch.stack([self._weights[norm.query], self._weights[norm.key]])
+            qkv = qk_norm(qkv, scales, op.attention.head_shape.kv_heads, norm.epsilon)
+        table = self._ropes[rope] if rope else None
+        self._queries = store_kv(qkv, self._pool[op.kv.pool_layer], table, self._batch, op.kv.group)
 
 
-def _read(weights: Weights, weight: model.Weight) -> Tensor:
-    """An int8 matrix is widened again, so it loses what the other back ends' do."""
-    if len(weight.shape) == 1 or not weights.are_int8:
-        return weights.read(weight)
-    return weights.read_matrix((weight,)).widened(weights.dtype)
+def _read(weights: WeightReader, weight: Weight) -> Tensor:
+    """An int8 matrix is dequantized, so it loses the same precision as on the other back ends."""
+    if len(weight.shape) == 1:
+        return weights.read_vector((weight,))
+    return weights.read_matrix((weight,)).dequantized(weights.dtype)
 
 
 def embed(table: Tensor, token_ids: Tensor, first_id: int) -> Tensor:
@@ -104,39 +127,49 @@ def embed(table: Tensor, token_ids: Tensor, first_id: int) -> Tensor:
     return table[rows * is_own].masked_fill_(~is_own[:, None], 0)
 
 
-def norm(hidden: Tensor, scale: Tensor, epsilon: float) -> Tensor:
-    mean_square = hidden.float().square().mean(dim=-1, keepdim=True)
-    return (hidden * torch.rsqrt(mean_square + epsilon)).to(hidden.dtype) * scale
+def rms_norm(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    mean_square = rows.float().square().mean(dim=-1, keepdim=True)
+    normalized = (rows * torch.rsqrt(mean_square + epsilon)).to(rows.dtype)
+    return (normalized * weight).to(rows.dtype)
 
 
-def norm_heads(product: Tensor, scales: Tensor, shape: Architecture) -> Tensor:
-    """scales: [queries' or keys', head_dim]. The values stay as they are."""
-    heads = product.unflatten(1, (-1, shape.head_dim))
-    queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-    queries = norm(queries, scales[0], shape.norm_epsilon)
-    keys = norm(keys, scales[1], shape.norm_epsilon)
+def qk_norm(qkv: Tensor, weights: Tensor, kv_heads: int, epsilon: float) -> Tensor:
+    """weights: [query or key, head_dim]. The values stay as they are."""
+    heads = qkv.unflatten(1, (-1, weights.shape[1]))
+    queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+    queries, keys = rms_norm(queries, weights[0], epsilon), rms_norm(keys, weights[1], epsilon)
     return torch.cat([queries, keys, values], dim=1).flatten(1)
 
 
-def gate(product: Tensor) -> Tensor:
-    gates, values = product.chunk(2, dim=1)
-    return functional.silu(gates) * values
+def act_and_mul(gate_up: Tensor, activation: Activation) -> Tensor:
+    gates, ups = gate_up.chunk(2, dim=1)
+    match activation:
+        case "silu":
+            return functional.silu(gates) * ups
+        case "gelu_tanh":
+            return functional.gelu(gates, approximate="tanh") * ups
+        case _:
+            assert_never(activation)
 
 
-def store_kv(product: Tensor, pool: Tensor, rope: Tensor, batch: Batch) -> Tensor:
-    """Returns the rotated queries: [rows, heads, head_dim].
+def store_kv(qkv: Tensor, pool: Tensor, rope: Tensor | None, batch: Batch, group: int) -> Tensor:
+    """Stores the keys and values, and returns the queries: [rows, heads, head_dim].
 
-    product: [rows, (heads + 2 * kv_heads) * head_dim]
-    pool:    [pool_blocks, kv_heads, key or value, block_tokens, head_dim]
+    qkv:  [rows, (heads + 2 * kv_heads) * head_dim]
+    pool: [pool_blocks, kv_heads, key or value, block_tokens, head_dim]
+    rope: [max_context, head_dim], or None in a layer without rope
     """
     kv_heads, head_dim = pool.shape[1], pool.shape[-1]
-    heads = product.unflatten(1, (-1, head_dim))
+    heads: Tensor = qkv.unflatten(1, (-1, head_dim))
     queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+    if rope is not None:
+        angles = rope[batch.positions]
+        queries, keys = _rotated(queries, angles), _rotated(keys, angles)
     entries, slots = np.divmod(batch.positions, BLOCK_TOKENS)
-    blocks, angles = batch.tables[batch.table_starts + entries], rope[batch.positions]
-    pool[blocks, :, 0, slots] = _rotated(keys, angles)
+    blocks = batch.tables[group, batch.table_starts + entries]
+    pool[blocks, :, 0, slots] = keys
     pool[blocks, :, 1, slots] = values
-    return _rotated(queries, angles)
+    return queries
 
 
 def _rotated(heads: Tensor, angles: Tensor) -> Tensor:
@@ -145,14 +178,17 @@ def _rotated(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([left * cos - right * sin, right * cos + left * sin], dim=2)
 
 
-def attend(queries: Tensor, pool: Tensor, batch: Batch, window: int) -> Tensor:
-    """[rows, heads * head_dim]. A token sees `window` tokens, itself included."""
+def attend(queries: Tensor, pool: Tensor, batch: Batch, group: int, attention: Attention) -> Tensor:
+    """Returns [rows, heads * head_dim]. `group` says which block tables to use."""
     parts = []
     for first_row, end_row in pairwise(batch.span_starts.tolist()):
         context = int(batch.positions[end_row - 1]) + 1
-        table = batch.tables[batch.table_starts[first_row] :][: blocks_for(context)]
-        # Each: [kv_heads, context, head_dim]
-        keys, values = pool[table].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :context]
+        window = attention.window or context
+        table = batch.tables[group, batch.table_starts[first_row] :][: blocks_for(context)]
+        kv = pool[table].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :context]
+        # Blocks behind the window may hold NaN, which a weight of zero would not keep out.
+        kv[:, :, : max(batch.positions[first_row] + 1 - window, 0)] = 0
+        keys, values = kv  # Each: [kv_heads, context, head_dim]
         positions = torch.arange(context, device=pool.device)
         rows = max(SCORES_AT_ONCE // (queries.shape[1] * context), 1)
         for some_queries, their_positions in zip(
@@ -166,6 +202,7 @@ def attend(queries: Tensor, pool: Tensor, batch: Batch, window: int) -> Tensor:
                 keys,
                 values,
                 attn_mask=(distances >= 0) & (distances < window),
+                scale=attention.scale,
                 enable_gqa=True,
             )
             parts.append(attended.transpose(0, 1).flatten(1))

@@ -16,9 +16,8 @@ import xxhash
 from hotstage.engine.batch import flatten
 from hotstage.engine.interface import Backend, EngineSettings
 from hotstage.errors import SetupError
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, blocks_for
+from hotstage.kv_cache.spec import BLOCK_TOKENS, blocks_for, tables_over
 from hotstage.models.checkpoint import Checkpoint
-from hotstage.models.spec import describe
 from hotstage.step import Span
 
 GPU_PROMPT_TOKENS = 300  # More than one segment of attention.
@@ -32,8 +31,8 @@ Hashes = dict[tuple[int, int], int]
 def prove_batching(
     checkpoint: Checkpoint, backend: Backend, settings: EngineSettings, graph_rows: Sequence[int]
 ) -> None:
-    """It writes to the pool, so it must come before any request."""
-    prompts = _prompts(checkpoint, settings, more_tokens_than=max(graph_rows, default=0))
+    """Raises a SetupError if a bit differs. It writes KV, so it must come before any request."""
+    prompts = _prompts(checkpoint, settings, backend.kv.layout.groups, max(graph_rows, default=0))
     all_rows = sum(len(prompt.token_ids) for prompt in prompts)
     runner = _Runner(checkpoint, backend)
     alone: Hashes = {}
@@ -63,14 +62,13 @@ class _Runner:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self._name = checkpoint.name
         self._backend = backend
-        self._op_count = len(describe(checkpoint.architecture))
 
     def run(self, spans: list[Span], *, avoids_graph: bool = False) -> Hashes:
         batch = flatten(spans, previous_samples=[])
         self._backend.begin(replace(batch, sampled_rows=np.arange(len(batch.positions))))
         if avoids_graph:  # A graph is replayed only if all the layers are asked for at once.
             self._backend.run(range(1))
-        self._backend.run(range(int(avoids_graph), self._op_count))
+        self._backend.run(range(int(avoids_graph), len(self._backend.ops)))
         logits = self._backend.logits()
         if not np.isfinite(logits).all():
             raise SetupError(
@@ -78,25 +76,28 @@ class _Runner:
                 "damaged: download them again, and check that transformers can run them."
             )
         places = zip(
-            batch.tables[batch.table_starts].tolist(), batch.positions.tolist(), strict=True
+            batch.tables[0, batch.table_starts].tolist(), batch.positions.tolist(), strict=True
         )
         return dict(
             zip(places, (xxhash.xxh3_64_intdigest(row.data) for row in logits), strict=True)
         )
 
 
-def _prompts(checkpoint: Checkpoint, settings: EngineSettings, more_tokens_than: int) -> list[Span]:
-    """Random ones, each with blocks of its own, as far as the pool has room."""
+def _prompts(
+    checkpoint: Checkpoint, settings: EngineSettings, groups: int, more_tokens_than: int
+) -> list[Span]:
+    """Random prompts, each with blocks of its own, as far as the pool has room."""
+    room = settings.kv_blocks // groups
     wanted = CPU_PROMPT_TOKENS if settings.device == "cpu" else GPU_PROMPT_TOKENS
-    tokens = max(2, min(wanted, settings.max_context, settings.kv_blocks * BLOCK_TOKENS))
+    tokens = max(2, min(wanted, settings.max_context, room * BLOCK_TOKENS))
     blocks = blocks_for(tokens)
-    count = min(more_tokens_than // tokens + 1, settings.kv_blocks // blocks)
+    count = min(more_tokens_than // tokens + 1, room // blocks)
     rng, vocabulary = random.Random(0), range(checkpoint.architecture.vocabulary)
     return [
         Span(
             start=0,
             token_ids=rng.choices(vocabulary, k=tokens),
-            tables=[list(range(index * blocks, (index + 1) * blocks))],
+            tables=tables_over(range(index * blocks, (index + 1) * blocks), groups),
             sampling=None,
         )
         for index in range(count)
@@ -120,7 +121,7 @@ def _part(prompt: Span, start: int, end: int) -> Span:
 
 
 def _cure(settings: EngineSettings) -> str:
-    if settings.backend == "cuda" and settings.products == "exact":
+    if settings.backend == "cuda" and settings.matmul == "exact":
         fallback = "workers.products: cublas"
     else:
         fallback = "workers.backend: reference"

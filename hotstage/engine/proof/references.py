@@ -1,6 +1,7 @@
-"""Each kernel against its twin, on random numbers. The tests run these under the interpreter.
+"""Compares each Triton kernel with the reference back end's function, on random inputs.
 
-A comparison returns the worst row's error, relative to that row's size, against float64.
+A comparison returns the worst row's error, relative to that row's size, against float64. The
+start-up proof runs these on the GPU, and the tests run them under Triton's interpreter.
 """
 
 import random
@@ -14,60 +15,72 @@ from torch import Tensor
 from hotstage.engine import sampling
 from hotstage.engine.backends import reference
 from hotstage.engine.backends.cuda.graphs import padded_rows
-from hotstage.engine.backends.cuda.inputs import InputBuffer, Inputs
+from hotstage.engine.backends.cuda.inputs import DeviceBatch, InputBuffer
 from hotstage.engine.backends.cuda.kernels import attention, matmul, rotary, rowwise
 from hotstage.engine.backends.cuda.sampling import NONE, Draws, Row
 from hotstage.engine.batch import Batch, flatten
 from hotstage.engine.weights.reader import Matrix, random_matrix
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS, blocks_for
+from hotstage.kv_cache.spec import BLOCK_TOKENS, blocks_for
 from hotstage.logits_processors import Adjustment
-from hotstage.models.architecture import Architecture
-from hotstage.models.spec import rope_table
+from hotstage.models.spec import Attention, ModelSpec
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.step import Sample, Span
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1.5e-2}
-WIDENED_NUMBERS = 1 << 23  # Of a matrix, at a time: a whole head in float64 would take gigabytes.
+UPCAST_ELEMENTS = 1 << 23  # Of a matrix, at a time: a whole head in float64 would take gigabytes.
+GROUP = 1  # The cache group that is used. TPGroup 0's tables, all zeros, lie before its own.
 Spans = Sequence[tuple[int, int]]  # Each one's start, and its length.
 
 
 @dataclass(frozen=True, slots=True)
 class References:
-    shape: Architecture
+    """Runs the comparisons at the shapes, and with the features, of a model's first layer."""
+
+    model: ModelSpec
     dtype: torch.dtype
     device: torch.device
-    are_int8: bool = False  # The matrices.
+
+    @property
+    def _attention(self) -> Attention:
+        return self.model.attentions[0]
 
     def embed(self, rows: int) -> float:
         """The table is that of the second rank of three, so some tokens are not in it."""
-        tokens = self.shape.vocabulary
-        table = self._matrix(tokens, self.shape.hidden)
+        tokens, scale = self.model.vocabulary, self.model.embedding_scale
+        table = self._matrix((tokens, self.model.hidden))
         edges = [2 * tokens - 1, tokens, tokens - 1, 2 * tokens]
         chosen = edges + random.Random(rows).choices(range(3 * tokens), k=rows)
         expected_ids = torch.tensor(chosen[:rows], device=self.device, dtype=torch.int32)
         token_ids, sampled_ids = expected_ids.clone(), expected_ids[::2].contiguous()
         token_ids[::2] = ~torch.arange(len(sampled_ids), device=self.device)
-        hidden = rowwise.embed(table, tokens, token_ids, sampled_ids, self.dtype)
-        expected = reference.embed(table.numbers, expected_ids, first_id=tokens).double()
+        hidden = rowwise.embed(table, scale, tokens, token_ids, sampled_ids, self.dtype)
+        expected = reference.embed(table.elements, expected_ids, first_id=tokens).double() * scale
         if table.scales is not None:
             expected *= reference.embed(table.scales[:, None], expected_ids, first_id=tokens)
         return worst_error(hidden, expected)
 
-    def norm(self, rows: int) -> float:
-        hidden, scale = self._noise(rows, self.shape.hidden), self._noise(self.shape.hidden)
-        expected = reference.norm(hidden.double(), scale.double(), epsilon=0.1)
-        return worst_error(rowwise.norm(hidden, scale, epsilon=0.1), expected)
+    def rms_norm(self, rows: int) -> float:
+        """Both forms: the one that returns its result, and the one that adds it to `hidden`."""
+        source, hidden = self._noise(rows, self.model.hidden), self._noise(rows, self.model.hidden)
+        weight = self._noise(self.model.hidden).float()
+        expected = reference.rms_norm(source.double(), weight.double(), epsilon=0.1)
+        expected_sum = hidden + expected
+        return max(
+            worst_error(rowwise.rms_norm(source, weight, 0.1), expected),
+            worst_error(rowwise.rms_norm(source, weight, 0.1, add_to=hidden), expected_sum),
+        )
 
-    def gate(self, rows: int) -> float:
-        product = 3 * self._noise(rows, 2 * self.shape.intermediate)
-        return worst_error(rowwise.gate(product), reference.gate(product.double()))
+    def act_and_mul(self, rows: int) -> float:
+        mlp = self.model.layers[0].ffn
+        gate_up = 3 * self._noise(rows, 2 * mlp.intermediate)
+        expected = reference.act_and_mul(gate_up.double(), mlp.activation)
+        return worst_error(rowwise.act_and_mul(gate_up, mlp.activation), expected)
 
-    def multiply(self, rows: int, tile: matmul.Tile, *, adds: bool) -> float:
-        """By the matrix that ends a layer."""
-        shape = self.shape.hidden, self.shape.intermediate
-        return self.product(rows, shape, self.dtype, tile, adds=adds)
+    def down_projection(self, rows: int, tile: matmul.Tile, *, adds: bool) -> float:
+        shape = self.model.hidden, self.model.layers[0].ffn.intermediate
+        return self.multiply(rows, shape, self.dtype, tile, adds=adds)
 
-    def product(
+    def multiply(
         self,
         rows: int,
         shape: tuple[int, int],
@@ -76,53 +89,59 @@ class References:
         *,
         adds: bool,
     ) -> float:
-        columns, inner = shape
-        operand, matrix = self._noise(rows, inner), self._matrix(columns, inner)
-        out = self._noise(rows, columns).to(out_dtype)
-        bands = matrix.numbers.split(max(WIDENED_NUMBERS // inner, 1))
-        expected = torch.cat([operand.double() @ band.double().T for band in bands], dim=1)
+        n, k = shape
+        inputs, matrix = self._noise(rows, k), self._matrix(shape)
+        out = self._noise(rows, n).to(out_dtype)
+        bands = matrix.elements.split(max(UPCAST_ELEMENTS // k, 1))
+        expected = torch.cat([inputs.double() @ band.double().T for band in bands], dim=1)
         if matrix.scales is not None:
             expected *= matrix.scales
         if adds:
             expected += out
-        matmul.multiply(operand, matrix, out, tile, adds=adds)
+        matmul.multiply(inputs, matrix, out, tile, adds=adds)
         return worst_error(out, expected)
 
     def store_kv(self, spans: Spans) -> float:
         """The whole pool is compared, so a stray write counts too."""
-        shape, (batch, inputs) = self.shape, self._batch(spans)
-        rows, context = len(batch.positions), int(batch.positions.max()) + 1
-        rope = torch.from_numpy(rope_table(shape, context)).to(self.device)
-        product = self._noise(
-            len(inputs.token_ids), shape.heads * shape.head_dim + shape.kv_numbers
-        )
+        layer, (batch, on_device) = self._attention, self._batch(spans)
+        heads, rows = layer.head_shape, len(batch.positions)
+        qkv = self._noise(len(on_device.token_ids), layer.query.shape[0] + heads.kv_elements)
         pool = self._pool(batch)
-        expected_pool = pool.double()
-        normed, norms = product[:rows].double(), None
-        if shape.has_head_norms:
-            norms = self._noise(2 * shape.head_dim)
-            normed = reference.norm_heads(normed, norms.double().view(2, -1), shape)
-        expected = reference.store_kv(normed, expected_pool, rope.double(), batch)
-        positions, epsilon = inputs.schedule.positions, shape.norm_epsilon
-        queries = rotary.store_kv(product, pool, rope, positions, inputs.blocks, norms, epsilon)
+        normed, expected_pool = qkv[:rows].double(), pool.double()
+        norms = rope = None
+        if layer.qk_norm:
+            norms = self._noise(2 * heads.head_dim).float()
+            normed = reference.qk_norm(normed, norms.double().view(2, -1), heads.kv_heads, 0.1)
+        if layer.rope:
+            rope = torch.from_numpy(layer.rope.table(batch.positions.max() + 1)).to(self.device)
+        expected = reference.store_kv(normed, expected_pool, rope, batch, GROUP)
+        blocks = on_device.blocks[GROUP]
+        queries = rotary.store_kv(qkv, pool, rope, on_device.positions, blocks, norms, 0.1)
         return max(worst_error(queries[:rows], expected), worst_error(pool, expected_pool))
 
-    def attend(self, spans: Spans, window: int) -> float:
-        batch, inputs = self._batch(spans, window)
+    def attend(self, spans: Spans) -> float:
+        """NaN lies wherever a sequence has no KV: past its end, and in blocks behind its window."""
+        layer, (batch, on_device) = self._attention, self._batch(spans)
         rows, pool = len(batch.positions), self._pool(batch)
-        for last_row in batch.span_starts[1:] - 1:  # What lies past a sequence's end is not read.
-            entry, slot = divmod(batch.positions[last_row], BLOCK_TOKENS)
-            pool[batch.tables[batch.table_starts[last_row] + entry], :, :, slot + 1 :] = torch.nan
-        queries = 2 * self._noise(len(inputs.token_ids), self.shape.heads, self.shape.head_dim)
-        expected = reference.attend(queries[:rows].double(), pool.double(), batch, window)
-        return worst_error(attention.attend(queries, pool, inputs.schedule)[:rows], expected)
+        for (start, length), first_row in zip(spans, batch.span_starts, strict=False):
+            table = batch.tables[GROUP, batch.table_starts[first_row] :]
+            entry, slot = divmod(start + length - 1, BLOCK_TOKENS)
+            pool[table[entry], :, :, slot + 1 :] = torch.nan
+            oldest = max(start + 1 - layer.window, 0) if layer.window else 0
+            pool[table[: oldest // BLOCK_TOKENS]] = torch.nan
+        queries = 2 * self._noise(len(on_device.token_ids), layer.head_shape.heads, layer.head_dim)
+        expected = reference.attend(queries[:rows].double(), pool.double(), batch, GROUP, layer)
+        plan = on_device.plans[layer.window]
+        return worst_error(
+            attention.attend(queries, pool, plan, GROUP, layer.scale)[:rows], expected
+        )
 
     def sample(self, count: int) -> float:
         """Infinite if any token differs; otherwise the worst error in a logprob."""
-        logits = 3 * torch.randn(count, self.shape.vocabulary, device=self.device)
+        logits = 3 * torch.randn(count, self.model.vocabulary, device=self.device)
         logits[::3] = logits[::3].round()  # Ties.
         rng = random.Random(count)
-        rows = [_random_row(rng, self.shape.vocabulary) for _ in range(count)]
+        rows = [_random_row(rng, self.model.vocabulary) for _ in range(count)]
         sampled_ids = torch.zeros(count, dtype=torch.int32, device=self.device)
         drawn = Draws(logits, rows, sampled_ids).wait()
         expected = list(map(_sample_on_host, logits.cpu().numpy(), rows))
@@ -133,27 +152,28 @@ class References:
     def _noise(self, *size: int) -> Tensor:
         return torch.randn(size, device=self.device).to(self.dtype)
 
-    def _matrix(self, columns: int, inner: int) -> Matrix:
-        return random_matrix((columns, inner), self.dtype, self.device, is_int8=self.are_int8)
+    def _matrix(self, shape: tuple[int, int]) -> Matrix:
+        return random_matrix(shape, self.model.embeddings.format, self.dtype, self.device)
 
     def _pool(self, batch: Batch) -> Tensor:
-        shape = self.shape
-        return self._noise(len(batch.tables) + 1, shape.kv_heads, 2, BLOCK_TOKENS, shape.head_dim)
+        _, kv_heads, head_dim = self._attention.head_shape
+        return self._noise(batch.tables.shape[1] + 1, kv_heads, 2, BLOCK_TOKENS, head_dim)
 
-    def _batch(self, spans: Spans, window: int = 1 << 20) -> tuple[Batch, Inputs]:
+    def _batch(self, spans: Spans) -> tuple[Batch, DeviceBatch]:
         """Each span is a sequence of its own, with its blocks scattered."""
         sizes = [blocks_for(start + length) for start, length in spans]
         scattered = np.random.default_rng(0).permutation(sum(sizes)) + 1
-        tables = np.split(scattered, np.cumsum(sizes)[:-1])
+        tables = [
+            [[0] * len(own), own.tolist()] for own in np.split(scattered, np.cumsum(sizes)[:-1])
+        ]
         batch = flatten(
             [
-                Span(start=start, token_ids=[0] * length, tables=[table.tolist()], sampling=None)
-                for (start, length), table in zip(spans, tables, strict=True)
+                Span(start=start, token_ids=[0] * length, tables=both, sampling=None)
+                for (start, length), both in zip(spans, tables, strict=True)
             ],
             previous_samples=[],
         )
-        group, context = self.shape.heads // self.shape.kv_heads, max(sizes) * BLOCK_TOKENS
-        buffer = InputBuffer(group, window, context, self.device)
+        buffer = InputBuffer([self._attention], GROUP + 1, max(sizes) * BLOCK_TOKENS, self.device)
         return batch, buffer.load(batch, padded_rows(len(batch.positions)))
 
 
@@ -173,8 +193,8 @@ def _random_row(rng: random.Random, vocabulary: int) -> Row:
         logprobs=rng.choice([None, 0, 1, 5]),
     )
     row = Row(settings, position=rng.randrange(100_000))
-    steered = min(20, vocabulary // 2)
-    repeated, added = (np.array(rng.sample(range(vocabulary), steered)) for _ in range(2))
+    adjusted = min(20, vocabulary // 2)
+    repeated, added = (np.array(rng.sample(range(vocabulary), adjusted)) for _ in range(2))
     mask = np.frombuffer(rng.randbytes(4 * -(-vocabulary // 32)), np.int32)
     adjustment = Adjustment(
         repeated_ids=repeated,
@@ -189,7 +209,7 @@ def _random_row(rng: random.Random, vocabulary: int) -> Row:
 
 def _sample_on_host(logits: sampling.Logits, row: Row) -> Sample:
     if row.given_id != NONE:
-        return sampling.score(logits, row.given_id, row.alternatives)
+        return sampling.score(logits, row.given_id, row.top_logprobs)
     return sampling.sample(logits, row.sampling, row.position, row.adjustment)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hotstage.engine.interface import EngineSettings
-from hotstage.engine.tensor_parallel.group import SCATTER_FROM_BYTES, Group
+from hotstage.engine.tensor_parallel.group import SCATTER_FROM_BYTES, TPGroup
 from hotstage.errors import SetupError
 from hotstage.step import MAX_STEP_TOKENS
 
@@ -19,50 +19,50 @@ LARGEST_SUM_ROWS = MAX_STEP_TOKENS  # On a GPU, where NCCL chooses its protocol 
 PERIOD = 65_521  # A prime, so that a chunk in the wrong place does not look the same.
 
 
-def prove_sums(group: Group, hidden: int, settings: EngineSettings) -> None:
+def prove_sums(tp: TPGroup, hidden: int, settings: EngineSettings) -> None:
     """Every rank must call this at the same time."""
-    if group.size == 1:
+    if tp.size == 1:
         return
     device = torch.device(settings.device)
     dtype = torch.float32 if settings.backend == "cpu" else getattr(torch, settings.dtype)
     scattered_rows = SCATTER_FROM_BYTES // (hidden * dtype.itemsize) + 1
-    sizes = [1, scattered_rows * group.size]
+    sizes = [1, scattered_rows * tp.size]
     if device.type == "cuda":
         sizes.append(LARGEST_SUM_ROWS)
     # A rank that stopped at its first failure would leave the others waiting in the next exchange.
     failures = [
-        f"{exchange} of {rows} x {hidden} numbers"
+        f"{exchange} of {rows} x {hidden} elements"
         for rows in sizes
-        for exchange in _wrong_exchanges(group, (rows, hidden), dtype, device)
+        for exchange in _wrong_exchanges(tp, (rows, hidden), dtype, device)
     ]
     if failures:
         raise SetupError(
-            f"Rank {group.rank} of {group.size} received wrong numbers in a {failures[0]} between "
+            f"Rank {tp.rank} of {tp.size} received wrong numbers in a {failures[0]} between "
             "this worker's ranks. On GPUs, try NCCL_P2P_DISABLE=1, since PCIe access control or "
             "an IOMMU can corrupt copies between cards. Or remove workers.tensor_parallel."
         )
 
 
 def _wrong_exchanges(
-    group: Group, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+    tp: TPGroup, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
 ) -> Iterator[str]:
     def pattern(rank: int) -> Tensor:
-        """Sums of these numbers round, so their order shows as well."""
+        """Sums of these elements round, so their order shows as well."""
         places = torch.arange(shape[0] * shape[1], dtype=torch.int32, device=device)
         integers = (places % PERIOD + 1) * (1009 * (rank % 32) + 331) % PERIOD - PERIOD // 2
         return (integers.float() * 0.37).to(dtype).view(shape)
 
-    ranks = range(group.size)
-    received = pattern(group.rank)
-    group.broadcast(received)
+    ranks = range(tp.size)
+    received = pattern(tp.rank)
+    tp.broadcast(received)
     if not torch.equal(received, pattern(0)):
         yield "broadcast"
 
-    received = pattern(group.rank)
-    group.sum(received)
+    received = pattern(tp.rank)
+    tp.all_reduce(received)
     if not torch.equal(received, reduce(torch.add, map(pattern, ranks))):
         yield "sum"
 
-    gathered = group.gather_columns(pattern(group.rank), group.size * shape[1])
-    if not all(map(torch.equal, gathered.chunk(group.size, dim=1), map(pattern, ranks))):
+    gathered = tp.gather_columns(pattern(tp.rank), tp.size * shape[1])
+    if not all(map(torch.equal, gathered.chunk(tp.size, dim=1), map(pattern, ranks))):
         yield "gather"

@@ -1,7 +1,7 @@
 """The ranks of one tensor-parallel worker, and what they compute together.
 
 A library's all-reduce adds in an order that depends on the tensor's size, and so on the batch.
-Here the library only moves the numbers, and they are added in the order of the ranks.
+Here the library only moves the data, and they are added in the order of the ranks.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from hotstage.engine.interface import EngineSettings
 # torch.distributed's own functions would allow only one worker's group in a process.
 distributed: Any = torch._C._distributed_c10d
 
-PATIENCE = timedelta(minutes=10)  # Another rank may still be reading weights, or compiling.
+TIMEOUT = timedelta(minutes=10)  # Another rank may still be reading weights, or compiling.
 # Below this a sum is bound by latency, and takes one exchange. Above it, two smaller ones.
 SCATTER_FROM_BYTES = 1 << 20
 # NCCL's all-gather over NVLink SHARP (NVLS) orders its chunks by GPU and not by rank, and Ray
@@ -27,7 +27,9 @@ SCATTER_FROM_BYTES = 1 << 20
 NCCL_SETTINGS = {"NCCL_NVLS_ENABLE": "0", "NCCL_ALGO": "Ring"}
 
 
-class Group:
+class TPGroup:
+    """One rank's view of its tensor-parallel group. With one rank, no method does anything."""
+
     def __init__(self, rank: int = 0, size: int = 1, exchange: Any = None) -> None:
         self.rank = rank
         self.size = size
@@ -36,68 +38,71 @@ class Group:
     @classmethod
     def join(cls, settings: EngineSettings, rank: int) -> Self:
         """The ranks are on one host, so they meet in a folder and talk over loopback."""
-        size = settings.ranks
+        size = settings.tp_size
         if size == 1:
             return cls()
         store = distributed.FileStore(str(Path(settings.rendezvous, "store")), size)
-        store.set_timeout(PATIENCE)
+        store.set_timeout(TIMEOUT)
         store.set(f"rank {rank}", "here")
         store.wait([f"rank {other}" for other in range(size)])  # NCCL would not, until first used.
         if settings.device == "cpu":
             gloo = distributed.ProcessGroupGloo
             options = gloo._Options()
-            options._devices, options._timeout = [gloo.create_device("127.0.0.1")], PATIENCE
+            options._devices, options._timeout = [gloo.create_device("127.0.0.1")], TIMEOUT
             return cls(rank, size, gloo(store, rank, size, options))
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ.update(NCCL_SETTINGS)
         nccl = distributed.ProcessGroupNCCL
         options = nccl.Options()
-        options._timeout = PATIENCE
+        options._timeout = TIMEOUT
         return cls(rank, size, nccl(store, rank, size, options))
 
     def broadcast(self, tensor: Tensor) -> None:
-        """From the first rank."""
+        """Gives every rank the first rank's tensor."""
         if self.size > 1:
             self._exchange.broadcast([tensor], distributed.BroadcastOptions()).wait()
 
     @contextlib.contextmanager
-    def summing(self, hidden: Tensor) -> Iterator[None]:
-        """Each rank adds its share to `hidden` within the block, and has all the shares after."""
+    def accumulating(self, hidden: Tensor) -> Iterator[None]:
+        """Each rank adds its part to `hidden` within the block, and has their sum afterwards."""
         if self.rank > 0:
             hidden.zero_()  # What it held must count only once.
         yield
-        self.sum(hidden)
+        self.all_reduce(hidden)
 
-    def sum(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         """Replaces each rank's tensor with the sum of them all."""
         if self.size > 1:
-            self._all_reduce(tensor.view(-1))
+            self._sum_in_rank_order(tensor.view(-1))
 
     def gather_columns(self, own: Tensor, columns: int) -> Tensor:
         """Every rank's [rows, its columns] side by side, cut off after so many columns."""
         if self.size == 1:
             return own
-        shares = own.new_empty(self.size, *own.shape)
+        parts = own.new_empty(self.size, *own.shape)
         if len(own):
-            self._exchange._allgather_base(shares.view(-1), own.contiguous().view(-1)).wait()
+            self._exchange._allgather_base(parts.view(-1), own.contiguous().view(-1)).wait()
         width = own.shape[1]
-        unpadded = [share[:, : max(columns - rank * width, 0)] for rank, share in enumerate(shares)]
+        unpadded = [part[:, : max(columns - rank * width, 0)] for rank, part in enumerate(parts)]
         return torch.cat(unpadded, dim=1)
 
-    def _all_reduce(self, numbers: Tensor) -> None:
-        if numbers.nbytes < SCATTER_FROM_BYTES or len(numbers) % self.size:
-            shares = numbers.new_empty(self.size * len(numbers))
-            self._exchange._allgather_base(shares, numbers).wait()
-            self._add_up(shares, into=numbers)
+    def _sum_in_rank_order(self, elements: Tensor) -> None:
+        if elements.nbytes < SCATTER_FROM_BYTES or len(elements) % self.size:
+            parts = elements.new_empty(self.size * len(elements))
+            self._exchange._allgather_base(parts, elements).wait()
+            self._add_up(parts, into=elements)
         else:  # Each rank adds up a slice.
-            shares, total = torch.empty_like(numbers), numbers.new_empty(len(numbers) // self.size)
+            parts, total = (
+                torch.empty_like(elements),
+                elements.new_empty(len(elements) // self.size),
+            )
             options = distributed.AllToAllOptions()
-            self._exchange.alltoall_base(shares, numbers, [], [], options).wait()
-            self._add_up(shares, into=total)
-            self._exchange._allgather_base(numbers, total).wait()
+            self._exchange.alltoall_base(parts, elements, [], [], options).wait()
+            self._add_up(parts, into=total)
+            self._exchange._allgather_base(elements, total).wait()
 
-    def _add_up(self, shares: Tensor, into: Tensor) -> None:
-        first, second, *others = shares.view(self.size, -1)
+    def _add_up(self, parts: Tensor, into: Tensor) -> None:
+        first, second, *others = parts.view(self.size, -1)
         torch.add(first, second, out=into)
-        for share in others:
-            into += share
+        for part in others:
+            into += part

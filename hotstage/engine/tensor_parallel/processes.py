@@ -6,7 +6,7 @@ the rest of the worker sees one back end with one pool.
 
 import contextlib
 import socket
-from dataclasses import fields
+from dataclasses import fields, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hotstage.engine.batch import Batch
 from hotstage.engine.interface import Backend, EngineSettings
-from hotstage.engine.tensor_parallel.group import PATIENCE, Group
+from hotstage.engine.tensor_parallel.group import TIMEOUT, TPGroup
 from hotstage.errors import SetupError
 from hotstage.kv_transfer.transports.handles import receive_handle, send_handle
 
@@ -24,6 +24,8 @@ BATCH_FIELDS = [field.name for field in fields(Batch)]
 
 
 class Leader:
+    """The back end of a whole worker: it passes each call to the other ranks, then to its own."""
+
     def __init__(self, own: Backend, followers: list[socket.socket]) -> None:
         handles = list(map(receive_handle, followers))
         try:
@@ -33,19 +35,21 @@ class Leader:
                 f"A worker's GPUs cannot reach each other's memory ({error}). Tensor parallelism "
                 "needs NVLink or PCIe peer access: remove workers.tensor_parallel."
             ) from None
-        self.ranks, self.exact = own.ranks, own.exact
-        self.fingerprint = f"{own.fingerprint}, {own.ranks} ranks"
+        self.tp_size, self.exact, self.ops = own.tp_size, own.exact, own.ops
+        self.fingerprint = f"{own.fingerprint}, {own.tp_size} ranks"
         self._own = own
         self._followers = list(map(_framed, followers))
 
     def begin(self, batch: Batch) -> None:
-        arrays = [getattr(batch, name) for name in BATCH_FIELDS]
-        self._order(np.concatenate([[BEGIN], np.cumsum(list(map(len, arrays))), *arrays]))
+        arrays = [getattr(batch, name).ravel() for name in BATCH_FIELDS]
+        self._order(
+            np.concatenate([[BEGIN, len(batch.tables)], np.cumsum(list(map(len, arrays))), *arrays])
+        )
         self._own.begin(batch)
 
-    def run(self, ops: range) -> None:
-        self._order(np.array([RUN, ops.start, ops.stop]))
-        self._own.run(ops)
+    def run(self, indices: range) -> None:
+        self._order(np.array([RUN, indices.start, indices.stop]))
+        self._own.run(indices)
 
     def logits(self) -> NDArray[np.float32]:
         return self._own.logits()
@@ -56,7 +60,7 @@ class Leader:
 
 
 def follow(leader: socket.socket, own: Backend) -> None:
-    """Returns when the leader has gone."""
+    """Carries out the leader's orders on this rank's back end, until the leader has gone."""
     send_handle(leader, own.kv.handle())
     with contextlib.suppress(EOFError, ConnectionError), _framed(leader) as orders:
         while True:
@@ -64,24 +68,23 @@ def follow(leader: socket.socket, own: Backend) -> None:
             if numbers[0] == RUN:
                 own.run(range(*numbers[1:]))
             else:
-                ends, values = np.split(numbers[1:], [len(BATCH_FIELDS)])
-                own.begin(
-                    Batch(**dict(zip(BATCH_FIELDS, np.split(values, ends[:-1]), strict=True)))
-                )
+                ends, values = np.split(numbers[2:], [len(BATCH_FIELDS)])
+                batch = Batch(**dict(zip(BATCH_FIELDS, np.split(values, ends[:-1]), strict=True)))
+                own.begin(replace(batch, tables=batch.tables.reshape(numbers[1], -1)))
 
 
-def meet_followers(settings: EngineSettings) -> tuple[Group, list[socket.socket]]:
+def meet_followers(settings: EngineSettings) -> tuple[TPGroup, list[socket.socket]]:
     with contextlib.ExitStack() as stack:
         listeners = [
             stack.enter_context(socket.create_server(_path(settings, rank), family=socket.AF_UNIX))
-            for rank in range(1, settings.ranks)
+            for rank in range(1, settings.tp_size)
         ]
-        group = Group.join(settings, rank=0)
+        group = TPGroup.join(settings, rank=0)
         return group, list(map(_accept, listeners))
 
 
-def meet_leader(settings: EngineSettings, rank: int) -> tuple[Group, socket.socket]:
-    group = Group.join(settings, rank)
+def meet_leader(settings: EngineSettings, rank: int) -> tuple[TPGroup, socket.socket]:
+    group = TPGroup.join(settings, rank)
     leader = socket.socket(socket.AF_UNIX)
     leader.connect(_path(settings, rank))
     return group, leader
@@ -92,9 +95,9 @@ def _path(settings: EngineSettings, rank: int) -> str:
 
 
 def _accept(listener: socket.socket) -> socket.socket:
-    listener.settimeout(PATIENCE.total_seconds())
+    listener.settimeout(TIMEOUT.total_seconds())
     follower, _ = listener.accept()
-    follower.settimeout(PATIENCE.total_seconds())
+    follower.settimeout(TIMEOUT.total_seconds())
     return follower
 
 

@@ -3,30 +3,26 @@
 Stored batches hold it, so it must be the same on every host and in every release.
 """
 
-import json
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import xxhash
 
 from hotstage.engine.weights.hashes import digests_of
-from hotstage.models.checkpoint import Checkpoint
+from hotstage.models.checkpoint import TOKENIZER, Checkpoint
 
 
 def identity_of(checkpoint: Checkpoint) -> str:
-    """A hash of the model's arithmetic and of every byte of its weights, as they are now."""
-    # The last bit of a float64 power depends on the processor.
-    frequencies = np.array(checkpoint.architecture.rope_frequencies, np.float32).tolist()
-    shape = astuple(replace(checkpoint.architecture, rope_frequencies=tuple(frequencies)))
-    facts = [shape, checkpoint.fp8_block, digests_of(checkpoint.weight_paths)]
-    return xxhash.xxh3_64_hexdigest(json.dumps(facts).encode())
+    """A hash of every byte of the model's config, tokenizer and weights, as they are now."""
+    if not checkpoint.weight_files:
+        return "random"
+    small_files = (checkpoint.folder / name for name in ("config.json", TOKENIZER))
+    return _hash_of([*filter(Path.is_file, small_files), *checkpoint.weight_paths])
 
 
 def identity_of_folder(folder: Path) -> str:
-    """For a model that transformers runs: a hash of its config and its weights."""
-    paths = [folder / "config.json", *sorted(folder.glob("model*.safetensors"))]
-    return xxhash.xxh3_64_hexdigest("".join(digests_of(paths)).encode())
+    """The identity of a model that transformers runs: a hash of its config and its weights."""
+    return _hash_of([folder / "config.json", *sorted(folder.glob("model*.safetensors"))])
 
 
 def pinned(checkpoint: Checkpoint) -> Checkpoint:
@@ -34,3 +30,7 @@ def pinned(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.pinned_identity:
         return checkpoint
     return replace(checkpoint, pinned_identity=identity_of(checkpoint))
+
+
+def _hash_of(paths: list[Path]) -> str:
+    return xxhash.xxh3_64_hexdigest("".join(digests_of(paths)).encode())

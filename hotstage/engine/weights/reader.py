@@ -1,7 +1,7 @@
 """Reads a checkpoint's tensors one at a time, so that loading never holds two copies."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import torch
 import xxhash
@@ -13,44 +13,46 @@ from hotstage.engine.weights.hashes import stamp_of
 from hotstage.engine.weights.identity import identity_of
 from hotstage.errors import SetupError
 from hotstage.models.checkpoint import SCALE_SUFFIXES, Checkpoint
-from hotstage.models.spec import EMBEDDINGS, HEAD, Weight, all_weights
+from hotstage.models.spec import Format, Weight
 
 INT8_LARGEST = 127
 
 
 class Matrix(NamedTuple):
-    numbers: Tensor  # [columns, inner]
-    scales: Tensor | None  # [columns], float32: what an int8 of 1 stands for.
+    elements: Tensor  # [N, K]
+    scales: Tensor | None  # [N], float32: what an int8 of 1 stands for.
 
-    def widened(self, dtype: torch.dtype) -> Tensor:
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
         if self.scales is None:
-            return self.numbers.to(dtype)
-        return (self.numbers * self.scales[:, None]).to(dtype)
+            return self.elements.to(dtype)
+        return (self.elements * self.scales[:, None]).to(dtype)
 
 
-def to_int8(numbers: Tensor) -> Matrix:
-    scales = numbers.abs().amax(dim=1).float().clamp(min=1e-30) / INT8_LARGEST
-    return Matrix((numbers / scales[:, None]).round_().to(torch.int8), scales)
+def to_int8(elements: Tensor) -> Matrix:
+    scales = elements.abs().amax(dim=1).float().clamp(min=1e-30) / INT8_LARGEST
+    return Matrix((elements / scales[:, None]).round_().to(torch.int8), scales)
 
 
 def random_matrix(
-    shape: tuple[int, int], dtype: torch.dtype, device: torch.device, *, is_int8: bool
+    shape: tuple[int, int], format: Format, dtype: torch.dtype, device: torch.device
 ) -> Matrix:
-    """Its product is about as large as its operand. No wider copy of it is ever in memory."""
+    """A matrix whose outputs are about as large as its inputs. No upcast copy is ever made."""
     spread = shape[1] ** -0.5
-    if not is_int8:
+    if format == "float":
         return Matrix(torch.empty(shape, dtype=dtype, device=device).normal_(std=spread), None)
-    numbers = torch.empty(shape, dtype=torch.int8, device=device)
+    elements = torch.empty(shape, dtype=torch.int8, device=device)
     scales = torch.empty(shape[0], device=device).uniform_(1, 3) * (spread / INT8_LARGEST)
-    return Matrix(numbers.random_(-INT8_LARGEST, INT8_LARGEST + 1), scales)
+    return Matrix(elements.random_(-INT8_LARGEST, INT8_LARGEST + 1), scales)
 
 
-class Weights:
-    """A checkpoint with no files has random weights, which are the same in every process."""
+class WeightReader:
+    """Reads one rank's shard of each weight, in the format that the spec gives it.
+
+    A checkpoint with no files has random weights, which are the same in every process.
+    """
 
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, rank: int = 0) -> None:
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
-        self.are_int8 = settings.quantization == "int8"
         self._device = settings.device
         self._rank = rank
         self._checkpoint = checkpoint
@@ -58,7 +60,7 @@ class Weights:
         self.identity = checkpoint.pinned_identity or identity_of(checkpoint)
         if checkpoint.pinned_identity:
             self._check_identity()
-        self._whole = {weight.name: weight for weight in all_weights(checkpoint.architecture)}
+        self._whole = {weight.name: weight for weight in checkpoint.architecture.weights()}
         self._paths = {}
         for path in checkpoint.weight_paths:
             with safe_open(path, framework="pt") as file:
@@ -70,17 +72,16 @@ class Weights:
             )
 
     def read(self, weight: Weight) -> Tensor:
-        """Where `weight` is narrower than the model's, this rank's slice of it.
+        """This rank's shard of a weight, in the engine's dtype.
 
-        A slice that runs past the end of the vocabulary is filled up with zeros.
+        A shard that runs past the end of the vocabulary is filled up with zeros.
         """
         whole = self._whole[weight.name]
-        share = tuple(
-            slice(size) if size == full else slice(self._rank * size, (self._rank + 1) * size)
-            for size, full in zip(weight.shape, whole.shape, strict=True)
-        )
-        tensor = self._widened(weight.name) if self._paths else self._random(whole)
-        tensor = tensor[: whole.shape[0]][share]  # A file may have rows that no token has.
+        tensor = self._dequantized(weight.name) if self._paths else self._random(whole)
+        tensor = tensor[: whole.shape[0]]  # A file may have rows that no token has.
+        if (axis := weight.shard_axis) is not None:
+            size = weight.shape[axis]
+            tensor = tensor.tensor_split([self._rank * size, (self._rank + 1) * size], axis)[1]
         padded = torch.zeros(weight.shape, dtype=self.dtype, device=self._device)
         padded[: len(tensor)].copy_(tensor)
         if self._paths:
@@ -88,9 +89,19 @@ class Weights:
             self._check_finite(weight.name, padded)
         return padded
 
-    def read_matrix(self, side_by_side: tuple[Weight, ...]) -> Matrix:
-        numbers = torch.cat([self.read(weight) for weight in side_by_side])
-        return to_int8(numbers) if self.are_int8 else Matrix(numbers, scales=None)
+    def read_matrix(self, joined: tuple[Weight, ...]) -> Matrix:
+        elements = torch.cat([self.read(weight) for weight in joined])
+        match format := joined[0].format:
+            case "float":
+                return Matrix(elements, scales=None)
+            case "int8":
+                return to_int8(elements)
+            case _:
+                assert_never(format)
+
+    def read_vector(self, joined: tuple[Weight, ...]) -> Tensor:
+        """These vectors end to end, in float32 so that adding an offset rounds nothing away."""
+        return torch.cat([self.read(weight).float() + weight.offset for weight in joined])
 
     def _check_identity(self) -> None:
         found = identity_of(self._checkpoint)
@@ -118,15 +129,17 @@ class Weights:
 
     def _has_a_head_of_its_own(self) -> bool:
         """Some checkpoints hold a tied head twice, and fine-tuning may have changed only one."""
-        if HEAD not in self._paths:
+        model = self._checkpoint.architecture
+        if model.head.name not in self._paths:
             return False
-        head, embeddings = (self._widened(name).to(self.dtype) for name in (HEAD, EMBEDDINGS))
-        self._check_finite(EMBEDDINGS, embeddings)
-        self._check_finite(HEAD, head)
+        names = model.embeddings.name, model.head.name
+        embeddings, head = (self._dequantized(name).to(self.dtype) for name in names)
+        self._check_finite(model.embeddings.name, embeddings)
+        self._check_finite(model.head.name, head)
         return not torch.equal(head, embeddings)
 
-    def _widened(self, name: str) -> Tensor:
-        """An FP8 matrix comes with a scale for all of it, for each row, or for each block."""
+    def _dequantized(self, name: str) -> Tensor:
+        """A stored tensor, times its FP8 scales: one in all, one a row, or one a block."""
         tensor = self._stored(name)
         scale_names = {name + suffix for suffix in SCALE_SUFFIXES} & self._paths.keys()
         if not scale_names:
@@ -145,8 +158,12 @@ class Weights:
         return tensor
 
     def _random(self, weight: Weight) -> Tensor:
-        """Scaled so that every layer's output is about as large as its input."""
+        """Random values, scaled so that every layer's output is about as large as its input."""
         seed = xxhash.xxh32_intdigest(weight.name.encode())
         generator = torch.Generator(self._device).manual_seed(seed)
         noise = torch.randn(weight.shape, generator=generator, device=self._device)
-        return 1 + noise / 10 if noise.ndim == 1 else noise.mul_(weight.shape[1] ** -0.5)
+        return (
+            1 - weight.offset + noise / 10
+            if noise.ndim == 1
+            else noise.mul_(weight.shape[1] ** -0.5)
+        )

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
 from hotstage.models.checkpoint import SHARD_INDEX, TOKENIZER
-from hotstage.models.spec import EMBEDDINGS, Weight, all_weights
+from hotstage.models.spec import ModelSpec, Weight
 from hotstage.tools.gpu_check.processes import in_child
 from hotstage.tools.gpu_check.scale import Scale
 from hotstage.tools.gpu_check.shapes import CONFIGS, random_model
@@ -43,12 +43,14 @@ def write_model(name: str, folder: Path, device: str) -> None:
     shutil.rmtree(draft, ignore_errors=True)  # An earlier phase may have been stopped here.
     draft.mkdir()
     torch.manual_seed(0)
-    weights, weight_map = all_weights(model), dict[str, str]()
+    weights, weight_map = model.weights(), dict[str, str]()
     for first in range(0, len(weights), WEIGHTS_IN_A_FILE):
         file, some = f"model-{first:05}.safetensors", weights[first : first + WEIGHTS_IN_A_FILE]
-        tensors = {weight.name: _random(weight, model.layers, device) for weight in some}
-        if model.tied_head and EMBEDDINGS in tensors:
-            tensors[EMBEDDINGS] *= model.hidden**-0.5  # As a head, it must give moderate logits.
+        tensors = {weight.name: _random(weight, model, device) for weight in some}
+        if model.tied_head and model.embeddings.name in tensors:
+            tensors[model.embeddings.name] *= (
+                model.hidden**-0.5
+            )  # As a head, it must give moderate logits.
         save_file(tensors, draft / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(tensors, file)
     _tokenizer(model.vocabulary).save(str(draft / TOKENIZER))
@@ -62,17 +64,17 @@ def write_model(name: str, folder: Path, device: str) -> None:
     draft.rename(folder)
 
 
-def _random(weight: Weight, layers: int, device: str) -> Tensor:
+def _random(weight: Weight, model: ModelSpec, device: str) -> Tensor:
     """Scaled so that rounding errors do not grow from layer to layer, but mistakes show."""
     noise = torch.randn(weight.shape, device=device)
     if noise.ndim == 1:
         noise = 1 + noise / 10
-    elif weight.name != EMBEDDINGS:
+    elif weight != model.embeddings:
         noise *= weight.shape[1] ** -0.5
     if "q_proj" in weight.name:
         noise *= 3  # Attention then picks out a few tokens, and does not just average them all.
     if "o_proj" in weight.name or "down_proj" in weight.name:
-        noise *= (2 * layers) ** -0.5
+        noise *= (2 * len(model.layers)) ** -0.5
     return noise.to(torch.bfloat16).cpu()
 
 

@@ -13,8 +13,8 @@ from hotstage.kv_cache.spec import BLOCK_TOKENS, blocks_for
 from hotstage.launch.options import DeviceChoice, Options
 from hotstage.launch.prepare import prepare
 from hotstage.logits_processors import LogitsProcessors
-from hotstage.models.architecture import Architecture
 from hotstage.models.checkpoint import Checkpoint
+from hotstage.models.spec import ModelSpec
 from hotstage.protos.worker_pb2 import LogitsRules, Sampling
 from hotstage.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS, Sample, Span, Step
 from hotstage.tools.gpu_check.checkpoint import written_model
@@ -73,7 +73,7 @@ def fill_and_step(checkpoint: Checkpoint, settings: EngineSettings) -> list[Figu
     return figures
 
 
-def _check_every_block(engine: Engine, model: Architecture) -> list[Figure]:
+def _check_every_block(engine: Engine, model: ModelSpec) -> list[Figure]:
     """Copies one prompt's KV all over the pool, and continues every copy by a token.
 
     Most of a real pool lies beyond 2^32 bytes, where an offset of 32 bits would go wrong.
@@ -109,7 +109,7 @@ def _check_every_block(engine: Engine, model: Architecture) -> list[Figure]:
     ]
 
 
-def largest_step(model: Architecture, blocks: list[int]) -> Step:
+def largest_step(model: ModelSpec, blocks: list[int]) -> Step:
     """As many tokens and samples as a step may have, and each sample of the costliest kind."""
     spans, length = [], MAX_STEP_TOKENS // MAX_STEP_SAMPLES
     for sequence in range(MAX_STEP_SAMPLES):

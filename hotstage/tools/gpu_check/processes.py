@@ -51,7 +51,7 @@ def followers(checkpoint: Checkpoint, settings: EngineSettings) -> Iterator[Engi
     """Every rank but the first, which is to be loaded with the settings that this yields."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         settings = replace(settings, rendezvous=folder)
-        for rank in range(1, settings.ranks):
+        for rank in range(1, settings.tp_size):
             gpu = rank if settings.device == "cuda" else 0
             stack.enter_context(child(gpu, run_follower, checkpoint, settings, rank))
         yield settings

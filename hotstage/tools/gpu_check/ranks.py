@@ -44,7 +44,7 @@ async def check_results(scale: Scale, ranks: int) -> list[Check]:
     settings = scale.settings([Shape.prefill(scale.context)])
     reference = replace(settings, backend="reference", dtype="float32")
     expected, _ = await in_child(_scores, model, reference, text)
-    with followers(model, replace(settings, ranks=ranks)) as shared:
+    with followers(model, replace(settings, tp_size=ranks)) as shared:
         at_once, in_turn = await in_child(_scores, model, shared, text)
     error = float((torch.tensor(at_once) - torch.tensor(expected)).abs().max())
     differing = sum(one != other for one, other in zip(at_once[-DECODES:], in_turn, strict=True))
@@ -84,9 +84,9 @@ async def _time_communication(scale: Scale, ranks: int) -> Figures:
     model = random_model(scale.model)
     shapes = [Shape.prefill(scale.prompt_tokens), Shape.decode(1, scale.context)]
     settings = scale.settings(shapes)
-    share = replace(model, architecture=model.architecture.share(ranks))
+    share = replace(model, architecture=model.architecture.shard(ranks))
     alone = await in_child(time_steps, share, settings, shapes)
-    with followers(model, replace(settings, ranks=ranks)) as shared:
+    with followers(model, replace(settings, tp_size=ranks)) as shared:
         together = await in_child(time_steps, model, shared, shapes)
     for shape, seconds in together.items():
         yield Figure(f"{shape} on {ranks} ranks, ms", seconds * 1000)

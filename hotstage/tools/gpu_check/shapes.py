@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hotstage.models.architecture import read_architecture
 from hotstage.models.checkpoint import Checkpoint
@@ -36,12 +37,24 @@ CONFIGS = {
 }
 
 
-def random_model(name: str) -> Checkpoint:
-    architecture = read_architecture(CONFIGS[name], name)
+def random_model(name: str, **changes: Any) -> Checkpoint:
+    """`changes` are to the keys of its config."""
+    architecture = read_architecture(CONFIGS[name] | changes, name)
     return Checkpoint(
         name=name, folder=Path(), architecture=architecture, eos_ids=(), weight_files=()
     )
 
 
 def with_layers(model: Checkpoint, layers: int) -> Checkpoint:
-    return replace(model, architecture=replace(model.architecture, layers=layers))
+    spec = model.architecture
+    return replace(model, architecture=replace(spec, layers=spec.layers[:layers]))
+
+
+def with_every_feature(name: str, window: int, **changes: Any) -> Checkpoint:
+    """Two layers that between them need every variant of every kernel."""
+    head_dim = random_model(name, **changes).architecture.head_shape.head_dim
+    changes |= {"head_dim": head_dim, "query_pre_attn_scalar": head_dim, "sliding_window": window}
+    gemma = random_model(name, model_type="gemma3_text", **changes)
+    plain = random_model(name, model_type="qwen2", **changes).architecture.layers[1]
+    layers = gemma.architecture.layers[0], replace(plain, mixer=replace(plain.mixer, rope=None))
+    return replace(gemma, architecture=replace(gemma.architecture, layers=layers))

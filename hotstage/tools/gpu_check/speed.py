@@ -44,7 +44,7 @@ async def time_engine(scale: Scale) -> Figures:
             share = shape.least_bytes(model.architecture) / seconds / bandwidth
         yield Figure(f"{shape}, share of {name}", share, target if shape in with_targets else None)
 
-    cublas = replace(scale.settings(with_targets), products="cublas")
+    cublas = replace(scale.settings(with_targets), matmul="cublas")
     for shape, seconds in (await in_child(time_steps, model, cublas, with_targets)).items():
         yield Figure(f"{shape}, time over cuBLAS's", ours[shape] / seconds, at_most=OVER_CUBLAS)
 

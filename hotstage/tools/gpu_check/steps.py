@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 
 from hotstage.engine.interface import DTYPE_BYTES, Engine, EngineSettings
 from hotstage.kv_cache.spec import blocks_for
-from hotstage.models.architecture import Architecture
-from hotstage.models.spec import layer_and_head_parameters
+from hotstage.models.costs import flops_per_attended_pair, layer_and_head_parameters
+from hotstage.models.spec import ModelSpec
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.slo.step_time import attended_pairs
 from hotstage.step import MAX_STEP_TOKENS, Sample, Span, Step
@@ -57,17 +57,21 @@ class Shape(NamedTuple):
         each = blocks_for(self.length)
         return list(range(sequence * each, (sequence + 1) * each))
 
-    def least_bytes(self, model: Architecture) -> int:
+    def least_bytes(self, model: ModelSpec) -> int:
         """That a step must read, in bf16."""
         layers, head = layer_and_head_parameters(model)
-        kv = model.layers * model.kv_numbers * self.sequences * (self.context + self.tokens)
+        kv = (
+            len(model.layers)
+            * model.head_shape.kv_elements
+            * self.sequences
+            * (self.context + self.tokens)
+        )
         return (layers + head + kv) * DTYPE_BYTES["bfloat16"]
 
-    def least_flops(self, model: Architecture) -> float:
+    def least_flops(self, model: ModelSpec) -> float:
         layers, head = layer_and_head_parameters(model)
-        each_pair = 2 * model.layers * model.heads * model.head_dim
-        attention = each_pair * attended_pairs(self.context, self.tokens)
-        return 2 * self.sequences * (self.tokens * layers + attention + head)
+        attention = flops_per_attended_pair(model) * attended_pairs(self.context, self.tokens)
+        return self.sequences * (2 * (self.tokens * layers + head) + attention)
 
 
 def cpu_settings(shapes: Sequence[Shape], threads: int) -> EngineSettings:
@@ -82,7 +86,7 @@ def cpu_settings(shapes: Sequence[Shape], threads: int) -> EngineSettings:
     )
 
 
-def random_prompt(model: Architecture, tokens: int) -> list[int]:
+def random_prompt(model: ModelSpec, tokens: int) -> list[int]:
     return random.choices(range(model.vocabulary), k=tokens)
 
 
@@ -90,7 +94,7 @@ def run_spans(engine: Engine, spans: list[Span]) -> list[Sample]:
     return engine.submit(Step(spans=spans), lambda layers: None).result()
 
 
-def time_step(engine: Engine, model: Architecture, shape: Shape) -> float:
+def time_step(engine: Engine, model: ModelSpec, shape: Shape) -> float:
     """Seconds from submission to sampled tokens. Decodes overlap, as they do in a worker."""
     prompt = _prompt_steps(random_prompt(model, shape.context or shape.tokens), shape.table(0))
     prompt_s = time_in_order(engine, prompt)

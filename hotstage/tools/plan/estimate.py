@@ -6,8 +6,8 @@ from hotstage.engine.interface import DTYPE_BYTES, Quantization
 from hotstage.errors import SetupError
 from hotstage.launch.footprint import GB, Footprint
 from hotstage.launch.sizing import MIN_CONTEXT
-from hotstage.models.architecture import Architecture
-from hotstage.models.spec import layer_and_head_parameters
+from hotstage.models.costs import flops_per_attended_pair, layer_and_head_parameters
+from hotstage.models.spec import ModelSpec
 from hotstage.tools.plan.profile import (
     Positive,
     Profile,
@@ -51,7 +51,7 @@ GPUS = {
 
 
 def estimate(
-    model: Architecture, model_name: str, gpu: DataSheet, quantization: Quantization = "none"
+    model: ModelSpec, model_name: str, gpu: DataSheet, quantization: Quantization = "none"
 ) -> Profile:
     footprint = Footprint(model, quantization=quantization)
     pools = {
@@ -86,7 +86,7 @@ def estimate(
     )
 
 
-def kv_bytes_per_token(model: Architecture) -> int:
+def kv_bytes_per_token(model: ModelSpec) -> int:
     return Footprint(model).token_bytes(ranks=1)
 
 
@@ -97,15 +97,15 @@ def _step_time(footprint: Footprint, gpu: DataSheet, degree: int) -> StepTime:
     bytes_per_s = degree * gpu.memory_gb_per_s * GB * BANDWIDTH_REACHED
     flops = degree * gpu.bf16_tflops * 1e12 * FLOPS_REACHED
     in_layers, head = layer_and_head_parameters(model)
-    all_reduces = 2 * model.layers if degree > 1 else 0
+    all_reduces = 2 * len(model.layers) if degree > 1 else 0
     # A ring sends each row twice, less the rank's own part.
     ring_bytes = 2 * (degree - 1) / degree * model.hidden * NUMBER_BYTES
-    delays_s = model.layers * LAYER_S + all_reduces * ALL_REDUCE_S
+    delays_s = len(model.layers) * LAYER_S + all_reduces * ALL_REDUCE_S
     return StepTime(
         step_s=(in_layers + head) * weight_bytes / bytes_per_s + delays_s,
         token_s=2 * in_layers / flops + all_reduces * ring_bytes / (gpu.peer_gb_per_s * GB),
         sample_s=2 * head / flops,
         context_s=kv_bytes_per_token(model) / bytes_per_s,
-        pair_s=4 * model.layers * model.heads * model.head_dim / flops,
+        pair_s=flops_per_attended_pair(model) / flops,
         spread=SPREAD,
     )

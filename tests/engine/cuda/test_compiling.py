@@ -16,11 +16,11 @@ KERNELS = {
     "_attend",
     "_choose",
     "_embed",
-    "_gate",
+    "_act_and_mul",
     "_measure",
     "_merge_parts",
     "_multiply",
-    "_norm",
+    "_rms_norm",
     "_store_kv",
 }
 # sm_80's code also runs on the cards between the A100 and the H100, which have the least.
@@ -41,8 +41,12 @@ def compile_for(capability, dtype, quantization="none"):
 
 
 def tile_of(kernel):
-    names = ("ROWS", "COLUMNS", "INNER", "num_warps", "num_stages")
-    return tuple(kernel["options"][name] for name in names) if "ROWS" in kernel["options"] else None
+    names = ("TILE_ROWS", "TILE_N", "TILE_K", "num_warps", "num_stages")
+    return (
+        tuple(kernel["options"][name] for name in names)
+        if "TILE_ROWS" in kernel["options"]
+        else None
+    )
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -65,7 +69,9 @@ def test_float32_is_not_quietly_rounded_to_tf32(capability):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_int8_weights_are_multiplied_on_the_matrix_units(capability):
+def test_the_other_variants_fit_the_card_and_int8_uses_its_matrix_units(capability):
     kernels = compile_for(capability, "bfloat16", "int8")
+    assert all(kernel["shared_bytes"] <= SHARED_BYTES[capability] for kernel in kernels)
+    assert all(kernel["spilled_bytes"] <= 256 for kernel in kernels)
     for kernel in (kernel for kernel in kernels if kernel["name"] == "_multiply"):
         assert MATRIX_INSTRUCTION[capability] in kernel["instructions"]

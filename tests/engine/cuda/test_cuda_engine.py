@@ -12,7 +12,6 @@ from hotstage.engine.backends.cuda import inputs, tasks
 from hotstage.engine.backends.cuda.kernels import attention
 from hotstage.engine.batch import flatten
 from hotstage.engine.load import load_backends, load_engine
-from hotstage.models.spec import describe
 from hotstage.protos.worker_pb2 import LogitsRules, Sampling
 from hotstage.router.scheduling.request import Request
 from hotstage.step import Span, Step
@@ -40,11 +39,11 @@ def prompt_of(tokens, seed=0):
     return random.Random(seed).choices(range(256), k=tokens)
 
 
-@pytest.mark.parametrize("products", ["exact", "cublas"])
-def test_greedy_generation_equals_transformers(tiny, oracle, products):
+@pytest.mark.parametrize("matmul", ["exact", "cublas"])
+def test_greedy_generation_equals_transformers(tiny, oracle, matmul):
     prompt = prompt_of(21)
     expected = oracle.generate(torch.tensor([prompt]), max_new_tokens=6, eos_token_id=None)
-    cluster = cluster_of(tiny, "split", 16, dtype="float32", products=products, **CUDA)
+    cluster = cluster_of(tiny, "split", 16, dtype="float32", matmul=matmul, **CUDA)
     caller = cluster.submit(prompt, max_tokens=6, sampling=Sampling(logprobs=0))
     cluster.run_until_idle()
 
@@ -52,7 +51,7 @@ def test_greedy_generation_equals_transformers(tiny, oracle, products):
     logprobs = logits_of(oracle, expected[0, :-1].tolist())[20:].log_softmax(1).max(1).values
     assert [token.logprob for token in caller.tokens] == pytest.approx(logprobs, abs=1e-4)
     assert cluster.router.transfers.total() == 1
-    assert all(w.identity.exact == (products == "exact") for w in cluster.router.workers.values())
+    assert all(w.identity.exact == (matmul == "exact") for w in cluster.router.workers.values())
     assert any(s.pending_sample is not None for t in cluster.decode[0].steps for s in t.spans)
 
 
@@ -75,7 +74,7 @@ def test_a_token_gets_the_same_bits_in_a_prompt_as_in_a_decode(brief):
     def logits_after(start):
         span = Span(start=start, token_ids=prompt[start:], tables=[blocks], sampling=Sampling())
         backend.begin(flatten([span], []))
-        backend.run(range(len(describe(brief.architecture))))
+        backend.run(range(len(backend.ops)))
         return backend.logits()
 
     assert np.array_equal(logits_after(0), logits_after(len(prompt) - 1))

@@ -11,6 +11,7 @@ from hotstage.engine.batch import flatten
 from hotstage.engine.weights.reader import Matrix
 from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.step import Span
+from hotstage.tools.gpu_check.shapes import random_model
 
 KV_HEADS, HEAD_DIM, TOKENS = 2, 16, 20
 
@@ -27,12 +28,14 @@ def test_kv_is_stored_and_attended_in_the_last_blocks_of_a_large_pool(tmp_path):
     def attended(pool):
         blocks = [len(pool) - 1, len(pool) - 2]
         batch = flatten([Span(start=0, token_ids=[0] * TOKENS, tables=[blocks], sampling=None)], [])
-        inputs = InputBuffer(1, TOKENS, TOKENS, pool.device).load(batch, TOKENS)
-        positions = inputs.schedule.positions
-        queries = rotary.store_kv(product, pool, rope, positions, inputs.blocks, None, 0.0)
-        return attention.attend(queries, pool, inputs.schedule)
+        on_device = InputBuffer(model.attentions, 1, TOKENS, pool.device).load(batch, TOKENS)
+        queries = rotary.store_kv(
+            qkv, pool, rope, on_device.positions, *on_device.blocks, None, 0.0
+        )
+        return attention.attend(queries, pool, on_device.plans[None], group=0, scale=0.25)
 
-    product = torch.randn(TOKENS, 3 * KV_HEADS * HEAD_DIM).bfloat16()
+    model = random_model("toy", num_attention_heads=4).architecture  # One query for each KV head.
+    qkv = torch.randn(TOKENS, 3 * KV_HEADS * HEAD_DIM).bfloat16()
     rope = torch.randn(TOKENS, HEAD_DIM)
     large = sparse(tmp_path, (KV_HEADS, 2, BLOCK_TOKENS, HEAD_DIM))
     small = torch.zeros_like(large[:2])
@@ -45,5 +48,5 @@ def test_the_last_token_of_a_large_table_is_embedded(tmp_path):
     table = sparse(tmp_path, (64,))
     table[-1] = torch.randn(64)
     token_ids = torch.tensor([len(table) - 1], dtype=torch.int32)
-    hidden = rowwise.embed(Matrix(table, scales=None), 0, token_ids, token_ids, torch.bfloat16)
+    hidden = rowwise.embed(Matrix(table, scales=None), 1.0, 0, token_ids, token_ids, torch.bfloat16)
     assert torch.equal(hidden, table[-1:])

@@ -28,7 +28,7 @@ from tests.support.cuda.host import MIB
 from tests.support.models import engine_settings
 
 SETTINGS = engine_settings(backend="cuda", device="cuda", kv_blocks=8, max_context=64)
-UNTUNED = replace(SETTINGS, products="cublas")  # Tuning is slow under the interpreter.
+UNTUNED = replace(SETTINGS, matmul="cublas")  # Tuning is slow under the interpreter.
 
 
 def launched_kernels():
@@ -60,7 +60,7 @@ def without_kernel_proof(monkeypatch):
     monkeypatch.setattr("hotstage.engine.proof.kernels.prove_kernels", lambda *arguments: None)
 
 
-@pytest.mark.parametrize("changes", [{"quantization": "int8"}, {"products": "cublas"}], ids=str)
+@pytest.mark.parametrize("changes", [{"quantization": "int8"}, {"matmul": "cublas"}], ids=str)
 def test_a_sound_engine_passes_in_bfloat16(card, model, changes):
     assert load_engine(model, replace(SETTINGS, **changes)).kv.on_gpu
     assert card.replays > 0
@@ -75,21 +75,23 @@ def test_the_proof_covers_every_kernel(card, model, monkeypatch, kernel):
 
 @pytest.mark.parametrize(("dtype", "factor"), [("bfloat16", 1.03), ("float32", 1.0004)])
 def test_a_slightly_wrong_kernel_stops_the_load(card, model, monkeypatch, dtype, factor):
-    plain = rowwise.norm
-    monkeypatch.setattr(rowwise, "norm", lambda *given, **named: plain(*given, **named) * factor)
+    plain = rowwise.rms_norm
+    monkeypatch.setattr(
+        rowwise, "rms_norm", lambda *given, **named: plain(*given, **named) * factor
+    )
     with pytest.raises(SetupError, match=r"The norm kernel .* workers.backend: reference"):
         load_engine(model, replace(SETTINGS, dtype=dtype))
 
 
 @pytest.mark.parametrize(
-    ("products", "message"),
+    ("matmul", "message"),
     [("exact", "in a batch of 4 differ"), ("cublas", "A batch of 4 gets other logits from a CUDA")],
 )
-def test_a_graph_that_gives_other_bits_is_caught(card, model, monkeypatch, products, message):
+def test_a_graph_that_gives_other_bits_is_caught(card, model, monkeypatch, matmul, message):
     def replay(self, rows):
         return plain(self, rows) + (rows == 4) * 1e-5
 
-    settings, plain = replace(SETTINGS, dtype="float32", products=products), Graphs.replay
+    settings, plain = replace(SETTINGS, dtype="float32", matmul=matmul), Graphs.replay
     _, backend = load_backends(model, settings)
     monkeypatch.setattr(Graphs, "replay", replay)
     with pytest.raises(SetupError, match=message):
@@ -104,13 +106,13 @@ def test_a_pool_that_does_not_fit_is_explained(model):
 
 @pytest.mark.usefixtures("card", "without_kernel_proof")
 def test_a_largest_step_that_does_not_fit_is_found_at_start_up(model, monkeypatch):
-    def gate(product):
-        if len(product) == 18:
+    def act_and_mul(gate_up, activation):
+        if len(gate_up) == 18:
             torch.empty(72 * MIB, dtype=torch.uint8, device="cuda")
-        return plain(product)
+        return plain(gate_up, activation)
 
-    plain = rowwise.gate
-    monkeypatch.setattr(rowwise, "gate", gate)
+    plain = rowwise.act_and_mul
+    monkeypatch.setattr(rowwise, "act_and_mul", act_and_mul)
     monkeypatch.setattr(engine, "WARM_UP_TOKENS", 18)  # No step before it has more than 9 rows.
     with pytest.raises(SetupError, match=r"ran out of memory .* allocate 72\.00 MiB"):
         load_engine(model, UNTUNED)

@@ -8,13 +8,12 @@ import pytest
 
 from hotstage.engine.weights.identity import identity_of
 from hotstage.models.checkpoint import open_checkpoint
-from hotstage.models.spec import HEAD
 from hotstage.roles import build_core
 from hotstage.store.batches import CLAIM_S
 from hotstage.worker.loop import Worker
 from tests.support.batches import COMPLETE, finish, half_done, ids, once, sdk
 from tests.support.local import local_cluster, until
-from tests.support.models import change_weight
+from tests.support.models import HEAD, change_weight
 from tests.support.toy import ToyEngine
 
 BODIES = {

@@ -76,7 +76,7 @@ def _adder(bands: int) -> Callable[..., None]:
 
 
 def _storer(bands: int) -> Callable[..., None]:
-    """Makes `f(array, at, stride)`, which writes the sums as they lie in the product."""
+    """Makes `f(array, at, stride)`, which writes the sums as they lie in the result."""
 
     def define(array: NumbaType, *_: NumbaType) -> Any:
         def emit(builder: Builder, data: Value, at: Value, stride: Value) -> None:

@@ -1,12 +1,12 @@
-"""Attention's two products on the matrix unit."""
+"""Attention's two matmuls on AMX."""
 
 from hotstage.engine.backends.cpu import amx
-from hotstage.engine.backends.cpu.paging import Context, key_strips, keys_at, value_strips
+from hotstage.engine.backends.cpu.paging import TileContext, key_strips, keys_at, value_strips
 from hotstage.engine.backends.cpu.simd import load, load_one, prefetch, splat, store
 from hotstage.engine.backends.cpu.staging import PAIR
 from hotstage.engine.backends.cpu.target import LANES, PANEL, STRIPS, inline, kernel
 from hotstage.engine.backends.cpu.workspace import Scratch, Workspace
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 
 STRIP = BLOCK_TOKENS * LANES
 STRIPS_IN_COPY = (0, STRIP, 2 * STRIP, 3 * STRIP)
@@ -14,7 +14,7 @@ STRIPS_IN_COPY = (0, STRIP, 2 * STRIP, 3 * STRIP)
 
 @kernel
 def score_on_amx(
-    rows: int, work: Workspace, context: Context, query_at: int, scratch: Scratch
+    rows: int, work: Workspace, context: TileContext, query_at: int, scratch: Scratch
 ) -> None:
     head_dim = work.sizes.head_dim
     amx.configure(rows, amx.DEPTH)
@@ -34,7 +34,7 @@ def score_on_amx(
 
 
 @kernel
-def mix_on_amx(rows: int, work: Workspace, context: Context, scratch: Scratch) -> None:
+def mix_on_amx(rows: int, work: Workspace, context: TileContext, scratch: Scratch) -> None:
     weights, stride = scratch.weights, scratch.score_stride
     slots = context.end % BLOCK_TOKENS
     last = context.end - slots
@@ -55,7 +55,7 @@ def mix_on_amx(rows: int, work: Workspace, context: Context, scratch: Scratch) -
 
 @inline
 def _copy_slots(work: Workspace, source: int, slots: int, scratch: Scratch, target: int) -> None:
-    """With zeros after them: later slots hold another request's numbers, maybe not finite."""
+    """Copies a block's first slots, then zeros: later slots may hold another request's NaNs."""
     paired = slots // 2 * PAIR
     for at in range(0, STRIP, LANES):
         values = load(work.pool, source + at) if at < paired else splat(0.0)

@@ -1,4 +1,4 @@
-"""Matrix products on the matrix unit, over the same packed panels."""
+"""Matmuls on AMX, over the same packed panels."""
 
 from typing import NamedTuple
 
@@ -7,37 +7,37 @@ from hotstage.engine.backends.cpu.matmul import LEAD, ROW_BLOCK, fetch_from, fin
 from hotstage.engine.backends.cpu.simd import copy_terms, item_bytes, prefetch
 from hotstage.engine.backends.cpu.staging import PAIR, STRIPS_IN_PANEL
 from hotstage.engine.backends.cpu.target import LANES, PANEL, inline, kernel
-from hotstage.engine.backends.cpu.workspace import Instruction, Numbers, Scratch, Workspace
+from hotstage.engine.backends.cpu.workspace import Elements, Instruction, Scratch, Workspace
 
 PAIRS_APART = 2 * PANEL
 
 
-class Panel(NamedTuple):
+class WeightPanel(NamedTuple):
     number: int
-    weights: Numbers  # In bf16.
+    weights: Elements  # In bf16.
     at: int
-    pace: int  # How many weights to prefetch for each DEPTH terms.
+    advance: int  # How many weights to prefetch for each DEPTH terms.
 
 
 @kernel
-def project_on_amx(
+def matmul_on_amx(
     work: Workspace, op: Instruction, rows: range, panels: range, scratch: Scratch
 ) -> None:
-    """The registers may overhang the last row. Those sums are never read."""
+    """AMX's registers may overhang the last row. The sums of such rows are never read."""
     amx.configure(min(len(rows), amx.HEIGHT), amx.DEPTH)
-    size = op.inner * PANEL
+    size = op.k * PANEL
     for first_row in range(rows.start, rows.stop, ROW_BLOCK):
         block = range(first_row, min(first_row + ROW_BLOCK, rows.stop))
-        pace = -(-amx.DEPTH * PANEL // _count_passes(block))
+        advance = -(-amx.DEPTH * PANEL // _count_passes(block))
         for number in panels:
             at = op.at + number * size
             if item_bytes(work.matrices) == 2:
-                _multiply(work, op, block, Panel(number, work.matrices, at, pace), scratch)
+                _multiply(work, op, block, WeightPanel(number, work.matrices, at, advance), scratch)
             elif len(block) > amx.HEIGHT:
-                _widen(work.matrices, at, size, scratch.staged, 0)
-                _multiply(work, op, block, Panel(number, scratch.staged, 0, 0), scratch)
+                _upcast(work.matrices, at, size, scratch.staged, 0)
+                _multiply(work, op, block, WeightPanel(number, scratch.staged, 0, 0), scratch)
             else:
-                _multiply_while_widening(work, op, first_row, at, scratch)
+                _multiply_while_upcasting(work, op, first_row, at, scratch)
                 finish_rows(work, op, block, number, scratch)
 
 
@@ -47,7 +47,7 @@ def _count_passes(rows: range) -> int:
 
 
 @inline
-def _widen(int8: Numbers, start: int, size: int, target: Numbers, target_at: int) -> None:
+def _upcast(int8: Elements, start: int, size: int, target: Elements, target_at: int) -> None:
     for at in range(0, size, 2 * PAIR):
         prefetch(int8, start + at + LEAD)
         copy_terms(int8, start + at, target, target_at + at)
@@ -55,18 +55,18 @@ def _widen(int8: Numbers, start: int, size: int, target: Numbers, target_at: int
 
 
 @inline
-def _multiply_while_widening(
+def _multiply_while_upcasting(
     work: Workspace, op: Instruction, row: int, start: int, scratch: Scratch
 ) -> None:
-    """One pass needs no whole panel. Two small buffers take turns, in the first-level cache."""
-    left, right, stride = work.operand, scratch.staged, work.sizes.operand_stride
-    left_at, size = row * stride + op.operand_at, amx.DEPTH * PANEL
+    """Upcasts int8 weights as it goes, into two small buffers that take turns in the L1 cache."""
+    left, right, stride = work.input, scratch.staged, work.sizes.input_stride
+    left_at, size = row * stride + op.input_at, amx.DEPTH * PANEL
     ready, spare = 0, size
     amx.clear_sums()
-    _widen(work.matrices, start, size, right, ready)
-    for k in range(0, op.inner, amx.DEPTH):
-        if k + amx.DEPTH < op.inner:
-            _widen(work.matrices, start + k * PANEL + size, size, right, spare)
+    _upcast(work.matrices, start, size, right, ready)
+    for k in range(0, op.k, amx.DEPTH):
+        if k + amx.DEPTH < op.k:
+            _upcast(work.matrices, start + k * PANEL + size, size, right, spare)
         amx.add_wide(left, left_at + k, stride, right, STRIPS_IN_PANEL, ready, PAIRS_APART)
         ready, spare = spare, ready
     amx.store_wide(scratch.sums, 0, PANEL)
@@ -74,7 +74,7 @@ def _multiply_while_widening(
 
 @inline
 def _multiply(
-    work: Workspace, op: Instruction, rows: range, panel: Panel, scratch: Scratch
+    work: Workspace, op: Instruction, rows: range, panel: WeightPanel, scratch: Scratch
 ) -> None:
     for row in range(rows.start, rows.stop, 2 * amx.HEIGHT):
         height = min(rows.stop - row, 2 * amx.HEIGHT)
@@ -88,12 +88,12 @@ def _multiply(
 
 @inline
 def _multiply_wide(
-    work: Workspace, op: Instruction, row: int, panel: Panel, ahead: int, scratch: Scratch
+    work: Workspace, op: Instruction, row: int, panel: WeightPanel, ahead: int, scratch: Scratch
 ) -> None:
-    left, right, stride = work.operand, panel.weights, work.sizes.operand_stride
-    left_at = row * stride + op.operand_at
+    left, right, stride = work.input, panel.weights, work.sizes.input_stride
+    left_at = row * stride + op.input_at
     amx.clear_sums()
-    for k in range(0, op.inner, amx.DEPTH):
+    for k in range(0, op.k, amx.DEPTH):
         ahead = _fetch(panel, ahead)
         at = panel.at + k * PANEL
         amx.add_wide(left, left_at + k, stride, right, STRIPS_IN_PANEL, at, PAIRS_APART)
@@ -102,13 +102,13 @@ def _multiply_wide(
 
 @inline
 def _multiply_squares(
-    work: Workspace, op: Instruction, row: int, panel: Panel, ahead: int, scratch: Scratch
+    work: Workspace, op: Instruction, row: int, panel: WeightPanel, ahead: int, scratch: Scratch
 ) -> None:
-    left, right, stride = work.operand, panel.weights, work.sizes.operand_stride
-    left_at = row * stride + op.operand_at
+    left, right, stride = work.input, panel.weights, work.sizes.input_stride
+    left_at = row * stride + op.input_at
     for column in range(0, PANEL, 2 * LANES):
         amx.clear_sums()
-        for k in range(0, op.inner, amx.DEPTH):
+        for k in range(0, op.k, amx.DEPTH):
             ahead = _fetch(panel, ahead)
             at = panel.at + k * PANEL + 2 * column
             amx.add_square(left, left_at + k, stride, right, STRIPS_IN_PANEL, at, PAIRS_APART)
@@ -116,7 +116,7 @@ def _multiply_squares(
 
 
 @inline
-def _fetch(panel: Panel, start: int) -> int:
-    for line in range(0, panel.pace, PAIR):
+def _fetch(panel: WeightPanel, start: int) -> int:
+    for line in range(0, panel.advance, PAIR):
         prefetch(panel.weights, start + line)
-    return start + panel.pace
+    return start + panel.advance

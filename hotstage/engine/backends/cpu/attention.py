@@ -1,17 +1,19 @@
 """Causal attention over the paged pool, for a tile of queries that share a KV head.
 
 Prefill and decode use this same code. Every sum runs in order of absolute position, and a
-position that a query cannot see adds an exact zero, so tiles and chunks change no bit.
+position that a query cannot see adds an exact zero, so tiles and chunks change no bit. Blocks
+behind the window of a tile's first query are never read, so they may hold anything.
 """
 
 import numpy as np
 
 from hotstage.engine.backends.cpu.amx_attention import mix_on_amx, score_on_amx
 from hotstage.engine.backends.cpu.paging import (
-    Context,
+    TileContext,
     head_in_block,
     key_strips,
     keys_at,
+    table_at,
     value_strips,
 )
 from hotstage.engine.backends.cpu.simd import (
@@ -38,12 +40,14 @@ from hotstage.engine.backends.cpu.target import (
     kernel,
 )
 from hotstage.engine.backends.cpu.tile import Tile, add_one_term, add_two_terms, for_any_height
-from hotstage.engine.backends.cpu.workspace import Floats, Scratch, Workspace
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.engine.backends.cpu.workspace import Floats, Instruction, Scratch, Workspace
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 
 
 @inline
-def _score(zeros: Tile, work: Workspace, context: Context, query_at: int, scratch: Scratch) -> None:
+def _score(
+    zeros: Tile, work: Workspace, context: TileContext, query_at: int, scratch: Scratch
+) -> None:
     """scores[row, position] = query[row] . key[position]"""
     head_dim, stride = work.sizes.head_dim, scratch.score_stride
     for position in range(context.start, context.end, PANEL):
@@ -62,7 +66,7 @@ def _score(zeros: Tile, work: Workspace, context: Context, query_at: int, scratc
 
 
 @inline
-def _mix(zeros: Tile, work: Workspace, context: Context, scratch: Scratch) -> None:
+def _mix(zeros: Tile, work: Workspace, context: TileContext, scratch: Scratch) -> None:
     """mixed[row] = the sum of weights[row, position] * value[position]"""
     weights, stride, pool = scratch.weights, scratch.score_stride, work.pool
     for dim in range(0, work.sizes.head_dim, PANEL):
@@ -77,7 +81,7 @@ def _mix(zeros: Tile, work: Workspace, context: Context, scratch: Scratch) -> No
                 if context.is_decode:
                     for strip in range(STRIPS):
                         prefetch(pool, ahead + values[strip] + offset)
-            # Slots past the context hold another request's numbers, which may not be finite.
+            # Slots past the context hold another request's KV, which may not be finite.
             if slots % 2:
                 last = slots - 1
                 sums = add_one_term(
@@ -93,7 +97,7 @@ _mix_tile = for_any_height(_mix)
 
 @inline
 def _highest(scores: Floats, start: int, end: int) -> Vector:
-    """In every lane. It goes from both ends, since each comparison must wait for the last."""
+    """The highest score, in every lane. Going from both ends keeps two comparisons in flight."""
     up, down = splat(-np.inf), splat(-np.inf)
     for offset in range(0, (end - start + 1) // 2, LANES):
         up = maximum(up, load(scores, start + offset))
@@ -103,9 +107,9 @@ def _highest(scores: Floats, start: int, end: int) -> Vector:
 
 @inline
 def _exponentiate(
-    scratch: Scratch, row: int, context: Context, position: int, window: int
+    scratch: Scratch, row: int, context: TileContext, position: int, window: int
 ) -> np.float32:
-    """Turn a row of scores into softmax's numerators, and return their sum."""
+    """Turns a row of scores into softmax's numerators, and returns their sum."""
     scores, at = scratch.scores, row * scratch.score_stride
     start, end = at + context.start, at + -(-context.end // LANES) * LANES
     for too_old in range(start, at + position + 1 - window):
@@ -122,18 +126,18 @@ def _exponentiate(
 
 
 @kernel
-def attend(work: Workspace, layer_at: int, kv_head: int, tile: int, scratch: Scratch) -> None:
-    group, head_dim, window = work.sizes.group, work.sizes.head_dim, work.sizes.window
+def attend(work: Workspace, op: Instruction, kv_head: int, tile: int, scratch: Scratch) -> None:
+    per_kv, head_dim, window = work.sizes.queries_per_kv, work.sizes.head_dim, op.window
     first, end = work.query_tiles[tile], work.query_tiles[tile + 1]
-    oldest = max(work.positions[first // group] + 1 - window, 0)
-    context = Context(
-        head_in_block(work, layer_at, 0, kv_head),
-        work.table_starts[first // group],
+    oldest = max(work.positions[first // per_kv] + 1 - window, 0)
+    context = TileContext(
+        head_in_block(work, op.at, 0, kv_head),
+        table_at(work, op, first // per_kv),
         oldest - oldest % BLOCK_TOKENS,
-        work.positions[(end - 1) // group] + 1,
-        first // group == (end - 1) // group,
+        work.positions[(end - 1) // per_kv] + 1,
+        first // per_kv == (end - 1) // per_kv,
     )
-    query_at = (kv_head * len(work.positions) * group + first) * head_dim
+    query_at = (kv_head * len(work.positions) * per_kv + first) * head_dim
 
     if HAS_AMX and work.sizes.attends_on_amx:
         score_on_amx(end - first, work, context, query_at, scratch)
@@ -142,7 +146,7 @@ def attend(work: Workspace, layer_at: int, kv_head: int, tile: int, scratch: Scr
     else:
         _score_tile(end - first, work, context, query_at, scratch)
     for row in range(end - first):
-        position = work.positions[(first + row) // group]
+        position = work.positions[(first + row) // per_kv]
         store(scratch.totals, row, _exponentiate(scratch, row, context, position, window))
     if HAS_AMX and work.sizes.attends_on_amx:
         mix_on_amx(end - first, work, context, scratch)
@@ -152,11 +156,11 @@ def attend(work: Workspace, layer_at: int, kv_head: int, tile: int, scratch: Scr
         _mix_tile(end - first, work, context, scratch)
 
     for row in range(end - first):
-        token, member = divmod(first + row, group)
+        token, member = divmod(first + row, per_kv)
         source = row * scratch.mixed_stride
-        head_at = work.sizes.back_at + (kv_head * group + member) * head_dim
-        target = token * work.sizes.operand_stride + head_at
+        head_at = work.sizes.row_parallel_at + (kv_head * per_kv + member) * head_dim
+        target = token * work.sizes.input_stride + head_at
         total = splat(load_one(scratch.totals, row))
         for dim in range(0, head_dim, LANES):
             mixed = load(scratch.mixed, source + dim) / total
-            store_first(work.operand, target + dim, mixed, head_dim - dim)
+            store_first(work.input, target + dim, mixed, head_dim - dim)

@@ -1,6 +1,6 @@
 """A vector type for Numba, and the pieces of LLVM code that our intrinsics are made of.
 
-Arrays are flat and unchecked. An array of uint16 holds bf16: it is widened to float32 when
+Arrays are flat and unchecked. An array of uint16 holds bf16: it is upcast to float32 when
 loaded and rounded when stored, so one kernel serves both number formats. An array of
 int8 is only ever loaded.
 """
@@ -92,7 +92,7 @@ def write(builder: Builder, data: Value, index: Value, value: Value) -> None:
 
 
 def read_floats(builder: Builder, array: NumbaType, data: Value, index: Value, lanes: int) -> Value:
-    """One lane gives a scalar."""
+    """Loads elements as float32. One lane gives a scalar."""
     element = I16 if is_bf16(array) else I8 if is_int8(array) else F32
     value = read(builder, data, index, element if lanes == 1 else ir.VectorType(element, lanes))
     if is_int8(array):
@@ -101,7 +101,7 @@ def read_floats(builder: Builder, array: NumbaType, data: Value, index: Value, l
 
 
 def read_pairs(builder: Builder, array: NumbaType, data: Value, index: Value, lanes: int) -> Value:
-    """Two bf16 in each 32-bit word. An int8 fits a bf16 exactly."""
+    """Loads two bf16 into each 32-bit word. An int8 fits a bf16 exactly."""
     words = ir.VectorType(I32, lanes)
     if is_bf16(array):
         return read(builder, data, index, words)
@@ -121,7 +121,7 @@ def high_bf16(builder: Builder, words: Value) -> Value:
 
 
 def round_to_bf16(builder: Builder, value: Value) -> Value:
-    """To the nearest, ties to even."""
+    """Rounds to the nearest bf16, ties to even."""
     lanes = getattr(value.type, "count", 1)
     if lanes > 16:
         return join(builder, [round_to_bf16(builder, half) for half in split(builder, value)])
@@ -148,13 +148,13 @@ def shuffle(builder: Builder, left: Value, right: Value, lanes: list[int]) -> Va
 
 
 def split(builder: Builder, vector: Value) -> list[Value]:
-    """Into two halves."""
+    """Splits a vector into its two halves."""
     lanes, middle = list(range(vector.type.count)), vector.type.count // 2
     return [shuffle(builder, vector, vector, half) for half in (lanes[:middle], lanes[middle:])]
 
 
 def join(builder: Builder, vectors: list[Value]) -> Value:
-    """End to end. Their number is a power of two."""
+    """Joins vectors end to end. Their number is a power of two."""
     if len(vectors) == 1:
         return vectors[0]
     half = len(vectors) // 2
@@ -173,5 +173,5 @@ def keep_loads_below(builder: Builder) -> None:
 
 
 def multiply_add(builder: Builder, left: Value, right: Value, addend: Value) -> Value:
-    """Rounded once, on every processor."""
+    """left * right + addend, rounded once on every processor."""
     return call(builder, f"llvm.fma.v{left.type.count}f32", left.type, left, right, addend)

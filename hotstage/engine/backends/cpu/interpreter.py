@@ -4,7 +4,7 @@ Each phase is cut into tasks, which threads claim from a counter. A thread moves
 all the tasks are done, not when all the threads arrive: so one that the system has descheduled
 holds nobody up unless it is in the middle of a task, and one that starts late catches up.
 
-With few rows, a phase is one instruction, and the threads share out its weights. With many, it is
+With few rows, a phase is one instruction, and the threads divide its weights. With many, it is
 all that lies between two attentions, and a task takes a band of rows through it on one core.
 """
 
@@ -12,26 +12,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotstage.engine.backends.cpu import rowwise
-from hotstage.engine.backends.cpu.amx_matmul import project_on_amx
+from hotstage.engine.backends.cpu.amx_matmul import matmul_on_amx
 from hotstage.engine.backends.cpu.atomics import increment, observe, yield_core
 from hotstage.engine.backends.cpu.attention import attend
-from hotstage.engine.backends.cpu.matmul import PASS_ROWS, ROW_BLOCK, project
+from hotstage.engine.backends.cpu.matmul import PASS_ROWS, ROW_BLOCK, matmul
 from hotstage.engine.backends.cpu.target import HAS_AMX, PANEL, entry_point, inline, kernel
-from hotstage.engine.backends.cpu.workspace import Instruction, Kind, Scratch, Workspace
+from hotstage.engine.backends.cpu.workspace import Instruction, Opcode, Scratch, Workspace
 
 TASKS_PER_THREAD = 2
-TALL_BAND_PASSES = 8  # Such a band hardly waits for its weights, however many threads read them.
+TALL_BAND_PASSES = 8  # A band of so many passes hardly waits for memory, even among many threads.
 SPINS_BEFORE_YIELDING = 2000
 COUNTERS_PER_INSTRUCTION = 16  # Claimed tasks and finished ones, a cache line each.
 
-Program = NDArray[np.void]
+Instructions = NDArray[np.void]
 
 
 @entry_point
 def run(
-    program: Program, work: Workspace, threads: int, counters: NDArray[np.int64], scratch: Scratch
+    program: Instructions,
+    work: Workspace,
+    threads: int,
+    counters: NDArray[np.int64],
+    scratch: Scratch,
 ) -> None:
-    """`counters` is shared by the threads and starts as zeros."""
+    """Runs the instructions. `counters` is shared by the threads and starts as zeros."""
     index = 0
     while index < len(program):
         op = program[index]
@@ -64,41 +68,41 @@ def run(
 
 @inline
 def _has_rows_for_bands(rows: int, threads: int) -> bool:
-    """Each band reads all the weights, so the more threads share the memory, the taller it is."""
+    """Each band reads all the weights, so the more threads there are, the taller it must be."""
     return rows >= threads * min(threads, TALL_BAND_PASSES) * PASS_ROWS
 
 
 @inline
-def _count_banded(program: Program, start: int) -> int:
+def _count_banded(program: Instructions, start: int) -> int:
     """How many instructions from here on treat each row by itself."""
     for index in range(start, len(program)):
-        if program[index].kind == Kind.ATTEND or program[index].sampled_only:
+        if program[index].opcode == Opcode.ATTEND or program[index].sampled_only:
             return index - start
     return len(program) - start
 
 
 @inline
 def _count_bands(rows: int, threads: int) -> int:
-    """The same number for each thread."""
+    """The number of bands, which is a multiple of the threads so that each gets as many."""
     return threads * -(-rows // (threads * ROW_BLOCK))
 
 
 @inline
 def _count_tasks(op: Instruction, units: int, threads: int) -> int:
     # Attention's units grow with the context, so they are claimed one at a time.
-    return units if op.kind == Kind.ATTEND else min(units, threads * TASKS_PER_THREAD)
+    return units if op.opcode == Opcode.ATTEND else min(units, threads * TASKS_PER_THREAD)
 
 
 @inline
 def _count_units(work: Workspace, op: Instruction, rows: int) -> int:
     """How many independent pieces of work an instruction has."""
-    if rows == 0 or op.kind == Kind.GATE:
+    if rows == 0:
         return 0
-    if _is_product(op):
-        return int(op.columns // PANEL)
-    if op.kind == Kind.ATTEND:
+    if _is_matmul(op):
+        return int(op.n // PANEL)
+    if op.opcode == Opcode.ATTEND:
         return work.sizes.kv_heads * (len(work.query_tiles) - 1)
-    if op.kind == Kind.KEEP_SAMPLED:
+    if op.opcode == Opcode.KEEP_SAMPLED:
         return 1
     return rows
 
@@ -107,16 +111,16 @@ def _count_units(work: Workspace, op: Instruction, rows: int) -> int:
 def _run_units(
     work: Workspace, op: Instruction, rows: int, first: int, end: int, scratch: Scratch
 ) -> None:
-    if _is_product(op):
-        _project(work, op, range(rows), range(first, end), scratch)
-    elif op.kind == Kind.ATTEND:
+    if _is_matmul(op):
+        _matmul(work, op, range(rows), range(first, end), scratch)
+    elif op.opcode == Opcode.ATTEND:
         for unit in range(first, end):
             kv_head, tile = divmod(unit, len(work.query_tiles) - 1)
-            first_row = work.query_tiles[tile] // work.sizes.group
-            last_row = (work.query_tiles[tile + 1] - 1) // work.sizes.group
+            first_row = work.query_tiles[tile] // work.sizes.queries_per_kv
+            last_row = (work.query_tiles[tile + 1] - 1) // work.sizes.queries_per_kv
             if _is_needed(work, op, first_row, last_row + 1):
-                attend(work, op.at, kv_head, tile, scratch)
-    elif op.kind == Kind.KEEP_SAMPLED:
+                attend(work, op, kv_head, tile, scratch)
+    elif op.opcode == Opcode.KEEP_SAMPLED:
         rowwise.keep_sampled(work)
     else:
         _run_band(work, op, first, end, scratch)
@@ -128,32 +132,32 @@ def _run_band(
 ) -> None:
     if not _is_needed(work, op, first_row, end_row):
         return
-    if _is_product(op):
-        _project(work, op, range(first_row, end_row), range(op.columns // PANEL), scratch)
+    if _is_matmul(op):
+        _matmul(work, op, range(first_row, end_row), range(op.n // PANEL), scratch)
         return
     for row in range(first_row, end_row):
-        if op.kind == Kind.NORM:
-            rowwise.norm(work, op, row)
-        elif op.kind == Kind.STORE_KV:
+        if op.opcode == Opcode.NORMALIZE:
+            rowwise.normalize(work, op, row)
+        elif op.opcode == Opcode.ADD_NORMALIZED:
+            rowwise.add_normalized(work, op, row)
+        elif op.opcode == Opcode.STORE_KV:
             rowwise.store_kv(work, op, row)
-        elif op.kind == Kind.EMBED:
+        elif op.opcode == Opcode.EMBED:
             rowwise.embed(work, op, row)
 
 
 @inline
-def _project(
-    work: Workspace, op: Instruction, rows: range, panels: range, scratch: Scratch
-) -> None:
-    if HAS_AMX and work.sizes.projects_on_amx:
-        project_on_amx(work, op, rows, panels, scratch)
+def _matmul(work: Workspace, op: Instruction, rows: range, panels: range, scratch: Scratch) -> None:
+    if HAS_AMX and work.sizes.multiplies_on_amx:
+        matmul_on_amx(work, op, rows, panels, scratch)
     else:
-        project(work, op, rows, panels, scratch)
+        matmul(work, op, rows, panels, scratch)
 
 
 @inline
 def _is_needed(work: Workspace, op: Instruction, first_row: int, end_row: int) -> bool:
-    """Once the last KV is stored, only the rows that are sampled lead anywhere."""
-    if not op.is_past_kv:
+    """Whether any of these rows matters. Once the last KV is stored, only sampled rows do."""
+    if not op.may_skip_rows:
         return True
     for row in work.sampled_rows:
         if row >= first_row:
@@ -162,5 +166,5 @@ def _is_needed(work: Workspace, op: Instruction, first_row: int, end_row: int) -
 
 
 @inline
-def _is_product(op: Instruction) -> bool:
-    return op.kind in (Kind.PROJECT, Kind.PROJECT_GATED, Kind.PROJECT_BACK)
+def _is_matmul(op: Instruction) -> bool:
+    return bool(op.opcode >= Opcode.MATMUL)

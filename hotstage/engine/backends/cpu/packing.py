@@ -15,40 +15,42 @@ from torch import Tensor
 
 from hotstage.engine.backends.cpu.cache import weight_folder
 from hotstage.engine.backends.cpu.checksums import CHECKSUM_BYTES, append_checksum, map_if_whole
-from hotstage.engine.backends.cpu.program import Layout
+from hotstage.engine.backends.cpu.program import WeightLayout
 from hotstage.engine.backends.cpu.target import LANES, PANEL, STRIPS
-from hotstage.engine.backends.cpu.workspace import Floats, Numbers
-from hotstage.engine.weights.reader import Weights
+from hotstage.engine.backends.cpu.workspace import Elements, Floats
+from hotstage.engine.weights.reader import WeightReader
 from hotstage.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-TIMEOUT_S = 3600  # For another worker that is packing.
-KEPT_S = 3600  # After it was last opened. Whoever has it mapped keeps it for longer.
+TIMEOUT_S = 3600  # How long to wait for another worker that is packing.
+KEPT_S = 3600  # A file may be deleted this long after it was last opened. Its mappings live on.
 
 
-def packed_weights(name: str, layout: Layout, weights: Weights) -> tuple[Floats, Numbers]:
-    """The vectors and the matrices. `name` stands for all that decides their bytes."""
+def packed_weights(
+    name: str, layout: WeightLayout, weights: WeightReader
+) -> tuple[Floats, Elements]:
+    """Returns the vectors and the matrices. `name` is a hash of all that decides their bytes."""
     dtype = np.dtype(np.uint16 if weights.dtype is torch.bfloat16 else np.float32)
-    dtype = np.dtype(np.int8) if weights.are_int8 else dtype
-    vector_bytes = layout.vector_numbers * 4
+    dtype = np.dtype(np.int8) if layout.format == "int8" else dtype
+    vector_bytes = layout.vector_elements * 4
 
     def write(file: BinaryIO) -> None:
-        def put(at_byte: int, numbers: Tensor) -> None:
+        def put(at_byte: int, elements: Tensor) -> None:
             file.seek(at_byte)
-            file.write(numbers.contiguous().flatten().view(torch.uint8).numpy().data)
+            file.write(elements.contiguous().flatten().view(torch.uint8).numpy().data)
 
-        for group, at in layout.vectors.items():
-            put(4 * at, torch.cat([weights.read(weight) for weight in group]).float())
-        for group, at in layout.matrices.items():
-            numbers, scales = weights.read_matrix(group)
-            if group in layout.gated:
-                numbers = _gates_beside_ups(numbers)
+        for joined, at in layout.vectors.items():
+            put(4 * at, weights.read_vector(joined))
+        for joined, at in layout.matrices.items():
+            elements, scales = weights.read_matrix(joined)
+            if joined in layout.gated:
+                elements = _gates_beside_ups(elements)
                 scales = None if scales is None else _gates_beside_ups(scales[:, None])
-            put(vector_bytes + at * dtype.itemsize, _as_panels(numbers))
+            put(vector_bytes + at * dtype.itemsize, _as_panels(elements))
             if scales is not None:
-                put(4 * layout.scales[group], scales)
-        file.truncate(vector_bytes + layout.matrix_numbers * dtype.itemsize)
+                put(4 * layout.scales[joined], scales)
+        file.truncate(vector_bytes + layout.matrix_elements * dtype.itemsize)
 
     try:
         memory = _map(weight_folder() / name, write)
@@ -60,8 +62,8 @@ def packed_weights(name: str, layout: Layout, weights: Weights) -> tuple[Floats,
     return memory[:vector_bytes].view(np.float32), memory[vector_bytes:].view(dtype)
 
 
-def _map(path: Path, write: Callable[[BinaryIO], None]) -> Numbers:
-    """The check reads the whole file, which the first step would have to page in anyway."""
+def _map(path: Path, write: Callable[[BinaryIO], None]) -> Elements:
+    """Maps the file, packing it first if need be. Its checksum pages in what a step will need."""
     memory = map_if_whole(path)  # Outside the lock, so that workers check side by side.
     if memory is None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -74,7 +76,7 @@ def _map(path: Path, write: Callable[[BinaryIO], None]) -> Numbers:
     return memory
 
 
-def _pack(path: Path, write: Callable[[BinaryIO], None]) -> Numbers:
+def _pack(path: Path, write: Callable[[BinaryIO], None]) -> Elements:
     if path.exists():
         log.warning("The packed weights in %s are damaged, so they are packed again.", path)
         path.unlink()
@@ -94,15 +96,15 @@ def _delete_stale_files(folder: Path) -> None:
 
 
 def _gates_beside_ups(matrix: Tensor) -> Tensor:
-    """Reorder [columns, inner], so that each panel has half of its columns from either matrix."""
+    """Reorders [N, K], so that half of each panel's outputs are gates and half are their ups."""
     both = torch.unflatten(matrix, 0, (2, -1))
     both = torch.nn.functional.pad(both, (0, 0, 0, -both.shape[1] % (PANEL // 2)))
     return torch.unflatten(both, 1, (-1, PANEL // 2)).transpose(0, 1).flatten(0, 2)
 
 
 def _as_panels(matrix: Tensor) -> Tensor:
-    """From [columns, inner] to [panels, inner / 2, STRIPS], and then a strip's two terms."""
-    columns, inner = matrix.shape
-    matrix = torch.nn.functional.pad(matrix, (0, inner % 2, 0, -columns % PANEL))
+    """From [N, K] to [panels, K / 2, STRIPS], and then a strip's two terms."""
+    n, k = matrix.shape
+    matrix = torch.nn.functional.pad(matrix, (0, k % 2, 0, -n % PANEL))
     pairs = matrix.reshape(-1, STRIPS, LANES, matrix.shape[1] // 2, 2).permute(0, 3, 1, 2, 4)
     return pairs if matrix.dtype is torch.bfloat16 else pairs.transpose(3, 4)

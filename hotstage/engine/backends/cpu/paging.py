@@ -8,37 +8,43 @@ from typing import NamedTuple
 
 from hotstage.engine.backends.cpu.target import LANES, inline
 from hotstage.engine.backends.cpu.tile import Strips
-from hotstage.engine.backends.cpu.workspace import Workspace
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.engine.backends.cpu.workspace import Instruction, Workspace
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 
 assert BLOCK_TOKENS == LANES, "One strip holds a block's keys."
 
 
-class Context(NamedTuple):
-    """What some query of the tile can see."""
+class TileContext(NamedTuple):
+    """The positions that at least one query of a tile can see, and where their KV lies."""
 
     head_at: int  # Where this KV head would be in block 0 of this layer.
     table_at: int
     start: int  # A position at the start of a block.
     end: int
-    is_decode: bool  # Its KV comes from memory. A prompt's tiles find it in the cache.
+    is_decode: bool  # If so its KV is prefetched. A prompt's tiles find theirs in the CPU's cache.
+
+
+@inline
+def table_at(work: Workspace, op: Instruction, row: int) -> int:
+    """Where the block table starts that this row's sequence has in the instruction's group."""
+    return int(op.kv_group * work.table_entries + work.table_starts[row])
 
 
 @inline
 def head_in_block(work: Workspace, layer_at: int, block: int, kv_head: int) -> int:
     """Where a head's keys start in the pool. Its values follow them."""
-    return layer_at + (block * work.sizes.kv_heads + kv_head) * work.sizes.head_numbers
+    return layer_at + (block * work.sizes.kv_heads + kv_head) * work.sizes.head_elements
 
 
 @inline
-def keys_at(work: Workspace, context: Context, position: int) -> int:
-    """Of the block with this position, or of the last block if it is beyond that."""
+def keys_at(work: Workspace, context: TileContext, position: int) -> int:
+    """Where the keys of this position's block start. Past the end, it gives the last block's."""
     entry = min(position, context.end - 1) // BLOCK_TOKENS
     return head_in_block(work, context.head_at, work.tables[context.table_at + entry], 0)
 
 
 @inline
-def key_strips(work: Workspace, context: Context, position: int) -> Strips:
+def key_strips(work: Workspace, context: TileContext, position: int) -> Strips:
     return (
         keys_at(work, context, position),
         keys_at(work, context, position + BLOCK_TOKENS),
@@ -49,8 +55,8 @@ def key_strips(work: Workspace, context: Context, position: int) -> Strips:
 
 @inline
 def value_strips(work: Workspace, dim: int) -> Strips:
-    """From a block's keys. Past the head's end, the last strip stands in."""
+    """The strips' offsets from a block's keys. Past the head's end, the last strip stands in."""
     first = (work.sizes.head_dim + dim) * BLOCK_TOKENS
     size = BLOCK_TOKENS * LANES
-    last = work.sizes.head_numbers - size
+    last = work.sizes.head_elements - size
     return first, min(first + size, last), min(first + 2 * size, last), min(first + 3 * size, last)

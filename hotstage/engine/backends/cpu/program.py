@@ -1,83 +1,142 @@
-"""Turns the model's operations into instructions, and gives each weight its place."""
+"""Compiles each of the model's operations to one instruction, and gives each weight its place."""
 
 import math
-from itertools import pairwise
+from typing import assert_never
 
 import numpy as np
-from numpy.typing import NDArray
 
+from hotstage.engine import ops
 from hotstage.engine.backends.cpu.target import LANES, PANEL
-from hotstage.engine.backends.cpu.workspace import INSTRUCTION, NONE, Kind, Sizes, padded
-from hotstage.models import spec as model
-from hotstage.models.spec import Op, Weight
+from hotstage.engine.backends.cpu.workspace import INSTRUCTION, NONE, Opcode, Sizes, padded
+from hotstage.models.spec import Activation, ModelSpec, Weight
 
-KINDS = {
-    model.Embed: Kind.EMBED,
-    model.Norm: Kind.NORM,
-    model.Project: Kind.PROJECT,
-    model.StoreKV: Kind.STORE_KV,
-    model.Attend: Kind.ATTEND,
-    model.Gate: Kind.GATE,
-    model.ProjectBack: Kind.PROJECT_BACK,
-    model.KeepSampled: Kind.KEEP_SAMPLED,
-}
-ALIGNMENT = 64  # Numbers. It is at least a panel and a cache line.
+ALIGNMENT = 64  # Elements. It is at least a panel and a cache line.
 
-Group = tuple[Weight, ...]  # An operation's matrices or its vectors, which lie side by side as one.
+Joined = tuple[Weight, ...]  # An operation's matrices or its vectors, which lie side by side.
 
 
-class Layout:
-    """Where each group starts. The matrices are in the order in which a step reads them."""
+class WeightLayout:
+    """Where each operation's weights start. Matrices lie in the order in which they are read."""
 
-    def __init__(self, ops: list[Op], *, has_scales: bool) -> None:
-        self.matrices: dict[Group, int] = {}
-        self.vectors: dict[Group, int] = {}
-        self.scales: dict[Group, int] = {}  # Of int8 matrices, among the vectors.
-        self.gated = {
-            model.matrices_of(op) for op, after in pairwise(ops) if isinstance(after, model.Gate)
-        }
-        self.matrix_numbers = self.vector_numbers = 0
-        for group in dict.fromkeys(filter(None, map(model.matrices_of, ops))):
-            self.matrices[group] = self.matrix_numbers
-            self.matrix_numbers += padded(math.prod(_padded_shape(group)), ALIGNMENT)
-            if has_scales:
-                self.scales[group] = self._place_vector(group)
-        for group in filter(None, map(model.vectors_of, ops)):
-            self.vectors[group] = self._place_vector(group)
+    def __init__(self, model_ops: list[ops.Op]) -> None:
+        self.matrices: dict[Joined, int] = {}
+        self.vectors: dict[Joined, int] = {}
+        self.scales: dict[Joined, int] = {}  # Of int8 matrices, among the vectors.
+        self.gated = {(op.gate, op.up) for op in model_ops if isinstance(op, ops.GatedLinear)}
+        self.matrix_elements = self.vector_elements = 0
+        operands = list(map(ops.operands_of, model_ops))
+        # The kernels read all the matrices from one array, so they have one format.
+        (self.format,) = {matrix.format for one in operands for matrix in one.matrices}
+        for matrices in dict.fromkeys(one.matrices for one in operands if one.matrices):
+            self.matrices[matrices] = self.matrix_elements
+            self.matrix_elements += padded(math.prod(_padded_shape(matrices)), ALIGNMENT)
+            if self.format == "int8":
+                self.scales[matrices] = self._place_vector(matrices)
+        for vectors in (one.vectors for one in operands if one.vectors):
+            self.vectors[vectors] = self._place_vector(vectors)
 
-    def _place_vector(self, group: Group) -> int:
-        at = self.vector_numbers
-        numbers = sum(weight.shape[0] for weight in group) + LANES  # A last load may overhang.
-        self.vector_numbers += padded(numbers, ALIGNMENT)
+    def _place_vector(self, joined: Joined) -> int:
+        at = self.vector_elements
+        elements = sum(weight.shape[0] for weight in joined) + LANES  # A last load may overhang.
+        self.vector_elements += padded(elements, ALIGNMENT)
         return at
 
 
-def assemble(ops: list[Op], layout: Layout, sizes: Sizes, layer_numbers: int) -> NDArray[np.void]:
-    """An instruction for each operation. `layer_numbers` is the size of a layer of the pool."""
-    in_layers = [model.matrices_of(op) for op in ops[:-1] if isinstance(op, model.Project)]
-    # Rows of one band must keep clear of another's, whichever product each has got to.
-    widest = max(_padded_shape(group)[1] for group in set(in_layers) - layout.gated)
-    kv_end, layers_end = model.kv_stored_at(ops, ranks=1)[-1], model.layer_ops(ops).stop
-    instructions = []
-    at = inner = columns = 0
-    for index, op in enumerate(ops):
-        sampled_only, is_past_kv = index >= layers_end, kv_end <= index < layers_end
-        matrices = model.matrices_of(op)
-        if isinstance(op, model.StoreKV | model.Attend):
-            at = op.layer * layer_numbers
-        elif matrices:
-            at = layout.matrices[matrices]
-            inner, columns = _padded_shape(matrices)
-        scales_at = layout.scales.get(matrices, NONE)
-        vector_at = layout.vectors.get(model.vectors_of(op), NONE)
-        kind = Kind.PROJECT_GATED if matrices in layout.gated else KINDS[type(op)]
-        operand_at = sizes.back_at if kind is Kind.PROJECT_BACK else 0
-        stride = columns if sampled_only or kind is Kind.PROJECT_BACK else widest + LANES
-        places = at, operand_at, inner, columns, stride, scales_at, vector_at
-        instructions.append((kind, sampled_only, is_past_kv, *places))
-    return np.array(instructions, INSTRUCTION)
+class Program:
+    """The instructions for a list of operations, with the rope tables that they refer to."""
+
+    def __init__(
+        self,
+        model: ModelSpec,
+        model_ops: list[ops.Op],
+        sizes: Sizes,
+        *,
+        kv_blocks: int,
+        max_context: int,
+    ) -> None:
+        self.weights = WeightLayout(model_ops)
+        self._sizes, self._max_context = sizes, max_context
+        self._pool_layer_elements = kv_blocks * sizes.kv_heads * sizes.head_elements
+
+        tables = [rope.table(max_context).ravel() for rope in model.ropes()]
+        self._ropes_at = {rope: i * len(tables[i]) for i, rope in enumerate(model.ropes())}
+        self.ropes = np.concatenate([*tables, np.zeros(LANES, np.float32)])  # A load may overhang.
+
+        # One stride for all layers keeps one band's rows clear of another's, however far each is.
+        qkv = [op.matrices for op in model_ops if isinstance(op, ops.ColumnParallelLinear)]
+        self.output_stride = max(sizes.hidden_stride, *(_padded_shape(m)[0] for m in qkv)) + LANES
+        self.logits_stride = padded(model.vocabulary, PANEL)
+
+        self.instructions = np.zeros(len(model_ops), INSTRUCTION)
+        for instruction, op in zip(self.instructions, model_ops, strict=True):
+            for name, value in (self._weight_fields(op) | self._own_fields(op)).items():
+                instruction[name] = value
+
+    def _weight_fields(self, op: ops.Op) -> dict[str, float]:
+        matrices, vectors = ops.operands_of(op)
+        n, k = _padded_shape(matrices) if matrices else (0, 0)
+        return {
+            "sampled_only": op.rows is ops.Rows.SAMPLED,
+            "may_skip_rows": op.rows is ops.Rows.NEEDED,
+            "at": self.weights.matrices.get(matrices, NONE),
+            "n": n,
+            "k": k,
+            "stride": self.output_stride,
+            "scales_at": self.weights.scales.get(matrices, NONE),
+            "vector_at": self.weights.vectors.get(vectors, NONE),
+        }
+
+    def _own_fields(self, op: ops.Op) -> dict[str, float]:
+        match op:
+            case ops.Embed(scale=scale):
+                return {"opcode": Opcode.EMBED, "scale": scale}
+            case ops.Normalize(norm):
+                return {"opcode": Opcode.NORMALIZE, "epsilon": norm.epsilon}
+            case ops.ColumnParallelLinear():
+                return {"opcode": Opcode.MATMUL}
+            case ops.StoreKV():
+                return {"opcode": Opcode.STORE_KV} | self._attention_fields(op)
+            case ops.Attend():
+                return {"opcode": Opcode.ATTEND} | self._attention_fields(op)
+            case ops.GatedLinear(activation=activation):
+                return {"opcode": _gated_opcode(activation)}
+            case ops.RowParallelLinear(adds_to_hidden=adds):
+                return {
+                    "opcode": Opcode.MATMUL_ADD if adds else Opcode.MATMUL,
+                    "stride": self._sizes.hidden_stride if adds else self.output_stride,
+                    "input_at": self._sizes.row_parallel_at,
+                }
+            case ops.AddNormalized(norm):
+                return {"opcode": Opcode.ADD_NORMALIZED, "epsilon": norm.epsilon}
+            case ops.KeepSampled():
+                return {"opcode": Opcode.KEEP_SAMPLED}
+            case ops.LMHead():
+                return {"opcode": Opcode.MATMUL, "stride": self.logits_stride}
+            case _:
+                assert_never(op)
+
+    def _attention_fields(self, op: ops.StoreKV | ops.Attend) -> dict[str, float]:
+        attention = op.attention
+        return {
+            "at": op.kv.pool_layer * self._pool_layer_elements,
+            "kv_group": op.kv.group,
+            "window": attention.window or self._max_context,
+            "rope_at": self._ropes_at[attention.rope] if attention.rope else NONE,
+            "scale": attention.scale,
+            "epsilon": attention.qk_norm.epsilon if attention.qk_norm else 0,
+        }
 
 
-def _padded_shape(matrices: Group) -> tuple[int, int]:
-    columns = sum(matrix.shape[0] for matrix in matrices)
-    return padded(matrices[0].shape[1], 2), padded(columns, PANEL)
+def _gated_opcode(activation: Activation) -> Opcode:
+    match activation:
+        case "silu":
+            return Opcode.MATMUL_SWIGLU
+        case "gelu_tanh":
+            return Opcode.MATMUL_GEGLU
+        case _:
+            assert_never(activation)
+
+
+def _padded_shape(matrices: Joined) -> tuple[int, int]:
+    n, k = ops.joined_shape(matrices)
+    return padded(n, PANEL), padded(k, 2)

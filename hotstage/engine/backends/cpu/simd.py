@@ -72,17 +72,17 @@ def store_first(array: NumbaType, index: NumbaType, vector: NumbaType, count: Nu
 
 @intrinsic
 def copy_terms(source: NumbaType, start: NumbaType, target: NumbaType, index: NumbaType) -> Any:
-    """Two terms of a strip, in the target's format."""
+    """Copies two terms of a strip, converting them to the target's format."""
 
-    def emit(builder: Builder, numbers: Value, start: Value, data: Value, index: Value) -> None:
+    def emit(builder: Builder, elements: Value, start: Value, data: Value, index: Value) -> None:
         if codegen.is_bf16(target):
-            terms = codegen.read_pairs(builder, source, numbers, start, LANES)
+            terms = codegen.read_pairs(builder, source, elements, start, LANES)
         elif codegen.is_bf16(source):
-            pairs = codegen.read_pairs(builder, source, numbers, start, LANES)
+            pairs = codegen.read_pairs(builder, source, elements, start, LANES)
             both = [codegen.low_bf16(builder, pairs), codegen.high_bf16(builder, pairs)]
             terms = codegen.join(builder, both)
         else:
-            terms = codegen.read_floats(builder, source, numbers, start, 2 * LANES)
+            terms = codegen.read_floats(builder, source, elements, start, 2 * LANES)
         codegen.write(builder, data, index, terms)
 
     return types.void, emit
@@ -104,13 +104,13 @@ def prefetch(array: NumbaType, index: NumbaType) -> Any:
 
 @intrinsic
 def item_bytes(array: NumbaType) -> Any:
-    """Unlike `itemsize`, a constant."""
+    """An array's `itemsize`, as a constant that the compiler can branch on."""
     return types.int64, lambda builder, data: ir.IntType(64)(array.dtype.bitwidth // 8)
 
 
 @intrinsic
 def splat(number: NumbaType) -> Any:
-    """A float in every lane."""
+    """A vector with this float in every lane."""
     return VectorType(LANES), lambda builder, number: _spread(builder, number, LANES)
 
 
@@ -208,7 +208,7 @@ _LN2_LOW = float(np.log(2)) - _LN2_HIGH
 _LOG2_E = float(1 / np.log(2))
 
 
-# Of e^rest's series, from the highest power down.
+# The coefficients of e^rest's series, from the highest power down.
 _FOR_FLOAT32 = (1 / 5040, 1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0)
 _FOR_BF16 = _FOR_FLOAT32[-5:]
 
@@ -221,13 +221,13 @@ def exp(x: Vector) -> Vector:
 
 @inline
 def exp_to_store(x: Vector, target: Any) -> Vector:
-    """For x up to 0, and only as precise as that array's numbers."""
+    """e^x for x up to 0, only as precise as the elements of `target`."""
     return _exp(x, _FOR_BF16) if item_bytes(target) == 2 else _exp(x, _FOR_FLOAT32)
 
 
 @inline
 def _exp(x: Vector, coefficients: tuple[float, ...]) -> Vector:
-    """As 2^n * e^rest."""
+    """Computes e^x as 2^n * e^rest."""
     x = maximum(x, -88.0)
     biased = fma(x, _LOG2_E, _ROUNDER)
     n = biased - _ROUNDER

@@ -1,6 +1,6 @@
-"""Products of many rows, whose right operand is first copied into a panel of this thread's own.
+"""Matmuls of many rows, whose right operand is first staged: copied into this thread's own panel.
 
-The copy widens each number once, where a tile alone would do so again for every six rows, on the
+The copy upcasts each element once, where a tile alone would do so again for every six rows, on the
 units that also multiply. The terms and their order are the same, and so are the bits.
 """
 
@@ -9,29 +9,31 @@ from typing import NamedTuple
 from hotstage.engine.backends.cpu.simd import copy_terms, prefetch, store
 from hotstage.engine.backends.cpu.target import LANES, PANEL, STRIPS, TILE_ROWS, inline, kernel
 from hotstage.engine.backends.cpu.tile import Strips, Tile, add_two_terms, for_any_height, load_tile
-from hotstage.engine.backends.cpu.workspace import Numbers
+from hotstage.engine.backends.cpu.workspace import Elements
 
-PAIR = 2 * LANES  # Numbers in two terms of a strip. In bf16 they fill a cache line.
+PAIR = 2 * LANES  # Elements in two terms of a strip. In bf16 they fill a cache line.
 STRIPS_IN_PANEL = (0, PAIR, 2 * PAIR, 3 * PAIR)
 
 
-class Rows(NamedTuple):
-    numbers: Numbers
+class Strided(NamedTuple):
+    """A matrix within a flat array."""
+
+    elements: Elements
     at: int
     stride: int
 
 
 class Fetch(NamedTuple):
-    """What to prefetch meanwhile: from `at`, and `pace` further on for every two terms."""
+    """What to prefetch meanwhile: from `at`, and `advance` further on for every two terms."""
 
-    numbers: Numbers
+    elements: Elements
     at: int
-    pace: int
+    advance: int
 
 
 @inline
-def stage(source: Numbers, strips: Strips, at: int, panel: Numbers, term: int) -> None:
-    """Copy two terms of each strip."""
+def stage(source: Elements, strips: Strips, at: int, panel: Elements, term: int) -> None:
+    """Copies two terms of each strip."""
     for strip in range(STRIPS):
         copy_terms(source, strips[strip] + at, panel, term * PANEL + strip * PAIR)
 
@@ -43,7 +45,7 @@ def count_tiles(rows: int) -> int:
 
 @inline
 def tile_rows(rows: int, tile: int) -> range:
-    """Of even heights: a tile of one or two rows cannot keep the multipliers busy."""
+    """A tile's rows. Heights are evened out, since one or two rows leave the multipliers idle."""
     tiles = count_tiles(rows)
     return range(rows * tile // tiles, rows * (tile + 1) // tiles)
 
@@ -52,25 +54,25 @@ def tile_rows(rows: int, tile: int) -> range:
 def _add(
     tile: Tile,
     first: int,
-    left: Rows,
-    panel: Numbers,
+    left: Strided,
+    panel: Elements,
     terms: int,
-    sums: Rows,
+    sums: Strided,
     resumes: bool,
     fetch: Fetch,
 ) -> None:
     left_at, sums_at = left.at + first * left.stride, sums.at + first * sums.stride
     if resumes:
-        tile = load_tile(tile, sums.numbers, sums_at, sums.stride)
+        tile = load_tile(tile, sums.elements, sums_at, sums.stride)
     ahead = fetch.at
     for term in range(0, terms, 2):
         tile = add_two_terms(
-            tile, left.numbers, left_at + term, left.stride, panel, STRIPS_IN_PANEL, term * PANEL
+            tile, left.elements, left_at + term, left.stride, panel, STRIPS_IN_PANEL, term * PANEL
         )
-        prefetch(fetch.numbers, ahead)
-        ahead += fetch.pace
+        prefetch(fetch.elements, ahead)
+        ahead += fetch.advance
     for row in range(len(tile)):
-        store(sums.numbers, sums_at + row * sums.stride, tile[row])
+        store(sums.elements, sums_at + row * sums.stride, tile[row])
 
 
 _add_tile = for_any_height(_add)
@@ -78,7 +80,13 @@ _add_tile = for_any_height(_add)
 
 @kernel
 def multiply_staged(
-    rows: range, left: Rows, panel: Numbers, terms: int, sums: Rows, resumes: bool, fetch: Fetch
+    rows: range,
+    left: Strided,
+    panel: Elements,
+    terms: int,
+    sums: Strided,
+    resumes: bool,
+    fetch: Fetch,
 ) -> None:
-    """One tile of left @ panel. If it resumes, that is added to the sums."""
+    """Computes one tile of left @ panel into `sums`. If it resumes, it adds to them."""
     _add_tile(len(rows), rows.start, left, panel, terms, sums, resumes, fetch)

@@ -43,17 +43,17 @@ PANEL = STRIPS * LANES
 
 
 def inline(function: Function) -> Function:
-    """Compile a function into its callers, so that its vectors stay in registers."""
+    """Compiles a function into its callers, so that its vectors stay in registers."""
     return _compile(function, forceinline=True, no_cpython_wrapper=True)
 
 
 def kernel(function: Function) -> Function:
-    """Compile a function that only other compiled functions call."""
+    """Compiles a function that only other compiled functions call."""
     return _compile(function, no_cpython_wrapper=True)
 
 
 def entry_point(function: Function) -> Function:
-    """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
+    """Compiles a function that Python calls. It releases the GIL, and is cached on disk."""
     numba.config.CACHE_DIR = str(kernel_folder() / INSTRUCTION_SET)
     compiled: Any = _compile(function, nogil=True)
     compiled._cache = CheckedCache(function)  # `cache=True` would put Numba's own there.

@@ -1,11 +1,11 @@
-"""The inner loop of every product: a tile of running sums, held in registers.
+"""The inner loop of every matmul: a tile of running sums, held in registers.
 
 A tile is a tuple with one vector for each row. Each sum takes its terms one after another, in
-the order of the inner dimension, and never meets another sum. So a result cannot depend on how
-many rows are computed together, nor on which tile or thread computes it.
+order along K, and never meets another sum. So a result cannot depend on how many rows are
+computed together, nor on which tile or thread computes it.
 
 The right operand comes in strips of LANES columns, two terms at a time. In bf16, a column's two
-terms are paired in one word, which suits a dot instruction and also widens with one shift and one
+terms are paired in one word, which suits a dot instruction and also upcasts with one shift and one
 mask. Otherwise a row of first terms is followed by a row of second terms.
 """
 

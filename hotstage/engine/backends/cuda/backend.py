@@ -1,10 +1,11 @@
-"""Runs the model's operations as Triton kernels. Nothing here waits for the device, but `logits`.
+"""Runs the model's operations as Triton kernels. Only `logits` waits for the device.
 
 On the device `cpu` the same kernels run under Triton's interpreter, which is how tests check them.
 """
 
 from functools import partial
 from pathlib import Path
+from typing import assert_never
 
 import numpy as np
 import torch
@@ -13,23 +14,25 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hotstage.engine import ops
 from hotstage.engine.backends.cuda.graphs import GRAPH_ROWS, Graphs, padded_rows
 from hotstage.engine.backends.cuda.inputs import InputBuffer
 from hotstage.engine.backends.cuda.kernels import attention, rotary, rowwise
 from hotstage.engine.backends.cuda.matmul import (
     CublasMatmul,
     ExactMatmul,
-    Products,
+    Matmul,
     Timer,
     device_seconds,
+    distinct_matmuls,
 )
 from hotstage.engine.batch import Batch, flatten
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.pool import create_pool
-from hotstage.engine.tensor_parallel.group import Group
-from hotstage.engine.weights.reader import Matrix, Weights, random_matrix
-from hotstage.models import spec as model
-from hotstage.models.checkpoint import Checkpoint
+from hotstage.engine.tensor_parallel.group import TPGroup
+from hotstage.engine.weights.reader import Matrix, WeightReader, random_matrix
+from hotstage.kv_cache.spec import tables_over
+from hotstage.models.spec import ModelSpec, RMSNorm, Weight
 from hotstage.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS, Span
 
 VERSION = xxhash.xxh3_64_hexdigest(
@@ -38,164 +41,185 @@ VERSION = xxhash.xxh3_64_hexdigest(
 
 
 class CudaBackend:
-    _product: Tensor
+    """Holds one rank's weights and pool on its GPU, and launches a kernel or two for each op."""
+
+    _input: Tensor
+    _output: Tensor
 
     def __init__(
-        self, checkpoint: Checkpoint, weights: Weights, settings: EngineSettings, group: Group
+        self, whole: ModelSpec, weights: WeightReader, settings: EngineSettings, tp: TPGroup
     ) -> None:
-        self._shape = shape = checkpoint.architecture.share(settings.ranks)
-        self._group = group
-        self._vocabulary = checkpoint.architecture.vocabulary
-        self._ops = model.describe(shape)
-        self._layer_ops = model.layer_ops(self._ops)
+        model = settings.shard_of(whole)
+        cache = settings.cache_spec(model)
+        self.ops = ops.lower(model, cache.places)
+        # A graph cannot hold the operations on the sampled rows, since their number varies.
+        self._graph_ops = range(sum(op.rows != ops.Rows.SAMPLED for op in self.ops))
+        self.tp_size, self._tp = tp.size, tp
+        self.vocabulary = whole.vocabulary
         self._device = device = torch.device(settings.device)
-        self._dtype, self._are_int8 = weights.dtype, weights.are_int8
-        self.ranks = settings.ranks
-        self.exact = settings.products == "exact"
-        self._products: Products = ExactMatmul(self._dtype) if self.exact else CublasMatmul()
+        self._dtype = weights.dtype
+        self.exact = settings.matmul == "exact"
+        self._matmul: Matmul = ExactMatmul(self._dtype) if self.exact else CublasMatmul()
         if device.type == "cuda":
             self.tune(device_seconds)  # While the memory for the weights is still free.
             torch.cuda.empty_cache()  # Or weights would be scattered over what it has left behind.
 
-        # An operation's matrices lie side by side, as one. So do its vectors.
-        self._matrices = self._read_matrices(weights)
+        operands = list(map(ops.operands_of, self.ops))
+        self._matrices = self._read_matrices(weights, [one.matrices for one in operands])
         self._vectors = {
-            named: torch.cat([weights.read(vector) for vector in named])
-            for named in map(model.vectors_of, self._ops)
-            if named
+            one.vectors: weights.read_vector(one.vectors) for one in operands if one.vectors
         }
-        self._rope = torch.from_numpy(model.rope_table(shape, settings.max_context)).to(device)
+        self._ropes = {
+            rope: torch.from_numpy(rope.table(settings.max_context)).to(device)
+            for rope in model.ropes()
+        }
         self._buffer = InputBuffer(
-            group=shape.heads // shape.kv_heads,
-            window=min(shape.window, settings.max_context),
-            max_context=settings.max_context,
-            device=device,
+            model.attentions, len(cache.windows), settings.max_context, device
         )
         self.sampled_ids = torch.zeros(MAX_STEP_SAMPLES, dtype=torch.int32, device=device)
-        self.kv, self._pool = create_pool(shape, settings, weights.identity)
+        self.kv, self._pool = create_pool(model, settings, weights.identity)
 
         self._graphs = Graphs()
         hardware = torch.cuda.get_device_name(device) if self.kv.on_gpu else "interpreted"
         self.fingerprint = (
             f"{self.kv.layout.contents}, {hardware}, "
-            f"{settings.products} products, Triton {triton.__version__}, kernels {VERSION}"
+            f"{settings.matmul} matmul, Triton {triton.__version__}, kernels {VERSION}"
         )
         if self.kv.on_gpu:
             self.capture()
 
     def tune(self, timer: Timer) -> None:
-        """On random matrices. A real one may be all zeros, and then any tile would look exact."""
-        for product in model.distinct_products(self._shape):
-            matrix = random_matrix(product.shape, self._dtype, self._device, is_int8=self._are_int8)
-            if product.is_head:
-                self._products.tune(matrix, torch.float32, MAX_STEP_SAMPLES, timer)
+        """Picks tiles on random matrices. If a real one were all zeros, any would look exact."""
+        for matmul in distinct_matmuls(self.ops):
+            matrix = random_matrix(matmul.shape, matmul.format, self._dtype, self._device)
+            if matmul.is_head:
+                self._matmul.tune(matrix, torch.float32, MAX_STEP_SAMPLES, timer)
             else:
-                self._products.tune(matrix, self._dtype, MAX_STEP_TOKENS, timer)
+                self._matmul.tune(matrix, self._dtype, MAX_STEP_TOKENS, timer)
 
     def capture(self) -> None:
-        """It writes to the pool. The largest comes first, so that the others fit its memory."""
-        batch = flatten([Span(start=0, token_ids=[0], tables=[[0]], sampling=None)], [])
+        """Captures the graphs, largest first so that the rest fit its memory. It writes KV."""
+        tables = tables_over([0], self.kv.layout.groups)
+        batch = flatten([Span(start=0, token_ids=[0], tables=tables, sampling=None)], [])
         for rows in reversed(GRAPH_ROWS):
-            self._inputs = self._buffer.load(batch, rows)
-            self._graphs.capture(rows, partial(self._launch, self._layer_ops))
+            self._batch = self._buffer.load(batch, rows)
+            self._graphs.capture(rows, partial(self._launch, self._graph_ops))
 
     def begin(self, batch: Batch) -> None:
-        self._inputs = self._buffer.load(batch, padded_rows(len(batch.positions)))
+        self._batch = self._buffer.load(batch, padded_rows(len(batch.positions)))
 
     @property
     def has_graph(self) -> bool:
-        """For the batch that has begun. It is used only if all the layers are run at once."""
-        return len(self._inputs.token_ids) in self._graphs
+        """Whether the current batch has a graph. It is used only if all the layers run at once."""
+        return len(self._batch.token_ids) in self._graphs
 
-    def run(self, ops: range) -> None:
-        if self.has_graph and ops.start == 0 and ops.stop >= self._layer_ops.stop:
-            self._hidden = self._graphs.replay(len(self._inputs.token_ids))
-            ops = range(self._layer_ops.stop, ops.stop)
-        self._launch(ops)
-        if len(self._ops) - 1 in ops:
-            self._product = self._group.gather_columns(self._product, self._vocabulary)
+    def run(self, indices: range) -> None:
+        if self.has_graph and indices.start == 0 and indices.stop >= self._graph_ops.stop:
+            self._hidden = self._graphs.replay(len(self._batch.token_ids))
+            indices = range(self._graph_ops.stop, indices.stop)
+        self._launch(indices)
 
     def device_logits(self) -> Tensor:
-        return self._product
+        return self._output
 
     def logits(self) -> NDArray[np.float32]:
-        return self._product.cpu().numpy()
+        return self._output.cpu().numpy()
 
-    def _read_matrices(self, weights: Weights) -> dict[tuple[model.Weight, ...], Matrix]:
-        """Every matrix gets its memory before any is read.
+    def _read_matrices(
+        self, weights: WeightReader, wanted: list[tuple[Weight, ...]]
+    ) -> dict[tuple[Weight, ...], Matrix]:
+        """Gives every matrix its memory, and only then reads them.
 
         Otherwise torch would cut matrices out of the memory that reading had left in its cache.
         The holes between them, which can add up to gigabytes, would then be lost to the KV pool.
         """
-        names = filter(None, dict.fromkeys(map(model.matrices_of, self._ops)))
-        matrices = {named: self._empty_matrix(named) for named in names}
-        for named, matrix in matrices.items():
-            _copy(weights.read_matrix(named), into=matrix)
+        matrices = {one: self._empty_matrix(one) for one in dict.fromkeys(wanted) if one}
+        for joined, matrix in matrices.items():
+            _copy(weights.read_matrix(joined), into=matrix)
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
         return matrices
 
-    def _empty_matrix(self, side_by_side: tuple[model.Weight, ...]) -> Matrix:
-        columns, inner = sum(weight.shape[0] for weight in side_by_side), side_by_side[0].shape[1]
-        dtype = torch.int8 if self._are_int8 else self._dtype
-        numbers = torch.empty(columns, inner, dtype=dtype, device=self._device)
-        return Matrix(
-            numbers, torch.empty(columns, device=self._device) if self._are_int8 else None
-        )
+    def _empty_matrix(self, joined: tuple[Weight, ...]) -> Matrix:
+        (n, k), is_int8 = ops.joined_shape(joined), joined[0].format == "int8"
+        dtype = torch.int8 if is_int8 else self._dtype
+        elements = torch.empty(n, k, dtype=dtype, device=self._device)
+        return Matrix(elements, torch.empty(n, device=self._device) if is_int8 else None)
 
-    def _launch(self, ops: range) -> Tensor:
-        for index in ops:
-            self._apply(self._ops[index], is_head=index >= self._layer_ops.stop)
+    def _launch(self, indices: range) -> Tensor:
+        for index in indices:
+            self._apply(self.ops[index])
         return self._hidden
 
-    def _apply(self, op: model.Op, *, is_head: bool) -> None:
-        inputs, epsilon = self._inputs, self._shape.norm_epsilon
+    def _apply(self, op: ops.Op) -> None:
         match op:
-            case model.Embed():
-                self._group.broadcast(self.sampled_ids)  # Only the first rank samples.
-                table, first_id = self._matrix_of(op), self._group.rank * self._shape.vocabulary
-                self._hidden = rowwise.embed(
-                    table, first_id, inputs.token_ids, self.sampled_ids, self._dtype
-                )
-                self._group.sum(self._hidden)
-            case model.Norm(scale):
-                self._operand = rowwise.norm(self._hidden, self._vectors[scale,], epsilon)
-            case model.Project():
-                self._project(op, torch.float32 if is_head else self._dtype)
-            case model.StoreKV(layer, head_norms):
-                positions, norms = inputs.schedule.positions, self._vectors.get(head_norms)
-                self._queries = rotary.store_kv(
-                    self._product,
-                    self._pool[layer],
-                    self._rope,
-                    positions,
-                    inputs.blocks,
-                    norms,
-                    epsilon,
-                )
-            case model.Attend(layer):
-                self._operand = attention.attend(self._queries, self._pool[layer], inputs.schedule)
-            case model.Gate():
-                self._operand = rowwise.gate(self._product)
-            case model.ProjectBack():
-                matrix = self._matrix_of(op)
-                with self._group.summing(self._hidden):
-                    self._products.multiply(self._operand, matrix, self._hidden, adds=True)
-            case model.KeepSampled():
-                self._hidden = self._hidden.index_select(0, inputs.sampled_rows)
+            case ops.Embed():
+                self._embed(op)
+            case ops.Normalize(norm):
+                self._input = self._normalize(self._hidden, norm)
+            case ops.ColumnParallelLinear(matrices, biases):
+                self._output = self._linear(matrices, self._dtype, self._vectors.get(biases))
+            case ops.StoreKV():
+                self._store_kv(op)
+            case ops.Attend(layer, kv):
+                plan, pool = self._batch.plans[layer.window], self._pool[kv.pool_layer]
+                self._input = attention.attend(self._queries, pool, plan, kv.group, layer.scale)
+            case ops.GatedLinear(gate, up, activation):
+                self._output = self._linear((gate, up), self._dtype)
+                self._input = rowwise.act_and_mul(self._output, activation)
+            case ops.RowParallelLinear(matrix, adds_to_hidden):
+                if adds_to_hidden:
+                    with self._tp.accumulating(self._hidden):
+                        weights = self._matrices[matrix,]
+                        self._matmul.multiply(self._input, weights, self._hidden, adds=True)
+                else:
+                    self._output = self._linear((matrix,), self._dtype)
+                    self._tp.all_reduce(self._output)
+            case ops.AddNormalized(norm):
+                self._normalize(self._output, norm, add_to=self._hidden)
+            case ops.KeepSampled():
+                self._hidden = self._hidden.index_select(0, self._batch.sampled_rows)
+            case ops.LMHead(matrix):
+                self._output = self._linear((matrix,), torch.float32)
+                self._output = self._tp.gather_columns(self._output, self.vocabulary)
+            case _:
+                assert_never(op)
 
-    def _project(self, op: model.Project, dtype: torch.dtype) -> None:
-        operand, matrix = self._operand, self._matrix_of(op)
-        self._product = operand.new_empty(len(operand), len(matrix.numbers), dtype=dtype)
-        if op.biases:
-            self._product.copy_(self._vectors[op.biases])
-        self._products.multiply(operand, matrix, self._product, adds=bool(op.biases))
+    def _embed(self, op: ops.Embed) -> None:
+        self._tp.broadcast(self.sampled_ids)  # Only the first rank samples.
+        table, first_id = self._matrices[op.table,], self._tp.rank * op.table.shape[0]
+        self._hidden = rowwise.embed(
+            table, op.scale, first_id, self._batch.token_ids, self.sampled_ids, self._dtype
+        )
+        self._tp.all_reduce(self._hidden)
 
-    def _matrix_of(self, op: model.Op) -> Matrix:
-        return self._matrices[model.matrices_of(op)]
+    def _normalize(self, rows: Tensor, norm: RMSNorm, add_to: Tensor | None = None) -> Tensor:
+        return rowwise.rms_norm(rows, self._vectors[norm.weight,], norm.epsilon, add_to)
+
+    def _linear(
+        self, matrices: tuple[Weight, ...], dtype: torch.dtype, biases: Tensor | None = None
+    ) -> Tensor:
+        matrix = self._matrices[matrices]
+        output = self._input.new_empty(len(self._input), len(matrix.elements), dtype=dtype)
+        if biases is not None:
+            output.copy_(biases)
+        self._matmul.multiply(self._input, matrix, output, adds=biases is not None)
+        return output
+
+    def _store_kv(self, op: ops.StoreKV) -> None:
+        norm, rope = op.attention.qk_norm, op.attention.rope
+        self._queries = rotary.store_kv(
+            self._output,
+            self._pool[op.kv.pool_layer],
+            self._ropes[rope] if rope else None,
+            self._batch.positions,
+            self._batch.blocks[op.kv.group],
+            self._vectors[norm.query, norm.key] if norm else None,
+            norm.epsilon if norm else 0.0,
+        )
 
 
 def _copy(matrix: Matrix, into: Matrix) -> None:
-    into.numbers.copy_(matrix.numbers)
+    into.elements.copy_(matrix.elements)
     if into.scales is not None and matrix.scales is not None:
         into.scales.copy_(matrix.scales)

@@ -1,80 +1,103 @@
-"""Matrix products: exact ones, with tiles chosen on the GPU at hand, or cuBLAS's."""
+"""Matmuls: exact ones, with tiles chosen on the GPU at hand, or cuBLAS's."""
 
 import contextlib
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import triton
 from torch import Tensor
 
+from hotstage.engine import ops
 from hotstage.engine.backends.cuda.kernels.matmul import Tile, multiply
 from hotstage.engine.weights.reader import Matrix
+from hotstage.models.spec import Format
 
 Timer = Callable[[Callable[[], None]], float]
 
-# Fits any GPU, and defines the right bits.
-STANDARD = Tile(rows=64, columns=64, inner=64, warps=4, stages=3)
+# This tile fits any GPU, and its bits are those that every other tile must give.
+STANDARD = Tile(rows=64, n=64, k=64, warps=4, stages=3)
 TILES = (
     STANDARD,
-    Tile(rows=16, columns=32, inner=256, warps=4, stages=5),
-    Tile(rows=16, columns=64, inner=128, warps=4, stages=5),
-    Tile(rows=32, columns=32, inner=256, warps=4, stages=5),
-    Tile(rows=32, columns=64, inner=128, warps=4, stages=4),
-    Tile(rows=64, columns=32, inner=128, warps=4, stages=7),
-    Tile(rows=64, columns=64, inner=128, warps=4, stages=5),
-    Tile(rows=64, columns=128, inner=64, warps=4, stages=4),
-    Tile(rows=128, columns=128, inner=64, warps=8, stages=4),
-    Tile(rows=128, columns=256, inner=64, warps=8, stages=4),
+    Tile(rows=16, n=32, k=256, warps=4, stages=5),
+    Tile(rows=16, n=64, k=128, warps=4, stages=5),
+    Tile(rows=32, n=32, k=256, warps=4, stages=5),
+    Tile(rows=32, n=64, k=128, warps=4, stages=4),
+    Tile(rows=64, n=32, k=128, warps=4, stages=7),
+    Tile(rows=64, n=64, k=128, warps=4, stages=5),
+    Tile(rows=64, n=128, k=64, warps=4, stages=4),
+    Tile(rows=128, n=128, k=64, warps=8, stages=4),
+    Tile(rows=128, n=256, k=64, warps=8, stages=4),
 )
 TUNED_ROWS = (16, 32, 64, 128, 256, 512, 2048)
 
 
-class Products(Protocol):
-    def tune(self, matrix: Matrix, out_dtype: torch.dtype, most_rows: int, timer: Timer) -> None:
-        """Get ready for matrices of this one's shape."""
+class MatmulKind(NamedTuple):
+    shape: tuple[int, int]  # [N, K], of an operation's matrices side by side.
+    format: Format
+    adds: bool  # To what its output already holds: the residual stream, or biases.
+    is_head: bool
 
-    def multiply(self, operand: Tensor, matrix: Matrix, out: Tensor, *, adds: bool) -> None:
-        """out = operand @ matrix.T, or out += that."""
+
+def distinct_matmuls(model_ops: list[ops.Op]) -> list[MatmulKind]:
+    """The kinds of matmul to tune and to prove. Most are repeated in every layer."""
+    kinds = []
+    for op in model_ops:
+        matrices, biases = ops.operands_of(op)
+        if matrices and not isinstance(op, ops.Embed):
+            adds = op.adds_to_hidden if isinstance(op, ops.RowParallelLinear) else bool(biases)
+            shape, is_head = ops.joined_shape(matrices), isinstance(op, ops.LMHead)
+            kinds.append(MatmulKind(shape, matrices[0].format, adds, is_head))
+    return list(dict.fromkeys(kinds))
+
+
+class Matmul(Protocol):
+    def tune(self, matrix: Matrix, out_dtype: torch.dtype, most_rows: int, timer: Timer) -> None:
+        """Gets ready for matrices of this one's shape."""
+
+    def multiply(self, inputs: Tensor, matrix: Matrix, out: Tensor, *, adds: bool) -> None:
+        """out = inputs @ matrix.T, or out += that."""
 
 
 class ExactMatmul:
-    """A tile's shape should change no bit. One is used only after that has been seen to hold."""
+    """Triton's matmul. For each shape it uses the fastest tile that was seen to change no bit."""
 
-    def __init__(self, operand_dtype: torch.dtype) -> None:
-        self._operand_dtype = operand_dtype
+    def __init__(self, input_dtype: torch.dtype) -> None:
+        self._input_dtype = input_dtype
         self._tiles: dict[tuple[torch.Size, torch.dtype, int], Tile] = {}
 
     def tune(self, matrix: Matrix, out_dtype: torch.dtype, most_rows: int, timer: Timer) -> None:
         for index, rows in enumerate(TUNED_ROWS[: _size_class(most_rows) + 1]):
-            key = (matrix.numbers.shape, out_dtype, index)
+            key = (matrix.elements.shape, out_dtype, index)
             if key not in self._tiles:
-                size = min(rows, most_rows), matrix.numbers.shape[1]
-                operand = matrix.numbers.new_empty(size, dtype=self._operand_dtype).normal_()
-                self._tiles[key] = _fastest_tile(operand, matrix, out_dtype, timer)
+                size = min(rows, most_rows), matrix.elements.shape[1]
+                inputs = matrix.elements.new_empty(size, dtype=self._input_dtype).normal_()
+                self._tiles[key] = _fastest_tile(inputs, matrix, out_dtype, timer)
 
-    def multiply(self, operand: Tensor, matrix: Matrix, out: Tensor, *, adds: bool) -> None:
-        key = (matrix.numbers.shape, out.dtype, _size_class(len(operand)))
+    def multiply(self, inputs: Tensor, matrix: Matrix, out: Tensor, *, adds: bool) -> None:
+        key = (matrix.elements.shape, out.dtype, _size_class(len(inputs)))
         tile = self._tiles.get(key, STANDARD)
-        multiply(operand, matrix, out, tile, adds=adds)
+        multiply(inputs, matrix, out, tile, adds=adds)
 
 
 class CublasMatmul:
+    """cuBLAS's matmul, whose bits depend on the number of rows."""
+
     def tune(self, matrix: Matrix, out_dtype: torch.dtype, most_rows: int, timer: Timer) -> None:
         """cuBLAS chooses for itself."""
 
-    def multiply(self, operand: Tensor, matrix: Matrix, out: Tensor, *, adds: bool) -> None:
+    def multiply(self, inputs: Tensor, matrix: Matrix, out: Tensor, *, adds: bool) -> None:
         assert matrix.scales is None
-        if out.dtype == operand.dtype:
-            out.addmm_(operand, matrix.numbers.T, beta=int(adds))
+        if out.dtype == inputs.dtype:
+            out.addmm_(inputs, matrix.elements.T, beta=int(adds))
         else:
-            out.copy_(operand @ matrix.numbers.T)
+            out.copy_(inputs @ matrix.elements.T)
 
 
 def device_seconds(work: Callable[[], None]) -> float:
-    """With the GPU's cache emptied before each run, as it is when a model's turn comes round."""
+    """Times a launch with the GPU's cache cold, as it is when a step reaches a matrix."""
     return float(triton.testing.do_bench(work, warmup=1, rep=5, return_mode="median")) / 1000
 
 
@@ -82,23 +105,23 @@ def _size_class(rows: int) -> int:
     return bisect_left(TUNED_ROWS[:-1], rows)
 
 
-def _fastest_tile(operand: Tensor, matrix: Matrix, out_dtype: torch.dtype, timer: Timer) -> Tile:
+def _fastest_tile(inputs: Tensor, matrix: Matrix, out_dtype: torch.dtype, timer: Timer) -> Tile:
     """Tiles are compared in float32 too, since rounding to bf16 hides most changes of order."""
 
     def results(tile: Tile) -> list[Tensor]:
         outs = [addend.to(dtype, copy=True) for dtype in dict.fromkeys([torch.float32, out_dtype])]
         for out in outs:
-            multiply(operand, matrix, out, tile, adds=True)
+            multiply(inputs, matrix, out, tile, adds=True)
         return outs
 
-    rows, columns = len(operand), len(matrix.numbers)
-    addend = operand.new_empty(rows, columns, dtype=out_dtype).normal_()
+    rows, n = len(inputs), len(matrix.elements)
+    addend = inputs.new_empty(rows, n, dtype=out_dtype).normal_()
     expected, scratch = results(STANDARD), torch.empty_like(addend)
     seconds = {}
     for tile in TILES:
         if tile is STANDARD or min(rows // 4, 64) <= tile.rows <= max(rows, 64):
             with contextlib.suppress(triton.OutOfResources):
                 if tile is STANDARD or all(map(torch.equal, results(tile), expected)):
-                    work = partial(multiply, operand, matrix, scratch, tile, adds=False)
+                    work = partial(multiply, inputs, matrix, scratch, tile, adds=False)
                     seconds[tile] = timer(work)
     return min(seconds, key=seconds.__getitem__)

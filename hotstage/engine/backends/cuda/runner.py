@@ -16,10 +16,9 @@ from hotstage.engine.backends.cuda.backend import CudaBackend
 from hotstage.engine.backends.cuda.sampling import Draws, Row, rows_of
 from hotstage.engine.batch import flatten
 from hotstage.engine.interface import Backend
-from hotstage.kv_cache.block_pool import BLOCK_TOKENS
+from hotstage.engine.ops import kv_stored_at
+from hotstage.kv_cache.spec import BLOCK_TOKENS, tables_over
 from hotstage.logits_processors import Adjustment
-from hotstage.models.architecture import Architecture
-from hotstage.models.spec import describe, kv_stored_at
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS, Sample, Span, Step
 
@@ -32,16 +31,16 @@ Marks = SimpleQueue[tuple[int, Any] | None]
 
 
 class CudaEngine:
-    def __init__(self, model: Architecture, whole: Backend, own: CudaBackend) -> None:
+    """The engine of the cuda back end. It samples on the device."""
+
+    def __init__(self, whole: Backend, own: CudaBackend) -> None:
         """`whole` drives every rank, and `own` is this one's."""
         self.kv = whole.kv
         self.exact = whole.exact
         self.fingerprint = whole.fingerprint
         self._whole, self._own = whole, own
-        ops = describe(model)
-        self._vocabulary = model.vocabulary
-        self._op_count = len(ops)
-        self._kv_stored_at = kv_stored_at(ops, whole.ranks)
+        self._op_count = len(whole.ops)
+        self._kv_stored_at = kv_stored_at(whole.ops, whole.tp_size)
         self._runtime = torch.get_device_module(own.sampled_ids.device)
         self._launcher = ThreadPoolExecutor(max_workers=1, thread_name_prefix="launcher")
         self._collector = ThreadPoolExecutor(max_workers=1, thread_name_prefix="collector")
@@ -55,13 +54,14 @@ class CudaEngine:
         to the pool, so it must come before any request.
         """
         tokens = min(WARM_UP_TOKENS // WARM_UP_SEQUENCES, max_context, BLOCK_TOKENS)
-        span = Span(start=0, token_ids=[0] * tokens, tables=[[0]], sampling=Sampling())
+        tables = tables_over([0], self.kv.layout.groups)
+        span = Span(start=0, token_ids=[0] * tokens, tables=tables, sampling=Sampling())
         adjustment = Adjustment(
             repeated_ids=np.arange(2),
             repetition_penalty=2.0,
             added_ids=np.arange(2),
             added=np.ones(2, np.float32),
-            allowed=np.full(-(-self._vocabulary // 32), -1, np.int32),
+            allowed=np.full(-(-self._own.vocabulary // 32), -1, np.int32),
         )
         row = Row(Sampling(temperature=1, top_p=1, logprobs=1), adjustment=adjustment)
 

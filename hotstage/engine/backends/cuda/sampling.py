@@ -27,7 +27,7 @@ class Row:
     given_id: int = NONE  # A prompt's own next token, which is scored and not chosen.
 
     @property
-    def alternatives(self) -> int:
+    def top_logprobs(self) -> int:
         return self.sampling.logprobs if self.sampling.HasField("logprobs") else NONE
 
 
@@ -47,20 +47,20 @@ class Draws:
     def __init__(self, logits: Tensor, rows: list[Row], sampled_ids: Tensor) -> None:
         """`sampled_ids` gets the tokens, for the next step to read on the device."""
         device = logits.device
-        self._alternatives = [min(row.alternatives, logits.shape[1]) for row in rows]
+        self._top_logprobs = [min(row.top_logprobs, logits.shape[1]) for row in rows]
         counts = [(r.sampling.top_k, r.sampling.seed, r.position, r.given_id + 1) for r in rows]
-        shares = [(r.sampling.temperature, r.sampling.top_p, r.sampling.min_p) for r in rows]
+        floats = [(r.sampling.temperature, r.sampling.top_p, r.sampling.min_p) for r in rows]
         choose(
             _adjusted(logits, rows),
             _upload(counts, np.uint64, device),
-            _upload(shares, np.float32, device),
+            _upload(floats, np.float32, device),
             sampled_ids,
         )
-        most = max(self._alternatives, default=NONE)
+        most = max(self._top_logprobs, default=NONE)
         token_ids = sampled_ids[: len(rows), None].repeat(1, 1 + max(most, 0))
         logprobs = torch.empty_like(token_ids, dtype=torch.float32)
         if most != NONE:
-            measure(logits, _upload(self._alternatives, np.int32, device), token_ids, logprobs)
+            measure(logits, _upload(self._top_logprobs, np.int32, device), token_ids, logprobs)
         self._token_ids = token_ids.to("cpu", non_blocking=True)
         self._logprobs = logprobs.to("cpu", non_blocking=True)
         self._arrived = torch.get_device_module(device).Event()
@@ -68,21 +68,21 @@ class Draws:
 
     def wait(self) -> list[Sample]:
         self._arrived.synchronize()
-        columns = self._token_ids.tolist(), self._logprobs.tolist(), self._alternatives
+        columns = self._token_ids.tolist(), self._logprobs.tolist(), self._top_logprobs
         return list(map(_sample_of, *columns))
 
 
-def _sample_of(token_ids: list[int], logprobs: list[float], alternatives: int) -> Sample:
-    if alternatives == NONE:
+def _sample_of(token_ids: list[int], logprobs: list[float], top_logprobs: int) -> Sample:
+    if top_logprobs == NONE:
         return Sample(token_ids[0])
-    top = slice(1, 1 + alternatives)
+    top = slice(1, 1 + top_logprobs)
     return Sample(token_ids[0], logprobs[0], tuple(token_ids[top]), tuple(logprobs[top]))
 
 
 def _adjusted(logits: Tensor, rows: list[Row]) -> Tensor:
-    """The twin of `sampling.adjust`, for all the rows at once."""
-    steered = {index: row.adjustment for index, row in enumerate(rows) if row.adjustment}
-    if not steered:
+    """Does what `sampling.adjust` does, for all the rows at once."""
+    adjusted = {index: row.adjustment for index, row in enumerate(rows) if row.adjustment}
+    if not adjusted:
         return logits
     scores, device, vocabulary = logits.clone(), logits.device, logits.shape[1]
     flat = scores.view(-1)
@@ -90,7 +90,7 @@ def _adjusted(logits: Tensor, rows: list[Row]) -> Tensor:
     def joined(parts: list[ArrayLike], dtype: DTypeLike) -> Tensor:
         return _upload(np.concatenate(parts), dtype, device)
 
-    starts = [(np.int64(index * vocabulary), change) for index, change in steered.items()]
+    starts = [(np.int64(index * vocabulary), change) for index, change in adjusted.items()]
     places = joined([start + change.repeated_ids for start, change in starts], np.int64)
     penalties = joined(
         [np.full(len(change.repeated_ids), change.repetition_penalty) for _, change in starts],
@@ -101,7 +101,7 @@ def _adjusted(logits: Tensor, rows: list[Row]) -> Tensor:
     places = joined([start + change.added_ids for start, change in starts], np.int64)
     flat[places] += joined([change.added for _, change in starts], np.float32)
 
-    masks = [(i, change.allowed) for i, change in steered.items() if change.allowed is not None]
+    masks = [(i, change.allowed) for i, change in adjusted.items() if change.allowed is not None]
     for first in range(0, len(masks), MASKED_AT_ONCE):
         indices, words = zip(*masks[first : first + MASKED_AT_ONCE], strict=True)
         masked = _upload(indices, np.int64, device)

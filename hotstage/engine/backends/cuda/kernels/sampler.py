@@ -1,4 +1,4 @@
-"""Chooses each row's next token on the device. `engine/sampling.py` is its twin, noise included.
+"""Chooses each row's next token on the device. `engine/sampling.py` gives the same ones.
 
 Nothing is sorted. Each token has a key, an integer that orders it by score and then by lowest id,
 and a filter is a floor under the keys. Top-k finds its floor by bisection. Top-p needs none: if
@@ -17,16 +17,16 @@ NO_KEY = tl.constexpr(-(2**63) + 1)
 LAST_ID = tl.constexpr(2**31 - 1)
 
 
-def choose(scores: Tensor, counts: Tensor, shares: Tensor, token_ids: Tensor) -> None:
+def choose(scores: Tensor, counts: Tensor, floats: Tensor, token_ids: Tensor) -> None:
     """scores: [rows, vocabulary], float32
     counts:    [rows, 4], uint64: top_k, seed, position, and 1 + the token if it is given
-    shares:    [rows, 3], float32: temperature, top_p, min_p
+    floats:    [rows, 3], float32: temperature, top_p, min_p
     token_ids: [rows], int32; the result
     """
     rows, vocabulary = scores.shape
     width = _slice_width(vocabulary)
     _choose[(rows,)](
-        token_ids, scores, counts, shares, GREEDY_BELOW, vocabulary, width, num_warps=16
+        token_ids, scores, counts, floats, GREEDY_BELOW, vocabulary, width, num_warps=16
     )
 
 
@@ -51,17 +51,17 @@ def _choose(
     token_ids: tl.tensor,
     scores: tl.tensor,
     counts: tl.tensor,
-    shares: tl.tensor,
+    floats: tl.tensor,
     greedy_below: tl.tensor,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     index = tl.program_id(0)
     row = scores + index.to(tl.int64) * SIZE
-    counts, shares = counts + index * 4, shares + index * 3
+    counts, floats = counts + index * 4, floats + index * 3
     top_k, seed, position = tl.load(counts).to(tl.int64), tl.load(counts + 1), tl.load(counts + 2)
     given_id = tl.load(counts + 3).to(tl.int32) - 1
-    temperature, top_p, min_p = tl.load(shares), tl.load(shares + 1), tl.load(shares + 2)
+    temperature, top_p, min_p = tl.load(floats), tl.load(floats + 1), tl.load(floats + 2)
 
     best = _best_below(row, -tl.full((), NO_KEY, tl.int64), SIZE, WIDTH)
     chosen = best

@@ -1,0 +1,35 @@
+"""A model's size and the work of its steps, for the sizer, the planner and the benchmarks."""
+
+import math
+from collections.abc import Iterable
+
+from hotstage.models.spec import ModelSpec, Weight, weights_in
+
+
+def parameter_count(model: ModelSpec) -> int:
+    return _elements(model.weights())
+
+
+def weight_bytes(model: ModelSpec, dtype_bytes: int) -> int:
+    """The memory that the weights take, without the few scales of int8 matrices."""
+    element_bytes = {"float": dtype_bytes, "int8": 1}
+    return sum(math.prod(one.shape) * element_bytes[one.format] for one in model.weights())
+
+
+def layer_and_head_parameters(model: ModelSpec) -> tuple[int, int]:
+    """The parameters that a step multiplies by. Of the embeddings, it only looks up rows."""
+    return _elements(weights_in((model.layers, model.final_norm))), _elements([model.head])
+
+
+def flops_per_attended_pair(model: ModelSpec) -> int:
+    """Attention's arithmetic for one query and one key, in all layers, if no window hides it."""
+    return sum(4 * attention.query.shape[0] for attention in model.attentions)
+
+
+def activation_elements(model: ModelSpec) -> int:
+    """The elements that one token's activations hold at their widest point."""
+    return 3 * max(layer.ffn.intermediate for layer in model.layers) + 4 * model.hidden
+
+
+def _elements(weights: Iterable[Weight]) -> int:
+    return sum(math.prod(weight.shape) for weight in weights)
