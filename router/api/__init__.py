@@ -1,1 +1,5 @@
-"""The router's front ends, with one adapter for each protocol."""
+"""The router's ports, with one adapter for each API.
+
+An adapter declares its fields with the types of `processing/params.py`, makes a request of
+`processing/inputs.py`, and words the deltas of `runtime/outputs.py` and any `ApiError`.
+"""

@@ -8,7 +8,6 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from hotstage.config.policy.access import ADMIN_KEY_VARIABLE
 from hotstage.config.policy.names import MAX_NAME_CHARACTERS, fold, suggest
 from hotstage.router.api.http.exchange import json_response
-from hotstage.router.control.events import Drained
 from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.observability.status import callers_status
 from hotstage.router.runtime.classify import bearer_digest
@@ -24,7 +23,7 @@ OWN_ASSETS_ONLY = {
 }
 
 
-def operator_routes(router: Router) -> APIRouter:
+def admin_routes(router: Router) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/health")
@@ -48,7 +47,7 @@ def operator_routes(router: Router) -> APIRouter:
         return Response(router.metrics.render(shown), media_type=CONTENT_TYPE_LATEST)
 
     async def dashboard(request: Request) -> Response:
-        """It holds no data. Its script asks for /status, with a key if one is needed."""
+        """The page holds no data. Its script asks for /status, with a key if one is needed."""
         name, media_type = DASHBOARD_FILES[request.scope["route"].path]
         content = files("hotstage.router.api.http").joinpath("dashboard", name).read_bytes()
         return Response(content, headers=OWN_ASSETS_ONLY, media_type=media_type)
@@ -75,7 +74,7 @@ def _drain_routes(router: Router) -> APIRouter:
         if drains and all(worker.load.draining for worker in others):
             message = f"No other worker could take over from {worker_id}. Add one, or undo a drain."
             raise ApiError(message, ErrorKind.CONFLICT, code="last_worker")
-        router.dispatch(Drained(worker_id, drains))
+        router.drain(worker_id, drains)
         return json_response({"name": worker_id})
 
     @routes.api_route("/classes/{name}", methods=["PUT", "DELETE"])
@@ -94,7 +93,7 @@ def _is_operator(router: Router, request: Request) -> bool:
 
 
 def _routes_open_to(router: Router, request: Request) -> list[str]:
-    """A scraper needs no key, and is then shown the routes that are kept for nobody."""
+    """The routes whose metrics this caller may see. With no key, those that anyone may use."""
     classifier = router.classifier
     try:
         tenant = classifier.caller(request.headers)

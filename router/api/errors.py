@@ -36,7 +36,7 @@ def receipt_headers(receipt: Receipt) -> dict[str, str]:
 
 
 def headers_of(error: ApiError) -> dict[str, str]:
-    """HTTP sends these as headers, and gRPC as trailing metadata."""
+    """An error's headers, which gRPC sends as trailing metadata."""
     headers = {}
     if error.retry_after_s is not None:
         headers["retry-after"] = str(error.retry_after_s)

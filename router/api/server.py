@@ -19,7 +19,7 @@ from hotstage.config.settings import STOP_LIMIT_S, STORE_FOLDER, ClusterSettings
 from hotstage.net import listen
 from hotstage.router.api.batches.files_http import file_routes
 from hotstage.router.api.batches.http import batch_routes
-from hotstage.router.api.batches.quota import Quotas
+from hotstage.router.api.batches.quota import StorageQuotas
 from hotstage.router.api.batches.runner import BatchRunner
 from hotstage.router.api.grpc.server import grpc_server
 from hotstage.router.api.http.app import build_app
@@ -46,7 +46,7 @@ async def open_front_ends(
     embeddings = Embeddings(router, encode)
     await _wait_for_port(router.settings)
     async with _store(router.settings) as store:
-        quotas = Quotas(store, lambda: router.policy)
+        quotas = StorageQuotas(store, lambda: router.policy)
         runner = BatchRunner(router, embeddings, store, quotas)
         api_routes = [
             openai_routes(router, embeddings),
@@ -62,7 +62,7 @@ async def open_front_ends(
 
 
 async def _wait_for_port(settings: ClusterSettings) -> None:
-    """The router that this one replaces may still be finishing its streams."""
+    """Waits for the router that this one replaces, which may still be finishing its streams."""
     for _ in range(round(STOP_LIMIT_S)):
         try:
             listen(settings.host, settings.grpc_port).close()

@@ -9,7 +9,7 @@ from hotstage.router.scheduling.request import Request
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Call:
+class PreparedCall:
     """What the caller asked for, and the `Request` to schedule for each choice of each prompt."""
 
     asked: GenerationRequest

@@ -9,7 +9,6 @@ from hotstage.router import Json
 from hotstage.router.errors import invalid
 from hotstage.router.processing.chat.conversation import Conversation, Tool, ToolUse
 from hotstage.router.processing.inputs import Chat, Message, ToolCall
-from hotstage.router.processing.params import ToolChoice
 
 MAX_TOOLS_BYTES = 256 << 10
 
@@ -48,7 +47,7 @@ def _template_call(call: ToolCall) -> Json:
 
 
 def _tool_use(chat: Chat) -> ToolUse:
-    choice = chat.tool_choice or ToolChoice()
+    choice = chat.tool_choice
     tools = {
         t.name: Tool(
             name=t.name, description=t.description, parameters=t.parameters, strict=t.strict

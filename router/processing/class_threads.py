@@ -1,4 +1,4 @@
-"""Slow work on a request, kept off the event loop."""
+"""Runs the slow work on a request, such as tokenizing, off the event loop."""
 
 import asyncio
 import threading

@@ -1,4 +1,4 @@
-"""What a caller may ask to have embedded, and its token ids."""
+"""An embeddings request, and the token ids of its inputs."""
 
 from pydantic import field_validator
 from tokenizers import Tokenizer
@@ -36,6 +36,8 @@ def _is_input(given: object) -> bool:
 
 
 class InputReader:
+    """Tokenizes inputs for the embedding model, and truncates or refuses those too long for it."""
+
     def __init__(self, embedding: Embedding) -> None:
         self._embedding = embedding
         self._tokenizer = Tokenizer.from_file(str(embedding.folder / "tokenizer.json"))
@@ -72,11 +74,11 @@ class InputReader:
 
     def _tokenize(self, text: str) -> list[int]:
         text = text.lower() if self._embedding.lower_case else text
-        (encoding,) = self._tokenizer.encode_batch_fast([text])  # This one releases the GIL.
+        (encoding,) = self._tokenizer.encode_batch_fast([text])  # This call releases the GIL.
         return list(encoding.ids)
 
     def _check_ids(self, ids: list[int], param: str) -> None:
-        """Another tokenizer's ids would give a vector that only looks right."""
+        """Refuses another tokenizer's ids, which would give a vector that only looks right."""
         opening, closing, vocabulary = self._opening, self._closing, self._embedding.vocabulary
         is_framed = ids[: len(opening)] == opening and ids[len(ids) - len(closing) :] == closing
         if not is_framed or min(ids) < 0 or max(ids) >= vocabulary:

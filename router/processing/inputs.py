@@ -11,6 +11,7 @@ from hotstage.router import Json
 from hotstage.router.errors import invalid
 from hotstage.router.processing.chat.layout import AnswerSchema
 from hotstage.router.processing.params import (
+    AUTO,
     TOOL_COUNT,
     Role,
     SamplingParams,
@@ -46,8 +47,10 @@ class Message:
 
     @property
     def characters(self) -> int:
-        calls = sum(len(call.id) + len(call.name) + len(call.arguments) for call in self.tool_calls)
-        return calls + sum(map(len, (self.content, self.name, self.reasoning, self.tool_call_id)))
+        total = len(self.content) + len(self.name) + len(self.reasoning) + len(self.tool_call_id)
+        for call in self.tool_calls:
+            total += len(call.id) + len(call.name) + len(call.arguments)
+        return total
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,7 +59,7 @@ class Chat:
 
     messages: list[Message]
     tools: Sequence[ToolDefinition] = ()
-    tool_choice: ToolChoice | None = None
+    tool_choice: ToolChoice = AUTO
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: Json = field(default_factory=dict)

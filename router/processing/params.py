@@ -112,3 +112,6 @@ class ToolChoice(Schema):
     mode: ToolMode = "auto"
     names: Annotated[list[str], TOOL_COUNT] | None = None  # None allows every tool.
     is_one_call: bool = False
+
+
+AUTO = ToolChoice()

@@ -11,7 +11,7 @@ from hotstage.config.policy.types import BATCH, Policy, Route
 from hotstage.config.settings import ClusterSettings
 from hotstage.protos.worker_pb2 import LogitsRules, Sampling
 from hotstage.router.errors import invalid
-from hotstage.router.processing.call import Call
+from hotstage.router.processing.call import PreparedCall
 from hotstage.router.processing.chat.layout import Layout
 from hotstage.router.processing.chat.tool_formats import TAGS
 from hotstage.router.processing.class_threads import ClassThreads, Result
@@ -62,7 +62,7 @@ class Preprocessor:
 
     async def prepare(
         self, asked: GenerationRequest, requester: Requester, arrived_at: float
-    ) -> Call:
+    ) -> PreparedCall:
         sampling = self._with_the_models_defaults(asked.sampling)
         prompts = await self._read(asked, requester, lambda: self._reader.read(asked))
         route = requester.route_for(prompts.longest)
@@ -106,7 +106,7 @@ class Preprocessor:
                 family=ids[index - choice] if shares_kv else "",
             )
             requests.append(request)
-        return Call(
+        return PreparedCall(
             asked=asked,
             requests=requests,
             prompt_tokens=sum(map(len, prompts.token_ids)),

@@ -16,8 +16,8 @@ from hotstage.router.processing.inputs import (
 )
 from hotstage.router.processing.tokenizer import Echo, Tokenizer
 
-MAX_CALL_TOKENS = 1 << 20  # Of all its prompts, each counted for every choice.
-MAX_TOKENIZED = 1 << 18  # By /tokenize, unless the context is longer.
+MAX_CALL_TOKENS = 1 << 20  # A call's prompt tokens, times its choices.
+MAX_TOKENIZED = 1 << 18  # The most tokens that /tokenize returns, unless the context is longer.
 # Prose has about 4 characters a token. Megabytes of spaces take the tokenizer many seconds.
 MAX_CHARACTERS_PER_TOKEN = 16
 ALWAYS_READ_CHARACTERS = 1 << 18

@@ -4,8 +4,8 @@ from hotstage.router.errors import ApiError
 from hotstage.router.processing.inputs import GenerationRequest
 from hotstage.router.processing.prompts import Prompts
 
-MAX_REPLY_TOKENS = 1 << 19  # Of all its choices.
-MAX_REPLY_LOGPROBS = 1 << 18  # Each token's own, and each alternative's.
+MAX_REPLY_TOKENS = 1 << 19  # Over all of a reply's choices.
+MAX_REPLY_LOGPROBS = 1 << 18  # Each token's own, and its top logprobs.
 MAX_ECHOED_CHARACTERS = 1 << 23
 LEAST_LOWERED_LIMIT = 1024
 
@@ -18,9 +18,9 @@ def fit_reply(asked: GenerationRequest, prompts: Prompts, limits: list[int]) -> 
 
     room, bound = MAX_REPLY_TOKENS // n, f"{MAX_REPLY_TOKENS:,} tokens"
     if asked.top_logprobs is not None:
-        scored_tokens = sum(len(echo.offsets) for echo in prompts.echoes)
+        echoed_tokens = sum(len(echo.offsets) for echo in prompts.echoes)
         per_token = 1 + max(asked.top_logprobs, 1)  # A token's own entry costs more than another's.
-        room = MAX_REPLY_LOGPROBS // (n * per_token) - scored_tokens
+        room = MAX_REPLY_LOGPROBS // (n * per_token) - echoed_tokens
         bound = f"{MAX_REPLY_LOGPROBS:,} logprobs, counting each alternative"
     if asked.max_tokens == 0:  # A worker samples one token even so, but it is not in the reply.
         room += len(limits)

@@ -24,7 +24,7 @@ from hotstage.router.processing.tokenizer_files import load_tokenizer
 
 BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 FIRST_PREFIX_CHARACTERS = 1 << 16
-# As variables, these would be taken for transformers' own arguments, such as another template.
+# transformers would take a template variable of these names for an argument of its own.
 RESERVED_VARIABLES = {
     *inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters,
     "conversations",
@@ -41,6 +41,8 @@ class Echo:
 
 
 class Tokenizer:
+    """Turns text and chats into token ids as transformers does, and token ids back into text."""
+
     def __init__(self, folder: Path, chat_template: str | None) -> None:
         self._templates = load_tokenizer(folder)
         self._templates.chat_template = chat_template or self._templates.chat_template
@@ -55,7 +57,7 @@ class Tokenizer:
         self._bytes_showing = functools.cache(self._find_bytes_showing)
         self.is_byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
         self.eos_id: int | None = self._templates.eos_token_id
-        self.template_source = str(self._templates.chat_template)  # Some models have several.
+        self.template_source = str(self._templates.chat_template)  # A model may have several.
         self.token_bytes = functools.cache(self._token_bytes)
         self.token_text = functools.cache(self._token_text)
         self.visible_bytes = self._bytes_showing(())
@@ -63,11 +65,11 @@ class Tokenizer:
     def encode_prompt(
         self, prompt: str, add_special_tokens: bool = True, too_many: float = math.inf
     ) -> list[int]:
-        """It is encoded only in part once that part is known to have too many tokens."""
+        """Returns a raw prompt's token ids, or those of a prefix that has `too_many` already."""
         return _encode(self._tokenizer, prompt, add_special_tokens, too_many)
 
     def encode_rendered(self, prompt: str, too_many: float = math.inf) -> list[int]:
-        """For a prompt from the template, which has written any BOS. What is marked stays text."""
+        """Encodes a template's output, which has its own BOS. What `mark` has marked stays text."""
         tokenizer = self._controls.tokenizer_for(prompt)
         return _encode(tokenizer, prompt, add_special_tokens=False, too_many=too_many)
 
@@ -85,7 +87,7 @@ class Tokenizer:
         return Echo(text=b"".join(pieces).decode(errors="replace"), offsets=offsets)
 
     def _offsets_in(self, prompt: str) -> list[int]:
-        """Only the tokenizer knows them, since it may drop or replace characters."""
+        """Where each token begins. The tokenizer is asked, as it may drop or replace characters."""
         (encoding,) = self._tokenizer.encode_batch([prompt])
         starts, previous_end = [], 0
         for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
@@ -126,7 +128,7 @@ class Tokenizer:
         layout: Layout = ONLY_TEXT,
         min_tokens: int = 0,
     ) -> Detokenizer:
-        """It hides every special token but the layout's tags."""
+        """Makes one answer's detokenizer, which hides all special tokens but the layout's tags."""
         # SentencePiece puts a space before the first word of a text, which is no part of it.
         drops_leading_space = not (continues_text or self.is_byte_level)
         finder = None

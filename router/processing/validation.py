@@ -38,7 +38,7 @@ class Schema(BaseModel):
 
 
 def _whole(value: object) -> object:
-    """JSON has one kind of number, and a data frame writes 64 as 64.0."""
+    """Turns 64.0 into 64, since JSON has one kind of number and data frames write the first."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

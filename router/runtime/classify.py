@@ -24,8 +24,8 @@ UNLISTED_KEY_DIGITS = 12
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
-    """Whose batch a line is in, and how it is served. The key that began it is not kept."""
+class BatchJob:
+    """The tenant and the route of a batch's line, which has no API key to find them from."""
 
     tenant: str
     route: Route
@@ -41,10 +41,12 @@ class Envelope:
     service_tier: str | None = None
     stream: bool = False
     timeout_s: float = math.inf  # The caller gives up after this long.
-    job: Job | None = None
+    job: BatchJob | None = None
 
 
 class Classifier:
+    """Finds a request's tenant and route under one policy. An edit makes a new classifier."""
+
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._routes = {fold(route.name): route for route in policy.all_routes()}
@@ -104,7 +106,11 @@ class Classifier:
         return route
 
     def _asked_route(self, envelope: Envelope, tenant: str, prompt_tokens: int) -> Route:
-        """A route makes a request more urgent than it asks only if it names how that was asked."""
+        """The named route, or the first that matches, or else that of the class asked for.
+
+        A route may raise a request above the class that it asked for only if the route's match
+        names the header, tier or endpoint that asked.
+        """
         if envelope.route_name is not None:
             return self.named_route(envelope.route_name, tenant, envelope.headers)
         digest = bearer_digest(envelope.headers) if self._route_keys else None
@@ -113,7 +119,7 @@ class Classifier:
         for match, route in self._matched:
             if _fits_caller(match, tenant, digest) and _fits_call(match, envelope, prompt_tokens):
                 is_more_urgent = self._ranks[route.traffic_class] < self._ranks[asked.traffic_class]
-                if not is_more_urgent or self._names_the_mark(match, envelope):
+                if not is_more_urgent or self._names_the_choice(match, envelope):
                     return route
                 passed_over = passed_over or route
         if passed_over:
@@ -129,8 +135,8 @@ class Classifier:
     def _class_in_header(self, envelope: Envelope) -> Route | None:
         return self._class_routes.get(fold(_header(envelope.headers, CLASS_HEADER)))
 
-    def _names_the_mark(self, match: Match, envelope: Envelope) -> bool:
-        """Whether a match that fits has a condition on what marks the request as less urgent."""
+    def _names_the_choice(self, match: Match, envelope: Envelope) -> bool:
+        """Whether the match has a condition on the very thing that chose the request's class."""
         is_flex = _service_tier(envelope) == FLEX
         has_header = self._class_in_header(envelope) is not None
         if is_flex and match.service_tiers:

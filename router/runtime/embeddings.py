@@ -21,8 +21,8 @@ from hotstage.router.runtime.service import Router
 from hotstage.router.scheduling.open_requests import OpenRequests
 
 MAX_OPEN_INPUTS = 16_384  # Of each class.
-NUMBER_BYTES = 4  # In a vector.
-ID_BYTES = 40  # In a list of Python's integers.
+ELEMENT_BYTES = 4  # Of a vector.
+ID_BYTES = 40  # Of a token id in a Python list.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,19 +35,21 @@ class Embedded:
 
 
 @dataclass(frozen=True, slots=True)
-class _Lane:
+class _ClassInputs:
     batcher: Batcher
     open_inputs: OpenRequests = field(default_factory=OpenRequests)
 
 
 class Embeddings:
+    """The service for the embedding model. It uses the router's keys, rates and routes."""
+
     def __init__(self, router: Router, encode: Encode | None) -> None:
         self._router = router
         self._encode = encode
         embedding = router.settings.embedding
         self._reader = InputReader(embedding) if embedding else None
         self._threads = ClassThreads("inputs")
-        self._lanes: dict[str, _Lane] = {}
+        self._classes: dict[str, _ClassInputs] = {}
 
     def model(self) -> Embedding:
         if self._router.settings.embedding is None:
@@ -61,7 +63,7 @@ class Embeddings:
         self._check(asked)
         assert self._reader is not None
         requester, characters = self._router.requester(envelope), sum(map(len, asked.input))
-        self._router.check_rate(requester, lambda: characters)
+        self._router.check_rate(requester, characters)
         tenant = requester.tenant
         call = EmbeddingsCall(
             id=secrets.token_hex(12),
@@ -70,7 +72,7 @@ class Embeddings:
             tenant=tenant,
             inputs=len(asked.input),
         )
-        hold.grow(call.inputs * self.model().dimensions * NUMBER_BYTES)
+        hold.grow(call.inputs * self.model().dimensions * ELEMENT_BYTES)
         with self._places(call):
             read = functools.partial(self._reader.token_ids, asked.input)
             inputs = await self._threads.run(
@@ -94,7 +96,7 @@ class Embeddings:
     async def _run(self, call: EmbeddingsCall, inputs: list[list[int]]) -> Vectors:
         ending = "failed"
         try:
-            vectors = await self._lane(call.route.traffic_class).batcher.embed(call.tenant, inputs)
+            vectors = await self._class(call.route.traffic_class).batcher.embed(call.tenant, inputs)
             ending = "stop"
             return vectors
         except asyncio.CancelledError:
@@ -120,7 +122,7 @@ class Embeddings:
 
     @contextlib.contextmanager
     def _places(self, call: EmbeddingsCall) -> Iterator[None]:
-        open_inputs = self._lane(call.route.traffic_class).open_inputs
+        open_inputs = self._class(call.route.traffic_class).open_inputs
         if not open_inputs.has_place(call.tenant, MAX_OPEN_INPUTS):
             self._record(call, "refused")
             message = f"{open_inputs.total} inputs wait to be embedded. Try again in 1 s."
@@ -131,11 +133,11 @@ class Embeddings:
         finally:
             open_inputs.count(call.tenant, -call.inputs)
 
-    def _lane(self, name: str) -> _Lane:
-        if name not in self._lanes:
+    def _class(self, name: str) -> _ClassInputs:
+        if name not in self._classes:
             assert self._encode is not None
             batcher = Batcher(
                 name, lambda: self._router.rules, self._encode, in_idle_time=name == BATCH
             )
-            self._lanes[name] = _Lane(batcher)
-        return self._lanes[name]
+            self._classes[name] = _ClassInputs(batcher)
+        return self._classes[name]

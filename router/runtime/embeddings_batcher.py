@@ -1,4 +1,4 @@
-"""One class's inputs that wait for the embedding model.
+"""Gathers one class's inputs into batches for the embedding model.
 
 A batch leaves when it is full, or when its oldest input has waited `max_wait`. The least served
 tenant goes first, and a tenant's requests take turns, so a query never waits for a whole corpus.
@@ -20,7 +20,7 @@ from hotstage.router.scheduling.rules import Rules
 from hotstage.slo.fairness import Fairness
 
 Vectors = NDArray[np.float32]  # [inputs, dimensions]
-# Takes the inputs' token ids, and whether they are to have only idle time.
+# Takes the inputs' token ids, and whether they may use only idle CPU time.
 Encode = Callable[[list[list[int]], bool], Awaitable[Vectors]]
 
 # What `auto` stands for. Larger batches are no faster on a CPU, and keep newcomers waiting.
@@ -59,7 +59,7 @@ class Batcher:
         self._draining: asyncio.Task[None] | None = None
 
     async def embed(self, tenant: str, inputs: list[list[int]]) -> Vectors:
-        """If this is cancelled, the inputs that still wait are dropped."""
+        """Returns a vector for each input. A cancel drops the inputs that still wait."""
         by_length = sorted(range(len(inputs)), key=lambda position: len(inputs[position]))
         done = asyncio.get_running_loop().create_future()
         order = _Order(tenant, inputs, by_length, time.monotonic(), done)

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 from hotstage.router.control.events import Output
 from hotstage.router.errors import ApiError, ErrorKind, Receipt
-from hotstage.router.processing.call import Call
+from hotstage.router.processing.call import PreparedCall
 from hotstage.router.processing.chat.layout import Thinking
 from hotstage.router.processing.reply_size import too_large
 from hotstage.router.processing.tokenizer import Tokenizer
-from hotstage.router.runtime.outputs import Delta, DeltaSum, OutputProcessor, Usage
+from hotstage.router.runtime.outputs import Delta, DeltaSum, OutputProcessor, TokenUsage
 
 MAX_UNREAD_TOKENS = 1 << 16
 TOKENS_PER_READ = 256  # Other calls get a turn between reads.
@@ -28,7 +28,7 @@ class Generation:
     """
 
     def __init__(
-        self, call: Call, tokenizer: Tokenizer, model: str, system_fingerprint: str | None
+        self, call: PreparedCall, tokenizer: Tokenizer, model: str, system_fingerprint: str | None
     ) -> None:
         self.call = call
         self.tokenizer = tokenizer
@@ -51,8 +51,8 @@ class Generation:
     def receipt(self) -> Receipt:
         return Receipt(self.id, self.call.requests[0].route.name, self.traffic_class)
 
-    def usage(self) -> Usage:
-        usage = Usage(self.prompt_tokens, self._cached_tokens)
+    def usage(self) -> TokenUsage:
+        usage = TokenUsage(self.prompt_tokens, self._cached_tokens)
         if self.call.asked.max_tokens != 0:  # A worker samples one token even so.
             usage.output_tokens = self._output_tokens
         if self.call.layout.thinking is not Thinking.NEVER:

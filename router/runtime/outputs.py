@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from hotstage.protos.worker_pb2 import Token
 from hotstage.router.control.events import Output
-from hotstage.router.processing.call import Call
+from hotstage.router.processing.call import PreparedCall
 from hotstage.router.processing.detokenizer import Offsets
 from hotstage.router.processing.inputs import Chat
 from hotstage.router.processing.output_parser import Kind, OutputParser
@@ -62,7 +62,7 @@ class Delta:
 
 
 @dataclass(slots=True)
-class Usage:
+class TokenUsage:
     prompt_tokens: int
     cached_tokens: int = 0  # Of the prompts.
     output_tokens: int = 0
@@ -72,7 +72,7 @@ class Usage:
 class OutputProcessor:
     """Turns one choice's tokens into deltas."""
 
-    def __init__(self, call: Call, index: int, tokenizer: Tokenizer) -> None:
+    def __init__(self, call: PreparedCall, index: int, tokenizer: Tokenizer) -> None:
         self._asked = asked = call.asked
         self._tokenizer = tokenizer
         self._first_prompt_id = call.requests[index].prompt_ids[0]

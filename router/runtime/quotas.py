@@ -42,7 +42,7 @@ class _Reservation:
 
 
 def tokens_to_reserve(asked: GenerationRequest, envelope: Envelope) -> int:
-    """For each answer of a call. A batch's lines reserve none, since they are paced instead."""
+    """The tokens to reserve for each answer. A batch's lines reserve none, as they are paced."""
     if envelope.job:
         return 0
     if asked.max_tokens is not None:
@@ -51,6 +51,8 @@ def tokens_to_reserve(asked: GenerationRequest, envelope: Envelope) -> int:
 
 
 class TokenRates:
+    """Each tenant's allowance of tokens, and what its open requests have reserved of it."""
+
     def __init__(self, policy: Policy, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._allowances: dict[str, _Allowance] = {}
@@ -60,7 +62,7 @@ class TokenRates:
         self.follow(policy)
 
     def follow(self, policy: Policy) -> None:
-        """An edit forgives no debt."""
+        """Takes the policy's rates. Each tenant keeps its level, so an edit forgives no debt."""
         allowances = {}
         for name, tenant in policy.tenants.items():
             if rate := tenant.tokens_per_minute:
@@ -75,12 +77,12 @@ class TokenRates:
         self._spend(tenant, prompt_tokens)
 
     def spare_tokens(self, tenant: str) -> float:
-        """What its batches may use. They leave half, or they would lock out its other calls."""
+        """The tokens that a tenant's batches may use. Half its rate is kept for its other calls."""
         allowance = self._allowance(tenant)
         return allowance.tokens - allowance.per_minute / 2 if allowance else math.inf
 
     def check_choices(self, requests: Sequence[Request], answer_tokens: int) -> None:
-        """Of a call with several choices or prompts, only the last may overdraw."""
+        """Refuses a call unless the allowance covers all its choices but the last."""
         costs = (
             _own_prompt_tokens(one) + min(answer_tokens, one.max_tokens) for one in requests[:-1]
         )
@@ -95,7 +97,7 @@ class TokenRates:
             self._spend(request.tenant, _own_prompt_tokens(request) + reserved)
 
     def count_token(self, request_id: str) -> None:
-        """A token beyond the reservation is charged as it is made."""
+        """Takes an output token from its reservation, or charges it if that is used up."""
         if reservation := self._reservations.get(request_id):
             if reservation.tokens_left:
                 reservation.tokens_left -= 1
@@ -111,7 +113,7 @@ class TokenRates:
             self._spend(reservation.tenant, -reservation.tokens_left - unread_prompt)
 
     def deduct(self, tenant: str, tokens: int) -> None:
-        """Without telling the other routers."""
+        """Lowers a tenant's allowance, without telling the peer routers."""
         if allowance := self._allowance(tenant):
             allowance.tokens -= tokens
 
@@ -152,5 +154,5 @@ class TokenRates:
 
 
 def _own_prompt_tokens(request: Request) -> int:
-    """Choices that share a prompt pay for it once."""
+    """The prompt tokens that a request pays for. Choices that share a prompt pay once."""
     return 0 if request.follows_a_sibling else len(request.prompt_ids)

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 
 from hotstage.config.policy.types import Policy, Route
 from hotstage.config.settings import ClusterSettings
@@ -14,6 +14,7 @@ from hotstage.router.control.core import RouterCore
 from hotstage.router.control.errors import unavailable
 from hotstage.router.control.events import (
     Abandoned,
+    Drained,
     Ended,
     Event,
     Failed,
@@ -58,6 +59,11 @@ STOPPING = "This router is stopping"
 
 
 class Router:
+    """The service for one model. Adapters call `generate`, `tokenize` and `detokenize`.
+
+    It does the core's I/O: `dispatch` gives the core an event, and carries out its actions.
+    """
+
     def __init__(self, settings: ClusterSettings) -> None:
         self.settings = settings
         self.core = RouterCore(
@@ -76,17 +82,17 @@ class Router:
         self.request_log = _open_request_log(settings)
         self._tracer = tracer_from_environment()
         self._generations: dict[str, Generation] = {}
-        self._open_calls = 0  # Besides the lines of batches, which any router can begin again.
+        self._open_calls = 0  # `finish` waits for these. Any router can redo a batch's lines.
         self._is_stopping = False
 
     @property
     def outage(self) -> str | None:
-        """Why no new request can be served."""
+        """Why no new request can be served, or None."""
         return STOPPING if self._is_stopping else self.core.outage
 
     @property
     def system_fingerprint(self) -> str | None:
-        """Names the weights as they are served. On a joined cluster it may await a worker."""
+        """Names the weights as served. On a joined cluster it is None until a worker links."""
         if self.core.weights is None:
             return None
         quantization = self.settings.startup.model.quantization
@@ -107,6 +113,9 @@ class Router:
     def pause(self, classes: frozenset[str]) -> None:
         """Pauses these classes and no others, on every router of the store."""
         self.dispatch(Paused(classes, time.time()))
+
+    def drain(self, worker_id: str, is_draining: bool) -> None:
+        self.dispatch(Drained(worker_id, is_draining))
 
     def worker_count(self, role: str | None = None) -> int:
         return len(self.core.pool(role) if role else self.core.workers)
@@ -152,7 +161,7 @@ class Router:
     def taking(
         self, envelope: Envelope, route: Route, tenant: str, tokens: int = 0
     ) -> Iterator[None]:
-        """Refuses a call that may not start. A router that stops waits for the block to end."""
+        """Refuses a call that may not start, or counts it as open until the block ends."""
         if self._is_stopping:
             raise self._refusal(route, "stopping", unavailable(STOPPING))
         if route.traffic_class in self.paused and not envelope.job:
@@ -190,12 +199,12 @@ class Router:
 
         return Requester(tenant, route_for, envelope.headers.get("traceparent", ""))
 
-    def check_rate(self, requester: Requester, characters: Callable[[], int]) -> None:
+    def check_rate(self, requester: Requester, characters: int) -> None:
         """Refuses a tenant that is over its rate, before its text costs the work of tokenizing."""
         try:
             self.rates.admit(requester.tenant, 0)
         except ApiError as error:
-            raise self._refusal(requester.likely_route(characters()), "quota", error) from None
+            raise self._refusal(requester.likely_route(characters), "quota", error) from None
 
     def record_embeddings(self, outcome: EmbeddingsOutcome) -> None:
         self.metrics.record_embeddings(outcome)
@@ -219,7 +228,7 @@ class Router:
             generation.fail(unavailable(STOPPING))
 
     def apply_policy(self, policy: Policy) -> None:
-        """Open requests keep their routes and targets."""
+        """Puts an edited policy in force. Open requests keep their routes and targets."""
         self.classifier = Classifier(policy)
         self._preprocessor.follow(policy)
         self.rates.follow(policy)
@@ -265,7 +274,7 @@ class Router:
 
     async def _prepare(self, asked: GenerationRequest, envelope: Envelope) -> Generation:
         requester = self.requester(envelope)
-        self.check_rate(requester, lambda: characters_in(asked.prompt))
+        self.check_rate(requester, characters_in(asked.prompt))
         self.check_model(asked.model)
         try:
             call = await self._preprocessor.prepare(asked, requester, arrived_at=time.monotonic())

@@ -21,7 +21,7 @@ class Timings:
     completion_s: float
 
     def phases(self) -> dict[str, float]:
-        """In their order."""
+        """The seconds of each phase, in the order of the phases."""
         return {
             "queue": self.queue_s,
             "prefill": self.prefill_s,

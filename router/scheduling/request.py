@@ -1,4 +1,4 @@
-"""A request once it is valid and tokenized, whichever front end it came through."""
+"""The unit that the router schedules: one answer to one tokenized prompt."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,10 +13,10 @@ class TextStream(Protocol):
     stopped: bool  # A stop string has appeared.
 
     def push(self, token_id: int) -> str:
-        """The text that this token makes certain."""
+        """Takes a token, and returns the text that is now certain."""
 
     def flush(self) -> str:
-        """What was being held back, now that nothing follows."""
+        """Returns the text that was being held back, now that nothing follows."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,13 +31,13 @@ class Request:
     sampling: Sampling
     text: TextStream
     processors: LogitsRules | None = None
-    prompt_logprobs: int | None = None  # How many alternatives to report for the prompt's tokens.
+    prompt_logprobs: int | None = None  # The top logprobs to report for each prompt token.
     cache_salt: str = ""  # It reuses only the KV of its tenant's requests with the same salt.
     traceparent: str = ""  # The caller's W3C trace context.
     # A call with several prompts or choices is a request for each.
     index: int = 0
-    first_id: str = ""  # In all but the first, which is admitted for them all.
-    family: str = ""  # The id of the first with this prompt, if they are to share its KV.
+    first_id: str = ""  # The id of its call's first request, which is admitted for them all.
+    family: str = ""  # The id of the first request with this prompt, if they share its KV.
 
     @property
     def follows_a_sibling(self) -> bool:

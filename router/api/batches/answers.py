@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hotstage.config.policy.types import BATCH, ENDPOINT_PATHS, Slo
 from hotstage.router import Json
-from hotstage.router.api.batches.lines import BadLine, Line
+from hotstage.router.api.batches.lines import BadLine, RequestLine
 from hotstage.router.api.errors import our_fault, status_of
 from hotstage.router.api.json_lines import json_line
 from hotstage.router.api.limits import AnyBody, parse_json
@@ -15,20 +15,20 @@ from hotstage.router.api.openai.embeddings import EmbeddingsBody, embeddings_rep
 from hotstage.router.api.openai.endpoints import BODIES, reply_to
 from hotstage.router.api.openai.errors import error_body
 from hotstage.router.errors import ApiError, ErrorKind, Receipt
-from hotstage.router.runtime.classify import Envelope, Job
+from hotstage.router.runtime.classify import BatchJob, Envelope
 from hotstage.router.runtime.embeddings import Embeddings
 from hotstage.router.runtime.memory import Hold
-from hotstage.router.runtime.outputs import Usage
+from hotstage.router.runtime.outputs import TokenUsage
 from hotstage.router.runtime.service import Router
 from hotstage.slo.deadlines import PRESSING_S
 from hotstage.store.batches import Result
 from hotstage.store.records import Batch
 
-MAX_FAILURES = 3  # While workers run. Such a line may be what stops them.
+MAX_FAILURES = 3  # Of one line, while workers run. That line may be what stops them.
 
 
 def line_target_s(batch: Batch, lines_at_once: int, now: float) -> float:
-    """A line's share of the time that is left. The shorter, the sooner a scheduler takes it."""
+    """A line's completion target: the batch's time left, divided by its rounds of lines left."""
     rounds_left = max(batch.lines_left / lines_at_once, 1)
     return max((batch.expires_at - now) / rounds_left, PRESSING_S)
 
@@ -39,12 +39,14 @@ def error_result(line: BadLine) -> Result:
 
 
 class Answerer:
+    """Runs a line as its endpoint would, but in the batch class and with no connection."""
+
     def __init__(self, router: Router, embeddings: Embeddings) -> None:
         self._router = router
         self._embeddings = embeddings
 
-    async def answer(self, batch: Batch, line: Line, target_s: float) -> Result:
-        """Waits out overload and the loss of every worker. The batch's expiry ends the wait."""
+    async def answer(self, batch: Batch, line: RequestLine, target_s: float) -> Result:
+        """Returns the line's result. Retries through overload and outages, until cancelled."""
         failures = 0
         while True:
             try:
@@ -57,14 +59,14 @@ class Answerer:
             except Exception as error:  # One line must not put an end to the rest.
                 return _refusal(line, our_fault(error, f"Line {line.number} of {batch.id}"))
 
-    async def _call(self, batch: Batch, line: Line, job: Job) -> Result:
+    async def _call(self, batch: Batch, line: RequestLine, job: BatchJob) -> Result:
         with self._router.memory.holding(batch.tenant) as hold:
             if ENDPOINT_PATHS[batch.endpoint] == "embeddings":
                 inputs = await _body_of(line, EmbeddingsBody, hold)
                 envelope = Envelope(endpoint="embeddings", headers={}, job=job)
                 embedded = await self._embeddings.embed(inputs, envelope, hold)
                 reply = await embeddings_reply(inputs, embedded)
-                return _success(line, reply, embedded.receipt, Usage(embedded.prompt_tokens))
+                return _success(line, reply, embedded.receipt, TokenUsage(embedded.prompt_tokens))
             body = await _body_of(line, BODIES[batch.endpoint], hold)
             envelope = replace(body.envelope({}, None), job=job)
             async with self._router.generate(body.request(), envelope) as generation:
@@ -72,20 +74,22 @@ class Answerer:
                 reply = await reply_to(body, generation).whole()
                 return _success(line, reply, generation.receipt, generation.usage())
 
-    def _job(self, batch: Batch, target_s: float) -> Job:
+    def _job(self, batch: Batch, target_s: float) -> BatchJob:
         policy = self._router.policy
         named = (route for route in policy.routes if route.name == batch.route)
         route = next(named, policy.class_route(BATCH))
         slo = Slo(completion_s=target_s)
-        return Job(batch.tenant, replace(route, traffic_class=BATCH, slo=slo, on_overload="queue"))
+        return BatchJob(
+            batch.tenant, replace(route, traffic_class=BATCH, slo=slo, on_overload="queue")
+        )
 
 
-async def _body_of(line: Line, body_type: type[AnyBody], hold: Hold) -> AnyBody:
+async def _body_of(line: RequestLine, body_type: type[AnyBody], hold: Hold) -> AnyBody:
     hold.grow(len(line.encoded))
     return await parse_json(line.encoded, lambda fields: body_type.parse(fields["body"]), hold)
 
 
-def _success(line: Line, reply: Json, receipt: Receipt, usage: Usage) -> Result:
+def _success(line: RequestLine, reply: Json, receipt: Receipt, usage: TokenUsage) -> Result:
     response = {"status_code": 200, "request_id": receipt.request_id, "body": reply}
     json = _row(line.custom_id, response=response, error=None)
     return Result(
@@ -102,7 +106,7 @@ def _success(line: Line, reply: Json, receipt: Receipt, usage: Usage) -> Result:
     )
 
 
-def _refusal(line: Line, error: ApiError) -> Result:
+def _refusal(line: RequestLine, error: ApiError) -> Result:
     response = {
         "status_code": status_of(error),
         "request_id": error.receipt.request_id if error.receipt else secrets.token_hex(12),

@@ -1,11 +1,11 @@
-"""/v1/files. To a tenant, another's file is one that does not exist."""
+"""/v1/files. A tenant that asks for another tenant's file gets a 404."""
 
 from collections.abc import AsyncIterator
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
-from hotstage.router.api.batches.quota import Quotas
+from hotstage.router.api.batches.quota import StorageQuotas
 from hotstage.router.api.batches.refusals import explain_store_errors, no_such
 from hotstage.router.api.batches.replies import file_reply, list_reply
 from hotstage.router.api.batches.schemas import FilesQuery, UploadFields
@@ -18,7 +18,7 @@ from hotstage.store.records import File
 MAX_FILENAME_CHARACTERS = 255
 
 
-def file_routes(store: Store, quotas: Quotas) -> APIRouter:
+def file_routes(store: Store, quotas: StorageQuotas) -> APIRouter:
     routes = APIRouter(dependencies=[Depends(explain_store_errors)])
     uploads = Uploads(quotas)
 

@@ -1,4 +1,4 @@
-"""/v1/batches. To a tenant, another's batch is one that does not exist."""
+"""/v1/batches. A tenant that asks for another tenant's batch gets a 404."""
 
 import math
 
@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from hotstage.config.policy.types import BATCH, ENDPOINT_PATHS
 from hotstage.router import Json
 from hotstage.router.api.batches.files_http import find_file
-from hotstage.router.api.batches.quota import OverQuotaError, Quotas
+from hotstage.router.api.batches.quota import OverQuotaError, StorageQuotas
 from hotstage.router.api.batches.refusals import explain_store_errors, no_such
 from hotstage.router.api.batches.replies import batch_reply, list_reply
 from hotstage.router.api.batches.runner import BatchRunner
@@ -25,7 +25,7 @@ MAX_OPEN_PER_TENANT = MAX_OPEN // 8
 
 
 def batch_routes(
-    router: Router, embeddings: Embeddings, store: Store, quotas: Quotas, runner: BatchRunner
+    router: Router, embeddings: Embeddings, store: Store, quotas: StorageQuotas, runner: BatchRunner
 ) -> APIRouter:
     routes = APIRouter(dependencies=[Depends(explain_store_errors)])
 

@@ -13,14 +13,14 @@ from hotstage.router.api.limits import in_parsers_turn
 from hotstage.router.errors import ApiError, ErrorKind
 
 MAX_ID_CHARACTERS = 512
-# Streams share this event loop.
+# Reading yields to the event loop this often, so that streams go on.
 LINES_BETWEEN_PAUSES = 64
 LONG_LINE_BYTES = 2048  # A pause follows each line that is longer.
 SHAPE = '{"custom_id": "...", "method": "POST", "url": "...", "body": {...}}'
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Line:
+class RequestLine:
     number: int  # As an editor counts, blank lines included.
     custom_id: str
     encoded: bytes  # It is parsed again when it runs, since parsed it may be several times larger.
@@ -31,15 +31,17 @@ class BadLine:
     number: int
     code: str
     cause: str
-    custom_id: str | None = None  # Only if it is this line's alone to answer.
+    custom_id: str | None = None  # None unless the line has a valid id that no earlier line has.
 
     def error(self) -> dict[str, Any]:
         message = f"Line {self.number}: {self.cause}"
         return {"code": self.code, "message": message, "line": self.number}
 
 
-async def read_lines(content: AsyncIterable[bytes], url: str) -> AsyncIterator[Line | BadLine]:
-    first_lines: dict[bytes, int] = {}  # By the digest of a custom_id.
+async def read_lines(
+    content: AsyncIterable[bytes], url: str
+) -> AsyncIterator[RequestLine | BadLine]:
+    first_lines: dict[bytes, int] = {}  # By the hash of a custom_id.
     number = 0
     async for raw in _split(content):
         number += 1
@@ -51,21 +53,21 @@ async def read_lines(content: AsyncIterable[bytes], url: str) -> AsyncIterator[L
 
 
 async def _split(content: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    """Of a line that is too long, only enough is kept to tell so."""
+    """Yields each line. A line that is too long is cut to just over the limit."""
     unfinished = b""
     async for chunk in content:
         *lines, unfinished = (unfinished + chunk).splitlines(keepends=True) or [b""]
         for line in lines:
             yield line
         if len(unfinished) > MAX_BODY_BYTES:
-            unfinished = unfinished[:MAX_BODY_BYTES] + unfinished[-1:]  # That may be its end.
+            unfinished = unfinished[:MAX_BODY_BYTES] + unfinished[-1:]  # Keeps a line ending.
     if unfinished:
         yield unfinished
 
 
 def _parse(
     raw: bytes, number: int, url: str, first_lines: dict[bytes, int]
-) -> Line | BadLine | None:
+) -> RequestLine | BadLine | None:
     if len(raw) > MAX_BODY_BYTES:
         return BadLine(number, "line_too_long", f"is over {MAX_BODY_BYTES >> 20} MiB. Shorten it.")
     try:
@@ -89,13 +91,13 @@ def _parse(
     if not isinstance(custom_id, str) or not 0 < len(custom_id) <= MAX_ID_CHARACTERS:
         cause = f"needs a custom_id: a string in quotes, of 1 to {MAX_ID_CHARACTERS} characters."
         return BadLine(number, "invalid_custom_id", cause)
-    digest = hashlib.blake2b(custom_id.encode(), digest_size=16).digest()
-    if (first := first_lines.setdefault(digest, number)) != number:
+    id_hash = hashlib.blake2b(custom_id.encode(), digest_size=16).digest()
+    if (first := first_lines.setdefault(id_hash, number)) != number:
         cause = f"line {first} has the custom_id {custom_id!r} too. Give each line its own."
         return BadLine(number, "duplicate_custom_id", cause)
     if fault_in_request := _fault(fields, url):
         return BadLine(number, "invalid_request", fault_in_request, custom_id)
-    return Line(number=number, custom_id=custom_id, encoded=encoded)
+    return RequestLine(number=number, custom_id=custom_id, encoded=encoded)
 
 
 def _fault(fields: dict[str, Any], url: str) -> str | None:

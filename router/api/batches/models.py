@@ -8,7 +8,7 @@ CURE = "Serve that again before the batch expires, or cancel the batch and send 
 
 
 def awaited_model(batch: Batch, router: Router) -> str | None:
-    """A sentence for the batch's owner and for the log, or None if this router may run it."""
+    """Says which model the batch waits for. Returns None if this router may run the batch."""
     name: str | None = router.settings.served_name
     fingerprint = router.system_fingerprint
     if ENDPOINT_PATHS[batch.endpoint] == "embeddings":

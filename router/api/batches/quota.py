@@ -6,7 +6,7 @@ from hotstage.config.policy.types import Policy
 from hotstage.store.backend import NoRoomError
 from hotstage.store.open import Store
 
-MIN_FILE_BYTES = 256_000  # What even an empty file counts as, which bounds their number.
+MIN_FILE_BYTES = 256_000  # Even an empty file counts as this much, which bounds the files.
 
 
 class OverQuotaError(NoRoomError):
@@ -19,7 +19,7 @@ class OverQuotaError(NoRoomError):
         )
 
 
-class Quotas:
+class StorageQuotas:
     def __init__(self, store: Store, policy: Callable[[], Policy]) -> None:
         self._store = store
         self._policy = policy

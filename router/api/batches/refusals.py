@@ -1,4 +1,4 @@
-"""How Files and Batches say that something is missing, or that the store is."""
+"""The errors of Files and Batches for an unknown id, and for a store that fails."""
 
 import logging
 from collections.abc import AsyncIterator
@@ -16,7 +16,7 @@ def no_such(kind: str, given_id: str, param: str) -> ApiError:
 
 
 async def explain_store_errors() -> AsyncIterator[None]:
-    """A dependency of each route. Where the store is, only the operator is told."""
+    """Turns the store's errors into the API's. Only the log gives the store's address."""
     try:
         yield
     except LostContentError as error:

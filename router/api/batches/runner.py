@@ -1,7 +1,7 @@
 """Keeps each open batch at the stage that the store says it is at.
 
-Nothing here outlives a look at the store. So a cancel, an expiry, a more urgent batch and a
-restart are all one thing: the stage that is wanted differs from the one that runs.
+Every review reads the open batches anew, and stops or starts tasks to match. So a cancel, an
+expiry, a more urgent batch and a restart all take the same path.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from hotstage.config.policy.types import BATCH
 from hotstage.router.api.batches import stages
 from hotstage.router.api.batches.answers import Answerer
 from hotstage.router.api.batches.models import awaited_model
-from hotstage.router.api.batches.quota import Quotas
+from hotstage.router.api.batches.quota import StorageQuotas
 from hotstage.router.runtime.embeddings import Embeddings
 from hotstage.router.runtime.service import Router
 from hotstage.store.backend import LostContentError, StoreError
@@ -29,21 +29,23 @@ log = logging.getLogger(__name__)
 REVIEW_INTERVAL_S = 1.0
 SWEEP_INTERVAL_S = 60.0
 MAX_IN_PROGRESS = 16
-MAX_CHORES = 4  # Batches at any other stage.
+MAX_CHORES = 4  # The most batches that run a stage other than their lines.
 LINES_PER_WORKER = 256
 
 Stage = Callable[[Store, Batch], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)
-class _Work:
+class _RunningStage:
     stage: Stage
     task: asyncio.Task[None]
 
 
 class BatchRunner:
+    """Claims open batches in the store, and runs one task for the current stage of each."""
+
     def __init__(
-        self, router: Router, embeddings: Embeddings, store: Store, quotas: Quotas
+        self, router: Router, embeddings: Embeddings, store: Store, quotas: StorageQuotas
     ) -> None:
         self._router = router
         self._store = store
@@ -51,7 +53,7 @@ class BatchRunner:
         self._answerer = Answerer(router, embeddings)
         self._name = secrets.token_hex(8)
         self.waiting: dict[str, str] = {}  # By batch: the model that it waits for, in a sentence.
-        self._work: dict[str, _Work] = {}  # By batch.
+        self._work: dict[str, _RunningStage] = {}  # By batch.
         self._news = asyncio.Event()
         self._last_complaint = ""
 
@@ -77,7 +79,7 @@ class BatchRunner:
             await self._stop(list(self._work))
 
     async def _review(self) -> None:
-        # Before the look, so that it shows what these have done.
+        # Finished tasks are dropped before the store is read, so the read shows their work.
         await self._stop([name for name, work in self._work.items() if work.task.done()])
         wanted = await self._wanted()
         stages_wanted = {batch.id: stage for batch, stage in wanted}
@@ -86,7 +88,9 @@ class BatchRunner:
         )
         for batch, stage in wanted:
             if batch.id not in self._work:
-                self._work[batch.id] = _Work(stage, asyncio.create_task(self._do(stage, batch)))
+                self._work[batch.id] = _RunningStage(
+                    stage, asyncio.create_task(self._do(stage, batch))
+                )
 
     async def _wanted(self) -> list[tuple[Batch, Stage]]:
         wanted = []
@@ -101,7 +105,7 @@ class BatchRunner:
         return wanted
 
     async def _note_waiting(self, batches: list[Batch]) -> None:
-        """A batch that another router holds is not waiting: that one has its model."""
+        """Notes the batches whose model is not served here, unless another router runs them."""
         waiting = {}
         for batch in batches:
             reason = batch.status == "in_progress" and awaited_model(batch, self._router)
@@ -148,13 +152,13 @@ class BatchRunner:
         ).run()
 
     def _lines_at_once(self) -> int:
-        """For each batch. Half of the class's places stay free for its other callers."""
+        """How many lines each batch may have open. Half of the class is left to other callers."""
         if self._router.outage or BATCH in self._router.paused:
             return 0
         places = self._router.rules.of(BATCH).max_requests // 2
-        sharing = sum(work.stage == self._progress for work in self._work.values())
+        running = sum(work.stage == self._progress for work in self._work.values())
         lines = LINES_PER_WORKER * self._router.worker_count()
-        return max(min(lines, places) // max(sharing, 1), 1)
+        return max(min(lines, places) // max(running, 1), 1)
 
     async def _stop(self, batch_ids: list[str]) -> None:
         tasks = [self._work.pop(batch_id).task for batch_id in batch_ids]
@@ -170,7 +174,7 @@ class BatchRunner:
 
 
 def _in_turn(staged: list[tuple[Batch, Stage]]) -> list[tuple[Batch, Stage]]:
-    """Each tenant's most urgent batch, then each one's second, and so on."""
+    """Orders the batches: each tenant's most urgent, then each one's second, and so on."""
     by_urgency = sorted(staged, key=lambda pair: (pair[0].expires_at, pair[0].id))
     seen: Counter[str] = Counter()
     turns = {}

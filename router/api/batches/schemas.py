@@ -17,7 +17,7 @@ Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_l
 
 
 class _Texts(Schema):
-    """From a form or a query, where a number comes as text."""
+    """Fields of a form or a query, where a number comes as text."""
 
     model_config = ConfigDict(strict=False)
 

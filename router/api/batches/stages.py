@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from hotstage.router.api.batches.answers import Answerer, error_result, line_target_s
-from hotstage.router.api.batches.lines import BadLine, Line, read_lines
-from hotstage.router.api.batches.quota import OverQuotaError, Quotas
+from hotstage.router.api.batches.lines import BadLine, RequestLine, read_lines
+from hotstage.router.api.batches.quota import OverQuotaError, StorageQuotas
 from hotstage.router.runtime.quotas import TokenRates
 from hotstage.store.backend import NoRoomError, StoreFullError
 from hotstage.store.batches import MAX_LINES, Result
@@ -31,7 +31,7 @@ async def validate(store: Store, batch: Batch) -> None:
         if total > MAX_LINES:
             cause = f"a batch has at most {MAX_LINES} requests. Split the file."
             return await fail(store, batch, [BadLine(line.number, "too_many_lines", cause).error()])
-        if isinstance(line, Line):
+        if isinstance(line, RequestLine):
             has_good_line = True
         elif len(faults) < MAX_ERRORS_LISTED:
             faults.append(line.error())
@@ -42,7 +42,7 @@ async def validate(store: Store, batch: Batch) -> None:
 
 
 async def expire(store: Store, batch: Batch) -> None:
-    """In a full store the batch still ends, but some lines get no row."""
+    """Gives each unanswered line an error row. If the store is full, the batch ends without."""
     errors = []
     try:
         await _record_expired_lines(store, batch)
@@ -55,7 +55,7 @@ async def expire(store: Store, batch: Batch) -> None:
 async def _record_expired_lines(store: Store, batch: Batch) -> None:
     results = []
     async for line in _unanswered(store, batch):
-        if isinstance(line, Line):
+        if isinstance(line, RequestLine):
             cause = "the completion window closed before this request ended. Send it again."
             line = BadLine(line.number, "batch_expired", cause, line.custom_id)
         results.append(error_result(line))
@@ -87,7 +87,7 @@ class Progress:
         batch: Batch,
         answerer: Answerer,
         rates: TokenRates,
-        quotas: Quotas,
+        quotas: StorageQuotas,
         lines_at_once: Callable[[], int],
     ) -> None:
         self._store = store
@@ -95,15 +95,15 @@ class Progress:
         self._answerer = answerer
         self._rates = rates
         self._quotas = quotas
-        self._max_result_bytes = 0  # What its tenant's quota allowed at the last look.
-        self._look_at_quota_at = 0.0
+        self._max_result_bytes = 0  # What its tenant's quota allowed when it was last read.
+        self._read_quota_at = 0.0
         self._lines_at_once = lines_at_once
-        self._open: dict[asyncio.Task[Result], int] = {}  # With each line's size, until stored.
+        self._open: dict[asyncio.Task[Result], int] = {}  # Sizes of the lines not yet stored.
 
     async def run(self) -> None:
         try:
             await self._answer_all()
-        except NoRoomError as error:  # It ends while there is still room to keep what it has.
+        except NoRoomError as error:  # The batch ends while its results still fit.
             await fail(self._store, self._batch, [{"code": error.code, "message": str(error)}])
         else:
             await _move(self._store, self._batch, "finalizing")
@@ -113,7 +113,7 @@ class Progress:
             async for line in _unanswered(self._store, self._batch):
                 while not self._has_room():
                     await self._collect()
-                size_bytes = len(line.encoded) if isinstance(line, Line) else 0
+                size_bytes = len(line.encoded) if isinstance(line, RequestLine) else 0
                 self._open[asyncio.create_task(self._answer(line))] = size_bytes
                 await asyncio.sleep(0)  # Many lines starting at once would hold up the streams.
             while self._open:
@@ -123,7 +123,7 @@ class Progress:
                 task.cancel()
             await self._store_finished()
 
-    async def _answer(self, line: Line | BadLine) -> Result:
+    async def _answer(self, line: RequestLine | BadLine) -> Result:
         if isinstance(line, BadLine):
             return error_result(line)
         target_s = line_target_s(self._batch, max(self._lines_at_once(), 1), self._store.clock())
@@ -158,19 +158,19 @@ class Progress:
 
     async def _check_quota(self, more_bytes: int) -> None:
         needed_bytes = self._batch.result_bytes + more_bytes
-        if needed_bytes > self._max_result_bytes or time.monotonic() >= self._look_at_quota_at:
+        if needed_bytes > self._max_result_bytes or time.monotonic() >= self._read_quota_at:
             room_bytes = await self._quotas.room_bytes(self._batch.tenant)
             self._max_result_bytes = self._batch.result_bytes + room_bytes
-            self._look_at_quota_at = time.monotonic() + QUOTA_INTERVAL_S
+            self._read_quota_at = time.monotonic() + QUOTA_INTERVAL_S
         if needed_bytes > self._max_result_bytes:
             raise OverQuotaError
 
 
-def _lines(store: Store, batch: Batch) -> AsyncIterator[Line | BadLine]:
+def _lines(store: Store, batch: Batch) -> AsyncIterator[RequestLine | BadLine]:
     return read_lines(store.files.read(batch.input_file_id), batch.endpoint)
 
 
-async def _unanswered(store: Store, batch: Batch) -> AsyncIterator[Line | BadLine]:
+async def _unanswered(store: Store, batch: Batch) -> AsyncIterator[RequestLine | BadLine]:
     finished = await store.batches.finished_lines(batch)
     async for line in _lines(store, batch):
         if line.number not in finished:
@@ -178,7 +178,7 @@ async def _unanswered(store: Store, batch: Batch) -> AsyncIterator[Line | BadLin
 
 
 async def _move(store: Store, batch: Batch, status: Status, **changes: Any) -> None:
-    """Unless it has been moved already, by a cancel or by another router."""
+    """Sets the batch's status, unless a cancel or another router has changed it meanwhile."""
 
     def moved(current: Batch) -> Batch:
         if current.status != batch.status or current.status not in ("validating", "in_progress"):

@@ -13,7 +13,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
-from hotstage.router.api.batches.quota import OverQuotaError, Quotas
+from hotstage.router.api.batches.quota import OverQuotaError, StorageQuotas
 from hotstage.router.api.http.exchange import tenant_of
 from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.store.backend import CHUNK_BYTES
@@ -34,12 +34,12 @@ CURE = "Send a form, as in: curl URL/v1/files -F purpose=batch -F file=@requests
 @dataclass(slots=True, eq=False)
 class _Upload:
     tenant: str
-    room_bytes: int = 0  # In its tenant's quota, at the last look.
-    size_bytes: int = 0  # So far.
+    room_bytes: int = 0  # Left in its tenant's quota when that was last read.
+    size_bytes: int = 0  # Received so far.
 
 
 class Uploads:
-    def __init__(self, quotas: Quotas) -> None:
+    def __init__(self, quotas: StorageQuotas) -> None:
         self._quotas = quotas
         self._open: set[_Upload] = set()
         self._storing = asyncio.Semaphore(MAX_STORING)

@@ -1,1 +1,1 @@
-"""The gRPC front end."""
+"""The gRPC server, and the adapter for its Inference service."""

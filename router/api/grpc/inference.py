@@ -89,7 +89,7 @@ class InferenceService:
         async with self._generate(call, context, stream=False) as generation:
             call.hold.excuse(generation.prompt_tokens)
             response = await GenerateReply(generation).whole()
-        # Only now, because a client does not retry a call whose metadata has come.
+        # The metadata goes last, because a client does not retry a call once that has come.
         await _send_receipt(context, generation.receipt)
         return call.counted(response)
 

@@ -1,1 +1,1 @@
-"""The HTTP front end."""
+"""The HTTP server, which every adapter over HTTP shares."""

@@ -1,4 +1,4 @@
-"""The HTTP application: its routes, keys and errors."""
+"""Builds the HTTP application from the adapters' routes, and adds keys and errors to them."""
 
 from collections.abc import AsyncIterator, Sequence
 
@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hotstage.router.api.admin import operator_routes
+from hotstage.router.api.admin import admin_routes
 from hotstage.router.api.errors import (
     forget_request,
     our_fault,
@@ -23,7 +23,7 @@ from hotstage.router.runtime.memory import FREE_BYTES
 from hotstage.router.runtime.service import Router
 
 
-class _OwningUp:
+class _AnsweringFaults:
     """Answers an unexpected exception. Starlette would raise it again, and uvicorn log its text."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -73,9 +73,9 @@ def build_app(router: Router, api_routes: Sequence[APIRouter]) -> FastAPI:
         app.include_router(
             routes, dependencies=keyed, prefix="/routes/{route}", include_in_schema=False
         )
-    app.include_router(operator_routes(router))
+    app.include_router(admin_routes(router))
     app.add_middleware(_CountingReplies)
-    app.add_middleware(_OwningUp)
+    app.add_middleware(_AnsweringFaults)
     app.add_middleware(BrowserGuard, router.settings.access, lambda: router.policy)
 
     @app.exception_handler(ApiError)

@@ -18,12 +18,12 @@ from hotstage.router.runtime.memory import Hold
 
 
 def tenant_of(request: Request) -> str:
-    """Found from its key before any handler runs."""
+    """The caller's tenant, which was found from its key before any handler ran."""
     return str(request.state.tenant)
 
 
 def hold_of(request: Request) -> Hold:
-    """Its part of the router's memory budget."""
+    """The request's part of the router's memory budget."""
     hold: Hold = request.state.hold
     return hold
 
@@ -64,7 +64,7 @@ def error_response(error: ApiError) -> Response:
 
 
 class WhileConnected(Response):
-    """Does the work while it responds, so that the work lasts exactly as long as the connection."""
+    """A response that does the request's work itself, and cancels it if the caller hangs up."""
 
     def __init__(self, respond: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
         super().__init__()

@@ -7,7 +7,7 @@ from starlette.types import Receive, Scope, Send
 
 from hotstage.router.api.errors import receipt_headers
 from hotstage.router.api.http.exchange import WhileConnected, json_response
-from hotstage.router.api.http.reply import Reply
+from hotstage.router.api.http.reply import HttpReply
 from hotstage.router.api.http.sse import stream_reply
 from hotstage.router.processing.inputs import GenerationRequest
 from hotstage.router.runtime.classify import Envelope
@@ -19,7 +19,7 @@ def generation_response(
     router: Router,
     asked: GenerationRequest,
     envelope: Envelope,
-    reply_to: Callable[[Generation], Reply],
+    reply_to: Callable[[Generation], HttpReply],
 ) -> Response:
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         async with router.generate(asked, envelope) as generation:

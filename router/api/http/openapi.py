@@ -5,7 +5,7 @@ from hotstage.router.processing.validation import Schema
 
 
 def takes(body_type: type[Schema]) -> Json:
-    """For a route's `openapi_extra`."""
+    """Describes a route's body, as its `openapi_extra`."""
     schema = body_type.model_json_schema()
     definitions = schema.pop("$defs", {})
 

@@ -7,7 +7,7 @@ from hotstage.router.control.events import Output
 from hotstage.router.errors import ApiError
 
 
-class Reply(ABC):
+class HttpReply(ABC):
     """One generation in one API's words: as a whole body, or as server-sent events."""
 
     @abstractmethod

@@ -10,7 +10,7 @@ from starlette.types import Scope, Send
 
 from hotstage.router.api.errors import receipt_headers
 from hotstage.router.api.http.connection import TRANSPORT
-from hotstage.router.api.http.reply import Reply
+from hotstage.router.api.http.reply import HttpReply
 from hotstage.router.control.events import Output
 from hotstage.router.errors import ApiError
 from hotstage.router.runtime.generation import Generation
@@ -25,7 +25,7 @@ KEEP_ALIVE_S = 5.0
 OUTPUTS_PER_SEND = 64  # A slow reader's backlog is encoded only as fast as it reads.
 
 
-async def stream_reply(generation: Generation, reply: Reply, scope: Scope, send: Send) -> None:
+async def stream_reply(generation: Generation, reply: HttpReply, scope: Scope, send: Send) -> None:
     async def send_more(events: bytes) -> None:
         if events:
             await send({"type": "http.response.body", "body": events, "more_body": True})
@@ -50,13 +50,13 @@ async def stream_reply(generation: Generation, reply: Reply, scope: Scope, send:
 class _Socket:
     """Writes whole chunks of the response, past the ASGI layers."""
 
-    def __init__(self, transport: asyncio.Transport, reply: Reply) -> None:
+    def __init__(self, transport: asyncio.Transport, reply: HttpReply) -> None:
         self._transport = transport
         self._reply = reply
         self._watch_for_silence()
 
     def write_at_once(self, output: Output) -> bool:
-        # A slow reader's events take the long way, where they wait for it.
+        # A slow reader's tokens queue in the generation, which bounds them.
         if not self._is_clear():
             return False
         if output.finish_reason:
@@ -70,7 +70,7 @@ class _Socket:
         self.keep_alive = asyncio.get_running_loop().call_later(KEEP_ALIVE_S, self._break_silence)
 
     def _break_silence(self) -> None:
-        """Proxies and clients give up on a stream that says nothing while it waits its turn."""
+        """Sends a comment, since proxies and clients give up on a stream that says nothing."""
         if self._is_silent and self._is_clear():
             self._write(KEEP_ALIVE)
         self._watch_for_silence()

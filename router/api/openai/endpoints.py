@@ -1,6 +1,6 @@
 """The endpoints that generate: the body that each takes, and the reply that it gives."""
 
-from hotstage.router.api.http.reply import Reply
+from hotstage.router.api.http.reply import HttpReply
 from hotstage.router.api.openai.replies.chat import ChatReply
 from hotstage.router.api.openai.replies.completions import CompletionReply
 from hotstage.router.api.openai.replies.responses import ResponsesReply
@@ -17,7 +17,7 @@ BODIES: dict[str, type[Body]] = {
 }
 
 
-def reply_to(body: Body, generation: Generation) -> Reply:
+def reply_to(body: Body, generation: Generation) -> HttpReply:
     match body:
         case ChatBody():
             return ChatReply(generation, body)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hotstage.router.api.batches.lines import Line, read_lines
+from hotstage.router.api.batches.lines import RequestLine, read_lines
 from hotstage.router.api.json_body import MAX_BODY_BYTES
 from tests.support.batches import COMPLETE, jsonl, request
 
@@ -71,4 +71,4 @@ async def test_a_file_that_is_not_utf_8_is_told_so(encoding):
 async def test_a_bad_line_gives_its_number_and_spares_its_neighbours(bad, code, custom_id):
     before, line, after = await read(jsonl([request(1)]) + bad + jsonl([request(3)]))
     assert (line.number, line.code, line.custom_id) == (2, code, custom_id)
-    assert (type(before), type(after), after.number) == (Line, Line, 3)
+    assert (type(before), type(after), after.number) == (RequestLine, RequestLine, 3)

@@ -6,12 +6,12 @@ import orjson
 
 from hotstage.config.policy.types import BATCH
 from hotstage.router import Json
-from hotstage.router.api.http.reply import Reply
+from hotstage.router.api.http.reply import HttpReply
 from hotstage.router.runtime.generation import Generation
 from hotstage.router.runtime.outputs import Logprob
 
 
-class OpenAiReply(Reply):
+class OpenAiReply(HttpReply):
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
         self._tokenizer = generation.tokenizer

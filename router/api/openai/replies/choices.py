@@ -11,7 +11,7 @@ from hotstage.router.api.openai.schemas.generation import GenerationBody
 from hotstage.router.control.events import Output
 from hotstage.router.errors import ApiError
 from hotstage.router.runtime.generation import Generation
-from hotstage.router.runtime.outputs import Delta, Usage
+from hotstage.router.runtime.outputs import Delta, TokenUsage
 
 DONE = b"data: [DONE]\n\n"
 
@@ -64,7 +64,7 @@ class ChoicesReply(OpenAiReply):
     def error_events(self, error: ApiError) -> bytes:
         return b"data: %s\n\n" % json_line(error_body(error)) + DONE
 
-    def _event(self, choices: list[Json], usage: Usage | None = None) -> bytes:
+    def _event(self, choices: list[Json], usage: TokenUsage | None = None) -> bytes:
         chunk = self._head | {"choices": choices}
         if usage:
             chunk["usage"] = _usage(usage)
@@ -92,7 +92,7 @@ class ChoicesReply(OpenAiReply):
     def _whole_choice(self, answer: Delta) -> Json: ...
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: TokenUsage) -> Json:
     fields = {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.output_tokens,

@@ -67,7 +67,7 @@ class _ItemWithAPart(Item):
         ]
 
     def _content(self) -> list[Json]:
-        """A client adds the part itself, when the event that follows the item's tells it to."""
+        """An open item has no content: the client adds the part on `content_part.added`."""
         return [] if self._status == "in_progress" else [self._part()]
 
     @abstractmethod

@@ -124,7 +124,7 @@ class ResponsesReply(OpenAiReply):
 
 
 def _settings(body: ResponsesBody) -> Json:
-    """A response repeats what was asked for."""
+    """The fields of the request that a response repeats."""
     repeated = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
     repeated |= {"reasoning", "tools"}
     text = body.text.model_dump(by_alias=True, exclude_none=True)
@@ -134,8 +134,8 @@ def _settings(body: ResponsesBody) -> Json:
 
 def _tool_choice(body: ResponsesBody) -> str | Json:
     choice = body.tool_choice
-    if choice is None or choice.names is None:
-        return choice.mode if choice else "auto"
+    if choice.names is None:
+        return choice.mode
     tools = [{"type": "function", "name": name} for name in choice.names]
     if choice.is_one_call:
         return tools[0]

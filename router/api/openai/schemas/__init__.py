@@ -1,1 +1,1 @@
-"""What a caller may ask for. HTTP bodies, gRPC messages and batch lines all pass through here."""
+"""OpenAI's request bodies, which come over HTTP or as the lines of a batch."""

@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from hotstage.config.policy.types import Endpoint
 from hotstage.router import Json
@@ -65,7 +65,7 @@ Messages = Annotated[list[ChatMessage], params.MESSAGE_COUNT]
 class ChatPrompt(Schema):
     messages: Messages
     tools: Annotated[list[ChatTool], params.TOOL_COUNT] = []
-    tool_choice: AnyToolChoice | None = None
+    tool_choice: AnyToolChoice = Field(default_factory=lambda: params.AUTO)
     parallel_tool_calls: bool = True
     reasoning_effort: params.Effort | None = None
     chat_template_kwargs: params.SmallObject = {}

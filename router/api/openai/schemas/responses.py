@@ -55,7 +55,7 @@ class FunctionTool(Schema):
 
 
 class ResponsesTool(params.ToolDefinition, FunctionTool):
-    """With these bases, a tool of another type is refused for that, not for lacking a name."""
+    """Its `type` is checked first, so a tool of another type is refused for that."""
 
 
 class TextFormat(Schema):
@@ -102,7 +102,7 @@ class ResponsesBody(GenerationBody):
     top_logprobs: params.TopLogprobs = 0
     text: TextOptions = TextOptions()
     tools: Annotated[list[ResponsesTool], params.TOOL_COUNT] = []
-    tool_choice: AnyToolChoice | None = None
+    tool_choice: AnyToolChoice = Field(default_factory=lambda: params.AUTO)
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
     chat_template_kwargs: params.SmallObject = {}

@@ -26,7 +26,7 @@ def _join_parts(content: object) -> object:
 
 
 def _read_choice(choice: object) -> Json:
-    """Chat nests what the Responses API writes flat. Both forms are taken."""
+    """Reads a tool choice in chat's nested form, or in the Responses API's flat one."""
     match choice:
         case "none" | "auto" | "required":
             return {"mode": choice}
