@@ -72,6 +72,7 @@ class Worker:
         self._weights = weights
         self._loop = asyncio.get_running_loop()
         self._servers = contextlib.AsyncExitStack()
+        self._vocabulary_task: asyncio.Task[None] | None = None
 
     async def start(
         self,
@@ -86,6 +87,7 @@ class Worker:
             links = RouterLinks(self._network, role, host)
             await links.listen()
         self._links, self.link_address = links, links.address
+        self._stalls = Stalls(links.announce_silence)
         self._servers.callback(links.close)
         engine = self._engine
         kv_blocks = engine.kv.blocks - PROOF_BLOCKS
@@ -122,7 +124,7 @@ class Worker:
     async def _open_kv(self, host: str, choice: TransportChoice) -> int:
         """Get ready for hand-offs in both directions. Returns the port that pulls come to."""
         kv = self._engine.kv
-        transports = transports_for(kv, host, choice, Stalls(self._links.announce_silence))
+        transports = transports_for(kv, host, choice, self._stalls)
         self._sender = Sender(kv, transports, self._dispatch)
         self._puller = Puller(self._network, kv, transports, self._dispatch)
         server = await self._network.listen(host, self._sender.accept)
@@ -198,9 +200,20 @@ class Worker:
         from_thread = self._loop.call_soon_threadsafe
         if self._grammars is None:
             from_thread(self._dispatch, CompileFailed(order.key, "this worker has no tokenizer"))
-        else:
-            future = self._grammars.match(order.grammar, order.output_ids)
-            future.add_done_callback(lambda _: from_thread(self._compiled, order.key, future))
+            return
+        if self._vocabulary_task is None:
+            self._vocabulary_task = asyncio.create_task(self._build_vocabulary(self._grammars))
+        if not self._vocabulary_task.done():
+            self._vocabulary_task.add_done_callback(lambda _: self._compile(order))
+            return
+        future = self._grammars.match(order.grammar, order.output_ids)
+        future.add_done_callback(lambda _: from_thread(self._compiled, order.key, future))
+
+    async def _build_vocabulary(self, grammars: Grammars) -> None:
+        """Builds what the first grammar needs. That can hold the GIL for seconds."""
+        with contextlib.suppress(Exception):  # Each grammar then fails with the same cause.
+            async with self._stalls.announced():
+                await asyncio.to_thread(lambda: grammars.vocabulary)
 
     def _compiled(self, key: Key, matcher: Future[Matcher]) -> None:
         if error := matcher.exception():

@@ -8,6 +8,8 @@ import time
 import pytest
 
 from hotstage.config.policy.types import INTERACTIVE, Policy
+from hotstage.engine.grammar import Grammars
+from hotstage.kv_transfer.stalls import STALL_LIMIT_S
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.roles import build_core
 from hotstage.router.control.core import RouterCore
@@ -16,7 +18,7 @@ from hotstage.router.runtime.links import Links
 from hotstage.router.scheduling.request import Request
 from hotstage.worker.loop import Worker
 from tests.support import stalling
-from tests.support.local import until
+from tests.support.local import local_cluster, until
 from tests.support.toy import ToyEngine, ToyText, next_token
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -111,3 +113,18 @@ async def test_a_worker_that_freezes_as_it_maps_is_lost_and_the_newcomer_serves(
     await fleet.add_newcomer()
     assert fleet.core.failure_counts.workers_lost == 1
     assert [worker.identity.role for worker in fleet.core.workers.values()] == ["prefill"]
+
+
+async def test_the_first_grammar_announces_its_stall(tiny, monkeypatch):
+    build, announced_s = Grammars.vocabulary.func, []
+
+    def note_and_build(grammars):
+        (worker,) = (one for one in cluster.workers.values() if one._grammars is grammars)
+        announced_s.append(worker._links._silence_s)
+        return build(grammars)
+
+    monkeypatch.setattr(Grammars.vocabulary, "func", note_and_build)
+    body = {"prompt": "Hi", "max_tokens": 3, "response_format": {"type": "json_object"}}
+    async with local_cluster(tiny) as cluster:
+        assert (await cluster.post("/v1/completions", body))[0] == 200
+    assert announced_s == [STALL_LIMIT_S] * 2
