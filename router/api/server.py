@@ -23,7 +23,7 @@ from hotstage.router.api.batches.quota import StorageQuotas
 from hotstage.router.api.batches.runner import BatchRunner
 from hotstage.router.api.grpc.server import grpc_server
 from hotstage.router.api.http.app import build_app
-from hotstage.router.api.http.connection import Connection
+from hotstage.router.api.http.connection import BoundedHttpProtocol
 from hotstage.router.api.openai.routes import openai_routes
 from hotstage.router.runtime.embeddings import Embeddings
 from hotstage.router.runtime.embeddings_batcher import Encode
@@ -104,7 +104,7 @@ async def _http_server(
 ) -> AsyncIterator[asyncio.Task[None]]:
     config = uvicorn.Config(
         app,
-        http=Connection,
+        http=BoundedHttpProtocol,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -21,7 +21,9 @@ MAX_TOKENIZED = 1 << 18  # The most tokens that /tokenize returns, unless the co
 # Prose has about 4 characters a token. Megabytes of spaces take the tokenizer many seconds.
 MAX_CHARACTERS_PER_TOKEN = 16
 ALWAYS_READ_CHARACTERS = 1 << 18
-ALWAYS_TOKENIZED_CHARACTERS = 1 << 21  # By /tokenize.
+# The tokenizer needs about 100 bytes of memory for each byte of UTF-8.
+MAX_BYTES_PER_TOKEN = 12
+ALWAYS_READ_BYTES = 3 << 19
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +47,13 @@ class PromptReader:
         self._context = context
         self._far_too_long = 2 * context  # Counting a prompt's tokens stops here.
         self._max_characters = max(MAX_CHARACTERS_PER_TOKEN * context, ALWAYS_READ_CHARACTERS)
+        self._max_bytes = max(MAX_BYTES_PER_TOKEN * context, ALWAYS_READ_BYTES)
 
     def check_length(self, asked: GenerationRequest | TokenizationRequest, characters: int) -> None:
         """Refuses a text that is far too long, without the cost of tokenizing it."""
         limit = self._max_characters
         if isinstance(asked, TokenizationRequest):
-            limit = max(limit, ALWAYS_TOKENIZED_CHARACTERS)
+            limit = self._max_bytes
         if characters > limit:
             size = f"over {limit:,} characters"
             raise self._context_error(field_of(asked.prompt), size, "Shorten it.")
@@ -58,6 +61,7 @@ class PromptReader:
     def read(self, asked: GenerationRequest) -> Prompts:
         if isinstance(asked.prompt, Chat):
             text, layout = self._chat_format.write(conversation_of(asked.prompt), asked.json_schema)
+            self._check_bytes(text, "messages")
             token_ids = self._tokenizer.encode_rendered(text, too_many=self._far_too_long)
             return Prompts(self._checked([token_ids], asked), layout, echoes=[])
         prompts = self._checked(map(self._encode, asked.prompt), asked)
@@ -69,8 +73,10 @@ class PromptReader:
         limit = max(MAX_TOKENIZED, self._context)
         if asked.text is None:
             text, _ = self._chat_format.write(conversation_of(asked.chat), schema=None)
+            self._check_bytes(text, "messages")
             ids = self._tokenizer.encode_rendered(text, too_many=limit + 1)
         else:
+            self._check_bytes(asked.text, "prompt")
             ids = self._tokenizer.encode_prompt(asked.text, asked.add_special_tokens, limit + 1)
         if len(ids) > limit:
             cause = f"comes to over {limit:,} tokens. Send it in parts"
@@ -89,6 +95,10 @@ class PromptReader:
         at_least = "at least " if prompt_tokens >= self._far_too_long else ""
         return self._context_error(field, f"{at_least}{prompt_tokens}", cure)
 
+    def _check_bytes(self, text: str, field: str) -> None:
+        if len(text.encode()) > self._max_bytes:
+            raise self._context_error(field, f"over {self._max_bytes:,} bytes", "Shorten it.")
+
     def _context_error(self, field: str, prompt_size: str, cure: str) -> ApiError:
         code = "context_length_exceeded"  # LangChain looks for it in the message.
         return ApiError(
@@ -101,6 +111,7 @@ class PromptReader:
     def _encode(self, prompt: RawPrompt) -> list[int]:
         if isinstance(prompt, list):
             return prompt
+        self._check_bytes(prompt, "prompt")
         return self._tokenizer.encode_prompt(prompt, too_many=self._far_too_long)
 
     def _checked(self, encoded: Iterable[list[int]], asked: GenerationRequest) -> list[list[int]]:

@@ -23,7 +23,8 @@ from hotstage.router.processing.stop_strings import ContentStops, Stops
 from hotstage.router.processing.tokenizer_files import load_tokenizer
 
 BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
-FIRST_PREFIX_CHARACTERS = 1 << 16
+PIECE_CHARACTERS = 1 << 16
+TOKENS_PER_CUT = 64  # More than cutting a text in two can add.
 # transformers would take a template variable of these names for an argument of its own.
 RESERVED_VARIABLES = {
     *inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters,
@@ -163,14 +164,16 @@ class Tokenizer:
 def _encode(
     tokenizer: tokenizers.Tokenizer, prompt: str, add_special_tokens: bool, too_many: float
 ) -> list[int]:
-    # Megabytes of text would take seconds and gigabytes, so try ever longer prefixes.
-    length = FIRST_PREFIX_CHARACTERS
-    while True:
+    def encode(text: str, add_special_tokens: bool) -> list[int]:
         stop_if_abandoned()
         # Unlike `encode`, the batch call releases the GIL.
-        (encoding,) = tokenizer.encode_batch_fast(
-            [prompt[:length]], add_special_tokens=add_special_tokens
-        )
-        if length >= len(prompt) or len(encoding) >= too_many:
-            return list(encoding.ids)
-        length *= 4
+        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    # Each token takes hundreds of bytes meanwhile, so a long text is first counted in pieces.
+    counted: list[int] = []
+    for cuts, end in enumerate(range(PIECE_CHARACTERS, len(prompt), PIECE_CHARACTERS), start=1):
+        counted += encode(prompt[end - PIECE_CHARACTERS : end], add_special_tokens=False)
+        if len(counted) >= too_many + cuts * TOKENS_PER_CUT:
+            return counted
+    return encode(prompt, add_special_tokens)

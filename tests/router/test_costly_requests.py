@@ -59,6 +59,7 @@ async def test_megabytes_of_spaces_never_reach_the_tokenizer(cluster, monkeypatc
         (CHAT, {"messages": [{"role": "user", "content": spaces}]}),
         (RESPOND, {"input": "Hi", "instructions": spaces}),
         ("/tokenize", {"prompt": spaces}),
+        ("/tokenize", {"prompt": "\N{EM SPACE}" * 600_000}),
     ):
         assert (await refusal_of(cluster, path, body))["code"] == "context_length_exceeded"
 

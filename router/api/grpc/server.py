@@ -18,6 +18,7 @@ from hotstage.router.runtime.embeddings import Embeddings
 from hotstage.router.runtime.service import Router
 
 MAX_PENDING_CALLS = 50_000
+PENDING_TIMEOUT_S = 120
 UNREAD_CALL_BYTES = 16 << 10  # A larger request takes one more round trip.
 IDLE_TIMEOUT_S = 300  # A client connects again by itself.
 OPTIONS = [
@@ -29,9 +30,10 @@ OPTIONS = [
     # Connections must leave file descriptors for HTTP, the links to workers, and the store.
     ("grpc.max_allowed_incoming_connections", resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8),
     ("grpc.max_connection_idle_ms", IDLE_TIMEOUT_S * 1000),
-    # By default gRPC cancels part of a burst of over 1,000, with no cause and no time to retry.
+    # By default gRPC cancels part of a burst of over 1,000 calls or 30 s, and gives no cause.
     ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
+    ("grpc.server_max_unrequested_time_in_server", PENDING_TIMEOUT_S),
     # By default gRPC hangs up on a caller that pings more often than every five minutes.
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.keepalive_permit_without_calls", 1),

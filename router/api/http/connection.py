@@ -23,12 +23,12 @@ LINGER_S = 2.0
 # The other file descriptors are for gRPC, the links to workers, and the store.
 MAX_CONNECTIONS = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4
 CONNECTION_BYTES = 4 << 10  # About what an idle connection takes.
-HANDLER_BYTES = 16 << 10  # About what a request takes besides its own bytes.
+HANDLER_BYTES = 8 << 10  # For a request besides its own bytes. 4,000 may be arriving at once.
 
 _waiting = WaitingConnections()  # One for the process, whose memory and descriptors it guards.
 
 
-class Connection(HttpToolsProtocol):
+class BoundedHttpProtocol(HttpToolsProtocol):
     """uvicorn's HTTP/1.1 protocol, with bounds on a request's head and on every wait.
 
     It also puts the transport in each request's scope, so that a stream can write to it directly.
