@@ -108,7 +108,7 @@ def plan(
 
 def _seconds(flag: str, typed: str) -> float:
     """Reads a duration as a policy file would, except that a bare number is in seconds."""
-    from hotstage.config.policy.readers import duration_s
+    from hotstage.config.policy.quantities import duration_s
 
     try:
         seconds = duration_s(f"{typed}s" if typed[-1].isdecimal() else typed)

@@ -10,7 +10,7 @@ from pathlib import Path
 import filelock
 
 from hotstage.config.policy.access import ADMIN_KEY_VARIABLE, KEY_VARIABLE, Access, is_loopback
-from hotstage.config.policy.readers import api_key_digest
+from hotstage.config.policy.values import api_key_digest
 from hotstage.config.settings import Tls
 from hotstage.errors import SetupError
 from hotstage.launch.options import Options

@@ -16,7 +16,7 @@ DECLARATIONS = {
     "startup.py": {
         "_TP_SIZES = ": """
 from hotstage.config.policy.kinds import list_of
-from hotstage.config.policy.values import SIZE
+from hotstage.config.policy.quantities import SIZE
 
 @dataclass(frozen=True, kw_only=True)
 class Spill:

@@ -10,6 +10,7 @@ from hotstage.config.policy.document import printable
 from hotstage.config.policy.file import TOP_KEYS, Config
 from hotstage.config.policy.keys import KeyValue, key_values, phrases
 from hotstage.config.policy.names import ANONYMOUS
+from hotstage.config.policy.quantities import SIZE
 from hotstage.config.policy.startup import EmbeddingModel
 from hotstage.config.policy.types import (
     BATCH,
@@ -21,7 +22,6 @@ from hotstage.config.policy.types import (
     Slo,
     Tenant,
 )
-from hotstage.config.policy.values import SIZE
 
 ON_OVERLOAD = {
     "refuse": "refuse (429)",

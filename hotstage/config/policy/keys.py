@@ -19,6 +19,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_o
 from hotstage.config.policy import values
 from hotstage.config.policy.kinds import PolicyError, ValueKind, or_blank, or_shorthand
 from hotstage.config.policy.names import suggest
+from hotstage.config.policy.quantities import COUNT
 
 Stated = dict[str, Any]  # The keys that a section of the file gives, by name, with values read.
 Section = TypeVar("Section")
@@ -162,4 +163,4 @@ def _plain_kind(hint: Any) -> ValueKind:
         hint = get_args(hint)[0]
     if get_origin(hint) is Literal:
         return values.choice(*get_args(hint))
-    return {str: values.WORD, int: values.COUNT, bool: values.FLAG}[hint]
+    return {str: values.WORD, int: COUNT, bool: values.FLAG}[hint]

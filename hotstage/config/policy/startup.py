@@ -5,7 +5,8 @@ from typing import Annotated
 
 from hotstage.config.policy.keys import Key, group, key_values, or_one_value, section
 from hotstage.config.policy.kinds import or_blank
-from hotstage.config.policy.values import COUNT, LONG_TEXT, REDIS_URL, WORD, count_from
+from hotstage.config.policy.quantities import COUNT, count_from
+from hotstage.config.policy.values import LONG_TEXT, REDIS_URL, WORD
 from hotstage.engine.interface import BackendName, MatmulName, Quantization
 from hotstage.kv_transfer.layout import TransportChoice
 

@@ -4,11 +4,12 @@ import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Literal, get_args
 
-from hotstage.config.policy import values
+from hotstage.config.policy import quantities, values
 from hotstage.config.policy.keys import Key, group, keys_of, section
 from hotstage.config.policy.kinds import by_name, list_of, one_or_more, or_blank, or_shorthand
 from hotstage.config.policy.names import ANONYMOUS, ANY_ORIGIN, fold
-from hotstage.config.policy.values import API_KEYS, COUNT, SIZE, TARGET, choice, or_keyword
+from hotstage.config.policy.quantities import COUNT, DURATION, SIZE, TARGET
+from hotstage.config.policy.values import API_KEYS, choice, or_keyword
 
 INTERACTIVE = "interactive"
 BATCH = "batch"
@@ -49,7 +50,7 @@ class Slo:
     """The longest pause between two tokens."""
     completion_s: Target = math.inf
     """Time to the last token."""
-    percentile: Annotated[float, Key(values.PERCENTILE)] = 95.0
+    percentile: Annotated[float, Key(quantities.PERCENTILE)] = 95.0
     """The share of requests that should meet the targets. It sets the headroom."""
 
     def first_token_s(self, prompt_tokens: int) -> float:
@@ -79,9 +80,9 @@ class Batching:
     """A cap on the class's sequences in one step."""
     max_batch_tokens: CountOrAuto = None
     """A cap on the class's tokens in one step."""
-    max_wait_s: Annotated[float | None, Key(or_keyword(values.DURATION, "auto", None))] = None
+    max_wait_s: Annotated[float | None, Key(or_keyword(DURATION, "auto", None))] = None
     """How long an otherwise idle worker waits for a fuller step."""
-    max_kv_share: Annotated[float, Key(values.POOL_SHARE)] = 1.0
+    max_kv_share: Annotated[float, Key(quantities.POOL_SHARE)] = 1.0
     """The most of each worker's KV pool that the class may hold."""
     order: Order = "deadline"
     """Which of a tenant's waiting prompts goes first."""
@@ -95,7 +96,7 @@ class TrafficClass:
     """Latency targets. They replace a built-in class's targets whole."""
     batching: Annotated[Batching, Key(or_blank(group(Batching)))] = Batching()
     """Limits on each worker."""
-    min_share: Annotated[float, Key(values.TIME_SHARE)] = 0.0
+    min_share: Annotated[float, Key(quantities.TIME_SHARE)] = 0.0
     """The share of a worker's time, over 10 s, that the class is sure to get."""
     max_requests: int = 4096
     """Open requests of the class on a router. More get 429."""
@@ -124,7 +125,7 @@ class Match:
     """The request's `service_tier`."""
     stream: bool | None = None
     """Whether the answer is streamed."""
-    min_prompt_tokens: Annotated[int, Key(values.count_from(0))] = 0
+    min_prompt_tokens: Annotated[int, Key(quantities.count_from(0))] = 0
     """The shortest prompt that matches."""
     max_prompt_tokens: int | None = None
     """The longest prompt that matches."""
@@ -169,7 +170,7 @@ class Route:
 class Tenant:
     """A customer or an application, with a fair share of each class and limits of its own."""
 
-    weight: Annotated[float, Key(values.WEIGHT, planned=True)] = 1.0
+    weight: Annotated[float, Key(quantities.WEIGHT, planned=True)] = 1.0
     """Its share of a busy class, relative to other tenants; 1 if left out."""
     key_digests: Annotated[tuple[str, ...], Key(API_KEYS, "api_keys", planned=True)] = ()
     """Bearer keys: plain, sha256:HEX or env:NAME. Once any tenant has one, callers need one."""
