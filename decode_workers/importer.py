@@ -11,7 +11,7 @@ from hotstage.kv_transfer.layout import KVLayout
 from hotstage.protos.worker_pb2 import Commit, Proceed
 from hotstage.scheduler.lanes import Lane
 from hotstage.scheduler.scheduler import Scheduler
-from hotstage.scheduler.sequence import Key, Sequence, Stage
+from hotstage.scheduler.sequence import AttemptKey, Sequence, Stage
 from hotstage.worker.reports import Reports
 
 # A lower class copies about this much at a time, since it shares the link with urgent classes.
@@ -37,14 +37,14 @@ class KVImporter:
         self._reports = reports
         self._layout = layout
         # Until a sequence commits: when its pull began, and the report that is being filled in.
-        self._uncommitted: dict[Key, tuple[float, Commit]] = {}
+        self._uncommitted: dict[AttemptKey, tuple[float, Commit]] = {}
 
     def start_pull(self, sequence: Sequence, now: float) -> list[HandoffAction]:
         assert sequence.offer is not None
         self._uncommitted[sequence.key] = now, Commit(**sequence.key._asdict())
         return self.consumer.start(sequence.offer, sequence.table)
 
-    def stop_pull(self, key: Key) -> list[HandoffAction]:
+    def stop_pull(self, key: AttemptKey) -> list[HandoffAction]:
         self._uncommitted.pop(key, None)
         return self.consumer.stop(key)
 
@@ -67,7 +67,7 @@ class KVImporter:
 
     def proceed(self, proceed: Proceed, now: float) -> None:
         """Takes the token that the producer sampled after the offered KV."""
-        if sequence := self._scheduler.sequences.get(Key.of(proceed)):
+        if sequence := self._scheduler.sequences.get(AttemptKey.of(proceed)):
             sequence.append(proceed.token_id, now)
             self._commit_if_ready(sequence, now)
 

@@ -1,4 +1,4 @@
-"""How a request bends its own logits: penalties, biases, a least length and a grammar.
+"""A request's logits processors: penalties, biases, a minimum length and a grammar.
 
 All of it follows from the request's rules and its tokens so far. So any worker can rebuild it,
 and a hand-off, a preemption or a retry changes no token.
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from hotstage.protos.worker_pb2 import LogitsRules
 
-DISCOURAGEMENT = 30.0  # Off a logit. A caller's bias can outweigh it.
+DISCOURAGEMENT = 30.0  # Subtracted from a discouraged token's logit. A bias can outweigh it.
 # The work that llguidance may spend on compiling a grammar, and on one mask. Its defaults are too
 # little for the largest tool lists and enums, since each character has several spellings.
 GRAMMAR_FUEL = 3_000_000
@@ -25,31 +25,30 @@ MASK_FUEL = 600_000
 class Adjustment:
     """What to do to one row of logits, in this order. No list names an id twice."""
 
-    repeated_ids: NDArray[np.int64]  # A positive logit is divided, and a negative one multiplied,
-    repetition_penalty: float  # by this.
+    repeated_ids: NDArray[np.int64]
+    repetition_penalty: float  # It divides their positive logits, and multiplies the negative ones.
     added_ids: NDArray[np.int64]
     added: NDArray[np.float32]  # May be minus infinity.
-    allowed: (
-        NDArray[np.int32] | None
-    )  # Token i may be sampled if bit i % 32 of word i // 32 is set.
+    # Token i may be sampled if bit i % 32 of word i // 32 is set.
+    allowed: NDArray[np.int32] | None
 
 
 class Matcher(Protocol):
-    """A place in a grammar."""
+    """Follows an output through a grammar, and says which tokens may come next."""
 
     def consume(self, token_ids: list[int]) -> None: ...
 
     def allowed(self) -> NDArray[np.int32]: ...
 
     def discouraged(self, allowed: NDArray[np.int32]) -> list[int]:
-        """Those of the allowed tokens that only begin a longer way to write what others do."""
+        """The allowed tokens that only begin a longer spelling of what other tokens write."""
 
     def error(self) -> str:
-        """Why it can go no further. Empty while it can."""
+        """Why the matcher can go no further, or an empty string while it can."""
 
 
 class LogitsProcessors:
-    """One sequence's. Once its matcher is set, only the engine's thread changes it."""
+    """One sequence's processors. Once the matcher is set, only the engine's thread changes them."""
 
     def __init__(
         self, rules: LogitsRules, token_ids: list[int], prompt_tokens: int, stop_ids: list[int]
@@ -77,7 +76,7 @@ class LogitsProcessors:
         return self.matcher is not None or not self.grammar
 
     def adjustment(self, position: int, pending_id: int | None = None) -> Adjustment:
-        """For the token at `position`, which never decreases from call to call.
+        """Returns the adjustment for the token at `position`, which never decreases between calls.
 
         `pending_id` is the token just before it, if that may not have reached the list yet.
         """

@@ -52,7 +52,7 @@ class Drafting:
     """What the draft model does for one sequence, before the step runs."""
 
     unread: Span  # If it has a pending sample, that token follows its `token_ids`.
-    guesses: list[Span]  # The step's own spans, whose tokens it is to fill in.
+    draft_spans: list[Span]  # The step's own spans, whose tokens it is to fill in.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -18,7 +18,7 @@ from hotstage.kv_cache.table import BlockTable, Manifest
 from hotstage.kv_transfer.layout import KVLayout
 from hotstage.protos.transfer_pb2 import PullRequest
 from hotstage.protos.worker_pb2 import Address, Meeting, Offer
-from hotstage.scheduler.sequence import Key
+from hotstage.scheduler.sequence import AttemptKey
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class ReadEnded:
 
 @dataclass(frozen=True, slots=True)
 class PullSucceeded:
-    key: Key
+    key: AttemptKey
     transport: str
     moving_s: float  # Spent on the bytes themselves, without the waits for layers.
     is_fallback: bool = False
@@ -46,7 +46,7 @@ class PullSucceeded:
 
 @dataclass(frozen=True, slots=True)
 class PullFailed:
-    key: Key
+    key: AttemptKey
     reason: str
 
 
@@ -89,7 +89,7 @@ class StartPull:
 
 @dataclass(frozen=True, slots=True)
 class StopPull:
-    key: Key
+    key: AttemptKey
 
 
 HandoffEvent = ReadRequested | ReadEnded | PullSucceeded | PullFailed | PeerMet
@@ -139,19 +139,19 @@ class Producer:
     """The side of a hand-off that has the KV. It keeps a lease for each offer."""
 
     def __init__(self, address: Address, layout: KVLayout, cache: KVCacheManager) -> None:
-        self.leases: dict[Key, Lease] = {}
+        self.leases: dict[AttemptKey, Lease] = {}
         self._reads: dict[int, Lease] = {}
         self._address = address
         self._layout = layout
         self._cache = cache
 
-    def offer(self, key: Key, router: int, table: BlockTable, tokens: int) -> Offer:
+    def offer(self, key: AttemptKey, router: int, table: BlockTable, tokens: int) -> Offer:
         offer = Offer(**key._asdict(), tokens=tokens, producer=self._address)
         manifest = self._cache.export_blocks(table, tokens)
         self.leases[key] = Lease(offer=offer, router=router, manifest=manifest)
         return offer
 
-    def layers_stored(self, key: Key, layers: int) -> list[HandoffAction]:
+    def layers_stored(self, key: AttemptKey, layers: int) -> list[HandoffAction]:
         """Sends the layers that the engine has stored since the last call, if a read waits."""
         lease = self.leases.get(key)
         if lease is None:
@@ -161,7 +161,7 @@ class Producer:
         return _send(lease, fresh)
 
     def begin_read(self, read_id: int, request: PullRequest) -> list[HandoffAction]:
-        lease = self.leases.get(Key.of(request.offer))
+        lease = self.leases.get(AttemptKey.of(request.offer))
         if lease is None or lease.offer != request.offer or lease.state is not LeaseState.OFFERED:
             return [StopRead(read_id, "the lease has ended")]
         if objection := self._layout.objection(request.layout):
@@ -175,7 +175,7 @@ class Producer:
         if lease := self._reads.pop(read_id, None):  # A refused read has no lease.
             self._advance(lease, LeaseEvent.READ_ENDED)
 
-    def withdraw(self, key: Key) -> list[HandoffAction]:
+    def withdraw(self, key: AttemptKey) -> list[HandoffAction]:
         lease = self.leases.get(key)
         if lease is None:
             return []
@@ -186,7 +186,7 @@ class Producer:
     def _advance(self, lease: Lease, event: LeaseEvent) -> None:
         lease.state = TRANSITIONS[lease.state, event]
         if lease.state is LeaseState.RELEASED:
-            del self.leases[Key.of(lease.offer)]
+            del self.leases[AttemptKey.of(lease.offer)]
             self._cache.release(lease.manifest)
 
 
@@ -200,7 +200,7 @@ class Consumer:
     """The side of a hand-off that wants the KV. It holds the blocks that each pull is writing."""
 
     def __init__(self, cache: KVCacheManager) -> None:
-        self.pulls: dict[Key, Manifest] = {}
+        self.pulls: dict[AttemptKey, Manifest] = {}
         self.proven_producers: set[str] = set()
         self._cache = cache
 
@@ -211,13 +211,13 @@ class Consumer:
             self.proven_producers.add(meeting.producer_id)
 
     def start(self, offer: Offer, table: BlockTable) -> list[HandoffAction]:
-        manifest = self.pulls[Key.of(offer)] = self._cache.import_blocks(table, offer.tokens)
+        manifest = self.pulls[AttemptKey.of(offer)] = self._cache.import_blocks(table, offer.tokens)
         return [StartPull(offer, manifest)]
 
-    def stop(self, key: Key) -> list[HandoffAction]:
+    def stop(self, key: AttemptKey) -> list[HandoffAction]:
         return [StopPull(key)] if key in self.pulls else []
 
-    def end(self, key: Key) -> Manifest:
+    def end(self, key: AttemptKey) -> Manifest:
         """Call it once the pull will write no more. Returns what the pull was to fill."""
         manifest = self.pulls.pop(key)
         self._cache.release(manifest)

@@ -22,7 +22,7 @@ from hotstage.kv_transfer.pieces import layers_of
 from hotstage.kv_transfer.transports.interface import PoolReader, Transport, TransportError
 from hotstage.net import Connection, Network, PeerError
 from hotstage.protos.transfer_pb2 import Frame
-from hotstage.scheduler.sequence import Key
+from hotstage.scheduler.sequence import AttemptKey
 
 
 class Puller:
@@ -39,13 +39,13 @@ class Puller:
         self._network = network
         self._channels = Channels(network, kv, transports, notify)
         self._notify = notify
-        self._tasks: dict[Key, asyncio.Task[PullSucceeded]] = {}
+        self._tasks: dict[AttemptKey, asyncio.Task[PullSucceeded]] = {}
 
     def meet(self, order: MeetPeer) -> None:
         self._channels.handshake(order.producer)
 
     def start(self, order: StartPull) -> None:
-        key = Key.of(order.offer)
+        key = AttemptKey.of(order.offer)
         self._tasks[key] = asyncio.create_task(self._pull(order))
         self._tasks[key].add_done_callback(lambda _: self._finish(key))
 
@@ -55,7 +55,7 @@ class Puller:
     def close(self) -> None:
         self._channels.close()
 
-    def _finish(self, key: Key) -> None:
+    def _finish(self, key: AttemptKey) -> None:
         task = self._tasks.pop(key)
         if task.cancelled():
             self._notify(PullFailed(key, "the pull was stopped"))
@@ -80,7 +80,9 @@ class Puller:
                 raise
             connection.send(Frame(copied=True))
             await expect(connection, "confirmed")
-        return PullSucceeded(Key.of(offer), channel.transport.name, moving_s, channel.is_fallback)
+        return PullSucceeded(
+            AttemptKey.of(offer), channel.transport.name, moving_s, channel.is_fallback
+        )
 
     async def _copy_pieces(
         self, producer: Connection, reader: PoolReader, blocks: list[int]

@@ -14,7 +14,7 @@ from hotstage.protos.worker_pb2 import Address, OfferRequest
 from hotstage.scheduler.in_flight import InFlightBatch
 from hotstage.scheduler.lanes import Lane
 from hotstage.scheduler.scheduler import Scheduler, SpanOutput
-from hotstage.scheduler.sequence import Key, Sequence, Stage
+from hotstage.scheduler.sequence import AttemptKey, Sequence, Stage
 from hotstage.worker.reports import Reports
 
 # Sending layers early costs a wake-up on both sides, which less KV than this does not repay.
@@ -48,7 +48,7 @@ class KVExporter:
         self._reports = reports
         self._layout = layout
         # The sequences to offer after their next token, each with the key of that offer.
-        self._requested: dict[Sequence, Key] = {}
+        self._requested: dict[Sequence, AttemptKey] = {}
 
     def offer_prompts(self, batch: InFlightBatch) -> int:
         """Offers the prompts that the batch completes. Returns its `layers_per_report`."""
@@ -71,8 +71,8 @@ class KVExporter:
 
     def request_offer(self, request: OfferRequest) -> None:
         """Takes a router's request for a sequence's KV so far, in order to migrate it."""
-        if sequence := self._scheduler.sequences.get(Key.of(request)):
-            key = Key(request.request_id, request.offer_attempt)
+        if sequence := self._scheduler.sequences.get(AttemptKey.of(request)):
+            key = AttemptKey(request.request_id, request.offer_attempt)
             if sequence.stage in (Stage.WAITING, Stage.WAITING_TO_PULL):
                 self._offer_nothing(sequence, key)
             else:
@@ -90,18 +90,18 @@ class KVExporter:
             if output.sample and (key := self._requested.pop(output.sequence, None)):
                 self._offer_whole_blocks(output.sequence, key)
 
-    def _offer_whole_blocks(self, sequence: Sequence, key: Key) -> None:
+    def _offer_whole_blocks(self, sequence: Sequence, key: AttemptKey) -> None:
         if tokens := reusable_tokens(len(sequence.token_ids)):
             self._offer(sequence, key, tokens)
             self.producer.layers_stored(key, self._layout.layers)  # No read has begun yet.
         else:
             self._offer_nothing(sequence, key)
 
-    def _offer(self, sequence: Sequence, key: Key, tokens: int) -> None:
+    def _offer(self, sequence: Sequence, key: AttemptKey, tokens: int) -> None:
         offer = self.producer.offer(key, sequence.router, sequence.table, tokens)
         self._reports.about(sequence).offers.append(offer)
 
-    def _offer_nothing(self, sequence: Sequence, key: Key) -> None:
+    def _offer_nothing(self, sequence: Sequence, key: AttemptKey) -> None:
         self._reports.about(sequence).offers.add(**key._asdict(), tokens=0)
         self._reports.is_urgent = True
 

@@ -238,7 +238,7 @@ class RequestSlo(google.protobuf.message.Message):
     WEIGHT_FIELD_NUMBER: builtins.int
     IS_RESUMED_FIELD_NUMBER: builtins.int
     age_s: builtins.float
-    """Since it reached the router."""
+    """The time since it reached the router."""
     ttft_s: builtins.float
     tpot_s: builtins.float
     max_gap_s: builtins.float
@@ -246,7 +246,7 @@ class RequestSlo(google.protobuf.message.Message):
     headroom: builtins.float
     """In standard deviations of a step's time."""
     expected_tokens: builtins.int
-    """Of output still to come."""
+    """An estimate of the output still to come."""
     tenant: builtins.str
     weight: builtins.float
     is_resumed: builtins.bool
@@ -288,7 +288,7 @@ class Sampling(google.protobuf.message.Message):
     logprobs: builtins.int
     """How many top_logprobs to report. Unset reports no logprob."""
     min_p: builtins.float
-    """After top_p: drops tokens less likely than this part of the likeliest."""
+    """After top_p: drops tokens less likely than this share of the likeliest."""
     def __init__(
         self,
         *,
@@ -442,7 +442,7 @@ class Report(google.protobuf.message.Message):
     SILENCE_S_FIELD_NUMBER: builtins.int
     MEETINGS_FIELD_NUMBER: builtins.int
     silence_s: builtins.float
-    """Alone. The worker may be silent this long, until it says 0."""
+    """Sent alone: the worker may be silent this long, until it says 0."""
     @property
     def identity(self) -> global___Identity:
         """Once, when the model is loaded."""
@@ -538,7 +538,7 @@ class Activity(google.protobuf.message.Message):
     sequences: builtins.int
     tokens: builtins.int
     context_tokens: builtins.int
-    """Whose KV was read."""
+    """Tokens whose KV was read."""
     busy_s: builtins.float
     predicted_s: builtins.float
     def __init__(

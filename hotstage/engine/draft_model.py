@@ -42,17 +42,17 @@ class DraftingEngine:
 
     def _fill_in(self, draftings: list[Drafting]) -> None:
         # Deepest first, so that a sequence's sample has the same index in every step.
-        draftings = sorted(draftings, key=lambda drafting: len(drafting.guesses), reverse=True)
+        draftings = sorted(draftings, key=lambda drafting: len(drafting.draft_spans), reverse=True)
         steps = [[self._with_last_token(drafting.unread) for drafting in draftings]]
-        for depth in range(1, len(draftings[0].guesses)):
-            guesses = [one.guesses[depth - 1] for one in draftings if len(one.guesses) > depth]
-            steps.append([_awaiting(guess, index) for index, guess in enumerate(guesses)])
+        for depth in range(1, len(draftings[0].draft_spans)):
+            last = [one.draft_spans[depth - 1] for one in draftings if len(one.draft_spans) > depth]
+            steps.append([_awaiting(span, index) for index, span in enumerate(last)])
 
         steps = [[replace(span, tables=span.tables[:1]) for span in spans] for spans in steps]
         drafted = [self._draft_model.submit(Step(spans=spans), lambda _: None) for spans in steps]
         for depth, samples in enumerate(drafted):
             for drafting, sample in zip(draftings, samples.result(), strict=False):
-                drafting.guesses[depth].token_ids = [sample.token_id]
+                drafting.draft_spans[depth].token_ids = [sample.token_id]
 
     def _with_last_token(self, unread: Span) -> Span:
         if unread.pending_sample is None:

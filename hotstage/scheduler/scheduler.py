@@ -19,7 +19,7 @@ from hotstage.scheduler.in_flight import InFlightBatch
 from hotstage.scheduler.lanes import BatchPolicy, Chunk, Lane
 from hotstage.scheduler.preemption import Preempt, preempt_for_growth
 from hotstage.scheduler.priority import Conditions, Priority
-from hotstage.scheduler.sequence import Key, Sequence, Stage
+from hotstage.scheduler.sequence import AttemptKey, Sequence, Stage
 from hotstage.slo.fairness import Fairness
 from hotstage.slo.step_time import StepTimeModel, Work
 from hotstage.speculation.proposers import DraftModelProposer
@@ -70,7 +70,7 @@ class Scheduler:
         admission_limits: list[AdmissionLimit],
     ) -> None:
         self.cache, self.model = cache, model
-        self.sequences: dict[Key, Sequence] = {}
+        self.sequences: dict[AttemptKey, Sequence] = {}
         self.in_flight: deque[InFlightBatch] = deque()
         self.activity = Activity()
         self._draft_cost = draft_cost
@@ -79,7 +79,7 @@ class Scheduler:
         self._lanes: list[Lane] = []  # Most urgent first.
         self._lanes_by_class: dict[str, Lane] = {}
         self._admission = KVAdmission(self._lanes, cache, admission_limits)
-        self._suspects: dict[Key, Sequence] = {}  # Those that arrived under quarantine.
+        self._suspects: dict[AttemptKey, Sequence] = {}  # Those that arrived under quarantine.
         self._last_was_quarantined = False
         self._last_step_s = 0.0
         self._wants_to_preempt = False

@@ -19,7 +19,7 @@ class _AboutAnAttempt(Protocol):
     attempt: int
 
 
-class Key(NamedTuple):
+class AttemptKey(NamedTuple):
     """Names one attempt at a request, in every message about it."""
 
     request_id: str
@@ -56,7 +56,7 @@ class Sequence:
 
     def __init__(self, run: Run, router: int, now: float) -> None:
         # What the router asked for. None of this changes.
-        self.key = Key.of(run)
+        self.key = AttemptKey.of(run)
         self.router = router
         self.arrived_at = now
         self.run = run

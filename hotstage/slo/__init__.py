@@ -1,1 +1,1 @@
-"""What both schedulers use to meet targets: deadlines, fairness and the step-time model."""
+"""What routers and workers use to meet targets: deadlines, fairness and the step-time model."""

@@ -1,4 +1,4 @@
-"""From a pool's demand to its size: it grows at once, and shrinks only after a quiet while."""
+"""Turns a pool's demand into its size. The pool grows at once, and shrinks only after a delay."""
 
 import math
 
@@ -6,6 +6,8 @@ SCALE_DOWN_AFTER_S = 300
 
 
 class Scaler:
+    """Keeps a pool at the largest size that its demand has called for within the delay."""
+
     def __init__(self, least: int, most: int, downscale_delay_s: float) -> None:
         self._least = least
         self._most = most
@@ -13,7 +15,7 @@ class Scaler:
         self._needed_at: dict[int, float] = {}  # When each size was last called for.
 
     def size(self, demand: float | None, current: int, now: float) -> int:
-        """With no word of the demand, as after a restart, the pool stays as it is."""
+        """Returns the pool's size. With no demand reported, as after a restart, it is unchanged."""
         if demand is None or not self._needed_at:
             self._needed_at[current] = now
         if demand is not None:

@@ -1,25 +1,27 @@
-"""A request's deadlines, and how it stands against them."""
+"""A request's deadlines, and its urgency: how it stands against them."""
 
 import math
 from enum import IntEnum
 
 from hotstage.protos.worker_pb2 import RequestSlo
 
-CUSHION = 0.95  # Of a per-token target, so that a little slack builds up against a late stall.
+CUSHION = 0.95  # Tokens are due at this share of `tpot`, so slack builds up against a late stall.
 PRESSING_S = 10.0  # A completion target with less slack than this can no longer wait.
-MIN_TIMEOUT_S = 10.0
-ALLOWANCE_WITHOUT_TARGET_S = 60.0
+MIN_TIMEOUT_S = 10.0  # The least that a request waits before it goes first whatever the order.
+ALLOWANCE_WITHOUT_TARGET_S = 60.0  # Stands in for `ttft` and `completion` if it has neither.
 
 
 class Urgency(IntEnum):
-    """In order of urgency."""
+    """How badly a request needs the next step, from most to least."""
 
     PRESSED = 0  # A deadline is near, and can be met.
     OVERDUE = 1  # It will miss a target whatever is done.
-    RELAXED = 2
+    RELAXED = 2  # No deadline is near.
 
 
 class Deadlines:
+    """One request's targets as times on this host's clock, and its progress against them."""
+
     def __init__(self, slo: RequestSlo, prompt_tokens: int, now: float) -> None:
         self.tenant = slo.tenant
         self.weight = slo.weight
@@ -28,14 +30,14 @@ class Deadlines:
         self.arrived_at = now - slo.age_s
         self.first_due = self.arrived_at + slo.ttft_s
         self.finish_due = self.arrived_at + slo.completion_s
-        self.tpot_budget_s = min(slo.tpot_s * CUSHION, slo.max_gap_s)  # To keep up, for each token.
+        self.tpot_budget_s = min(slo.tpot_s * CUSHION, slo.max_gap_s)  # The time for each token.
         self.last_token_at = self.arrived_at
-        self.tokens_left = max(slo.expected_tokens, 1)  # A guess.
+        self.tokens_left = max(slo.expected_tokens, 1)  # An estimate.
         self._tpot_s = slo.tpot_s
         self._max_gap_s = slo.max_gap_s
-        self.tokens = 0  # That it has had under this deadlines.
+        self.tokens = 0  # Output tokens since these deadlines were set.
         self._first_token_at = math.nan
-        # A stream that broke off. Its caller is waiting in mid-sentence, so it goes first.
+        # A stream that is resumed after a failure goes first: its caller waits in mid-sentence.
         self._is_interrupted = slo.is_resumed and self.tpot_budget_s < math.inf
 
         allowance_s = min(slo.ttft_s, slo.completion_s)
@@ -47,11 +49,11 @@ class Deadlines:
         self.tokens += 1
         self._is_interrupted = False
         self.last_token_at = now
-        # An answer that has run long tends to run on.
+        # An output that has run long tends to run on.
         self.tokens_left = max(self.tokens_left - 1, self.tokens // 8, 1)
 
     def urgency(self, now: float, work_s: float, shortest_step_s: float) -> Urgency:
-        """`work_s` is the least that its next token takes."""
+        """`work_s` is the least time in which the request could get its next token."""
         if self._is_interrupted:
             return Urgency.PRESSED
         next_at = now + work_s
@@ -73,7 +75,7 @@ class Deadlines:
         return Urgency.RELAXED
 
     def next_due(self, start: float, pending_tokens: int = 0) -> float:
-        """When the token of a step that starts then is due. Pending tokens come just before."""
+        """When the token of a step that begins at `start` is due, after any pending tokens."""
         if self._is_interrupted:
             return math.inf  # Its gap is too long already. Short steps would only lengthen it.
         for_completion = start + CUSHION * (self.finish_due - start) / self.tokens_left
@@ -84,7 +86,7 @@ class Deadlines:
         return min(paced, previous + self._max_gap_s, for_completion)
 
     def place_in(self, order: str) -> float:
-        """Lower goes first."""
+        """The request's sort key under a class's `order`. Lower goes first."""
         match order:
             case "shortest":
                 return self.size
@@ -94,7 +96,7 @@ class Deadlines:
                 return self.arrived_at
 
     def passed_over_at(self, order: str) -> float:
-        """From then on it goes first, whatever the order says."""
+        """The time from which the request goes first, whatever the order says."""
         if self._is_interrupted:
             return self.arrived_at
         if order == "shortest":

@@ -23,18 +23,20 @@ Slot = tuple[float, int, Item]  # The number breaks ties, by arrival.
 
 
 @dataclass(slots=True)
-class _Line(Generic[Item]):
-    """One tenant's requests, sorted twice."""
+class _TenantQueue(Generic[Item]):
+    """One tenant's requests: in the class's order until overdue, and all by their timeouts."""
 
-    hopeful: list[Slot[Item]] = field(default_factory=list)
-    by_patience: list[Slot[Item]] = field(default_factory=list)
+    not_overdue: list[Slot[Item]] = field(default_factory=list)
+    by_timeout: list[Slot[Item]] = field(default_factory=list)
 
 
 class FairQueue(Generic[Item]):
+    """Waiting requests, kept sorted for each tenant so that finding the next is cheap."""
+
     def __init__(self, order: str, fairness: Fairness) -> None:
         self._order = order
         self._fairness = fairness
-        self._lines: dict[str, _Line[Item]] = {}
+        self._tenants: dict[str, _TenantQueue[Item]] = {}
         self._slots: dict[Item, tuple[Slot[Item], Slot[Item]]] = {}
         self._numbers = itertools.count()
 
@@ -50,33 +52,37 @@ class FairQueue(Generic[Item]):
     def add(self, item: Item) -> None:
         deadlines, number = item.deadlines, next(self._numbers)
         in_order = (deadlines.place_in(self._order), number, item)
-        by_patience = (deadlines.passed_over_at(self._order), number, item)
-        self._slots[item] = in_order, by_patience
-        line = self._lines.setdefault(deadlines.tenant, _Line())
-        bisect.insort(line.hopeful, in_order)
-        bisect.insort(line.by_patience, by_patience)
+        by_timeout = (deadlines.passed_over_at(self._order), number, item)
+        self._slots[item] = in_order, by_timeout
+        queue = self._tenants.setdefault(deadlines.tenant, _TenantQueue())
+        bisect.insort(queue.not_overdue, in_order)
+        bisect.insort(queue.by_timeout, by_timeout)
 
     def remove(self, item: Item) -> None:
-        line = self._lines[item.deadlines.tenant]
+        queue = self._tenants[item.deadlines.tenant]
         for slots, slot in zip(
-            (line.hopeful, line.by_patience), self._slots.pop(item), strict=True
+            (queue.not_overdue, queue.by_timeout), self._slots.pop(item), strict=True
         ):
             index = bisect.bisect_left(slots, slot)
             if slots[index : index + 1] == [slot]:
                 del slots[index]
-        if not line.by_patience:
-            del self._lines[item.deadlines.tenant]
+        if not queue.by_timeout:
+            del self._tenants[item.deadlines.tenant]
 
     def heads(self, now: float, is_overdue: Callable[[Item], bool]) -> list[Item]:
-        """Whose turn it is. One that has been passed over is followed by the first timely one."""
-        if not self._lines:
+        """Returns the request whose turn it is, or none if the queue is empty.
+
+        If that one has been passed over too long, the first timely request follows it.
+        A request that is found overdue loses its place in the order for good.
+        """
+        if not self._tenants:
             return []
-        ranks = {tenant: self._fairness.rank(tenant) for tenant in self._lines}
+        ranks = {tenant: self._fairness.rank(tenant) for tenant in self._tenants}
         best = min(ranks.values())
-        tied = [self._lines[tenant] for tenant, rank in ranks.items() if rank == best]
-        passed_over_at, _, longest_waiting = min(line.by_patience[0] for line in tied)
-        while hopeful := [line.hopeful for line in tied if line.hopeful]:
-            slots = min(hopeful, key=lambda slots: slots[0])
+        tied = [self._tenants[tenant] for tenant, rank in ranks.items() if rank == best]
+        passed_over_at, _, longest_waiting = min(queue.by_timeout[0] for queue in tied)
+        while not_overdue := [queue.not_overdue for queue in tied if queue.not_overdue]:
+            slots = min(not_overdue, key=lambda slots: slots[0])
             if is_overdue(timely := slots[0][2]):
                 del slots[0]
             elif passed_over_at <= now:

@@ -18,9 +18,9 @@ from hotstage.step import Span, Step
 SPEED_MEMORY_S = 1.0
 SHAPE_MEMORY_S = 15.0
 REFIT_EVERY_S = 0.25
-CALIBRATION_WEIGHT = 4  # Of each calibration step, against 1 for a step just run.
+CALIBRATION_WEIGHT = 4  # A calibration step weighs this much in the fit, and a step just run 1.
 MAX_SURPRISE = math.log(2)  # One stall must not throw the model.
-MAX_INFLUENCE = 0.3  # Of one step on the speed.
+MAX_INFLUENCE = 0.3  # The most that one step's error counts in the machine's speed.
 EFFICIENT_STEPS = 4  # A step this many times the shortest spends little on its fixed cost.
 
 
@@ -48,12 +48,12 @@ class Work(NamedTuple):
 
     @classmethod
     def of_step(cls, step: Step, draft_cost: float) -> "Work":
-        """The draft model's part counts as so much of the model's own."""
+        """The draft model's part counts as `draft_cost` times the same work by the model."""
         own = cls.of(step.spans)
         if not step.draftings:
             return own
-        steps = max(1, *(len(drafting.guesses) for drafting in step.draftings))
-        spans = [span for one in step.draftings for span in (one.unread, *one.guesses[:-1])]
+        steps = max(1, *(len(drafting.draft_spans) for drafting in step.draftings))
+        spans = [span for one in step.draftings for span in (one.unread, *one.draft_spans[:-1])]
         drafted = cls.of(spans)._replace(steps=steps)
         return cls(*(mine + draft_cost * other for mine, other in zip(own, drafted, strict=True)))
 
@@ -64,7 +64,9 @@ def attended_pairs(start: int, tokens: int) -> float:
 
 @dataclass(frozen=True, slots=True)
 class StepCosts:
-    step_s: float  # Whatever is in it: mostly reading the weights.
+    """The coefficients of the step-time model, in seconds."""
+
+    step_s: float  # The fixed cost of any step: mostly reading the weights.
     token_s: float
     sample_s: float  # The output head and the sampler.
     context_s: float  # Reading one token's KV.
@@ -81,11 +83,11 @@ class StepCosts:
 
     @property
     def wasteful_s(self) -> float:
-        """A shorter step goes mostly on its fixed cost."""
+        """The length below which a step spends most of its time on its fixed cost."""
         return 2 * self.shortest_s
 
     def fill_s(self, responsive_s: float) -> float:
-        """How long a step may be when no deadline decides. No target makes it wasteful."""
+        """How long a step may be when no deadline decides. It is never below `efficient_s`."""
         return max(responsive_s, self.efficient_s)
 
     def total_s(self, work: Work) -> float:
@@ -107,11 +109,11 @@ class StepCosts:
         return tokens * self.token_s + attention_s
 
     def with_prompt_logprobs(self) -> "StepCosts":
-        """For a prompt that has the logits of every token computed."""
+        """The costs for a prompt that needs the logits of every token."""
         return replace(self, token_s=self.token_s + self.sample_s)
 
     def tokens_within(self, start: int, seconds: float) -> int:
-        """The longest chunk that adds no more than this."""
+        """The longest chunk from `start` that adds no more than `seconds` to a step."""
         seconds -= start * self.context_s
         if seconds <= 0:
             return 0
@@ -122,6 +124,8 @@ class StepCosts:
 
 
 class StepTimeModel:
+    """Learns a worker's `costs` from its calibration and from each step that it observes."""
+
     def __init__(self, calibration: list[tuple[Work, float]]) -> None:
         self._calibration = CALIBRATION_WEIGHT * _moments(calibration)
         self._recent = np.zeros_like(self._calibration)

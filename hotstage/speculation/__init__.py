@@ -1,1 +1,1 @@
-"""Speculative decoding: proposes draft tokens for a step to verify."""
+"""Speculative decoding's proposers. scheduler/drafts.py decides which draft tokens to verify."""

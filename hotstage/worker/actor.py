@@ -38,7 +38,7 @@ DEMAND = "demand"
 
 
 class FollowDemand:
-    """Serve's autoscaling policy. Its own would see no load, since no request passes a handle."""
+    """The autoscaling policy. Serve's own would see no load, as no request passes a handle."""
 
     def __init__(self, least: int, most: int, downscale_delay_s: float) -> None:
         self._scaler = Scaler(least, most, downscale_delay_s)
@@ -86,6 +86,8 @@ def _rank_options(pool: Pool) -> dict[str, Any]:
 
 
 class WorkerActor:
+    """Loads the model and runs a `Worker`. Each role's deployment is a subclass."""
+
     role: ClassVar[str]
 
     async def __init__(  # type: ignore[misc]
@@ -119,7 +121,7 @@ class WorkerActor:
             await self._worker.drain(STOP_LIMIT_S)
 
     async def _announce(self, expected_routers: int) -> None:
-        """Tells the routers where to connect. Were they to ask, a frozen worker would block it."""
+        """Tells the routers where to connect. If they had to ask, a frozen worker would block."""
         routers = serve.get_deployment_handle(ROUTER, _check_exists=False)
         remind_at = 0.0
         while self._links.is_listening:

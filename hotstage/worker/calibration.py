@@ -1,4 +1,4 @@
-"""A few steps of different shapes, so that a worker can predict its very first real one.
+"""Times a few steps of different shapes, so that a worker can predict its very first real one.
 
 Short steps come first, and every machine runs those. Long prompts and long contexts follow for as
 long as they are predicted to fit a time budget. A GPU gets through them. On most CPUs not even
@@ -15,7 +15,7 @@ from hotstage.step import MAX_STEP_TOKENS, Span, Step
 
 BUDGET_S = 2.0  # For all the steps. The short ones are run even if they exceed it.
 SHORT_CONTEXT = 1024
-GROWTH = 4  # From one long context to the next. So no prediction reaches far beyond what was seen.
+GROWTH = 4  # Each long context is this many times the last, so no prediction reaches far.
 FIRST_LONG_PROMPT = 2048
 LONG_CHUNK_TOKENS = 512
 LONG_DECODES = 16
@@ -23,7 +23,7 @@ LONG_DECODES = 16
 Timings = list[tuple[Work, float]]
 
 
-class Shape(NamedTuple):
+class _StepShape(NamedTuple):
     sequences: int
     start: int
     tokens: int  # Of each sequence.
@@ -32,7 +32,7 @@ class Shape(NamedTuple):
 def calibrate(
     time_step: Callable[[Step], float], kv_blocks: int, max_context: int, groups: int = 1
 ) -> StepTimeModel:
-    """It writes to the pool, so it must come before any request."""
+    """Returns the fitted model. The steps write to the pool, so call this before any request."""
     group_blocks, context = kv_blocks // groups, min(max_context, SHORT_CONTEXT)
     tables = tables_over((index % group_blocks for index in range(blocks_for(context))), groups)
     timed = _time_short_steps(time_step, tables, context)
@@ -76,24 +76,24 @@ def _time_short_steps(
     return timed
 
 
-def _long_shapes(kv_blocks: int, max_context: int) -> Iterator[Shape]:
-    """The most useful come first, since the budget may end at any of them."""
+def _long_shapes(kv_blocks: int, max_context: int) -> Iterator[_StepShape]:
+    """Yields the most useful shapes first, since the budget may end at any of them."""
     longest = min(max_context, kv_blocks * BLOCK_TOKENS)
     if longest <= SHORT_CONTEXT:
         return
-    yield Shape(sequences=1, start=0, tokens=min(FIRST_LONG_PROMPT, longest))
+    yield _StepShape(sequences=1, start=0, tokens=min(FIRST_LONG_PROMPT, longest))
     context = SHORT_CONTEXT
     while context < longest:
         context = min(context * GROWTH, longest)
         decodes = min(LONG_DECODES, kv_blocks // blocks_for(context))
-        yield Shape(sequences=decodes, start=context - 1, tokens=1)
-        yield Shape(sequences=1, start=context - LONG_CHUNK_TOKENS, tokens=LONG_CHUNK_TOKENS)
+        yield _StepShape(sequences=decodes, start=context - 1, tokens=1)
+        yield _StepShape(sequences=1, start=context - LONG_CHUNK_TOKENS, tokens=LONG_CHUNK_TOKENS)
     if longest > FIRST_LONG_PROMPT:
-        yield Shape(sequences=1, start=0, tokens=min(MAX_STEP_TOKENS, longest))
+        yield _StepShape(sequences=1, start=0, tokens=min(MAX_STEP_TOKENS, longest))
 
 
-def _spans_apart(shape: Shape, groups: int) -> list[Span]:
-    """Sequences that shared their blocks would find them in the processor's cache."""
+def _spans_apart(shape: _StepShape, groups: int) -> list[Span]:
+    """Gives each sequence its own blocks. Shared ones would stay in the processor's cache."""
     blocks = blocks_for(shape.start + shape.tokens)
     return [
         Span(

@@ -22,7 +22,7 @@ from hotstage.protos.worker_pb2 import Address, Command, Meeting, OfferRequest, 
 from hotstage.scheduler.in_flight import InFlightBatch
 from hotstage.scheduler.preemption import Preempt
 from hotstage.scheduler.scheduler import Scheduler, SpanOutput, StepPlan, Wait
-from hotstage.scheduler.sequence import Key, Sequence, Stage
+from hotstage.scheduler.sequence import AttemptKey, Sequence, Stage
 from hotstage.worker.events import (
     Action,
     Commanded,
@@ -59,7 +59,7 @@ class Importer(Protocol):
     consumer: Consumer
 
     def start_pull(self, sequence: Sequence, now: float) -> list[HandoffAction]: ...
-    def stop_pull(self, key: Key) -> list[HandoffAction]: ...
+    def stop_pull(self, key: AttemptKey) -> list[HandoffAction]: ...
     def end_pull(self, outcome: PullSucceeded | PullFailed, now: float) -> None: ...
     def proceed(self, proceed: Proceed, now: float) -> None: ...
 
@@ -163,7 +163,7 @@ class WorkerCore:
             case "proceed":
                 self._importer.proceed(command.proceed, now)
             case "cancel":
-                self._drop(Key.of(command.cancel))
+                self._drop(AttemptKey.of(command.cancel))
             case "configure":
                 self.scheduler.configure(command.configure)
             case "offer_request":
@@ -204,7 +204,7 @@ class WorkerCore:
         else:
             sequence.processors.matcher = outcome.matcher
 
-    def _drop(self, key: Key) -> None:
+    def _drop(self, key: AttemptKey) -> None:
         if sequence := self.scheduler.sequences.get(key):
             self.scheduler.end(sequence)
         self._actions += self.producer.withdraw(key)

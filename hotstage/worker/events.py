@@ -1,11 +1,11 @@
-"""What happens to a worker's core, and what it asks for in return."""
+"""The events that a worker's core handles, and the actions that it returns."""
 
 from dataclasses import dataclass
 
 from hotstage.kv_transfer.handoff import HandoffAction, HandoffEvent
 from hotstage.logits_processors import Matcher
 from hotstage.protos.worker_pb2 import Command, Report
-from hotstage.scheduler.sequence import Key
+from hotstage.scheduler.sequence import AttemptKey
 from hotstage.step import Sample, Step
 
 
@@ -41,24 +41,24 @@ class StepDone:
 
 @dataclass(frozen=True, slots=True)
 class Compiled:
-    key: Key
+    key: AttemptKey
     matcher: Matcher
 
 
 @dataclass(frozen=True, slots=True)
 class CompileFailed:
-    key: Key
+    key: AttemptKey
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
 class Leaving:
-    """The worker is about to be stopped. It drains, and no router can undo that."""
+    """The worker is about to be stopped. It drains, and no router can undo that drain."""
 
 
 @dataclass(frozen=True, slots=True)
 class Woken:
-    pass
+    """The time of a `WakeAt` has come."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,9 +68,9 @@ class Submit:
 
 @dataclass(frozen=True, slots=True)
 class Compile:
-    """Its sequence takes no step until `Compiled` comes."""
+    """Compile a sequence's grammar. The sequence takes no step until `Compiled` comes."""
 
-    key: Key
+    key: AttemptKey
     grammar: str
     output_ids: list[int]
 

@@ -13,19 +13,20 @@ CAUSE_TIMEOUT_S = 5.0
 
 
 class Followers:
+    """The ranks from 1 up, each as a future that ends when its process does."""
+
     def __init__(self, ranks: list[asyncio.Future[None]]) -> None:
-        """Each future ends when its rank does. The first is rank 1."""
         self._ranks = ranks
 
     def check(self) -> None:
-        """The leader alone might never notice: NCCL waits for a dead rank."""
+        """Raises if a rank has ended. The leader might never notice, since NCCL just waits."""
         for rank, follower in enumerate(self._ranks, start=1):
             if follower.done():
                 cause = last_line(follower.exception())
                 raise RuntimeError(f"Rank {rank} of this worker has ended: {cause}")
 
     async def beside(self, work: Awaitable[Result]) -> Result:
-        """Awaits a part of the leader's start. A SetupError of any rank is raised as it is."""
+        """Awaits part of the leader's start, and raises the SetupError of any rank that fails."""
         leader = asyncio.ensure_future(work)
         ranks: list[asyncio.Future[Any]] = [leader, *self._ranks]
         ended, _ = await asyncio.wait(ranks, return_when=asyncio.FIRST_COMPLETED)

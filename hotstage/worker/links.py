@@ -19,6 +19,8 @@ LOADING_SILENCE_S = 120.0  # Imports, compilers and the GPU's driver all hold th
 
 
 class RouterLinks:
+    """Listens for routers, and turns their commands into events for the core."""
+
     def __init__(self, network: Network, role: str, host: str) -> None:
         worker_id = f"{role}-{secrets.token_hex(4)}"
         self.identity = Identity(id=worker_id, role=role, host=host, pid=os.getpid())
@@ -26,7 +28,7 @@ class RouterLinks:
         self._links: dict[int, Connection] = {}
         self._router_ids = itertools.count()
         self._silence_s = LOADING_SILENCE_S
-        self._dispatch: Callable[[Event], None] | None = None  # Once the worker has a core.
+        self._dispatch: Callable[[Event], None] | None = None  # Set once the worker has a core.
 
     @property
     def routers(self) -> int:
@@ -47,7 +49,7 @@ class RouterLinks:
         await self.announce_silence(0)
 
     async def announce_silence(self, seconds: float) -> None:
-        """Until the next call, routers put up with a silence this long."""
+        """Tells the routers to tolerate a silence this long, until the next call."""
         self._silence_s = seconds
         for link in self._links.values():
             link.send(Report(silence_s=seconds))

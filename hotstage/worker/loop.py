@@ -19,7 +19,7 @@ from hotstage.kv_transfer.stalls import Stalls
 from hotstage.logits_processors import Matcher
 from hotstage.net import Network, port_of
 from hotstage.protos.worker_pb2 import Address, Identity
-from hotstage.scheduler.sequence import Key
+from hotstage.scheduler.sequence import AttemptKey
 from hotstage.slo.step_time import StepTimeModel
 from hotstage.step import Sample, Step
 from hotstage.worker.calibration import calibrate
@@ -52,7 +52,7 @@ BuildCore = Callable[[Identity, Engine, int, StepTimeModel], WorkerCore]
 
 
 class Worker:
-    """Of the engine's pool, `PROOF_BLOCKS` blocks go to trial hand-offs and not to requests."""
+    """The event loop around a core: it feeds the core events, and performs the core's actions."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Worker:
         network: Network,
         build_core: BuildCore,
         grammars: Grammars | None = None,
-        ranks: int = 1,
+        tp_size: int = 1,
         weights: str | None = None,
     ) -> None:
         self.failure: BaseException | None = None
@@ -68,7 +68,7 @@ class Worker:
         self._network = network
         self._build_core = build_core
         self._grammars = grammars
-        self._ranks = ranks
+        self._tp_size = tp_size
         self._weights = weights
         self._loop = asyncio.get_running_loop()
         self._servers = contextlib.AsyncExitStack()
@@ -82,7 +82,7 @@ class Worker:
         transport: TransportChoice = "auto",
         links: RouterLinks | None = None,
     ) -> None:
-        """Give `links` if they were opened earlier, while the engine was loading."""
+        """Calibrates and begins to serve. Pass `links` if they were opened while loading."""
         if links is None:
             links = RouterLinks(self._network, role, host)
             await links.listen()
@@ -90,7 +90,7 @@ class Worker:
         self._stalls = Stalls(links.announce_silence)
         self._servers.callback(links.close)
         engine = self._engine
-        kv_blocks = engine.kv.blocks - PROOF_BLOCKS
+        kv_blocks = engine.kv.blocks - PROOF_BLOCKS  # Those are kept for handshakes.
         # This also loads or compiles the kernels. No request should wait for that.
         model = await asyncio.to_thread(
             calibrate, self._time_step, kv_blocks, max_context, engine.kv.layout.groups
@@ -100,7 +100,7 @@ class Worker:
             fingerprint=engine.fingerprint,
             weights=self._weights or "",
             exact=engine.exact,
-            tensor_parallel=self._ranks,
+            tensor_parallel=self._tp_size,
             kv_address=Address(worker_id=links.identity.id, host=host, port=kv_port),
         )
         identity.MergeFrom(links.identity)
@@ -110,7 +110,7 @@ class Worker:
         await links.deliver_to(self._dispatch)
 
     async def drain(self, limit_s: float) -> None:
-        """Has the routers move its requests away, and waits until they are gone."""
+        """Has the routers migrate this worker's requests, and waits until they are gone."""
         self._dispatch(Leaving())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(limit_s):
@@ -122,7 +122,7 @@ class Worker:
         await self._servers.aclose()
 
     async def _open_kv(self, host: str, choice: TransportChoice) -> int:
-        """Get ready for hand-offs in both directions. Returns the port that pulls come to."""
+        """Gets ready for hand-offs in both directions. Returns the port that pulls come to."""
         kv = self._engine.kv
         transports = transports_for(kv, host, choice, self._stalls)
         self._sender = Sender(kv, transports, self._dispatch)
@@ -140,14 +140,17 @@ class Worker:
         return time.perf_counter() - began_at
 
     async def _watch_steps(self) -> None:
-        """A hung kernel leaves the heartbeats going. Time in which we were frozen is left out."""
+        """Fails the worker if a step hangs, which its heartbeats would not show.
+
+        It counts wake-ups and not the clock, so time in which the process was frozen is left out.
+        """
         in_flight, watched, waited_s = self.core.scheduler.in_flight, None, 0.0
         while not self.failure:
             await asyncio.sleep(WATCH_INTERVAL_S)
-            flight = in_flight[0] if in_flight else None
-            waited_s = waited_s + WATCH_INTERVAL_S if flight is watched else 0.0
-            watched = flight
-            if flight and waited_s > HUNG_AFTER_S + HUNG_AFTER_PREDICTIONS * flight.predicted_s:
+            batch = in_flight[0] if in_flight else None
+            waited_s = waited_s + WATCH_INTERVAL_S if batch is watched else 0.0
+            watched = batch
+            if batch and waited_s > HUNG_AFTER_S + HUNG_AFTER_PREDICTIONS * batch.predicted_s:
                 self._fail(TimeoutError(f"A step has not ended after {waited_s:.0f} s."))
 
     def _dispatch(self, event: Event) -> None:
@@ -215,14 +218,14 @@ class Worker:
             async with self._stalls.announced():
                 await asyncio.to_thread(lambda: grammars.vocabulary)
 
-    def _compiled(self, key: Key, matcher: Future[Matcher]) -> None:
+    def _compiled(self, key: AttemptKey, matcher: Future[Matcher]) -> None:
         if error := matcher.exception():
             self._dispatch(CompileFailed(key, repr(error)))
         else:
             self._dispatch(Compiled(key, matcher.result()))
 
     def _fail(self, error: BaseException) -> None:
-        """Its state can no longer be trusted. Hang up, so that routers take their work away."""
+        """Hangs up, so that the routers take their work away: the state cannot be trusted."""
         if self.failure is None:
             log.error("This worker failed and takes no more work.", exc_info=error)
             self.failure = error

@@ -27,14 +27,14 @@ from hotstage.kv_transfer.shm import SharedKV
 from hotstage.kv_transfer.stalls import Stalls
 from hotstage.net import Network
 from hotstage.protos.worker_pb2 import Address
-from hotstage.scheduler.sequence import Key
+from hotstage.scheduler.sequence import AttemptKey
 from tests.support.local import TIMEOUT_S, until
 
 HOST = "127.0.0.1"
 NETWORK = Network(b"secret")
 LAYOUT = KVLayout(layers=6, block_bytes=1024, contents="random bytes")
 BLOCKS = 12
-KEY = Key("request", 0)
+KEY = AttemptKey("request", 0)
 TARGET = [9, 2, 5, 11, 7]
 MEMORIES = {
     "host": lambda: SharedKV.create(LAYOUT, BLOCKS + PROOF_BLOCKS),

@@ -121,7 +121,7 @@ def test_batch_offers_that_queue_for_a_decoder_leave_room_for_interactive_prompt
     assert urgent.times[0] - sent_at < 0.1
 
 
-def test_when_kv_runs_out_batch_gives_way_and_still_gets_its_answer():
+def test_when_kv_runs_out_batch_is_preempted_and_still_gets_its_answer():
     cluster = ToyCluster(policy=lanes(), make_engine=pools(decode=10))
     older = cluster.submit(prompt(10), max_tokens=120, route=BATCH)
     cluster.run_until(lambda: older.tokens)

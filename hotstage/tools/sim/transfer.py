@@ -13,7 +13,7 @@ from hotstage.kv_transfer.handoff import (
     StartPull,
 )
 from hotstage.kv_transfer.layout import Bytes, KVMemory
-from hotstage.scheduler.sequence import Key
+from hotstage.scheduler.sequence import AttemptKey
 from hotstage.tools.sim.clock import Clock, Link
 
 
@@ -27,7 +27,7 @@ class End:
 
 class SimTransfer:
     def __init__(self, clock: Clock, read_id: int, order: StartPull, producer: End, consumer: End):
-        self.key = Key.of(order.offer)
+        self.key = AttemptKey.of(order.offer)
         self.producer, self.consumer = producer, consumer
         self._clock = clock
         self._began_at = clock.now

@@ -15,7 +15,7 @@ from hotstage.kv_transfer.handoff import (
 )
 from hotstage.protos.worker_pb2 import Identity, Meeting
 from hotstage.roles import build_core
-from hotstage.scheduler.sequence import Key
+from hotstage.scheduler.sequence import AttemptKey
 from hotstage.slo.step_time import StepCosts, Work
 from hotstage.step import Step
 from hotstage.tools.sim.clock import Clock, Link, Wire
@@ -84,7 +84,7 @@ class SimWorker:
         self._engine = engine
         self._fabric = fabric
         self._unhandled: list[Event] | None = None  # While it is frozen.
-        self._pulls: dict[Key, SimTransfer] = {}
+        self._pulls: dict[AttemptKey, SimTransfer] = {}
         self._busy_until = 0.0
 
     def connect(self, *routers: SimRouter) -> None:
