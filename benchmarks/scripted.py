@@ -5,9 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from hotstage.engine.interface import DTYPE_BYTES, Engine, EngineSettings
+from hotstage.engine.interface import Engine, EngineSettings
 from hotstage.engine.load import load_engine
-from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.kv_transfer.layout import KVLayout
 from hotstage.models.checkpoint import Checkpoint
 from hotstage.step import Sample, Step
@@ -53,11 +52,7 @@ def load_noop_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Engine
 
     Its KV has the real model's size, so hand-offs copy and check as many bytes as ever.
     """
-    shape = checkpoint.architecture
-    token_bytes = shape.head_shape.kv_elements * DTYPE_BYTES[settings.dtype]
-    layout = KVLayout(
-        layers=len(shape.layers), block_bytes=BLOCK_TOKENS * token_bytes, contents="no-op"
-    )
+    layout = KVLayout.of(settings.cache_spec(checkpoint.architecture), contents="no-op")
     thread = ThreadPoolExecutor(max_workers=1)
 
     def sleep(step: Step, on_layers: Callable[[int], None]) -> Future[None]:

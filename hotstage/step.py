@@ -25,21 +25,21 @@ class Span:
     # To score a prompt: the token that follows each of its first rows. A sampled row has none.
     scored_ids: tuple[int, ...] = ()
     prompt_top_logprobs: int = 0
-    is_draft: bool = False  # Its sample counts only if the span before it samples its token.
+    is_draft: bool = False  # A draft token. It is accepted if the span before samples the same.
 
     @property
     def end(self) -> int:
-        """The position of the token that follows it."""
+        """The position of the token that follows the span."""
         return self.start + (len(self.token_ids) or 1)
 
     @property
     def awaits_token(self) -> bool:
-        """Whether its adjustment depends on a token that the step before it samples."""
+        """Whether the span's logits processors need a token that the step before samples."""
         is_pending = self.pending_sample is not None
         return is_pending and self.processors is not None and self.processors.follows_output
 
     def adjustment(self, previous_samples: "list[Sample]") -> Adjustment | None:
-        """For its sampled row. `previous_samples` is read only if it awaits a token."""
+        """Returns the changes to the logits of the sampled row, or None if there are none."""
         if self.processors is None:
             return None
         if self.pending_sample is None or not self.awaits_token:
@@ -57,15 +57,17 @@ class Drafting:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
+    """One forward pass: decodes and chunks of prompts together, as in continuous batching."""
+
     spans: list[Span]
     draftings: list[Drafting] = field(default_factory=list)
-    # Report progress after every so many layers, as a hand-off waits for them. 0 is never.
+    # The engine reports after every so many pool layers, so a hand-off can send them. 0 is never.
     layers_per_report: int = 0
 
 
 @dataclass(slots=True)
 class Sample:
-    """A step gives one for each row of logits: a span's scored rows, then its sampled one."""
+    """The result of one row of logits. A span's scored rows come before its sampled one."""
 
     token_id: int
     logprob: float | None = None

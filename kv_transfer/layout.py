@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hotstage.kv_cache.spec import BLOCK_TOKENS, Window
+from hotstage.kv_cache.spec import BLOCK_TOKENS, CacheSpec, Window
 from hotstage.protos.transfer_pb2 import Export
 from hotstage.protos.worker_pb2 import Identity
 
@@ -28,6 +28,11 @@ class KVLayout:
     block_bytes: int  # Of one block in one layer.
     contents: str  # Names the model, the number format and the order within a block.
     windows: tuple[Window, ...] = (None,)  # By group.
+
+    @classmethod
+    def of(cls, spec: CacheSpec, contents: str) -> Self:
+        layers, block_bytes = spec.pool_layers, spec.block_bytes
+        return cls(layers=layers, block_bytes=block_bytes, contents=contents, windows=spec.windows)
 
     @property
     def groups(self) -> int:

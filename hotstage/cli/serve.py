@@ -12,7 +12,6 @@ from hotstage.cluster import running_cluster, wait_for_stop_signal
 from hotstage.config.policy.access import KEY_VARIABLE
 from hotstage.config.settings import ClusterSettings, Pool
 from hotstage.errors import SetupError
-from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.launch.options import Options, default_state_dir
 from hotstage.launch.prepare import prepare
 from hotstage.launch.security import owning_state_dir
@@ -62,7 +61,8 @@ def _welcome(settings: ClusterSettings, seconds: float) -> str:
     is_open = settings.policy.admits_anonymous
     callers = "anyone who can connect" if is_open else "by API key"
     key = "" if is_open else f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
-    kv_tokens = min(pool.engine.kv_blocks for pool in settings.pools.values()) * BLOCK_TOKENS
+    model = settings.checkpoint.architecture
+    kv_tokens = min(pool.engine.kv_tokens(model) for pool in settings.pools.values())
     kv = f"; KV for at least {kv_tokens} on each worker" if kv_tokens else ""
     where = " on each router's node" if settings.has_joined_a_cluster else ""
     return f"""

@@ -14,17 +14,18 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Batch:
+    """The tokens of one forward pass, one to a row, with the block tables of their sequences."""
+
     token_ids: Indices  # [rows]
     positions: Indices  # [rows]
-    table_starts: (
-        Indices  # [rows]: where the block table of the row's sequence starts, in every group
-    )
+    table_starts: Indices  # [rows]: the entry of `tables` at which the row's block tables start
     tables: Indices  # [groups, entries]: each cache group's block tables of the spans, end to end.
     span_starts: Indices  # [spans + 1]: each span's first row, then the number of rows
     sampled_rows: Indices  # The rows that need logits, ascending.
 
 
 def flatten(spans: list[Span], previous_samples: list[Sample]) -> Batch:
+    """`previous_samples` are those of the step before, which supply the pending tokens."""
     token_ids = [
         span.token_ids
         if span.pending_sample is None

@@ -4,22 +4,20 @@ import contextlib
 import traceback
 from collections.abc import Iterator
 
-from hotstage.engine.interface import EngineSettings
 from hotstage.errors import SetupError
-from hotstage.kv_cache.spec import BLOCK_TOKENS
 
 QUOTED_CHARACTERS = 240  # torch goes on for a paragraph, with advice that does not apply here.
 
 
 @contextlib.contextmanager
-def explained(settings: EngineSettings) -> Iterator[None]:
+def explained(kv_tokens: int) -> Iterator[None]:
     """An error that is not recognised passes through, since it may well be a bug."""
     try:
         yield
     except SetupError:
         raise
     except Exception as error:
-        explanation = _explain(error, settings)
+        explanation = _explain(error, kv_tokens)
         if explanation is None:
             raise
         cause, cure = explanation
@@ -27,7 +25,7 @@ def explained(settings: EngineSettings) -> Iterator[None]:
         raise SetupError(f"{cause} ({quoted}). {cure}") from error
 
 
-def _explain(error: Exception, settings: EngineSettings) -> tuple[str, str] | None:
+def _explain(error: Exception, kv_tokens: int) -> tuple[str, str] | None:
     message = str(error).lower()
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     modules = {frame.f_globals.get("__name__") for frame in frames}
@@ -35,7 +33,7 @@ def _explain(error: Exception, settings: EngineSettings) -> tuple[str, str] | No
         return (
             "The worker's GPU ran out of memory",
             "Stop other programs that use this card (nvidia-smi lists them), or set "
-            f"workers.kv_tokens to less than {settings.kv_blocks * BLOCK_TOKENS}.",
+            f"workers.kv_tokens to less than {kv_tokens}.",
         )
     if "triton.runtime.cache" in modules and isinstance(error, OSError):
         return (

@@ -39,10 +39,14 @@ class EngineSettings:
     matmul: MatmulName = "exact"
     quantization: Quantization = "none"  # Of the matrices.
     draft: Checkpoint | None = None
-    frees_windows: bool = False  # Otherwise windowed layers keep all their KV, as full ones do.
+    frees_windows: bool = True  # Otherwise windowed layers keep all their KV, as full ones do.
 
     def cache_spec(self, model: ModelSpec) -> CacheSpec:
         return cache_spec(model, DTYPE_BYTES[self.dtype], frees_windows=self.frees_windows)
+
+    def kv_tokens(self, model: ModelSpec) -> int:
+        """The pool's size, as `workers.kv_tokens` would give it."""
+        return self.cache_spec(model).footprint.pool_tokens(self.kv_blocks)
 
     def shard_of(self, model: ModelSpec) -> ModelSpec:
         """The part of a model that each rank holds, with its matrices in the chosen format."""

@@ -63,7 +63,7 @@ def _starting(checkpoint: Checkpoint, settings: EngineSettings) -> Iterator[None
     if settings.device == "cpu":
         yield
         return
-    with explained(settings):
+    with explained(settings.kv_tokens(checkpoint.architecture)):
         keep_memory_shareable()
         if settings.backend == "cuda":
             from hotstage.engine.proof.kernels import prove_kernels

@@ -12,13 +12,8 @@ from hotstage.models.spec import ModelSpec
 
 
 def create_memory(spec: CacheSpec, settings: EngineSettings, identity: str) -> SharedKV | DeviceKV:
-    """`identity` names the model's weights."""
-    layout = KVLayout(
-        layers=spec.pool_layers,
-        block_bytes=spec.block_bytes,
-        contents=f"model {identity}, {settings.backend}, {settings.number_format}",
-        windows=spec.windows,
-    )
+    """Allocates the pool's bytes. `identity` names the model's weights."""
+    layout = KVLayout.of(spec, f"model {identity}, {settings.backend}, {settings.number_format}")
     if settings.device == "cpu":
         return SharedKV.create(layout, settings.kv_blocks)
     return DeviceKV.create(layout, settings.kv_blocks, torch.device(settings.device))
@@ -27,7 +22,7 @@ def create_memory(spec: CacheSpec, settings: EngineSettings, identity: str) -> S
 def create_pool(
     model: ModelSpec, settings: EngineSettings, identity: str
 ) -> tuple[KVMemory, Tensor]:
-    """The memory, and its view [pool_layers, blocks, kv_heads, key or value, tokens, head_dim]."""
+    """Also returns a view: [pool_layers, blocks, kv_heads, key or value, tokens, head_dim]."""
     memory = create_memory(settings.cache_spec(model), settings, identity)
     _, kv_heads, head_dim = model.head_shape
     elements = torch.as_tensor(memory.data).view(getattr(torch, settings.dtype))

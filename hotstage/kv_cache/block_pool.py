@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from itertools import takewhile
 
 from hotstage.kv_cache.hashes import BlockHash
-from hotstage.kv_cache.spec import BLOCK_TOKENS as BLOCK_TOKENS
-from hotstage.kv_cache.spec import blocks_for as blocks_for
 
 
 class BlockPool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hotstage.engine.interface import DTYPE_BYTES, DtypeName, Quantization
-from hotstage.kv_cache.spec import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS, KVFootprint, cache_spec
 from hotstage.models.costs import activation_elements, weight_bytes
 from hotstage.models.spec import ModelSpec
 from hotstage.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS
@@ -28,12 +28,16 @@ class Footprint:
         shards = [shard.quantized(self.quantization) for shard in self._shares(ranks)]
         return sum(weight_bytes(shard, DTYPE_BYTES[self.dtype]) for shard in shards)
 
+    @property
+    def kv(self) -> KVFootprint:
+        return cache_spec(self.model, DTYPE_BYTES[self.dtype]).footprint
+
     def token_bytes(self, ranks: int) -> int:
-        """Of one token's KV."""
-        numbers = sum(
-            len(share.layers) * share.head_shape.kv_elements for share in self._shares(ranks)
-        )
-        return numbers * DTYPE_BYTES[self.dtype]
+        """The memory for each token of `workers.kv_tokens`. The draft's pool has as many blocks."""
+        element_bytes = DTYPE_BYTES[self.dtype]
+        specs = [cache_spec(self.model.shard(ranks), element_bytes)]
+        specs += [cache_spec(self.draft, element_bytes, frees_windows=False)] if self.draft else []
+        return self.kv.groups * sum(spec.pool_block_bytes for spec in specs) // BLOCK_TOKENS
 
     def reserve_bytes(self, ranks: int) -> int:
         """All that a rank needs on its GPU besides its weights and its KV."""

@@ -21,6 +21,7 @@ from hotstage.engine.weights.identity import pinned
 from hotstage.errors import SetupError
 from hotstage.launch import hub
 from hotstage.launch.embedding import find_embedding
+from hotstage.launch.footprint import Footprint
 from hotstage.launch.options import Options
 from hotstage.launch.replica import fit_to_given_cores, fit_to_given_gpu
 from hotstage.launch.security import owning_state_dir
@@ -62,14 +63,15 @@ class JoinedHosts:
         counts = options.worker_counts()
         degrees = checked_degrees(checkpoint, startup, counts)
         longest = checkpoint.architecture.max_positions
+        if kv_tokens := startup.workers.kv_tokens:
+            longest = Footprint(checkpoint.architecture).kv.longest_request(kv_tokens, longest)
         engine = EngineSettings(
             backend="cuda" if options.device == "cuda" else "cpu",
             device=options.device,
             dtype="bfloat16" if options.dtype == "auto" else options.dtype,
             threads=self.cores,
             kv_blocks=0,
-            max_context=startup.model.max_context
-            or min(longest, startup.workers.kv_tokens or longest),
+            max_context=startup.model.max_context or longest,
             quantization=startup.model.quantization,
             draft=draft,
         )

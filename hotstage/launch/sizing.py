@@ -8,7 +8,7 @@ from hotstage.config.policy.startup import Startup
 from hotstage.config.settings import Pool
 from hotstage.engine.interface import DtypeName, EngineSettings
 from hotstage.errors import SetupError
-from hotstage.kv_cache.spec import BLOCK_TOKENS, blocks_for
+from hotstage.kv_cache.spec import KVFootprint
 from hotstage.kv_transfer.transports import nixl
 from hotstage.launch.footprint import GB, Footprint, in_gb
 from hotstage.launch.gpus import is_busy, label
@@ -49,10 +49,10 @@ def size_pools(
     ranges = options.worker_counts()
     degrees = checked_degrees(checkpoint, startup, ranges)
     ranks = {role: most * degrees[role] for role, (_, most) in ranges.items()}
-    _check_startup(checkpoint, startup)
     dtype: DtypeName = "bfloat16" if options.dtype == "auto" else options.dtype
     draft_model = draft.architecture if draft else None
     footprint = Footprint(checkpoint.architecture, dtype, startup.model.quantization, draft_model)
+    _check_startup(checkpoint, startup, footprint.kv)
 
     threads = _share_cores(machine.cores, ranks)
     gpus_each = _gpus_each(sum(ranks.values()), len(gpus))
@@ -96,7 +96,7 @@ def checked_degrees(
     return degrees
 
 
-def _check_startup(checkpoint: Checkpoint, startup: Startup) -> None:
+def _check_startup(checkpoint: Checkpoint, startup: Startup, kv: KVFootprint) -> None:
     if startup.workers.kv_transport == "nixl" and not nixl.is_installed():
         raise SetupError(f"workers.kv_transport is nixl, but {nixl.NOT_INSTALLED}.")
     if startup.workers.products == "cublas" and startup.model.quantization == "int8":
@@ -108,7 +108,7 @@ def _check_startup(checkpoint: Checkpoint, startup: Startup) -> None:
             f"model.max_context is {context}, but {checkpoint.name} has only "
             f"{positions} positions. Lower it or remove it."
         )
-    if context and kv_tokens and blocks_for(context) > blocks_for(kv_tokens):
+    if context and kv_tokens and kv.peak_blocks(context) > kv.pool_blocks(kv_tokens):
         raise SetupError(
             f"model.max_context ({context}) does not fit in workers.kv_tokens "
             f"({kv_tokens}). Lower the first or raise the second."
@@ -157,15 +157,17 @@ def _room_on_cpu(machine: Machine, ranks: int, all_ranks: int) -> Room:
 def _size_kv(name: str, footprint: Footprint, startup: Startup, room: Room) -> tuple[int, int]:
     """A worker's KV blocks, and the longest context that they allow."""
     asked_context, asked_tokens = startup.model.max_context, startup.workers.kv_tokens
-    context = asked_context or footprint.model.max_positions
+    context, kv = asked_context or footprint.model.max_positions, footprint.kv
     fitting_tokens = footprint.kv_tokens(room.size_bytes, room.ranks)
-    least_tokens = asked_tokens or asked_context or min(MIN_CONTEXT, context)
+    least_tokens = asked_tokens or kv.peak_tokens(asked_context or min(MIN_CONTEXT, context))
     is_on_gpu = room.gpu is not None
     if fitting_tokens < least_tokens:
         cures = _cures(footprint, room, least_tokens)
-        if fitting_tokens > 0 and (asked_tokens or asked_context):
-            key = "workers.kv_tokens" if asked_tokens else "model.max_context"
-            cures.insert(0, f"lower {key} to {fitting_tokens}")
+        if fitting_tokens > 0 and asked_tokens:
+            cures.insert(0, f"lower workers.kv_tokens to {fitting_tokens}")
+        elif fitting_tokens > 0 and asked_context:
+            longest = kv.longest_request(fitting_tokens, context)
+            cures.insert(0, f"lower model.max_context to {longest}")
         reserve = "CUDA and a step's activations" if is_on_gpu else "Ray, libraries and activations"
         raise SetupError(
             f"{name} does not fit in {'GPU ' if is_on_gpu else ''}memory: each "
@@ -177,11 +179,10 @@ def _size_kv(name: str, footprint: Footprint, startup: Startup, room: Room) -> t
         )
 
     # On a CPU, other programs need memory too.
-    default_tokens = (
-        fitting_tokens if is_on_gpu else min(fitting_tokens // 2, max(CPU_KV_TOKENS, context))
-    )
-    kv_blocks = blocks_for(asked_tokens or max(default_tokens, least_tokens))
-    return kv_blocks, min(context, kv_blocks * BLOCK_TOKENS)
+    cpu_tokens = min(fitting_tokens // 2, max(CPU_KV_TOKENS, kv.peak_tokens(context)))
+    default_tokens = fitting_tokens if is_on_gpu else cpu_tokens
+    kv_blocks = kv.pool_blocks(asked_tokens or max(default_tokens, least_tokens))
+    return kv_blocks, kv.longest_request(kv.pool_tokens(kv_blocks), context)
 
 
 def _cures(footprint: Footprint, room: Room, least_tokens: int) -> list[str]:

@@ -9,7 +9,9 @@ from hotstage.launch.machine import Machine, usable_cores, usable_memory
 from hotstage.launch.nvml import Gpu
 from hotstage.launch.options import Options
 from hotstage.launch.sizing import size_pools
+from hotstage.models.architecture import read_architecture
 from hotstage.tools.gpu_check.shapes import random_model
+from tests.support.models import GEMMA_3, TINY
 
 LAPTOP = Machine(cores=8, memory_bytes=16 * GB)
 H100 = Gpu(index=0, total_bytes=80 * GB, free_bytes=80 * GB)
@@ -119,3 +121,19 @@ def test_int8_weights_leave_more_room_for_kv_and_a_draft_model_leaves_less(large
         return pools["decode"].engine.kv_blocks
 
     assert kv_blocks(Model(), tiny) < kv_blocks(Model()) < kv_blocks(Model(quantization="int8"))
+
+
+@pytest.mark.parametrize(
+    ("config", "kv_blocks", "max_context"),
+    [
+        ({"model_type": "llama"}, 10, 160),
+        ({"model_type": "mistral", "sliding_window": 32}, 10, 512),
+        (GEMMA_3 | {"sliding_window": 32}, 3 * 10, (30 - 2 * 5) * 16),
+    ],
+)
+def test_a_window_lets_the_context_exceed_the_pool(tiny, config, kv_blocks, max_context):
+    model = replace(tiny, architecture=read_architecture(TINY | config, "tiny"))
+    startup = Startup(workers=WorkerSetup(kv_tokens=160))
+    engine = size_pools(model, startup, Options(), LAPTOP)["decode"].engine
+    assert (engine.kv_blocks, engine.max_context) == (kv_blocks, max_context)
+    assert engine.kv_tokens(model.architecture) == 160

@@ -15,7 +15,7 @@ import xxhash
 
 from hotstage.engine.batch import flatten
 from hotstage.engine.sampling import adjust
-from hotstage.kv_cache.spec import BLOCK_TOKENS, blocks_for
+from hotstage.kv_cache.spec import BLOCK_TOKENS
 from hotstage.kv_transfer.layout import KVLayout
 from hotstage.kv_transfer.shm import SharedKV
 from hotstage.step import Sample
@@ -54,10 +54,7 @@ class ToyEngine:
 
     def submit(self, step, on_layers):
         batch = flatten(step.spans, self._samples)
-        groups = [
-            (np.concatenate([s.tables[group][: blocks_for(s.end)] for s in step.spans]), window)
-            for group, window in enumerate(self.kv.layout.windows)
-        ]
+        groups = list(zip(batch.tables, self.kv.layout.windows, strict=True))
         for table, window in groups:
             own = _places(table, batch.table_starts, batch.positions)
             self._slots[:, own] = batch.token_ids

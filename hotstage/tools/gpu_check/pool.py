@@ -33,7 +33,7 @@ async def check_pool(scale: Scale) -> Figures:
     device: DeviceChoice = "cpu" if scale.is_rehearsal else "cuda"
     options = Options(model=str(await written_model(scale)), device=device, port=0, grpc_port=0)
     checkpoint, settings = await in_child(_sized, options)
-    yield Figure("tokens in the pool", settings.kv_blocks * BLOCK_TOKENS)
+    yield Figure("tokens in the pool", settings.kv_tokens(checkpoint.architecture))
     yield Figure("longest context", settings.max_context)
     for figure in await in_child(fill_and_step, checkpoint, settings):
         yield figure

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from hotstage.engine.interface import DTYPE_BYTES, Engine, EngineSettings
-from hotstage.kv_cache.spec import blocks_for
+from hotstage.kv_cache.spec import blocks_for, cache_spec
 from hotstage.models.costs import flops_per_attended_pair, layer_and_head_parameters
 from hotstage.models.spec import ModelSpec
 from hotstage.protos.worker_pb2 import Sampling
@@ -60,13 +60,11 @@ class Shape(NamedTuple):
     def least_bytes(self, model: ModelSpec) -> int:
         """That a step must read, in bf16."""
         layers, head = layer_and_head_parameters(model)
-        kv = (
-            len(model.layers)
-            * model.head_shape.kv_elements
-            * self.sequences
-            * (self.context + self.tokens)
-        )
-        return (layers + head + kv) * DTYPE_BYTES["bfloat16"]
+        element_bytes = DTYPE_BYTES["bfloat16"]
+        kv_tokens = self.sequences * (self.context + self.tokens)
+        return (layers + head) * element_bytes + kv_tokens * cache_spec(
+            model, element_bytes
+        ).token_bytes
 
     def least_flops(self, model: ModelSpec) -> float:
         layers, head = layer_and_head_parameters(model)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hotstage.engine.interface import DTYPE_BYTES, Quantization
 from hotstage.errors import SetupError
+from hotstage.kv_cache.spec import cache_spec
 from hotstage.launch.footprint import GB, Footprint
 from hotstage.launch.sizing import MIN_CONTEXT
 from hotstage.models.costs import flops_per_attended_pair, layer_and_head_parameters
@@ -80,6 +81,7 @@ def estimate(
             f"{FLOPS_REACHED:.0%} of the arithmetic. Check it against a running cluster."
         ),
         kv_bytes_per_token=kv_bytes_per_token(model),
+        kv_windows=tuple(window or 0 for window in cache_spec(model, NUMBER_BYTES).windows),
         max_context=model.max_positions,
         link_bytes_per_s=NETWORK_BYTES_PER_S,
         workers=workers,

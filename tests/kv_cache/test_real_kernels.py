@@ -1,0 +1,71 @@
+"""A small Mistral and Gemma 3 give the same bits whether or not they free what leaves a window."""
+
+import random
+
+import numpy as np
+import pytest
+
+from hotstage.kv_cache.manager import KVCacheManager
+from hotstage.kv_cache.spec import BLOCK_TOKENS
+from hotstage.models.checkpoint import open_checkpoint
+from tests.support.crowds import cluster_of, random_sampling, serve, serve_alone
+from tests.support.models import GEMMA_3, engine_settings, save_tiny_model
+
+CONFIGS = {
+    "mistral": {"model_type": "mistral", "sliding_window": 33},
+    "gemma 3": GEMMA_3 | {"num_hidden_layers": 7, "sliding_window_pattern": 3},
+}
+LONGEST = 20 * BLOCK_TOKENS
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def model(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("windowed")
+    save_tiny_model(folder, **CONFIGS[request.param])
+    return open_checkpoint(folder, request.param)
+
+
+def long_requests(count):
+    rng = random.Random(0)
+    start = rng.choices(range(259), k=100)
+    return [
+        {
+            "prompt_ids": start + rng.choices(range(259), k=rng.randint(1, 160)),
+            "max_tokens": 60,
+            "sampling": random_sampling(rng),
+        }
+        for _ in range(count)
+    ]
+
+
+def smallest_pool(model):
+    return engine_settings().cache_spec(model.architecture).footprint.peak_blocks(LONGEST)
+
+
+@pytest.mark.parametrize(
+    ("placement", "chunk_tokens", "speculation", "pools"),
+    [("split", 37, "none", 1), ("colocated", 200, "lookup", 2), ("split", 64, "draft", 3)],
+)
+def test_freeing_changes_no_bit(model, placement, chunk_tokens, speculation, pools):
+    requests = long_requests(5)
+    engine = {"kv_blocks": pools * smallest_pool(model), "draft": model}
+    cluster = cluster_of(model, placement, chunk_tokens, speculation=speculation, **engine)
+    assert serve(cluster, requests) == serve_alone(model, requests, frees_windows=False)
+    assert bool(cluster.decode[0].core.scheduler.load().right_guesses) >= (speculation == "draft")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_no_kernel_reads_a_freed_block(model, backend, monkeypatch):
+    def slide_and_spoil(self, table, position, slide=KVCacheManager.slide):
+        slide(self, table, position)
+        stale = {b for ids, n in zip(table.block_ids, table.firsts, strict=True) for b in ids[:n]}
+        freed.update(unheld := stale - self._pool.references.keys())
+        worker._engine.kv.data[:, np.array(sorted(unheld), int)] = 0xFF  # NaNs.
+
+    requests, freed = long_requests(1), set()
+    expected = serve_alone(model, requests, backend=backend, frees_windows=False)
+    cluster = cluster_of(model, "colocated", chunk_tokens=512, backend=backend)
+    [worker] = cluster.decode
+    monkeypatch.setattr(KVCacheManager, "slide", slide_and_spoil)
+    assert serve(cluster, requests) == expected
+    assert len(freed) > 5
