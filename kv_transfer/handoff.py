@@ -17,7 +17,7 @@ from hotstage.kv_cache.manager import KVCacheManager
 from hotstage.kv_cache.table import BlockTable, Manifest
 from hotstage.kv_transfer.layout import KVLayout
 from hotstage.protos.transfer_pb2 import PullRequest
-from hotstage.protos.worker_pb2 import Address, Meeting, Offer
+from hotstage.protos.worker_pb2 import Address, Handshake, Offer
 from hotstage.scheduler.sequence import AttemptKey
 
 
@@ -51,14 +51,14 @@ class PullFailed:
 
 
 @dataclass(frozen=True, slots=True)
-class PeerMet:
+class HandshakeEnded:
     """The handshake with a producer has passed or failed, or that producer has gone."""
 
-    meeting: Meeting
+    handshake: Handshake
 
 
 @dataclass(frozen=True, slots=True)
-class MeetPeer:
+class StartHandshake:
     producer: Address
 
 
@@ -92,8 +92,8 @@ class StopPull:
     key: AttemptKey
 
 
-HandoffEvent = ReadRequested | ReadEnded | PullSucceeded | PullFailed | PeerMet
-HandoffAction = SendLayers | StopRead | StartPull | StopPull | MeetPeer
+HandoffEvent = ReadRequested | ReadEnded | PullSucceeded | PullFailed | HandshakeEnded
+HandoffAction = SendLayers | StopRead | StartPull | StopPull | StartHandshake
 
 
 class LeaseState(Enum):
@@ -204,11 +204,11 @@ class Consumer:
         self.proven_producers: set[str] = set()
         self._cache = cache
 
-    def note(self, meeting: Meeting) -> None:
-        if meeting.failure:
-            self.proven_producers.discard(meeting.producer_id)
+    def note(self, handshake: Handshake) -> None:
+        if handshake.failure:
+            self.proven_producers.discard(handshake.producer_id)
         else:
-            self.proven_producers.add(meeting.producer_id)
+            self.proven_producers.add(handshake.producer_id)
 
     def start(self, offer: Offer, table: BlockTable) -> list[HandoffAction]:
         manifest = self.pulls[AttemptKey.of(offer)] = self._cache.import_blocks(table, offer.tokens)

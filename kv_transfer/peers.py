@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hotstage.kv_transfer.frames import MismatchError, RefusalError, expect
-from hotstage.kv_transfer.handoff import PeerMet
+from hotstage.kv_transfer.handoff import HandshakeEnded
 from hotstage.kv_transfer.layout import KVMemory, TransportChoice
 from hotstage.kv_transfer.proof import PatternChecker
 from hotstage.kv_transfer.stalls import STALL_LIMIT_S, Stalls
@@ -27,7 +27,7 @@ from hotstage.kv_transfer.transports.mapped import Mapped
 from hotstage.kv_transfer.transports.tcp import Tcp
 from hotstage.net import Connection, Network, PeerError
 from hotstage.protos.transfer_pb2 import Frame, HandshakeRequest
-from hotstage.protos.worker_pb2 import Address, Meeting
+from hotstage.protos.worker_pb2 import Address, Handshake
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Channels:
         network: Network,
         kv: KVMemory,
         transports: list[Transport],
-        notify: Callable[[PeerMet], None],
+        notify: Callable[[HandshakeEnded], None],
     ) -> None:
         self._network = network
         self._layout = kv.layout
@@ -111,15 +111,17 @@ class Channels:
             try:
                 channel, connection = await self._agree(producer, transports, held)
                 peer.channel.set_result(channel)
-                self._notify(PeerMet(Meeting(producer_id=producer.worker_id)))
+                self._notify(HandshakeEnded(Handshake(producer_id=producer.worker_id)))
                 await connection.read(1)  # Nothing more comes, so this ends with the producer.
             except Exception as error:
                 reason = str(error) or repr(error)
                 if not peer.channel.done():
                     peer.channel.set_result(PeerError(reason))
                 is_final = isinstance(error, MismatchError)
-                meeting = Meeting(producer_id=producer.worker_id, failure=reason, is_final=is_final)
-                self._notify(PeerMet(meeting))
+                handshake = Handshake(
+                    producer_id=producer.worker_id, failure=reason, is_final=is_final
+                )
+                self._notify(HandshakeEnded(handshake))
             finally:
                 peer.channel.cancel()
                 if self._peers.get(producer.worker_id) is peer:

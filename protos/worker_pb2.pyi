@@ -28,7 +28,7 @@ class Command(google.protobuf.message.Message):
     OFFER_REQUEST_FIELD_NUMBER: builtins.int
     DRAIN_FIELD_NUMBER: builtins.int
     DEMAND_FIELD_NUMBER: builtins.int
-    MEET_FIELD_NUMBER: builtins.int
+    HANDSHAKE_FIELD_NUMBER: builtins.int
     drain: builtins.bool
     """False undoes it."""
     demand: builtins.float
@@ -44,8 +44,8 @@ class Command(google.protobuf.message.Message):
     @property
     def offer_request(self) -> global___OfferRequest: ...
     @property
-    def meet(self) -> global___Address:
-        """Prove a hand-off from that worker, and answer with a Meeting."""
+    def handshake(self) -> global___Address:
+        """Test a transfer from that worker, and report a Handshake."""
 
     def __init__(
         self,
@@ -57,11 +57,11 @@ class Command(google.protobuf.message.Message):
         offer_request: global___OfferRequest | None = ...,
         drain: builtins.bool = ...,
         demand: builtins.float = ...,
-        meet: global___Address | None = ...,
+        handshake: global___Address | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "demand", b"demand", "drain", b"drain", "kind", b"kind", "meet", b"meet", "offer_request", b"offer_request", "proceed", b"proceed", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "demand", b"demand", "drain", b"drain", "kind", b"kind", "meet", b"meet", "offer_request", b"offer_request", "proceed", b"proceed", "run", b"run"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["run", "proceed", "cancel", "configure", "offer_request", "drain", "demand", "meet"] | None: ...
+    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "demand", b"demand", "drain", b"drain", "handshake", b"handshake", "kind", b"kind", "offer_request", b"offer_request", "proceed", b"proceed", "run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "configure", b"configure", "demand", b"demand", "drain", b"drain", "handshake", b"handshake", "kind", b"kind", "offer_request", b"offer_request", "proceed", b"proceed", "run", b"run"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["run", "proceed", "cancel", "configure", "offer_request", "drain", "demand", "handshake"] | None: ...
 
 global___Command = Command
 
@@ -440,7 +440,7 @@ class Report(google.protobuf.message.Message):
     ACTIVITY_FIELD_NUMBER: builtins.int
     STARTING_FIELD_NUMBER: builtins.int
     SILENCE_S_FIELD_NUMBER: builtins.int
-    MEETINGS_FIELD_NUMBER: builtins.int
+    HANDSHAKES_FIELD_NUMBER: builtins.int
     silence_s: builtins.float
     """Sent alone: the worker may be silent this long, until it says 0."""
     @property
@@ -472,7 +472,7 @@ class Report(google.protobuf.message.Message):
         """Alone in a first report that comes before the model is loaded."""
 
     @property
-    def meetings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Meeting]:
+    def handshakes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Handshake]:
         """With the identity, all that have passed; later, each change."""
 
     def __init__(
@@ -489,16 +489,16 @@ class Report(google.protobuf.message.Message):
         activity: global___Activity | None = ...,
         starting: global___Identity | None = ...,
         silence_s: builtins.float | None = ...,
-        meetings: collections.abc.Iterable[global___Meeting] | None = ...,
+        handshakes: collections.abc.Iterable[global___Handshake] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_silence_s", b"_silence_s", "activity", b"activity", "costs", b"costs", "identity", b"identity", "load", b"load", "silence_s", b"silence_s", "starting", b"starting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_silence_s", b"_silence_s", "activity", b"activity", "commits", b"commits", "costs", b"costs", "failures", b"failures", "identity", b"identity", "load", b"load", "meetings", b"meetings", "offers", b"offers", "progress", b"progress", "silence_s", b"silence_s", "starting", b"starting", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_silence_s", b"_silence_s", "activity", b"activity", "commits", b"commits", "costs", b"costs", "failures", b"failures", "handshakes", b"handshakes", "identity", b"identity", "load", b"load", "offers", b"offers", "progress", b"progress", "silence_s", b"silence_s", "starting", b"starting", "tokens", b"tokens"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_silence_s", b"_silence_s"]) -> typing.Literal["silence_s"] | None: ...
 
 global___Report = Report
 
 @typing.final
-class Meeting(google.protobuf.message.Message):
+class Handshake(google.protobuf.message.Message):
     """Whether this worker can take KV from another."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -520,7 +520,7 @@ class Meeting(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["failure", b"failure", "is_final", b"is_final", "producer_id", b"producer_id"]) -> None: ...
 
-global___Meeting = Meeting
+global___Handshake = Handshake
 
 @typing.final
 class Activity(google.protobuf.message.Message):

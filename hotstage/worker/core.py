@@ -10,15 +10,15 @@ from typing import Protocol
 from hotstage.kv_transfer.handoff import (
     Consumer,
     HandoffAction,
-    MeetPeer,
-    PeerMet,
+    HandshakeEnded,
     Producer,
     PullFailed,
     PullSucceeded,
     ReadEnded,
     ReadRequested,
+    StartHandshake,
 )
-from hotstage.protos.worker_pb2 import Address, Command, Meeting, OfferRequest, Proceed, Run
+from hotstage.protos.worker_pb2 import Address, Command, Handshake, OfferRequest, Proceed, Run
 from hotstage.scheduler.in_flight import InFlightBatch
 from hotstage.scheduler.preemption import Preempt
 from hotstage.scheduler.scheduler import Scheduler, SpanOutput, StepPlan, Wait
@@ -143,8 +143,8 @@ class WorkerCore:
                 self.producer.end_read(read_id)
             case PullSucceeded() | PullFailed():
                 self._importer.end_pull(event, now)
-            case PeerMet(meeting):
-                self._note_meeting(meeting)
+            case HandshakeEnded(handshake):
+                self._note_handshake(handshake)
             case RouterJoined(router):
                 self._reports.introduce(router, self.consumer.proven_producers)
             case RouterLeft(router):
@@ -172,18 +172,18 @@ class WorkerCore:
                 self._is_draining, self._reports.is_urgent = command.drain, True
             case "demand":
                 self._demands[router] = command.demand
-            case "meet":
-                self._meet(command.meet)
+            case "handshake":
+                self._start_handshake(command.handshake)
 
-    def _meet(self, producer: Address) -> None:
+    def _start_handshake(self, producer: Address) -> None:
         if producer.worker_id in self.consumer.proven_producers:
-            self._note_meeting(Meeting(producer_id=producer.worker_id))
+            self._note_handshake(Handshake(producer_id=producer.worker_id))
         else:
-            self._actions.append(MeetPeer(producer))
+            self._actions.append(StartHandshake(producer))
 
-    def _note_meeting(self, meeting: Meeting) -> None:
-        self.consumer.note(meeting)
-        self._reports.add_meeting(meeting)
+    def _note_handshake(self, handshake: Handshake) -> None:
+        self.consumer.note(handshake)
+        self._reports.add_handshake(handshake)
 
     def _accept(self, run: Run, router: int, now: float) -> None:
         sequence = Sequence(run, router, now)

@@ -9,11 +9,11 @@ from concurrent.futures import Future
 
 from hotstage.engine.grammar import Grammars
 from hotstage.engine.interface import Engine
-from hotstage.kv_transfer.handoff import MeetPeer, SendLayers, StartPull, StopPull, StopRead
+from hotstage.kv_transfer.handoff import SendLayers, StartHandshake, StartPull, StopPull, StopRead
 from hotstage.kv_transfer.layout import TransportChoice
 from hotstage.kv_transfer.peers import transports_for
 from hotstage.kv_transfer.proof import PROOF_BLOCKS
-from hotstage.kv_transfer.puller import Puller
+from hotstage.kv_transfer.receiver import Receiver
 from hotstage.kv_transfer.sender import Sender
 from hotstage.kv_transfer.stalls import Stalls
 from hotstage.logits_processors import Matcher
@@ -126,11 +126,11 @@ class Worker:
         kv = self._engine.kv
         transports = transports_for(kv, host, choice, self._stalls)
         self._sender = Sender(kv, transports, self._dispatch)
-        self._puller = Puller(self._network, kv, transports, self._dispatch)
+        self._receiver = Receiver(self._network, kv, transports, self._dispatch)
         server = await self._network.listen(host, self._sender.accept)
         for transport in transports:
             self._servers.callback(transport.close)
-        for close in (self._sender.close, self._puller.close, server.close):
+        for close in (self._sender.close, self._receiver.close, server.close):
             self._servers.callback(close)
         return port_of(server)
 
@@ -175,12 +175,12 @@ class Worker:
                 self._sender.send(action)
             case StopRead():
                 self._sender.stop(action)
-            case MeetPeer():
-                self._puller.meet(action)
+            case StartHandshake():
+                self._receiver.handshake(action)
             case StartPull():
-                self._puller.start(action)
+                self._receiver.start(action)
             case StopPull():
-                self._puller.stop(action)
+                self._receiver.stop(action)
             case WakeAt(moment):
                 self._loop.call_later(moment - time.monotonic(), self._dispatch, Woken())
 

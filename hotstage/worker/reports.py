@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
 
-from hotstage.protos.worker_pb2 import Activity, Costs, Identity, Load, Meeting, Report, Token
+from hotstage.protos.worker_pb2 import Activity, Costs, Handshake, Identity, Load, Report, Token
 from hotstage.scheduler.scheduler import SpanOutput
 from hotstage.scheduler.sequence import Sequence
 from hotstage.slo.step_time import StepCosts
@@ -31,8 +31,10 @@ class Reports:
 
     def introduce(self, router: int, proven_producers: Iterable[str]) -> None:
         self._routers.add(router)
-        meetings = [Meeting(producer_id=producer_id) for producer_id in sorted(proven_producers)]
-        self._unsent[router] = Report(identity=self._identity, meetings=meetings)
+        handshakes = [
+            Handshake(producer_id=producer_id) for producer_id in sorted(proven_producers)
+        ]
+        self._unsent[router] = Report(identity=self._identity, handshakes=handshakes)
         self._told_costs = None
         self.is_urgent = True
 
@@ -40,9 +42,9 @@ class Reports:
         self._routers.remove(router)
         self._unsent.pop(router, None)
 
-    def add_meeting(self, meeting: Meeting) -> None:
+    def add_handshake(self, handshake: Handshake) -> None:
         for router in self._routers:
-            self._unsent[router].meetings.append(meeting)
+            self._unsent[router].handshakes.append(handshake)
         self.is_urgent = True
 
     def add_failure(self, sequence: Sequence, reason: str, is_grammars_fault: bool = False) -> None:

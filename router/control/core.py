@@ -165,11 +165,11 @@ class RouterCore:
             self.transfer_bytes[commit.transport] += commit.size_bytes
             self.failure_counts.fallbacks += commit.is_fallback
         self._attempts.read(report, worker, now)
-        for meeting in report.meetings:
-            self._handshakes.note(worker, meeting)
+        for handshake in report.handshakes:
+            self._handshakes.note(worker, handshake)
         if is_first:
             self._handshakes.introduce(worker, now)
-        if is_first or report.meetings:
+        if is_first or report.handshakes:
             self._join_ready_workers(now)
 
     def _note_loaded(self, report: Report, now: float) -> None:

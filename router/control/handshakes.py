@@ -2,14 +2,14 @@
 
     router ── Meet(peer) ─────▶ newcomer    which tries a hand-off from that peer
     router ── Meet(newcomer) ─▶ each peer   which tries one from the newcomer
-    router ◀─ Meeting ───────── both        it passed, or why it did not
+    router ◀─ Handshake ─────── both        it passed, or why it did not
 
 The newcomer gets requests once all have answered. A peer that is lost meanwhile is not waited for.
 """
 
 from dataclasses import dataclass, field
 
-from hotstage.protos.worker_pb2 import Command, Meeting
+from hotstage.protos.worker_pb2 import Command, Handshake
 from hotstage.router.control.outbox import Outbox
 from hotstage.router.scheduling.ledger import WorkerRecord
 
@@ -44,23 +44,23 @@ class Handshakes:
                     newcomer.awaited.add((consumer.identity.id, producer.identity.id))
                     self._ask(consumer, producer)
 
-    def note(self, consumer: WorkerRecord, meeting: Meeting) -> None:
-        consumer_id, producer_id = pair = consumer.identity.id, meeting.producer_id
+    def note(self, consumer: WorkerRecord, handshake: Handshake) -> None:
+        consumer_id, producer_id = pair = consumer.identity.id, handshake.producer_id
         for worker_id in pair:
             if newcomer := self._newcomers.get(worker_id):
                 newcomer.awaited.discard(pair)
         earlier = consumer.failed_handshakes.pop(producer_id, None)
-        if not meeting.failure:
+        if not handshake.failure:
             consumer.proven_producers.add(producer_id)
             return
         # A proven pair's connection ends when the producer dies, and that is reported as a loss.
-        was_parted = producer_id in consumer.proven_producers and not meeting.is_final
+        was_parted = producer_id in consumer.proven_producers and not handshake.is_final
         consumer.proven_producers.discard(producer_id)
         if producer_id in self._loaded:
-            consumer.failed_handshakes[producer_id] = meeting
-            if meeting != earlier and not was_parted:
+            consumer.failed_handshakes[producer_id] = handshake
+            if handshake != earlier and not was_parted:
                 self._outbox.warn(
-                    f"{consumer_id} takes no KV from {producer_id}: {explain(meeting)}"
+                    f"{consumer_id} takes no KV from {producer_id}: {explain(handshake)}"
                 )
 
     def forget(self, lost_id: str) -> None:
@@ -76,8 +76,8 @@ class Handshakes:
             return
         self._retry_at = now + RETRY_INTERVAL_S
         for consumer in self._loaded.values():
-            for producer_id, meeting in consumer.failed_handshakes.items():
-                if not meeting.is_final:
+            for producer_id, handshake in consumer.failed_handshakes.items():
+                if not handshake.is_final:
                     self._ask(consumer, self._loaded[producer_id])
 
     def take_ready(self, now: float) -> list[WorkerRecord]:
@@ -92,14 +92,14 @@ class Handshakes:
         return ready
 
     def _ask(self, consumer: WorkerRecord, producer: WorkerRecord) -> None:
-        self._outbox.send(consumer, Command(meet=producer.identity.kv_address))
+        self._outbox.send(consumer, Command(handshake=producer.identity.kv_address))
 
 
-def explain(meeting: Meeting) -> str:
+def explain(handshake: Handshake) -> str:
     """Returns why a handshake failed, and the cure. A final failure names its own cure."""
-    if meeting.is_final:
-        return meeting.failure
+    if handshake.is_final:
+        return handshake.failure
     return (
-        f"{meeting.failure}. Let the workers' hosts reach each other on every port; "
+        f"{handshake.failure}. Let the workers' hosts reach each other on every port; "
         f"they try again every {RETRY_INTERVAL_S:g} s."
     )

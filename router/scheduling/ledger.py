@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 from hotstage.config.policy.types import DECODE, PREFILL
 from hotstage.kv_cache.spec import KVFootprint
-from hotstage.protos.worker_pb2 import Activity, Commit, Identity, Load, Meeting
+from hotstage.protos.worker_pb2 import Activity, Commit, Handshake, Identity, Load
 from hotstage.router.scheduling.prefix_index import CachedPrefixes
 from hotstage.slo.step_time import StepCosts
 
@@ -131,7 +131,7 @@ class WorkerRecord:
     cache: CachedPrefixes = field(default_factory=CachedPrefixes)
     pulls: dict[str, PullTotals] = field(default_factory=dict)  # By the producer's id.
     proven_producers: set[str] = field(default_factory=set)  # The handshake with each passed.
-    failed_handshakes: dict[str, Meeting] = field(default_factory=dict)  # By the producer's id.
+    failed_handshakes: dict[str, Handshake] = field(default_factory=dict)  # By the producer's id.
     history: deque[tuple[float, Activity]] = field(
         default_factory=lambda: deque(maxlen=RECENT_TICKS)
     )

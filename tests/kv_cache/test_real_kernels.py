@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 from hotstage.kv_cache.manager import KVCacheManager
-from hotstage.kv_cache.spec import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS, blocks_for
 from hotstage.models.checkpoint import open_checkpoint
+from hotstage.protos.worker_pb2 import Sampling
+from tests.support.api import COMPLETE, reply_of
 from tests.support.crowds import cluster_of, random_sampling, serve, serve_alone
+from tests.support.local import local_cluster, until
 from tests.support.models import GEMMA_3, engine_settings, save_tiny_model
 
 CONFIGS = {
@@ -69,3 +72,22 @@ def test_no_kernel_reads_a_freed_block(model, backend, monkeypatch):
     monkeypatch.setattr(KVCacheManager, "slide", slide_and_spoil)
     assert serve(cluster, requests) == expected
     assert len(freed) > 5
+
+
+async def test_real_workers_hand_off_only_the_windows(model):
+    [request] = long_requests(1)
+    prompt_ids = request["prompt_ids"]
+    request |= {"max_tokens": 20, "sampling": Sampling(logprobs=0)}
+    [expected] = serve_alone(model, [request], frees_windows=False)
+    body = {"prompt": prompt_ids, "max_tokens": 20, "temperature": 0, "logprobs": 0}
+    async with local_cluster(model, kv_blocks=smallest_pool(model)) as cluster:
+        reply = await reply_of(cluster, COMPLETE, body | {"ignore_eos": True})
+        await until(cluster.holds_nothing)
+        status, layout = await cluster.get("/status"), cluster.engines["decode"].kv.layout
+    assert reply["choices"][0]["logprobs"]["token_logprobs"] == [token[1] for token in expected]
+    windows = status["workers"][0]["kv_windows"]
+    assert windows in ([33], [0, 21, 21, 21])
+    blocks = [
+        blocks_for(window) + 1 if window else blocks_for(len(prompt_ids)) for window in windows
+    ]
+    assert status["kv_transfer_bytes"] == layout.size_bytes(sum(blocks))

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hotstage.kv_transfer.handoff import MeetPeer
+from hotstage.kv_transfer.handoff import StartHandshake
 from hotstage.kv_transfer.proof import PROOF_BLOCKS, PatternSender
 from hotstage.kv_transfer.shm import SharedKV
 from hotstage.kv_transfer.stalls import STALL_LIMIT_S
@@ -34,11 +34,11 @@ def sharded(ranks):
     return first.joined(handles)
 
 
-async def outcome_of_meeting(pair):
-    pair.puller.meet(MeetPeer(pair.offer.producer))
-    await until(lambda: pair.meetings)
+async def outcome_of_handshake(pair):
+    pair.receiver.handshake(StartHandshake(pair.offer.producer))
+    await until(lambda: pair.handshakes)
     pair.producer.withdraw(KEY)
-    return pair.meetings[0]
+    return pair.handshakes[0]
 
 
 @pytest.mark.parametrize("transport", ["shm", "nixl", "tcp"])
@@ -54,8 +54,8 @@ async def test_a_proof_passes_between_degrees_and_touches_no_requests_kv(
             one.piece_bytes = 4 * LAYOUT.block_bytes  # So the pattern takes two pieces.
         pair.target.write(slice(None), list(range(BLOCKS)), ~everything_in(pair.source))
         before = everything_in(pair.source), everything_in(pair.target)
-        assert not (await outcome_of_meeting(pair)).failure
-        assert (await pair.meet()).transport.name == transport
+        assert not (await outcome_of_handshake(pair)).failure
+        assert (await pair.channel()).transport.name == transport
         assert np.array_equal((everything_in(pair.source), everything_in(pair.target)), before)
     assert not caplog.records
 
@@ -108,8 +108,8 @@ async def test_if_no_transport_passes_nothing_is_pulled_and_each_cause_is_given(
         pair.pull()
         reason = await pair.failure()
         assert not everything_in(pair.target).any()
-        meeting = await outcome_of_meeting(pair)
-    assert (meeting.failure, meeting.is_final) == (reason, True)
+        handshake = await outcome_of_handshake(pair)
+    assert (handshake.failure, handshake.is_final) == (reason, True)
     for transport in pair.transports:
         assert f"{transport.name}: a known pattern arrived changed. {transport.cure}" in reason
 
@@ -117,9 +117,9 @@ async def test_if_no_transport_passes_nothing_is_pulled_and_each_cause_is_given(
 async def test_a_dead_producer_is_no_fault_of_a_transport(caplog):
     async with open_pair("shm") as pair:
         pair.server.close()
-        meeting = await outcome_of_meeting(pair)
-    assert meeting.failure.startswith("cannot connect")
-    assert not meeting.is_final
+        handshake = await outcome_of_handshake(pair)
+    assert handshake.failure.startswith("cannot connect")
+    assert not handshake.is_final
     assert not caplog.records
 
 
@@ -127,7 +127,7 @@ async def test_a_dead_producers_pool_is_unmapped_though_a_pull_refers_to_it():
     gc.disable()  # A worker seldom collects, so no cycle may keep the mapping.
     try:
         async with open_pair("shm") as pair:
-            channel = await pair.meet()
+            channel = await pair.channel()
             mapping = weakref.ref(channel.reader._theirs)
             assert pair.silences == [STALL_LIMIT_S, 0]
             pair.pull()
@@ -136,6 +136,6 @@ async def test_a_dead_producers_pool_is_unmapped_though_a_pull_refers_to_it():
             pair.sender.close()
             await until(lambda: mapping() is None)
             assert await pair.failure() == "the peer hung up"
-            assert [meeting.failure for meeting in pair.meetings] == ["", "the peer hung up"]
+            assert [handshake.failure for handshake in pair.handshakes] == ["", "the peer hung up"]
     finally:
         gc.enable()

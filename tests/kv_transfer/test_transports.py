@@ -1,4 +1,4 @@
-"""The sender and the puller over real sockets, shared memory and NIXL."""
+"""The sender and the receiver over real sockets, shared memory and NIXL."""
 
 import asyncio
 
@@ -52,7 +52,7 @@ async def test_each_layer_is_copied_once_it_is_stored_and_no_sooner(pair):
 
 
 async def test_corrupt_bytes_fail_the_checksum_and_are_not_written(pair, monkeypatch):
-    await pair.meet()
+    await pair.channel()
     gather = pair.source.gather
 
     def gather_then_corrupt(layers, blocks, into=None):
@@ -100,7 +100,7 @@ async def test_a_consumer_that_gives_up_ends_the_lease(pair):
     pair.pull()
     pair.store(3)
     await until(lambda: pair.layers_copied() == 3)
-    pair.puller.stop(StopPull(KEY))
+    pair.receiver.stop(StopPull(KEY))
     assert await pair.failure() == "the pull was stopped"
 
 
@@ -121,7 +121,7 @@ async def test_another_layout_is_refused_with_the_cure(pair, checker):
 
 
 async def test_a_silent_producer_is_given_up_on(pair, monkeypatch):
-    await pair.meet()
+    await pair.channel()
     monkeypatch.setattr(net, "SILENCE_LIMIT_S", 0.3)
     monkeypatch.setattr(sender, "HEARTBEAT_S", 0.6)
     pair.pull()
@@ -129,7 +129,7 @@ async def test_a_silent_producer_is_given_up_on(pair, monkeypatch):
 
 
 async def test_heartbeats_keep_a_pull_alive_through_a_long_step(pair, monkeypatch):
-    await pair.meet()
+    await pair.channel()
     monkeypatch.setattr(net, "SILENCE_LIMIT_S", 0.5)
     pair.pull()
     await asyncio.sleep(1.0)
@@ -187,7 +187,7 @@ async def test_a_transport_that_breaks_in_use_is_given_up_for_that_producer(monk
 
     module(nixl.PACKAGE)
     async with open_pair("nixl") as pair:
-        await pair.meet()
+        await pair.channel()
         monkeypatch.setattr(nixl.Agent, "read", broken)
         pair.store(6)
         pair.pull()

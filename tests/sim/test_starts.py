@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from hotstage.config.policy.types import Policy, built_in_classes
-from hotstage.protos.worker_pb2 import Meeting
+from hotstage.protos.worker_pb2 import Handshake
 from hotstage.router.control.events import Ticked
 from hotstage.router.control.handshakes import HANDSHAKE_TIMEOUT_S, RETRY_INTERVAL_S
 from hotstage.router.control.starts import MAX_FAILED_STARTS, NO_WORKER_TIMEOUT_S, START_LIMIT_S
@@ -90,7 +90,7 @@ def test_no_more_requests_wait_than_their_class_allows():
 
 def test_a_newcomer_serves_only_once_it_and_its_peers_have_proven_their_hand_offs():
     cluster = ToyCluster(decode=0)
-    cluster.fabric.meeting_s = 5
+    cluster.fabric.handshake_s = 5
     newcomer = cluster.add_worker("decode")
     cluster.run_for(1)
     early = cluster.submit(prompt(40))
@@ -123,8 +123,8 @@ def test_a_peer_that_never_answers_does_not_block_a_start(peer_is):
 @pytest.mark.parametrize("is_final", [True, False])
 def test_a_pair_that_fails_its_proof_is_not_used_until_one_passes(is_final):
     cluster = ToyCluster(decode=0)
-    failed = Meeting(producer_id="prefill-0", failure="the cause", is_final=is_final)
-    cluster.fabric.failed_meetings["decode-1", "prefill-0"] = failed
+    failed = Handshake(producer_id="prefill-0", failure="the cause", is_final=is_final)
+    cluster.fabric.failed_handshakes["decode-1", "prefill-0"] = failed
     cluster.add_worker("decode")
     cluster.run_until_idle()
     first = cluster.submit(prompt(40))
@@ -133,7 +133,7 @@ def test_a_pair_that_fails_its_proof_is_not_used_until_one_passes(is_final):
     (warning,) = cluster.warnings
     assert warning.startswith("decode-1 takes no KV from prefill-0: the cause")
 
-    cluster.fabric.failed_meetings.clear()
+    cluster.fabric.failed_handshakes.clear()
     cluster.run_for(RETRY_INTERVAL_S)
     cluster.dispatch(Ticked())
     cluster.run_until_idle()

@@ -11,7 +11,7 @@ from hotstage.kv_cache.spec import KVFootprint
 from hotstage.kv_cache.table import BlockTable, Extent, Manifest
 from hotstage.kv_transfer.device import DeviceKV
 from hotstage.kv_transfer.handoff import (
-    PeerMet,
+    HandshakeEnded,
     Producer,
     PullFailed,
     ReadRequested,
@@ -21,7 +21,7 @@ from hotstage.kv_transfer.handoff import (
 from hotstage.kv_transfer.layout import KVLayout
 from hotstage.kv_transfer.peers import transports_for
 from hotstage.kv_transfer.proof import PROOF_BLOCKS
-from hotstage.kv_transfer.puller import Puller
+from hotstage.kv_transfer.receiver import Receiver
 from hotstage.kv_transfer.sender import Sender
 from hotstage.kv_transfer.shm import SharedKV
 from hotstage.kv_transfer.stalls import Stalls
@@ -58,21 +58,21 @@ class Pair:
         self.source.write(slice(None), list(range(BLOCKS)), noise)
         self.cache = KVCacheManager(KVFootprint(LAYOUT.windows), BLOCKS)
         choice = "auto" if transport == "shm" else transport
-        self.meetings, self.silences = [], []
+        self.handshakes, self.silences = [], []
         outbound, inbound = (
             transports_for(kv, HOST, choice, Stalls(self.announce_silence))
             for kv in (self.source, self.target)
         )
         self.transports = outbound + inbound
         self.sender = Sender(self.source, outbound, self.on_producer_event)
-        self.puller = Puller(NETWORK, self.target, inbound, self.on_consumer_event)
+        self.receiver = Receiver(NETWORK, self.target, inbound, self.on_consumer_event)
 
     async def announce_silence(self, seconds):
         self.silences.append(seconds)
 
     def on_consumer_event(self, event):
-        if isinstance(event, PeerMet):
-            self.meetings.append(event.meeting)
+        if isinstance(event, HandshakeEnded):
+            self.handshakes.append(event.handshake)
         else:
             self.outcome.set_result(event)
 
@@ -87,8 +87,8 @@ class Pair:
         self.blocks = self.manifest.block_ids
         self.cache.free(table)  # Only the lease holds them now.
 
-    async def meet(self):
-        return await self.puller._channels.channel_to(self.offer.producer)
+    async def channel(self):
+        return await self.receiver._channels.channel_to(self.offer.producer)
 
     def on_producer_event(self, event):
         if isinstance(event, ReadRequested):
@@ -105,7 +105,7 @@ class Pair:
         self.perform(self.producer.layers_stored(KEY, layers))
 
     def pull(self):
-        self.puller.start(StartPull(self.offer, Manifest([Extent(0, TARGET)])))
+        self.receiver.start(StartPull(self.offer, Manifest([Extent(0, TARGET)])))
 
     def layers_copied(self):
         same = everything_in(self.target)[:, TARGET] == everything_in(self.source)[:, self.blocks]
@@ -129,5 +129,5 @@ async def open_pair(transport, memory="host", on_gpu=False):
         yield pair
         await until(lambda: pair.cache.used_blocks == 0)
     finally:
-        for opened in (server, pair.puller, pair.sender, *pair.transports):
+        for opened in (server, pair.receiver, pair.sender, *pair.transports):
             opened.close()

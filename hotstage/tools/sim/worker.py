@@ -6,14 +6,14 @@ from functools import partial
 from hotstage.engine.draft_model import draft_cost_of
 from hotstage.engine.interface import Engine
 from hotstage.kv_transfer.handoff import (
-    MeetPeer,
-    PeerMet,
+    HandshakeEnded,
     SendLayers,
+    StartHandshake,
     StartPull,
     StopPull,
     StopRead,
 )
-from hotstage.protos.worker_pb2 import Identity, Meeting
+from hotstage.protos.worker_pb2 import Handshake, Identity
 from hotstage.roles import build_core
 from hotstage.scheduler.sequence import AttemptKey
 from hotstage.slo.step_time import StepCosts, Work
@@ -49,8 +49,8 @@ class Fabric:
         self.clock = Clock(seed)
         self.keeps_history = keeps_history
         self.block_copy_s = 0.0  # For a block of KV to go from one worker to another.
-        self.meeting_s = 0.001  # For a worker's handshake with another.
-        self.failed_meetings: dict[tuple[str, str], Meeting] = {}  # By consumer and producer.
+        self.handshake_s = 0.001  # For a worker's handshake with another.
+        self.failed_handshakes: dict[tuple[str, str], Handshake] = {}  # By consumer and producer.
         self.compile_s = 0.02  # For a worker to compile a grammar.
         self.compile: Callable[[Compile], Compiled | CompileFailed] = _without_a_tokenizer
         self.routers: list[SimRouter] = []  # The live ones.
@@ -142,9 +142,9 @@ class SimWorker:
                 send(action, self._wire.occupy(blocks * self._fabric.block_copy_s))
             case StopRead(read_id, reason):
                 self._fabric.transfers[read_id].stop_read(reason)
-            case MeetPeer(producer):
-                met_at = self._clock.now + self._fabric.meeting_s
-                self._clock.call_at(met_at, partial(self._end_meeting, producer.worker_id))
+            case StartHandshake(producer):
+                ends_at = self._clock.now + self._fabric.handshake_s
+                self._clock.call_at(ends_at, partial(self._end_handshake, producer.worker_id))
             case StartPull():
                 self._pull(action)
             case StopPull(key):
@@ -152,9 +152,9 @@ class SimWorker:
             case WakeAt(time):
                 self._clock.call_at(time, partial(self.dispatch, Woken()))
 
-    def _end_meeting(self, producer_id: str) -> None:
-        failed = self._fabric.failed_meetings.get((self.id, producer_id))
-        self.dispatch(PeerMet(failed or Meeting(producer_id=producer_id)))
+    def _end_handshake(self, producer_id: str) -> None:
+        failed = self._fabric.failed_handshakes.get((self.id, producer_id))
+        self.dispatch(HandshakeEnded(failed or Handshake(producer_id=producer_id)))
 
     def _pull(self, order: StartPull) -> None:
         producer = self._fabric.workers[order.offer.producer.worker_id]

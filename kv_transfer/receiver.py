@@ -10,9 +10,9 @@ import numpy as np
 from hotstage.kv_transfer.frames import expect
 from hotstage.kv_transfer.handoff import (
     HandoffEvent,
-    MeetPeer,
     PullFailed,
     PullSucceeded,
+    StartHandshake,
     StartPull,
     StopPull,
 )
@@ -25,7 +25,7 @@ from hotstage.protos.transfer_pb2 import Frame
 from hotstage.scheduler.sequence import AttemptKey
 
 
-class Puller:
+class Receiver:
     """Runs each pull that the core orders as a task, and tells the core how it ended."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Puller:
         self._notify = notify
         self._tasks: dict[AttemptKey, asyncio.Task[PullSucceeded]] = {}
 
-    def meet(self, order: MeetPeer) -> None:
+    def handshake(self, order: StartHandshake) -> None:
         self._channels.handshake(order.producer)
 
     def start(self, order: StartPull) -> None:
