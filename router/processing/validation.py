@@ -27,8 +27,8 @@ class Schema(BaseModel):
     def parse(cls, fields: object) -> Self:
         if not isinstance(fields, dict):
             raise ApiError("The body must be a JSON object.")
-        for name, neutral in cls.unsupported.items():
-            if fields.get(name) not in (None, *neutral):
+        for name in sorted(cls.unsupported.keys() & fields.keys()):
+            if fields[name] not in (None, *cls.unsupported[name]):
                 message = f"{name}: not supported. Leave it out."
                 raise ApiError(message, param=name, code="unsupported_parameter")
         try:

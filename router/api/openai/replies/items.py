@@ -22,10 +22,6 @@ class Item(ABC):
     def open(self) -> list[Json]:
         return [self._item_event("added"), *self._opening_events()]
 
-    def add(self, text: str, logprobs: list[Fragment]) -> list[Json]:
-        self._text += text
-        return [self._delta_event(text, logprobs)]
-
     def close(self, status: str) -> list[Json]:
         self._status = status
         return [*self._closing_events(), self._item_event("done")]
@@ -38,14 +34,17 @@ class Item(ABC):
         return event | {"item": self.as_json()}
 
     def _event(self, kind: str, **fields: object) -> Json:
-        place = {"item_id": self._id, "output_index": self._index}
-        return {"type": f"response.{kind}"} | place | fields
+        return {
+            "type": f"response.{kind}",
+            "item_id": self._id,
+            "output_index": self._index,
+        } | fields
 
     def _opening_events(self) -> list[Json]:
         return []
 
     @abstractmethod
-    def _delta_event(self, text: str, logprobs: list[Fragment]) -> Json: ...
+    def add(self, text: str, logprobs: list[Fragment]) -> list[Json]: ...
 
     @abstractmethod
     def _closing_events(self) -> list[Json]: ...
@@ -82,11 +81,9 @@ class MessageItem(_ItemWithAPart):
         self._logprobs: list[Fragment] = []
 
     def add(self, text: str, logprobs: list[Fragment]) -> list[Json]:
+        self._text += text
         self._logprobs += logprobs
-        return super().add(text, logprobs)
-
-    def _delta_event(self, text: str, logprobs: list[Fragment]) -> Json:
-        return self._event("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
+        return [self._event("output_text.delta", content_index=0, delta=text, logprobs=logprobs)]
 
     def _part(self) -> Json:
         logprobs = list(self._logprobs)
@@ -99,8 +96,9 @@ class MessageItem(_ItemWithAPart):
 class ReasoningItem(_ItemWithAPart):
     id_prefix = "rs"
 
-    def _delta_event(self, text: str, logprobs: list[Fragment]) -> Json:
-        return self._event("reasoning_text.delta", content_index=0, delta=text)
+    def add(self, text: str, logprobs: list[Fragment]) -> list[Json]:
+        self._text += text
+        return [self._event("reasoning_text.delta", content_index=0, delta=text)]
 
     def _part(self) -> Json:
         return {"type": "reasoning_text", "text": self._text}
@@ -117,8 +115,9 @@ class CallItem(Item):
         self._name = call.name
         self._call_id = call.id
 
-    def _delta_event(self, text: str, logprobs: list[Fragment]) -> Json:
-        return self._event("function_call_arguments.delta", delta=text)
+    def add(self, text: str, logprobs: list[Fragment]) -> list[Json]:
+        self._text += text
+        return [self._event("function_call_arguments.delta", delta=text)]
 
     def _closing_events(self) -> list[Json]:
         return [self._event("function_call_arguments.done", name=self._name, arguments=self._text)]

@@ -51,23 +51,23 @@ class ResponsesReply(OpenAiReply):
 
     def _add(self, delta: Delta) -> list[Json]:
         """Adds a delta to the items, and returns the events that tell of it."""
-        self._logprobs += map(self._kept_logprob, delta.logprobs)
-        events = []
-        for item_type, text in ((ReasoningItem, delta.reasoning), (MessageItem, delta.text)):
-            if text:
-                if not (self._items and isinstance(self._items[-1], item_type)):
-                    events += self._open_item(item_type(len(self._items)))
-                events += self._add_text(text)
+        for entry in delta.logprobs:
+            self._logprobs.append(self._kept_logprob(entry))
+        events = self._add_text(ReasoningItem, delta.reasoning) if delta.reasoning else []
+        if delta.text:
+            events += self._add_text(MessageItem, delta.text)
         for call in delta.tool_calls:
             if call.name:
                 events += self._open_item(CallItem(len(self._items), call))
             if call.arguments:
-                events += self._add_text(call.arguments)
+                events += self._items[-1].add(call.arguments, [])
         return events + self._finish(delta.finish_reason) if delta.finish_reason else events
 
-    def _add_text(self, text: str) -> list[Json]:
+    def _add_text(self, item_type: type[MessageItem | ReasoningItem], text: str) -> list[Json]:
         logprobs, self._logprobs = self._logprobs, []
-        return self._items[-1].add(text, logprobs)
+        if self._items and isinstance(self._items[-1], item_type):
+            return self._items[-1].add(text, logprobs)
+        return self._open_item(item_type(len(self._items))) + self._items[-1].add(text, logprobs)
 
     def _finish(self, reason: str) -> list[Json]:
         opening = [] if self._items else self._open_item(MessageItem(0))
