@@ -55,7 +55,7 @@ async def test_leaving_stops_the_work_and_frees_both_pools(
         cluster.engines[held_back].gate.clear()
         caller = asyncio.create_task(call(cluster, front_end))
         await until(lambda: stages(cluster, watched) == [stage])
-        assert len(cluster.workers["decode"].core.receiver.pulls) == reads
+        assert len(cluster.workers["decode"].core.consumer.pulls) == reads
 
         caller.cancel()
         await until(lambda: not stages(cluster, "prefill") + stages(cluster, "decode"))
