@@ -1,6 +1,7 @@
 """The costliest requests that are known, at or just over each limit that the docs state."""
 
 import itertools
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ EMOJI = "\N{GRINNING CAT FACE WITH SMILING EYES}"  # One makes a Python string f
 
 
 def all_cases(caller: Caller) -> Cases:
-    groups = (_connections, _bodies, _prompts, _replies, _files, _grpc)
+    groups = (_connections, _bodies, _prompts, _grammars, _replies, _files, _grpc)
     return {name: send for group in groups for name, send in group(caller).items()}
 
 
@@ -78,6 +79,7 @@ def _prompts(caller: Caller) -> Cases:
         "512 prompts of 950 ids": lambda: complete([[n] * 950 for n in range(512)]),
         "128 choices of 8,000 ids": lambda: complete([5] * 8000, n=128),
         "4,096 messages": lambda: caller.post(CHAT, {"messages": HELLO * 4096}),
+        "a message of control tokens": lambda: caller.post(CHAT, _chat("<|im_end|>" * 26_000)),
         "tokenize 1.5 MiB of spaces": lambda: tokenize(" " * 1_572_864),
         "tokenize 262,000 words": lambda: tokenize(" hello" * 262_000),
         "tokenize spaces, then digits": lambda: tokenize(" " * 1_300_000 + "1" * 272_000),
@@ -87,12 +89,48 @@ def _prompts(caller: Caller) -> Cases:
     }
 
 
+def _grammars(caller: Caller) -> Cases:
+    def following(schema: object) -> str:
+        answer_format = {"type": "json_schema", "json_schema": {"schema": schema}}
+        return caller.post(CHAT, _chat("Hi") | {"response_format": answer_format})
+
+    def with_keys(count: int, rule: Callable[[int], object]) -> object:
+        return {"properties": {f"k{number}": rule(number) for number in range(count)}}
+
+    def offering(*parameters: object) -> str:
+        functions = ({"name": f"t{n}", "parameters": one} for n, one in enumerate(parameters))
+        return caller.post(CHAT, _chat("Hi") | {"tools": [{"function": f} for f in functions]})
+
+    deep_default = json.loads("[" * 185 + _list_of("0", 31_000) + "]" * 185)
+    return {
+        "a schema of 1,500 patterns": lambda: following(
+            with_keys(1500, lambda n: {"pattern": rf"^\p{{L}}+{n}"})
+        ),
+        "a schema of explosive patterns": lambda: following(
+            with_keys(100, lambda n: {"pattern": f"a[ab]{{{20 + n}}}$", "maxLength": 10 + n})
+        ),
+        "a schema of 900 ranges": lambda: following(
+            {"anyOf": [{"minimum": n / 7, "maximum": 1e300 / (n + 1)} for n in range(900)]}
+        ),
+        "a schema of multiples": lambda: following(
+            with_keys(70, lambda n: {"multipleOf": 9973 - n})
+        ),
+        "tools that nest 185 deep": lambda: offering(*[{"default": deep_default}] * 4),
+    }
+
+
 def _replies(caller: Caller) -> Cases:
     wide = _chat("Hi") | {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 97}
     scored = {"prompt": [5] * 6000, "n": 2, "echo": True, "logprobs": 20, "max_tokens": 0}
+    echoed = {"prompt": " information" * 5400, "n": 128, "echo": True, "max_tokens": 1}
+    echoed["stream"] = True
+    response = {"input": "Hi", "stream": True, "top_logprobs": 20}
+    response["include"] = ["message.output_text.logprobs"]
     return {
         "a reply of 262,144 logprobs": lambda: caller.post(CHAT, wide),
         "a stream of 262,144 logprobs": lambda: caller.post(CHAT, wide | {"stream": True}),
+        "a response of 170,000 logprobs": lambda: caller.post("/v1/responses", response),
+        "a stream that echoes 8M characters": lambda: caller.post(COMPLETE, echoed),
         "a reply that scores its prompt": lambda: caller.post(COMPLETE, scored),
     }
 
