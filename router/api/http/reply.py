@@ -1,6 +1,7 @@
 """What the HTTP server needs from an adapter's reply."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 from hotstage.router import Json
 from hotstage.router.control.events import Output
@@ -19,6 +20,10 @@ class HttpReply(ABC):
     @abstractmethod
     def events(self, output: Output) -> bytes:
         """The events for one token. There are none if its text is being held back."""
+
+    def closing_events(self) -> Iterable[bytes]:
+        """Events before the last that each repeat the answer, and so are encoded one at a time."""
+        return ()
 
     @abstractmethod
     def last_events(self) -> bytes: ...

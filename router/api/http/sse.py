@@ -39,6 +39,8 @@ async def stream_reply(generation: Generation, reply: HttpReply, scope: Scope, s
     try:
         while events := await generation.read(reply.events, OUTPUTS_PER_SEND):
             await send_more(b"".join(events))
+        for event in reply.closing_events():
+            await send_more(event)
         ending = reply.last_events()
     except ApiError as error:
         ending = reply.error_events(error)

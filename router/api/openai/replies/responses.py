@@ -1,6 +1,7 @@
 """The reply of the Responses API."""
 
 import itertools
+from collections.abc import Iterable
 
 from orjson import Fragment
 
@@ -23,6 +24,7 @@ class ResponsesReply(OpenAiReply):
         self._items: list[Item] = []  # Only the last is open.
         self._logprobs: list[Fragment] = []  # Of tokens whose text is yet to come.
         self._status = "in_progress"
+        self._closing: list[Json] = []  # The events that close the last item.
         self._sequence_numbers = itertools.count()
 
     async def whole(self) -> Json:
@@ -36,6 +38,9 @@ class ResponsesReply(OpenAiReply):
 
     def events(self, output: Output) -> bytes:
         return self._encode(self._add(self._generation.delta(output)))
+
+    def closing_events(self) -> Iterable[bytes]:
+        return (self._encode([event]) for event in self._closing)
 
     def last_events(self) -> bytes:
         return self._encode([{"type": f"response.{self._status}", "response": self._as_whole()}])
@@ -73,7 +78,8 @@ class ResponsesReply(OpenAiReply):
         opening = [] if self._items else self._open_item(MessageItem(0))
         self._status = "incomplete" if reason == "length" else "completed"
         is_in_a_call = isinstance(self._items[-1], CallItem) and reason != "tool_calls"
-        return opening + self._close_item("incomplete" if is_in_a_call else self._status)
+        self._closing = self._close_item("incomplete" if is_in_a_call else self._status)
+        return opening
 
     def _open_item(self, item: Item) -> list[Json]:
         closing = self._close_item("completed")
