@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.costly.caller import Caller
+from benchmarks.costly.client import Client
 from hotstage.protos.inference_pb2 import EmbedRequest, GenerateRequest, Message
 
 Cases = dict[str, Callable[[], str]]
@@ -17,39 +17,39 @@ HELLO = [{"role": "user", "content": "Hi"}]
 EMOJI = "\N{GRINNING CAT FACE WITH SMILING EYES}"  # One makes a Python string four times as large.
 
 
-def all_cases(caller: Caller) -> Cases:
+def all_cases(client: Client) -> Cases:
     groups = (_connections, _bodies, _prompts, _grammars, _replies, _files, _grpc)
-    return {name: send for group in groups for name, send in group(caller).items()}
+    return {name: send for group in groups for name, send in group(client).items()}
 
 
-def warm_up(caller: Caller) -> None:
+def warm_up(client: Client) -> None:
     """Has the router load whatever it loads on first use."""
-    caller.post(CHAT, _chat("a " * 900) | {"response_format": {"type": "json_object"}})
-    caller.post(EMBED, {"input": "a"})
-    caller.rpc("Generate", b"")
+    client.post(CHAT, _chat("a " * 900) | {"response_format": {"type": "json_object"}})
+    client.post(EMBED, {"input": "a"})
+    client.rpc("Generate", b"")
 
 
-def _connections(caller: Caller) -> Cases:
+def _connections(client: Client) -> Cases:
     def unfinished(number: int, size_bytes: int) -> bytes:
         head = f"POST {COMPLETE} HTTP/1.1\r\nx-tenant: t{number}\r\ncontent-length: 8388608\r\n\r\n"
         return head.encode() + b" " * size_bytes
 
     chunked = f"POST {COMPLETE} HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n".encode()
     return {
-        "a header of 500 MB": lambda: caller.raw([GET + b"a: ", *[b"x" * 10**6] * 500]),
-        "100,000 pipelined requests": lambda: caller.raw([(GET + b"\r\n") * 100_000]),
-        "a million chunks": lambda: caller.raw([chunked, b"1\r\n \r\n" * 10**6, b"0\r\n\r\n"]),
-        "8,000 unfinished headers": lambda: caller.abandon([GET + b"a: " + b"x" * 32_000] * 8000),
-        "4,000 unfinished small bodies": lambda: caller.abandon([unfinished(0, 65_000)] * 4000),
-        "100 unfinished large bodies": lambda: caller.abandon(
+        "a header of 500 MB": lambda: client.raw([GET + b"a: ", *[b"x" * 10**6] * 500]),
+        "100,000 pipelined requests": lambda: client.raw([(GET + b"\r\n") * 100_000]),
+        "a million chunks": lambda: client.raw([chunked, b"1\r\n \r\n" * 10**6, b"0\r\n\r\n"]),
+        "8,000 unfinished headers": lambda: client.abandon([GET + b"a: " + b"x" * 32_000] * 8000),
+        "4,000 unfinished small bodies": lambda: client.abandon([unfinished(0, 65_000)] * 4000),
+        "100 unfinished large bodies": lambda: client.abandon(
             unfinished(number, 8_388_000) for number in range(100)
         ),
     }
 
 
-def _bodies(caller: Caller) -> Cases:
+def _bodies(client: Client) -> Cases:
     def ignored(value: str) -> str:
-        return caller.post(COMPLETE, f'{{"prompt": "a", "max_tokens": 1, "x": {value}}}')
+        return client.post(COMPLETE, f'{{"prompt": "a", "max_tokens": 1, "x": {value}}}')
 
     part = {"type": "text", "text": "a"}
     return {
@@ -61,45 +61,45 @@ def _bodies(caller: Caller) -> Cases:
         "a body of floats": lambda: ignored(_list_of("1.2345678901e-9", 499_000)),
         "a body of escapes": lambda: ignored('"' + "\\\\" * 4_000_000 + '"'),
         "a body of wide text": lambda: ignored('"' + EMOJI + "a" * 8_300_000 + '"'),
-        "a body of 13,000 parts": lambda: caller.post(CHAT, _chat([part] * 13_000)),
-        "100 bodies of 8 MB": lambda: caller.post(COMPLETE, {"model": "x" * 8_000_000}, 100),
+        "a body of 13,000 parts": lambda: client.post(CHAT, _chat([part] * 13_000)),
+        "100 bodies of 8 MB": lambda: client.post(COMPLETE, {"model": "x" * 8_000_000}, 100),
     }
 
 
-def _prompts(caller: Caller) -> Cases:
+def _prompts(client: Client) -> Cases:
     def tokenize(prompt: str) -> str:
-        return caller.post("/tokenize", {"prompt": prompt})
+        return client.post("/tokenize", {"prompt": prompt})
 
     def complete(prompt: object, **fields: object) -> str:
-        return caller.post(COMPLETE, {"prompt": prompt, "max_tokens": 1, **fields})
+        return client.post(COMPLETE, {"prompt": prompt, "max_tokens": 1, **fields})
 
     return {
         "a prompt of 262,144 spaces": lambda: complete(" " * 262_144),
         "a prompt of 499,000 ids": lambda: complete([12345] * 499_000),
         "512 prompts of 950 ids": lambda: complete([[n] * 950 for n in range(512)]),
         "128 choices of 8,000 ids": lambda: complete([5] * 8000, n=128),
-        "4,096 messages": lambda: caller.post(CHAT, {"messages": HELLO * 4096}),
-        "a message of control tokens": lambda: caller.post(CHAT, _chat("<|im_end|>" * 26_000)),
+        "4,096 messages": lambda: client.post(CHAT, {"messages": HELLO * 4096}),
+        "a message of control tokens": lambda: client.post(CHAT, _chat("<|im_end|>" * 26_000)),
         "tokenize 1.5 MiB of spaces": lambda: tokenize(" " * 1_572_864),
         "tokenize 262,000 words": lambda: tokenize(" hello" * 262_000),
         "tokenize spaces, then digits": lambda: tokenize(" " * 1_300_000 + "1" * 272_000),
-        "detokenize 260,000 ids": lambda: caller.post("/detokenize", {"tokens": [12345] * 260_000}),
-        "embed 2,048 paragraphs": lambda: caller.post(EMBED, {"input": ["word " * 250] * 2048}),
-        "embed 8 MB of spaces": lambda: caller.post(EMBED, {"input": ["a" + " " * 4000] * 2048}),
+        "detokenize 260,000 ids": lambda: client.post("/detokenize", {"tokens": [12345] * 260_000}),
+        "embed 2,048 paragraphs": lambda: client.post(EMBED, {"input": ["word " * 250] * 2048}),
+        "embed 8 MB of spaces": lambda: client.post(EMBED, {"input": ["a" + " " * 4000] * 2048}),
     }
 
 
-def _grammars(caller: Caller) -> Cases:
+def _grammars(client: Client) -> Cases:
     def following(schema: object) -> str:
         answer_format = {"type": "json_schema", "json_schema": {"schema": schema}}
-        return caller.post(CHAT, _chat("Hi") | {"response_format": answer_format})
+        return client.post(CHAT, _chat("Hi") | {"response_format": answer_format})
 
     def with_keys(count: int, rule: Callable[[int], object]) -> object:
         return {"properties": {f"k{number}": rule(number) for number in range(count)}}
 
     def offering(*parameters: object) -> str:
         functions = ({"name": f"t{n}", "parameters": one} for n, one in enumerate(parameters))
-        return caller.post(CHAT, _chat("Hi") | {"tools": [{"function": f} for f in functions]})
+        return client.post(CHAT, _chat("Hi") | {"tools": [{"function": f} for f in functions]})
 
     deep_default = json.loads("[" * 185 + _list_of("0", 31_000) + "]" * 185)
     return {
@@ -119,7 +119,7 @@ def _grammars(caller: Caller) -> Cases:
     }
 
 
-def _replies(caller: Caller) -> Cases:
+def _replies(client: Client) -> Cases:
     wide = _chat("Hi") | {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 97}
     scored = {"prompt": [5] * 6000, "n": 2, "echo": True, "logprobs": 20, "max_tokens": 0}
     echoed = {"prompt": " information" * 5400, "n": 128, "echo": True, "max_tokens": 1}
@@ -127,53 +127,53 @@ def _replies(caller: Caller) -> Cases:
     response = {"input": "Hi", "stream": True, "top_logprobs": 20}
     response["include"] = ["message.output_text.logprobs"]
     return {
-        "a reply of 262,144 logprobs": lambda: caller.post(CHAT, wide),
-        "a stream of 262,144 logprobs": lambda: caller.post(CHAT, wide | {"stream": True}),
-        "a response of 170,000 logprobs": lambda: caller.post("/v1/responses", response),
-        "a stream that echoes 8M characters": lambda: caller.post(COMPLETE, echoed),
-        "a reply that scores its prompt": lambda: caller.post(COMPLETE, scored),
+        "a reply of 262,144 logprobs": lambda: client.post(CHAT, wide),
+        "a stream of 262,144 logprobs": lambda: client.post(CHAT, wide | {"stream": True}),
+        "a response of 170,000 logprobs": lambda: client.post("/v1/responses", response),
+        "a stream that echoes 8M characters": lambda: client.post(COMPLETE, echoed),
+        "a reply that scores its prompt": lambda: client.post(COMPLETE, scored),
     }
 
 
-def _files(caller: Caller) -> Cases:
+def _files(client: Client) -> Cases:
     def lines(body: str, count: int, id_prefix: str = "") -> str:
-        return caller.batch(
+        return client.batch(
             f'{{"custom_id": "{id_prefix}{number}", "body": {body}}}' for number in range(count)
         )
 
     def unread_downloads() -> str:
-        request = f"GET /v1/files/{caller.upload(bytes(16 << 20))}/content HTTP/1.1\r\n\r\n"
-        return caller.abandon([request.encode()] * 300)
+        request = f"GET /v1/files/{client.upload(bytes(16 << 20))}/content HTTP/1.1\r\n\r\n"
+        return client.abandon([request.encode()] * 300)
 
     return {
-        "64 uploads of 8 MB": lambda: caller.uploads(bytes(8_000_000), 64),
+        "64 uploads of 8 MB": lambda: client.uploads(bytes(8_000_000), 64),
         "300 unread downloads": unread_downloads,
         "batch lines of keys and numbers": lambda: lines(_keys_and_numbers(), 3),
         "a batch line of 2.7M lists": lambda: lines(_list_of("[]", 2_700_000), 1),
         "a batch of 50,000 long ids": lambda: lines("{}", 50_000, id_prefix=EMOJI * 500),
-        "a batch of blank lines": lambda: caller.batch(itertools.repeat("", 1_100_000)),
+        "a batch of blank lines": lambda: client.batch(itertools.repeat("", 1_100_000)),
     }
 
 
-def _grpc(caller: Caller) -> Cases:
+def _grpc(client: Client) -> Cases:
     def generate(times: int = 1, gzip: bool = False, **fields: Any) -> str:
-        return caller.rpc("Generate", GenerateRequest(**fields).SerializeToString(), times, gzip)
+        return client.rpc("Generate", GenerateRequest(**fields).SerializeToString(), times, gzip)
 
     paragraphs = EmbedRequest(input=["word " * 250] * 2048).SerializeToString()
     empty_message = GenerateRequest(messages=[Message()]).SerializeToString()
     return {
-        "gRPC: 4M messages": lambda: caller.rpc("Generate", empty_message * 4_000_000),
-        "gRPC: 62,000 messages": lambda: caller.rpc("Generate", empty_message * 62_000),
+        "gRPC: 4M messages": lambda: client.rpc("Generate", empty_message * 4_000_000),
+        "gRPC: 62,000 messages": lambda: client.rpc("Generate", empty_message * 62_000),
         "gRPC: 499,000 ids": lambda: generate(prompt_ids=[12345] * 499_000),
         "gRPC: 262,144 logprobs": lambda: generate(
             messages=HELLO, n=128, logprobs=20, max_tokens=97
         ),
-        "gRPC: embed 2,048 paragraphs": lambda: caller.rpc("Embed", paragraphs),
+        "gRPC: embed 2,048 paragraphs": lambda: client.rpc("Embed", paragraphs),
         "gRPC: 400 MB": lambda: generate(model="x" * 400_000_000),
         "gRPC: 400 MB in gzip": lambda: generate(gzip=True, model="x" * 400_000_000),
         "gRPC: 100 calls of 8 MB": lambda: generate(100, model="x" * 8_000_000, prompt="a"),
         "gRPC: 4,000 calls of 64 kB": lambda: generate(4000, model="x" * 64_000, prompt="a"),
-        "gRPC: 100 health checks of 8 MB": lambda: caller.rpc(HEALTH, bytes(8_000_000), 100),
+        "gRPC: 100 health checks of 8 MB": lambda: client.rpc(HEALTH, bytes(8_000_000), 100),
     }
 
 

@@ -2,8 +2,8 @@
 
 import resource
 
-from benchmarks.costly.caller import Caller
 from benchmarks.costly.cases import all_cases, warm_up
+from benchmarks.costly.client import Client
 from benchmarks.costly.processes import measured_router
 from benchmarks.table import print_table
 from hotstage.progress import announce
@@ -15,10 +15,10 @@ def report(words: list[str]) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     rows = []
     with measured_router() as (settings, take_cost):
-        caller = Caller(settings.port, settings.grpc_port)
-        warm_up(caller)
+        client = Client(settings.port, settings.grpc_port)
+        warm_up(client)
         take_cost()
-        for name, send in all_cases(caller).items():
+        for name, send in all_cases(client).items():
             if not words or any(word in name for word in words):
                 announce(f"Sending {name}")
                 ending, cost = send(), take_cost()

@@ -29,7 +29,7 @@ class NoRoomError(StoreFullError):
     code = "store_full"
 
 
-class Room(NamedTuple):
+class FreeSpace(NamedTuple):
     """The free space of a disk or of a Redis server."""
 
     free_bytes: int
@@ -63,10 +63,10 @@ class Contents(Protocol):
 
     async def delete(self, file_id: str) -> None: ...
 
-    async def room(self) -> Room: ...
+    async def room(self) -> FreeSpace: ...
 
 
-class Backend(Protocol):
+class StoreBackend(Protocol):
     """Tables of rows, sorted by key, with conditional writes."""
 
     contents: Contents
@@ -82,7 +82,7 @@ class Backend(Protocol):
 
     async def drop(self, table: str) -> None: ...
 
-    async def room(self) -> Room:
+    async def room(self) -> FreeSpace:
         """Returns the room for rows. Check it before adding any, since `commit` does not."""
 
     async def aclose(self) -> None: ...
@@ -97,7 +97,12 @@ def check_version(version: int, place: str) -> None:
 
 
 async def rows_of(
-    backend: Backend, table: str, page: int, *, after: str | None = None, descending: bool = False
+    backend: StoreBackend,
+    table: str,
+    page: int,
+    *,
+    after: str | None = None,
+    descending: bool = False,
 ) -> AsyncIterator[bytes]:
     """Yields a table's rows in order, with at most `page` of them in memory."""
     while keys := await backend.keys(table, page, after=after, descending=descending):

@@ -9,16 +9,16 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from hotstage.store.backend import (
-    Backend,
     LostContentError,
     NoRoomError,
     Rows,
+    StoreBackend,
     StoreError,
     StoreFullError,
     rows_of,
 )
 from hotstage.store.files import OUTPUT_PURPOSE, Files, files_table, rows_for
-from hotstage.store.records import Batch, Claim, File, Status, decode, encode
+from hotstage.store.records import Claim, File, Status, StoredBatch, decode, encode
 from hotstage.store.results import Results
 
 OPEN = "open"
@@ -35,7 +35,7 @@ HISTORY_PAGE = 32_768  # More records than fit in those bytes.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Result:
+class LineResult:
     """One row of a batch's output file or error file."""
 
     line: int
@@ -48,13 +48,13 @@ class Result:
 class Batches:
     """The batches in a store. Any number of routers may change them at once."""
 
-    def __init__(self, backend: Backend, files: Files, clock: Callable[[], float]) -> None:
+    def __init__(self, backend: StoreBackend, files: Files, clock: Callable[[], float]) -> None:
         self._backend = backend
         self._files = files
         self._results = Results(backend)
         self._clock = clock
 
-    async def create(self, batch: Batch) -> bool:
+    async def create(self, batch: StoredBatch) -> bool:
         """Stores a new batch. Returns False if its input file has been deleted meanwhile."""
         (await self._backend.room()).check(0)
         table = files_table(batch.tenant)
@@ -64,16 +64,16 @@ class Batches:
         expected = {(table, batch.input_file_id): file}
         return file is not None and await self._backend.commit(writes, expected=expected)
 
-    async def get(self, tenant: str, batch_id: str) -> Batch | None:
+    async def get(self, tenant: str, batch_id: str) -> StoredBatch | None:
         (row,) = await self._backend.get(_table(tenant), [batch_id])
-        return decode(Batch, row) if row else None
+        return decode(StoredBatch, row) if row else None
 
-    async def of(self, tenant: str, after: str | None) -> AsyncIterator[Batch]:
+    async def of(self, tenant: str, after: str | None) -> AsyncIterator[StoredBatch]:
         """Yields the tenant's batches, the newest first."""
         async for row in rows_of(self._backend, _table(tenant), PAGE, after=after, descending=True):
-            yield decode(Batch, row)
+            yield decode(StoredBatch, row)
 
-    async def open(self) -> list[Batch]:
+    async def open(self) -> list[StoredBatch]:
         """Returns every tenant's batches that have not yet ended and been tidied."""
         ids = await self._backend.keys(OPEN, MAX_OPEN)
         by_tenant: dict[str, list[str]] = {}
@@ -83,13 +83,13 @@ class Batches:
         batches = []
         for tenant, its_ids in by_tenant.items():
             rows = await self._backend.get(_table(tenant), its_ids)
-            batches += [decode(Batch, row) for row in rows if row]
+            batches += [decode(StoredBatch, row) for row in rows if row]
         return batches
 
     async def inputs_in_use(self) -> set[str]:
         return {batch.input_file_id for batch in await self.open()}
 
-    async def claim(self, batch: Batch, runner: str) -> bool:
+    async def claim(self, batch: StoredBatch, runner: str) -> bool:
         """Takes or renews the lease on a batch. Returns False if another runner holds it."""
         (row,) = await self._backend.get(OPEN, [batch.id])
         if row is None:
@@ -103,22 +103,24 @@ class Batches:
         address = (OPEN, batch.id)
         return await self._backend.commit({address: renewed}, expected={address: row})
 
-    async def is_claimed(self, batch: Batch) -> bool:
+    async def is_claimed(self, batch: StoredBatch) -> bool:
         (row,) = await self._backend.get(OPEN, [batch.id])
         return row is not None and self._clock() < decode(Claim, row).until
 
-    async def update(self, batch: Batch, change: Callable[[Batch], Batch]) -> Batch:
+    async def update(
+        self, batch: StoredBatch, change: Callable[[StoredBatch], StoredBatch]
+    ) -> StoredBatch:
         """Applies `change` to the batch as it is now."""
         for _ in range(MAX_TRIES):
             row = await self._row(batch)
-            changed = change(decode(Batch, row))
+            changed = change(decode(StoredBatch, row))
             if await self._swap(row, changed, {}):
                 return changed
         raise _contended(batch)
 
-    async def record(self, batch: Batch, results: Sequence[Result]) -> Batch:
+    async def record(self, batch: StoredBatch, results: Sequence[LineResult]) -> StoredBatch:
         """Stores each result whose line has none yet, and returns the batch with its new counts."""
-        batch = decode(Batch, await self._row(batch))
+        batch = decode(StoredBatch, await self._row(batch))
         if batch.status not in TAKING_RESULTS or not results:
             return batch
         await self._check_room(batch, sum(len(result.json) for result in results))
@@ -126,7 +128,7 @@ class Batches:
         pointers = {result.line: row for result, row in zip(results, written, strict=True)}
         for _ in range(MAX_TRIES):
             row = await self._row(batch)
-            batch = decode(Batch, row)
+            batch = decode(StoredBatch, row)
             if batch.has_ended:
                 await self._results.delete(batch.id)
             if batch.status not in TAKING_RESULTS:
@@ -145,20 +147,20 @@ class Batches:
                 return counted
         raise _contended(batch)
 
-    async def finished_lines(self, batch: Batch) -> set[int]:
+    async def finished_lines(self, batch: StoredBatch) -> set[int]:
         lines: set[int] = set()
         for kind in (OUTPUT, ERRORS):
             lines.update(map(int, await self._backend.keys(f"{kind}/{batch.id}", MAX_LINES)))
         return lines
 
-    async def conclude(self, batch: Batch) -> None:
+    async def conclude(self, batch: StoredBatch) -> None:
         """Turns the results into files and ends the batch, unless it changes meanwhile.
 
         With no room for those files it raises, so that it is tried again when some has been made.
         But a batch that is cancelled or past its window ends even then, without its results.
         """
         row = await self._row(batch)
-        batch = decode(Batch, row)
+        batch = decode(StoredBatch, row)
         if batch.has_ended:
             return
         is_cancelled = batch.status == "cancelling"
@@ -183,7 +185,7 @@ class Batches:
         if await self._swap(row, ended, writes):
             await self._results.delete(batch.id)
 
-    async def tidy(self, ended: Batch) -> None:
+    async def tidy(self, ended: StoredBatch) -> None:
         """Frees what an ended batch no longer needs, and adds it to its tenant's history."""
         await self._results.delete(ended.id)
         for kind in (OUTPUT, ERRORS):
@@ -205,30 +207,32 @@ class Batches:
         if deletions:
             await self._backend.commit(deletions, expected={})
 
-    async def _check_room(self, batch: Batch, more_bytes: int) -> None:
+    async def _check_room(self, batch: StoredBatch, more_bytes: int) -> None:
         """Requires room for a second copy of all the results, which ending the batch makes."""
         (await self._backend.room()).check(0)
         (await self._backend.contents.room()).check(batch.result_bytes + 2 * more_bytes)
 
-    async def _row(self, batch: Batch) -> bytes:
+    async def _row(self, batch: StoredBatch) -> bytes:
         (row,) = await self._backend.get(_table(batch.tenant), [batch.id])
         if row is None:
             raise StoreError(f"{batch.id} is no longer in the store. Create it again.")
         return row
 
-    async def _swap(self, row: bytes, changed: Batch, others: Rows) -> bool:
+    async def _swap(self, row: bytes, changed: StoredBatch, others: Rows) -> bool:
         address = _address(changed)
         writes = {**others, address: encode(changed)}
         return await self._backend.commit(writes, expected={address: row})
 
-    async def _unrecorded(self, batch: Batch, results: Sequence[Result]) -> list[Result]:
+    async def _unrecorded(
+        self, batch: StoredBatch, results: Sequence[LineResult]
+    ) -> list[LineResult]:
         by_key = {_line_key(result.line): result for result in results}
         for kind in (OUTPUT, ERRORS):
             rows = await self._backend.get(f"{kind}/{batch.id}", list(by_key))
             by_key = {key: by_key[key] for key, row in zip(by_key, rows, strict=True) if not row}
         return list(by_key.values())
 
-    async def _drafts(self, batch: Batch) -> dict[str, File]:
+    async def _drafts(self, batch: StoredBatch) -> dict[str, File]:
         """Writes the output and error files, by kind. If either fails, neither is left."""
         if batch.result_bytes:
             room = await self._backend.contents.room()
@@ -244,7 +248,7 @@ class Batches:
             raise
         return files
 
-    async def _draft(self, batch: Batch, kind: str) -> File:
+    async def _draft(self, batch: StoredBatch, kind: str) -> File:
         rows = self._results.read(f"{kind}/{batch.id}")
         return await self._files.draft(
             (row + b"\n" async for row in rows),
@@ -255,7 +259,7 @@ class Batches:
         )
 
 
-def _sole_fingerprint(batch: Batch, results: Sequence[Result]) -> str | None:
+def _sole_fingerprint(batch: StoredBatch, results: Sequence[LineResult]) -> str | None:
     """Returns the batch's one fingerprint. If routers with two race, the first result decides."""
     found = {batch.system_fingerprint, *(result.system_fingerprint for result in results)} - {None}
     if len(found) > 1:
@@ -263,7 +267,7 @@ def _sole_fingerprint(batch: Batch, results: Sequence[Result]) -> str | None:
     return found.pop() if found else None
 
 
-def _without_results(batch: Batch, code: str, cause: str) -> Batch:
+def _without_results(batch: StoredBatch, code: str, cause: str) -> StoredBatch:
     if not batch.completed + batch.failed:
         return batch
     error = {"code": code, "message": f"The results were lost, because {cause}. Run it again."}
@@ -279,11 +283,11 @@ def _history_table(tenant: str) -> str:
     return f"ended/{tenant}"
 
 
-def _address(batch: Batch) -> tuple[str, str]:
+def _address(batch: StoredBatch) -> tuple[str, str]:
     return _table(batch.tenant), batch.id
 
 
-def _result_address(batch: Batch, result: Result) -> tuple[str, str]:
+def _result_address(batch: StoredBatch, result: LineResult) -> tuple[str, str]:
     return f"{ERRORS if result.is_error else OUTPUT}/{batch.id}", _line_key(result.line)
 
 
@@ -291,5 +295,5 @@ def _line_key(line: int) -> str:
     return f"{line:010d}"
 
 
-def _contended(batch: Batch) -> StoreError:
+def _contended(batch: StoredBatch) -> StoreError:
     return StoreError(f"Other routers keep changing {batch.id}. Try again.")

@@ -7,7 +7,7 @@ is swept only if no live row names it, so no crash leaves one without the other 
 import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 
-from hotstage.store.backend import CHUNK_BYTES, Backend, Rows, StoreError, rows_of
+from hotstage.store.backend import CHUNK_BYTES, Rows, StoreBackend, StoreError, rows_of
 from hotstage.store.records import FILE_PREFIX, File, decode, encode, new_id
 
 SWEEP = "sweep"
@@ -30,7 +30,7 @@ def rows_for(file: File) -> Rows:
 class Files:
     """The files in a store."""
 
-    def __init__(self, backend: Backend, clock: Callable[[], float]) -> None:
+    def __init__(self, backend: StoreBackend, clock: Callable[[], float]) -> None:
         self._backend = backend
         self._clock = clock
 

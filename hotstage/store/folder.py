@@ -12,7 +12,13 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from hotstage.private import FOLDER_MODE, OTHERS, close_to_others, open_private
-from hotstage.store.backend import CHUNK_BYTES, LostContentError, Room, StoreError, StoreFullError
+from hotstage.store.backend import (
+    CHUNK_BYTES,
+    FreeSpace,
+    LostContentError,
+    StoreError,
+    StoreFullError,
+)
 from hotstage.store.records import FILE_PREFIX
 
 T = TypeVar("T")
@@ -28,12 +34,12 @@ def disk_error(folder: Path, error: Exception) -> StoreError:
     return kind(f"The store at {folder} failed ({error}). {cure}")
 
 
-def room_in(folder: Path) -> Room:
+def room_in(folder: Path) -> FreeSpace:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     disk = shutil.disk_usage(existing)
     if not disk.total:  # Some network volumes do not tell.
-        return Room(sys.maxsize, 0)
-    return Room(disk.free, min(int(KEPT_FRACTION * disk.total), MAX_KEPT_BYTES))
+        return FreeSpace(sys.maxsize, 0)
+    return FreeSpace(disk.free, min(int(KEPT_FRACTION * disk.total), MAX_KEPT_BYTES))
 
 
 def close_folder(folder: Path) -> None:
@@ -87,7 +93,7 @@ class FolderContents:
             raise LostContentError(part_id)
         return content
 
-    async def room(self) -> Room:
+    async def room(self) -> FreeSpace:
         return await self._call(room_in, self._folder)
 
     async def delete(self, file_id: str) -> None:

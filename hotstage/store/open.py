@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-from hotstage.store.backend import Backend
+from hotstage.store.backend import StoreBackend
 from hotstage.store.batches import Batches
 from hotstage.store.files import Files
 from hotstage.store.folder import FolderContents, close_folder
@@ -17,7 +17,7 @@ from hotstage.store.sqlite import SqliteBackend
 class Store:
     """Files and batches, on one back end."""
 
-    def __init__(self, backend: Backend, clock: Callable[[], float]) -> None:
+    def __init__(self, backend: StoreBackend, clock: Callable[[], float]) -> None:
         self.backend = backend
         self.clock = clock
         self.files = Files(backend, clock)
@@ -35,7 +35,7 @@ async def open_store(
     files_folder: Path | None = None,
 ) -> AsyncIterator[Store]:
     """Opens Redis if there is a URL, or else SQLite in `folder`. `files_folder` takes contents."""
-    backend: Backend = RedisBackend(redis_url) if redis_url else SqliteBackend(folder)
+    backend: StoreBackend = RedisBackend(redis_url) if redis_url else SqliteBackend(folder)
     if files_folder:
         await asyncio.to_thread(close_folder, files_folder)
         backend.contents = FolderContents(files_folder)

@@ -2,7 +2,7 @@
 
     table             key                 row
     files/TENANT      file id             File
-    batches/TENANT    batch id            Batch
+    batches/TENANT    batch id            StoredBatch
     open              batch id            Claim, until the batch has ended and been tidied
     ended/TENANT      TIME/batch id/BYTES the batch's id; the key has its end and its row's size
     output/BATCH      line number         where a line of the batch's output file is
@@ -48,7 +48,7 @@ class File:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Batch:
+class StoredBatch:
     id: str
     tenant: str
     route: str
@@ -97,10 +97,10 @@ class Claim:
     until: float = 0.0
 
 
-Record = TypeVar("Record", File, Batch, Claim)
+Record = TypeVar("Record", File, StoredBatch, Claim)
 
 
-def encode(record: File | Batch | Claim) -> bytes:
+def encode(record: File | StoredBatch | Claim) -> bytes:
     return orjson.dumps(record)
 
 

@@ -22,8 +22,8 @@ from hotstage.store.backend import (
     FORMAT_VERSION,
     TIMEOUT_S,
     Contents,
+    FreeSpace,
     LostContentError,
-    Room,
     Rows,
     StoreError,
     StoreFullError,
@@ -110,14 +110,16 @@ class RedisBackend:
     async def drop(self, table: str) -> None:
         await self._call("UNLINK", ROWS + table, KEYS + table)
 
-    async def room(self) -> Room:
+    async def room(self) -> FreeSpace:
         with _keeping_cancellation(), self._explaining_errors():
             memory = await self._info("memory")
             limit_bytes = memory.get("maxmemory") or memory.get("total_system_memory")
             if limit_bytes:
-                return Room(limit_bytes - memory["used_memory"], int(KEPT_FRACTION * limit_bytes))
+                return FreeSpace(
+                    limit_bytes - memory["used_memory"], int(KEPT_FRACTION * limit_bytes)
+                )
             await self._redis.set(PROBE, "")  # This server tells only by refusing a write.
-            return Room(sys.maxsize, 0)
+            return FreeSpace(sys.maxsize, 0)
 
     async def tell_routers(self, news: bytes) -> None:
         with _keeping_cancellation(), self._explaining_errors():
@@ -198,7 +200,7 @@ def _keeping_cancellation() -> Iterator[None]:
 
 class _RedisContents:
     def __init__(
-        self, call: Callable[..., Awaitable[Any]], room: Callable[[], Awaitable[Room]]
+        self, call: Callable[..., Awaitable[Any]], room: Callable[[], Awaitable[FreeSpace]]
     ) -> None:
         self._call = call
         self._room = room
@@ -224,7 +226,7 @@ class _RedisContents:
             raise LostContentError(part_id)
         return content
 
-    async def room(self) -> Room:
+    async def room(self) -> FreeSpace:
         return await self._room()
 
     async def delete(self, file_id: str) -> None:

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-from hotstage.store.backend import Backend, rows_of
+from hotstage.store.backend import StoreBackend, rows_of
 from hotstage.store.records import FILE_PREFIX
 
 PART_BYTES = 32 << 20  # A part that has reached this takes no more.
@@ -17,15 +17,15 @@ PAGE = 32
 
 
 @dataclass(slots=True)
-class _Part:
+class _OpenPart:
     id: str
     size_bytes: int = 0
 
 
 class Results:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: StoreBackend) -> None:
         self._backend = backend
-        self._parts: dict[str, _Part] = {}  # The one that this router appends to, by batch.
+        self._parts: dict[str, _OpenPart] = {}  # The one that this router appends to, by batch.
 
     async def write(self, batch_id: str, results: Sequence[bytes]) -> list[bytes]:
         """Stores the results, and returns a row for each."""
@@ -53,10 +53,10 @@ class Results:
             await self._backend.contents.delete(part_id.decode())
         await self._backend.drop(_table(batch_id))
 
-    async def _part_with_room(self, batch_id: str) -> _Part:
+    async def _part_with_room(self, batch_id: str) -> _OpenPart:
         part = self._parts.get(batch_id)
         if part is None or part.size_bytes >= PART_BYTES:
-            part = _Part(f"{FILE_PREFIX}part-{secrets.token_hex(8)}")
+            part = _OpenPart(f"{FILE_PREFIX}part-{secrets.token_hex(8)}")
             await self._backend.commit({(_table(batch_id), part.id): part.id.encode()}, expected={})
             self._parts[batch_id] = part
         return part

@@ -12,7 +12,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from hotstage.private import FOLDER_MODE, close_to_others
-from hotstage.store.backend import FORMAT_VERSION, TIMEOUT_S, Contents, Room, Rows, check_version
+from hotstage.store.backend import (
+    FORMAT_VERSION,
+    TIMEOUT_S,
+    Contents,
+    FreeSpace,
+    Rows,
+    check_version,
+)
 from hotstage.store.folder import FolderContents, disk_error, room_in
 
 T = TypeVar("T")
@@ -55,7 +62,7 @@ class SqliteBackend:
     async def drop(self, table: str) -> None:
         await self._call(lambda: self._database.execute("DELETE FROM rows WHERE tbl = ?", [table]))
 
-    async def room(self) -> Room:
+    async def room(self) -> FreeSpace:
         return await self._call(lambda: room_in(self._folder))
 
     async def aclose(self) -> None:

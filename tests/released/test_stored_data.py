@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from hotstage.config.policy.load import load_config
 from hotstage.router.api.batches.replies import batch_reply, file_reply
-from hotstage.store.batches import Result
+from hotstage.store.batches import LineResult
 from hotstage.store.open import open_store
 from hotstage.tools.load.traces import read_trace
 from hotstage.tools.plan.result import PlanResult
@@ -110,7 +110,8 @@ async def test_a_store_opens_whole_and_its_open_batch_can_be_finished(tmp_path):
         assert await store.batches.finished_lines(batch) == {1, 2, 3}
         assert await store.batches.claim(batch, "new")
         rest = [
-            Result(line=n + 1, json=b'{"custom_id": "%d"}' % n, is_error=False) for n in (3, 4, 5)
+            LineResult(line=n + 1, json=b'{"custom_id": "%d"}' % n, is_error=False)
+            for n in (3, 4, 5)
         ]
         await store.batches.record(batch, rest)
         await store.batches.conclude(batch)

@@ -18,10 +18,10 @@ from hotstage.store.backend import (
     StoreError,
     StoreFullError,
 )
-from hotstage.store.batches import CLAIM_S, Result
+from hotstage.store.batches import CLAIM_S, LineResult
 from hotstage.store.files import LONGEST_WRITE_S
 from hotstage.store.open import open_store
-from hotstage.store.records import Batch, new_id
+from hotstage.store.records import StoredBatch, new_id
 from tests.support.local import TIMEOUT_S
 from tests.support.server import wait_for
 from tests.support.stores import Clock, free_port, redis_server
@@ -101,7 +101,7 @@ async def content(store, file_id):
 
 
 def batch_of(file):
-    return Batch(
+    return StoredBatch(
         id=new_id("batch_"),
         tenant=file.tenant,
         route="batch",
@@ -123,7 +123,7 @@ async def start(store):
 
 
 def result(line, text, is_error=False):
-    return Result(line=line, is_error=is_error, json=text.encode(), tokens={"output": 1})
+    return LineResult(line=line, is_error=is_error, json=text.encode(), tokens={"output": 1})
 
 
 @pytest.mark.parametrize("parts", [[], [b"\0\xff", b"x" * (2 * CHUNK_BYTES + 5), b"end"]])

@@ -17,8 +17,8 @@ metadata:
   labels: {{- include "hotstage.labels" . | nindent 4 }}
 spec:
   excludeHeadPodFromServeSvc: true
-  # KubeRay moves over once the workers have loaded. They may take two more minutes to meet each
-  # other, and the new routers are ready only then.
+  # KubeRay moves over once the workers have loaded. They may take two more minutes for their
+  # handshakes, and the new routers are ready only then.
   rayClusterDeletionDelaySeconds: 180
   # KubeRay's own Service selects every pod but the head. Only routers have a port of this name.
   serveService:

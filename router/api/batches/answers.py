@@ -21,21 +21,21 @@ from hotstage.router.runtime.memory import Hold
 from hotstage.router.runtime.outputs import TokenUsage
 from hotstage.router.runtime.service import Router
 from hotstage.slo.deadlines import PRESSING_S
-from hotstage.store.batches import Result
-from hotstage.store.records import Batch
+from hotstage.store.batches import LineResult
+from hotstage.store.records import StoredBatch
 
 MAX_FAILURES = 3  # Of one line, while workers run. That line may be what stops them.
 
 
-def line_target_s(batch: Batch, lines_at_once: int, now: float) -> float:
+def line_target_s(batch: StoredBatch, lines_at_once: int, now: float) -> float:
     """A line's completion target: the batch's time left, divided by its rounds of lines left."""
     rounds_left = max(batch.lines_left / lines_at_once, 1)
     return max((batch.expires_at - now) / rounds_left, PRESSING_S)
 
 
-def error_result(line: BadLine) -> Result:
+def error_result(line: BadLine) -> LineResult:
     json = _row(line.custom_id, response=None, error=line.error())
-    return Result(line=line.number, is_error=True, json=json)
+    return LineResult(line=line.number, is_error=True, json=json)
 
 
 class Answerer:
@@ -45,7 +45,7 @@ class Answerer:
         self._router = router
         self._embeddings = embeddings
 
-    async def answer(self, batch: Batch, line: RequestLine, target_s: float) -> Result:
+    async def answer(self, batch: StoredBatch, line: RequestLine, target_s: float) -> LineResult:
         """Returns the line's result. Retries through overload and outages, until cancelled."""
         failures = 0
         while True:
@@ -59,7 +59,7 @@ class Answerer:
             except Exception as error:  # One line must not put an end to the rest.
                 return _refusal(line, our_fault(error, f"Line {line.number} of {batch.id}"))
 
-    async def _call(self, batch: Batch, line: RequestLine, job: BatchJob) -> Result:
+    async def _call(self, batch: StoredBatch, line: RequestLine, job: BatchJob) -> LineResult:
         with self._router.memory.holding(batch.tenant) as hold:
             if ENDPOINT_PATHS[batch.endpoint] == "embeddings":
                 inputs = await _body_of(line, EmbeddingsBody, hold)
@@ -74,7 +74,7 @@ class Answerer:
                 reply = await reply_to(body, generation).whole()
                 return _success(line, reply, generation.receipt, generation.usage())
 
-    def _job(self, batch: Batch, target_s: float) -> BatchJob:
+    def _job(self, batch: StoredBatch, target_s: float) -> BatchJob:
         policy = self._router.policy
         named = (route for route in policy.routes if route.name == batch.route)
         route = next(named, policy.class_route(BATCH))
@@ -89,10 +89,10 @@ async def _body_of(line: RequestLine, body_type: type[AnyBody], hold: Hold) -> A
     return await parse_json(line.encoded, lambda fields: body_type.parse(fields["body"]), hold)
 
 
-def _success(line: RequestLine, reply: Json, receipt: Receipt, usage: TokenUsage) -> Result:
+def _success(line: RequestLine, reply: Json, receipt: Receipt, usage: TokenUsage) -> LineResult:
     response = {"status_code": 200, "request_id": receipt.request_id, "body": reply}
     json = _row(line.custom_id, response=response, error=None)
-    return Result(
+    return LineResult(
         line=line.number,
         is_error=False,
         json=json,
@@ -106,7 +106,7 @@ def _success(line: RequestLine, reply: Json, receipt: Receipt, usage: TokenUsage
     )
 
 
-def _refusal(line: RequestLine, error: ApiError) -> Result:
+def _refusal(line: RequestLine, error: ApiError) -> LineResult:
     response = {
         "status_code": status_of(error),
         "request_id": error.receipt.request_id if error.receipt else secrets.token_hex(12),
@@ -114,7 +114,7 @@ def _refusal(line: RequestLine, error: ApiError) -> Result:
     }
     fault = BadLine(line.number, error.code or "invalid_request", str(error))
     json = _row(line.custom_id, response=response, error=fault.error())
-    return Result(line=line.number, is_error=True, json=json)
+    return LineResult(line=line.number, is_error=True, json=json)
 
 
 def _row(custom_id: str | None, *, response: Json | None, error: Json | None) -> bytes:

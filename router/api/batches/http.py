@@ -19,7 +19,7 @@ from hotstage.router.runtime.embeddings import Embeddings
 from hotstage.router.runtime.service import Router
 from hotstage.store.batches import MAX_OPEN
 from hotstage.store.open import Store
-from hotstage.store.records import Batch, File, new_id
+from hotstage.store.records import File, StoredBatch, new_id
 
 MAX_OPEN_PER_TENANT = MAX_OPEN // 8
 
@@ -29,7 +29,7 @@ def batch_routes(
 ) -> APIRouter:
     routes = APIRouter(dependencies=[Depends(explain_store_errors)])
 
-    def reply_of(batch: Batch) -> Json:
+    def reply_of(batch: StoredBatch) -> Json:
         return batch_reply(batch, runner.waiting.get(batch.id))
 
     @routes.post("/v1/batches", openapi_extra=takes(BatchBody))
@@ -44,7 +44,7 @@ def batch_routes(
         if await quotas.room_bytes(tenant) <= 0:
             raise OverQuotaError
         now, expiry = math.floor(store.clock()), body.output_expires_after
-        batch = Batch(
+        batch = StoredBatch(
             id=new_id("batch_"),
             tenant=tenant,
             route=route.name,
@@ -83,7 +83,7 @@ def batch_routes(
     return routes
 
 
-async def _find(store: Store, request: Request, batch_id: str) -> Batch:
+async def _find(store: Store, request: Request, batch_id: str) -> StoredBatch:
     batch = await store.batches.get(tenant_of(request), batch_id)
     if batch is None:
         raise no_such("batch", batch_id, "batch_id")
@@ -108,7 +108,7 @@ async def _check_room(store: Store, tenant: str) -> None:
         raise ApiError(message, ErrorKind.OVERLOADED, retry_after_s=60)
 
 
-def _cancelled(batch: Batch, now: float) -> Batch:
+def _cancelled(batch: StoredBatch, now: float) -> StoredBatch:
     if batch.status in ("validating", "in_progress", "finalizing"):
         return batch.moved_to("cancelling", now)
     if batch.status in ("cancelling", "cancelled"):

@@ -2,12 +2,12 @@
 
 from hotstage.config.policy.types import ENDPOINT_PATHS
 from hotstage.router.runtime.service import Router
-from hotstage.store.records import Batch
+from hotstage.store.records import StoredBatch
 
 CURE = "Serve that again before the batch expires, or cancel the batch and send the rest anew."
 
 
-def awaited_model(batch: Batch, router: Router) -> str | None:
+def awaited_model(batch: StoredBatch, router: Router) -> str | None:
     """Says which model the batch waits for. Returns None if this router may run the batch."""
     name: str | None = router.settings.served_name
     fingerprint = router.system_fingerprint

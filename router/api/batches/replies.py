@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import AsyncIterable
 
 from hotstage.router import Json
-from hotstage.store.records import Batch, File
+from hotstage.store.records import File, StoredBatch
 
 
 def file_reply(file: File) -> Json:
@@ -21,7 +21,7 @@ def file_reply(file: File) -> Json:
     return _without_nulls(reply)
 
 
-def batch_reply(batch: Batch, awaited_model: str | None = None) -> Json:
+def batch_reply(batch: StoredBatch, awaited_model: str | None = None) -> Json:
     errors = batch.errors
     if awaited_model and batch.status == "in_progress":
         errors = [*errors, {"code": "model_unavailable", "message": awaited_model}]

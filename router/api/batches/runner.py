@@ -22,7 +22,7 @@ from hotstage.router.runtime.embeddings import Embeddings
 from hotstage.router.runtime.service import Router
 from hotstage.store.backend import LostContentError, StoreError
 from hotstage.store.open import Store
-from hotstage.store.records import Batch
+from hotstage.store.records import StoredBatch
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ MAX_IN_PROGRESS = 16
 MAX_CHORES = 4  # The most batches that run a stage other than their lines.
 LINES_PER_WORKER = 256
 
-Stage = Callable[[Store, Batch], Awaitable[None]]
+Stage = Callable[[Store, StoredBatch], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +92,7 @@ class BatchRunner:
                     stage, asyncio.create_task(self._do(stage, batch))
                 )
 
-    async def _wanted(self) -> list[tuple[Batch, Stage]]:
+    async def _wanted(self) -> list[tuple[StoredBatch, Stage]]:
         wanted = []
         places = Counter({True: MAX_IN_PROGRESS, False: MAX_CHORES})
         batches = await self._store.batches.open()
@@ -104,7 +104,7 @@ class BatchRunner:
                 wanted.append((batch, stage))
         return wanted
 
-    async def _note_waiting(self, batches: list[Batch]) -> None:
+    async def _note_waiting(self, batches: list[StoredBatch]) -> None:
         """Notes the batches whose model is not served here, unless another router runs them."""
         waiting = {}
         for batch in batches:
@@ -115,10 +115,10 @@ class BatchRunner:
                     log.warning("%s", reason)
         self.waiting = waiting
 
-    def _with_stages(self, batches: list[Batch]) -> list[tuple[Batch, Stage]]:
+    def _with_stages(self, batches: list[StoredBatch]) -> list[tuple[StoredBatch, Stage]]:
         return [(batch, stage) for batch in batches if (stage := self._stage(batch))]
 
-    def _stage(self, batch: Batch) -> Stage | None:
+    def _stage(self, batch: StoredBatch) -> Stage | None:
         match batch.status:
             case "validating":
                 return stages.validate
@@ -131,7 +131,7 @@ class BatchRunner:
             case _:
                 return stages.tidy
 
-    async def _do(self, stage: Stage, batch: Batch) -> None:
+    async def _do(self, stage: Stage, batch: StoredBatch) -> None:
         try:
             try:
                 await stage(self._store, batch)
@@ -145,7 +145,7 @@ class BatchRunner:
             self._last_complaint = ""
             self.wake()
 
-    async def _progress(self, store: Store, batch: Batch) -> None:
+    async def _progress(self, store: Store, batch: StoredBatch) -> None:
         rates = self._router.rates
         await stages.Progress(
             store, batch, self._answerer, rates, self._quotas, self._lines_at_once
@@ -173,7 +173,7 @@ class BatchRunner:
             log.warning("Batches are held up. %s", error, exc_info=is_ours)
 
 
-def _in_turn(staged: list[tuple[Batch, Stage]]) -> list[tuple[Batch, Stage]]:
+def _in_turn(staged: list[tuple[StoredBatch, Stage]]) -> list[tuple[StoredBatch, Stage]]:
     """Orders the batches: each tenant's most urgent, then each one's second, and so on."""
     by_urgency = sorted(staged, key=lambda pair: (pair[0].expires_at, pair[0].id))
     seen: Counter[str] = Counter()

@@ -10,9 +10,9 @@ from hotstage.router.api.batches.lines import BadLine, RequestLine, read_lines
 from hotstage.router.api.batches.quota import OverQuotaError, StorageQuotas
 from hotstage.router.runtime.quotas import TokenRates
 from hotstage.store.backend import NoRoomError, StoreFullError
-from hotstage.store.batches import MAX_LINES, Result
+from hotstage.store.batches import MAX_LINES, LineResult
 from hotstage.store.open import Store
-from hotstage.store.records import Batch, Status
+from hotstage.store.records import Status, StoredBatch
 
 MAX_ERRORS_LISTED = 100
 MAX_OPEN_BYTES = 4 << 20  # Of one batch's lines.
@@ -22,7 +22,7 @@ ROOM_INTERVAL_S = 0.25
 QUOTA_INTERVAL_S = 5.0
 
 
-async def validate(store: Store, batch: Batch) -> None:
+async def validate(store: Store, batch: StoredBatch) -> None:
     """Counts the lines. The batch as a whole fails only if there are too many, or no good one."""
     total, has_good_line = 0, False
     faults: list[dict[str, Any]] = []
@@ -41,7 +41,7 @@ async def validate(store: Store, batch: Batch) -> None:
     return await fail(store, batch, faults or [empty])
 
 
-async def expire(store: Store, batch: Batch) -> None:
+async def expire(store: Store, batch: StoredBatch) -> None:
     """Gives each unanswered line an error row. If the store is full, the batch ends without."""
     errors = []
     try:
@@ -52,7 +52,7 @@ async def expire(store: Store, batch: Batch) -> None:
     await _move(store, batch, "finalizing", ending="expired", errors=errors)
 
 
-async def _record_expired_lines(store: Store, batch: Batch) -> None:
+async def _record_expired_lines(store: Store, batch: StoredBatch) -> None:
     results = []
     async for line in _unanswered(store, batch):
         if isinstance(line, RequestLine):
@@ -65,15 +65,15 @@ async def _record_expired_lines(store: Store, batch: Batch) -> None:
     await store.batches.record(batch, results)
 
 
-async def fail(store: Store, batch: Batch, errors: list[dict[str, Any]]) -> None:
+async def fail(store: Store, batch: StoredBatch, errors: list[dict[str, Any]]) -> None:
     await _move(store, batch, "finalizing", ending="failed", errors=errors)
 
 
-async def conclude(store: Store, batch: Batch) -> None:
+async def conclude(store: Store, batch: StoredBatch) -> None:
     await store.batches.conclude(batch)
 
 
-async def tidy(store: Store, batch: Batch) -> None:
+async def tidy(store: Store, batch: StoredBatch) -> None:
     await store.batches.tidy(batch)
     await store.sweep()
 
@@ -84,7 +84,7 @@ class Progress:
     def __init__(
         self,
         store: Store,
-        batch: Batch,
+        batch: StoredBatch,
         answerer: Answerer,
         rates: TokenRates,
         quotas: StorageQuotas,
@@ -98,7 +98,7 @@ class Progress:
         self._max_result_bytes = 0  # What its tenant's quota allowed when it was last read.
         self._read_quota_at = 0.0
         self._lines_at_once = lines_at_once
-        self._open: dict[asyncio.Task[Result], int] = {}  # Sizes of the lines not yet stored.
+        self._open: dict[asyncio.Task[LineResult], int] = {}  # Sizes of the lines not yet stored.
 
     async def run(self) -> None:
         try:
@@ -123,7 +123,7 @@ class Progress:
                 task.cancel()
             await self._store_finished()
 
-    async def _answer(self, line: RequestLine | BadLine) -> Result:
+    async def _answer(self, line: RequestLine | BadLine) -> LineResult:
         if isinstance(line, BadLine):
             return error_result(line)
         target_s = line_target_s(self._batch, max(self._lines_at_once(), 1), self._store.clock())
@@ -166,21 +166,21 @@ class Progress:
             raise OverQuotaError
 
 
-def _lines(store: Store, batch: Batch) -> AsyncIterator[RequestLine | BadLine]:
+def _lines(store: Store, batch: StoredBatch) -> AsyncIterator[RequestLine | BadLine]:
     return read_lines(store.files.read(batch.input_file_id), batch.endpoint)
 
 
-async def _unanswered(store: Store, batch: Batch) -> AsyncIterator[RequestLine | BadLine]:
+async def _unanswered(store: Store, batch: StoredBatch) -> AsyncIterator[RequestLine | BadLine]:
     finished = await store.batches.finished_lines(batch)
     async for line in _lines(store, batch):
         if line.number not in finished:
             yield line
 
 
-async def _move(store: Store, batch: Batch, status: Status, **changes: Any) -> None:
+async def _move(store: Store, batch: StoredBatch, status: Status, **changes: Any) -> None:
     """Sets the batch's status, unless a cancel or another router has changed it meanwhile."""
 
-    def moved(current: Batch) -> Batch:
+    def moved(current: StoredBatch) -> StoredBatch:
         if current.status != batch.status or current.status not in ("validating", "in_progress"):
             return current
         return current.moved_to(status, store.clock(), **changes)

@@ -10,7 +10,7 @@ import pytest
 
 from hotstage.router.api.batches import answers, stages
 from hotstage.router.api.batches.answers import line_target_s
-from hotstage.store.records import Batch
+from hotstage.store.records import StoredBatch
 from tests.support import openai_spec
 from tests.support.batches import (
     COMPLETE,
@@ -183,7 +183,7 @@ async def test_a_batch_whose_window_is_closing_overtakes_an_earlier_one(
 
 def test_a_lines_target_shrinks_with_the_time_left_and_grows_with_progress():
     names = ("id", "tenant", "route", "model", "endpoint", "input_file_id", "completion_window")
-    batch = Batch(**dict.fromkeys(names, ""), created_at=0, expires_at=10_000, total=1000)
+    batch = StoredBatch(**dict.fromkeys(names, ""), created_at=0, expires_at=10_000, total=1000)
     assert line_target_s(batch, lines_at_once=100, now=0) == 1000
     assert line_target_s(batch, lines_at_once=100, now=9000) == 100
     assert line_target_s(replace(batch, completed=900), lines_at_once=100, now=9000) == 1000

@@ -18,7 +18,7 @@ MAX_THREADS = 64
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
 
 
-class Caller:
+class Client:
     def __init__(self, port: int, grpc_port: int) -> None:
         self._address, self._grpc_address = (HOST, port), f"{HOST}:{grpc_port}"
         self._http = httpx.Client(
