@@ -11,6 +11,8 @@ from hotstage.router.processing.chat.conversation import Conversation, Tool, Too
 from hotstage.router.processing.inputs import Chat, Message, ToolCall
 
 MAX_TOOLS_BYTES = 256 << 10
+# Llama's template indents the tools, which can make a deeply nested one 400 times as long.
+MAX_INDENTED_TOOLS_BYTES = 1 << 20
 
 
 def conversation_of(chat: Chat) -> Conversation:
@@ -58,6 +60,9 @@ def _tool_use(chat: Chat) -> ToolUse:
         raise invalid("tools", "two have the same name. Rename one")
     if len(orjson.dumps(list(tools.values()))) > MAX_TOOLS_BYTES:
         raise invalid("tools", f"together they are over {MAX_TOOLS_BYTES >> 10} KiB. Send fewer")
+    indented = (len(orjson.dumps(tool, option=orjson.OPT_INDENT_2)) for tool in tools.values())
+    if sum(indented) > MAX_INDENTED_TOOLS_BYTES:
+        raise invalid("tools", "their parameters are nested too deeply. Flatten them")
     if choice.mode == "none":
         return ToolUse(is_forbidden=bool(tools))
     names = dict.fromkeys(tools if choice.names is None else choice.names)
