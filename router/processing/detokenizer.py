@@ -1,8 +1,8 @@
 """Streams a request's text, holding back what is not yet certain.
 
-That is the bytes of an incomplete character, and whatever could be the start of a stop string.
-It works on each token's bytes, since the tokenizer's own stream decodes several tokens for
-each new one, and fails on some invalid bytes that a model can sample.
+The held text is the bytes of an incomplete character, and whatever could begin a stop string.
+It works on each token's bytes, because the `tokenizers` library's stream decodes several tokens
+for each new one, and fails on some invalid bytes that a model can sample.
 """
 
 import codecs
@@ -12,6 +12,8 @@ from hotstage.router.processing.stop_strings import Stops
 
 
 class Detokenizer:
+    """Turns one answer's tokens into text. A stop string counts only after `min_tokens`."""
+
     def __init__(
         self,
         bytes_of: Callable[[int], bytes],
@@ -19,7 +21,6 @@ class Detokenizer:
         drops_leading_space: bool,
         min_tokens: int,
     ) -> None:
-        """No stop string that begins in the first `min_tokens` tokens counts."""
         self.stopped = False
         self._bytes_of = bytes_of
         self._stops = stops
@@ -58,7 +59,7 @@ class Offsets:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def advance(self, piece: bytes) -> int:
-        """The offset of this token. A character belongs to the token in which it begins."""
+        """Returns this token's offset. A character belongs to the token in which it begins."""
         unfinished, _ = self._decoder.getstate()
         offset = self._decoded + bool(unfinished)
         self._decoded += len(self._decoder.decode(piece))

@@ -22,8 +22,8 @@ ANY_NAME = r"[\w.:/-]+"
 class Kind(Enum):
     REASONING = auto()
     CONTENT = auto()
-    CALL = auto()  # Its text is the tool's name.
-    ARGUMENTS = auto()  # Of the latest call.
+    CALL = auto()  # The start of a call. The piece's text is the tool's name.
+    ARGUMENTS = auto()  # Part of the latest call's arguments.
     MARKUP = auto()  # All the rest: tags, the space around them, and the wrapping of calls.
 
 
@@ -33,24 +33,27 @@ class Piece(NamedTuple):
 
 
 class OutputParser:
-    """Each `_in_...` method reads one part. It returns whether it has moved on to the next."""
+    """A state machine that cuts one answer's text into pieces of each kind.
+
+    Each `_in_...` method is a state. It reads what it can, and returns True if the state changed.
+    """
 
     def __init__(self, layout: Layout, keeps_markup: bool = False) -> None:
-        self.calls = 0  # Those that are whole.
+        self.calls = 0  # The number of calls whose arguments are complete.
         self.thinking_tokens = 0
         self._layout = layout
         self._keeps_markup = keeps_markup
         self.unread = ""
-        self._is_whole = False
+        self._has_stopped = False
         self._pieces: list[Piece] = []
         self._skips_space = layout.thinking is Thinking.BEGUN
         self._arguments = _JsonObject()
-        first_parts: dict[Thinking, Callable[[], bool]] = {
+        first_states: dict[Thinking, Callable[[], bool]] = {
             Thinking.NEVER: self._in_answer,
-            Thinking.OPTIONAL: self._in_doubt,
-            Thinking.BEGUN: self._in_thought,
+            Thinking.OPTIONAL: self._in_opening,
+            Thinking.BEGUN: self._in_thinking,
         }
-        self._part = first_parts[layout.thinking]
+        self._state = first_states[layout.thinking]
         if layout.tools.allowed:
             call_format = layout.call_format
             self._first_call = regex.compile(GAP + call_format.first_head(ANY_NAME))
@@ -59,24 +62,24 @@ class OutputParser:
 
     @property
     def is_in_a_call(self) -> bool:
-        return self._part == self._in_arguments
+        return self._state == self._in_arguments
 
     @property
     def could_be_content(self) -> bool:
-        """Whether what is unread should be content, were the answer cut off here."""
-        is_in_the_answer = self._part in (self._in_doubt, self._in_answer)
+        """Whether the unread text would count as content if the answer were cut off here."""
+        is_in_the_answer = self._state in (self._in_opening, self._in_answer)
         is_ambiguous = len(self.unread.strip()) <= 1  # Such as a line break, or "<".
         return is_in_the_answer and is_ambiguous and not self._layout.tools.is_required
 
     def read(self, text: str, finish_reason: str = "") -> list[Piece]:
-        """Takes one token's text."""
+        """Takes one token's text, and returns the pieces that are now certain."""
         self.unread += text
         # In an answer that is cut short, the start of some markup is still taken for markup.
-        self._is_whole = finish_reason == "stop"
-        was_thinking = self._part == self._in_thought
-        while self._has_text() and self._part():
+        self._has_stopped = finish_reason == "stop"
+        was_thinking = self._state == self._in_thinking
+        while self._has_text() and self._state():
             pass
-        is_thinking = self._part == self._in_thought
+        is_thinking = self._state == self._in_thinking
         if finish_reason and (is_thinking or self.could_be_content):
             self._take(len(self.unread), Kind.REASONING if is_thinking else Kind.CONTENT)
         self.thinking_tokens += was_thinking or is_thinking
@@ -89,33 +92,33 @@ class OutputParser:
             self._skips_space = not self.unread
         return bool(self.unread)
 
-    def _in_doubt(self) -> bool:
-        start = THINKING_STARTS.match(self.unread, partial=not self._is_whole)
+    def _in_opening(self) -> bool:
+        start = THINKING_STARTS.match(self.unread, partial=not self._has_stopped)
         if start is None:
-            self._part = self._in_answer
+            self._state = self._in_answer
         elif start.partial:
             return False
         else:
             self._take(start.end(), Kind.MARKUP)
-            self._part, self._skips_space = self._in_thought, True
+            self._state, self._skips_space = self._in_thinking, True
         return True
 
-    def _in_thought(self) -> bool:
+    def _in_thinking(self) -> bool:
         if not self._take_until(THINKING_ENDS, Kind.REASONING):
             return False
-        self._part, self._skips_space = self._in_answer, True
+        self._state, self._skips_space = self._in_answer, True
         return True
 
     def _in_answer(self) -> bool:
         if self._layout.tools.allowed and self._may_hold_a_call():
             return self._start_call(self._take_until(self._first_call, Kind.CONTENT))
-        self._part = self._in_text
+        self._state = self._in_text
         return True
 
     def _may_hold_a_call(self) -> bool:
         if self._layout.calls_follow_text:
             return True
-        if not self._first_call.match(self.unread, partial=not self._is_whole):
+        if not self._first_call.match(self.unread, partial=not self._has_stopped):
             return False
         if self._layout.call_format.marker or not (name := self._name_so_far.match(self.unread)):
             return True
@@ -131,7 +134,7 @@ class OutputParser:
         self._take(length or len(self.unread), Kind.ARGUMENTS)
         if length:
             self.calls += 1
-            self._part = self._in_between
+            self._state = self._in_between
         return bool(length)
 
     def _in_between(self) -> bool:
@@ -140,12 +143,12 @@ class OutputParser:
     def _start_call(self, head: regex.Match[str] | None) -> bool:
         if head:
             self._pieces.append(Piece(Kind.CALL, head[1]))
-            self._part, self._skips_space = self._in_arguments, True
+            self._state, self._skips_space = self._in_arguments, True
         return bool(head)
 
     def _take_until(self, pattern: regex.Pattern[str], kind: Kind) -> regex.Match[str] | None:
-        """Passes on what is surely before the pattern. Returns its match, once that is whole."""
-        match = pattern.search(self.unread, partial=not self._is_whole)
+        """Emits the text that surely precedes the pattern, and returns a complete match."""
+        match = pattern.search(self.unread, partial=not self._has_stopped)
         self._take(match.start() if match else len(self.unread), kind)
         if match is None or match.partial:
             return None
@@ -167,7 +170,7 @@ class _JsonObject:
         self._is_escaped = False
 
     def length_in(self, part: str) -> int | None:
-        """How much of this part the object takes. None if it goes on."""
+        """The number of this part's characters that end the object, or None if it goes on."""
         for length, character in enumerate(part, start=1):
             if self._is_escaped:
                 self._is_escaped = False

@@ -7,7 +7,7 @@ from hotstage.router.processing.output_parser import Kind, OutputParser
 
 
 class Stops:
-    """For an answer that is only text."""
+    """Finds stop strings in an answer that has no thinking and no tool calls."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
@@ -15,7 +15,7 @@ class Stops:
         self._held = ""
 
     def release(self, piece: str, may_stop: bool = True) -> str:
-        """The text that is now certain to come before any stop string."""
+        """Returns the text that is now certain to come before any stop string."""
         text, self._held = self._held + piece, ""
         if not may_stop:
             return text
@@ -39,17 +39,17 @@ class ContentStops(Stops):
 
     def __init__(self, stops: Sequence[str], layout: Layout) -> None:
         super().__init__(stops)
-        self._reader = OutputParser(layout, keeps_markup=True)
+        self._parser = OutputParser(layout, keeps_markup=True)
 
     def release(self, piece: str, may_stop: bool = True) -> str:
         released = ""
-        for kind, text in self._reader.read(piece):
-            if not self.stopped and kind is not Kind.CALL:  # A name is part of the markup too.
+        for kind, text in self._parser.read(piece):
+            if not self.stopped and kind is not Kind.CALL:  # The markup has the name already.
                 released += super().release(text, may_stop and kind is Kind.CONTENT)
         return released
 
     def flush(self) -> str:
-        # What the reader holds could be the start of a tag. Without a whole tag, it is content.
-        unread = self._reader.unread
-        released = super().release(unread, may_stop=self._reader.could_be_content)
+        # What the parser holds could be the start of a tag. Without a whole tag, it is content.
+        unread = self._parser.unread
+        released = super().release(unread, may_stop=self._parser.could_be_content)
         return released + super().flush()

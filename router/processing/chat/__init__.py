@@ -1,1 +1,1 @@
-"""A conversation's way to a prompt and a grammar, and the answer's way back to its parts."""
+"""Turns a conversation into a prompt, with the model's chat template and tool-call format."""

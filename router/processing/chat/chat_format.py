@@ -1,4 +1,4 @@
-"""What a model's chat template knows of tools and thinking, and the prompts that it writes."""
+"""Writes prompts with a model's chat template, and finds how the model calls tools and thinks."""
 
 import re
 from collections.abc import Sequence
@@ -43,20 +43,22 @@ PROBE_MESSAGES: list[Json] = [
 
 
 class ChatFormat:
-    def __init__(self, text: Tokenizer) -> None:
-        self._text = text
-        self._thinks = THINK in text.template_source or END_THINK in text.template_source
-        own_format = _format_of(text)
+    """One model's way to write a chat. It sees to it that the template loses no text."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._thinks = THINK in tokenizer.template_source or END_THINK in tokenizer.template_source
+        own_format = _format_of(tokenizer)
         self._call_format = own_format or QWEN
         self._plans = plans(self._call_format, knows_tools=own_format is not None)
 
     def write(self, conversation: Conversation, schema: AnswerSchema | None) -> tuple[str, Layout]:
-        """The prompt, for `Tokenizer.encode_rendered`, and what may follow it.
+        """Returns the prompt, for `Tokenizer.encode_rendered`, and the layout of its answer.
 
         This is the only way by which a caller's text enters a template.
         """
         effort = conversation.reasoning_effort
-        variables = self._effort_variables(effort) | self._text.mark(conversation.variables)
+        variables = self._effort_variables(effort) | self._tokenizer.mark(conversation.variables)
         transcript = Transcript(
             messages=list(map(self._safe_message, conversation.messages)),
             tools=tuple(map(self._safe_tool, conversation.tools.shown)),
@@ -77,17 +79,17 @@ class ChatFormat:
     def _safe_message(self, message: Json) -> Json:
         # Templates look for these tags, to tell an earlier answer from the thinking before it.
         spared = THINKING_TAGS if message["role"] == "assistant" else ()
-        content = self._text.mark(message["content"], spared)
-        safe: Json = self._text.mark(message | {"content": ""}) | {"content": content}
+        content = self._tokenizer.mark(message["content"], spared)
+        safe: Json = self._tokenizer.mark(message | {"content": ""}) | {"content": content}
         return _with_mistral_ids(safe) if self._call_format in MISTRAL_FORMATS else safe
 
     def _safe_tool(self, tool: Tool) -> Tool:
-        name, description = self._text.mark([tool.name, tool.description])
-        parameters = self._text.mark(tool.parameters)
+        name, description = self._tokenizer.mark([tool.name, tool.description])
+        parameters = self._tokenizer.mark(tool.parameters)
         return replace(tool, name=name, description=description, parameters=parameters)
 
     def _render_whole(self, transcript: Transcript, variables: Json) -> str:
-        """Follows the first plan under which the template takes everything."""
+        """Renders with the first series of rewrites under which the template loses nothing."""
         tracers, refusals = Tracers(transcript), []
         for plan in self._plans:
             try:
@@ -102,7 +104,7 @@ class ChatFormat:
         for rewrite in plan:
             transcript = rewrite(transcript)
         tools = _for_template(transcript.tools)
-        return self._text.render_chat(transcript.messages, tools, variables)
+        return self._tokenizer.render_chat(transcript.messages, tools, variables)
 
     def _effort_variables(self, effort: str | None) -> Json:
         if effort is None:
@@ -118,14 +120,14 @@ class ChatFormat:
         return Thinking.BEGUN if ending.endswith(THINK) else Thinking.OPTIONAL
 
 
-def _format_of(text: Tokenizer) -> CallFormat | None:
-    """Found by having the template write a call."""
+def _format_of(tokenizer: Tokenizer) -> CallFormat | None:
+    """Has the template write a tool call, and returns the known format that it matches."""
     try:
-        written = text.render_chat(PROBE_MESSAGES, _for_template([PROBE]), {})
+        written = tokenizer.render_chat(PROBE_MESSAGES, _for_template([PROBE]), {})
     except ApiError:
         return None
     for known in FORMATS:
-        has_tag = not known.hidden_tag or text.added_id(known.hidden_tag) is not None
+        has_tag = not known.hidden_tag or tokenizer.added_id(known.hidden_tag) is not None
         if has_tag and re.search(known.first_head(PROBE.name), written):
             return known
     return None

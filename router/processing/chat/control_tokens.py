@@ -23,6 +23,8 @@ TAG = regex.compile(r"<.+>|\[.+\]")
 
 
 class ControlTokens:
+    """Knows a tokenizer's control tokens, and marks the text that spells one."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         added = tokenizer.get_added_tokens_decoder()
         self.ids = {
@@ -40,7 +42,7 @@ class ControlTokens:
         )
 
     def tokenizer_for(self, prompt: str) -> Tokenizer:
-        """The model's own, unless the prompt holds text that must not become a control token."""
+        """The tokenizer that removes marks if the prompt needs it, or else the model's own."""
         if MARK in prompt:
             return self._unmarking
         if self._can_be_disguised:  # NFKC, for one, turns a full-width bracket into "<".
@@ -50,7 +52,7 @@ class ControlTokens:
         return self._original
 
     def mark(self, value: Any, spared: Collection[str] = ()) -> Any:
-        """A copy of a JSON value in which no string spells a control token, but those spared."""
+        """A copy of a JSON value in which no string spells a control token, except `spared`."""
         if isinstance(value, dict):
             return {self.mark(key): self.mark(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -69,7 +71,7 @@ class ControlTokens:
 
 
 def _unmarking(original: Tokenizer) -> Tokenizer:
-    """A twin of the tokenizer that removes marks. The two share their vocabulary's memory."""
+    """A copy of the tokenizer that removes marks. The vocabulary itself is not copied."""
     tokenizer = Tokenizer(original.model)
     steps = [normalizers.Replace(MARK, ""), original.normalizer]
     tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])

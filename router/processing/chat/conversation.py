@@ -19,8 +19,8 @@ class Tool:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolUse:
-    shown: tuple[Tool, ...] = ()  # In the prompt.
-    allowed: tuple[Tool, ...] = ()  # In the answer.
+    shown: tuple[Tool, ...] = ()  # The prompt describes these.
+    allowed: tuple[Tool, ...] = ()  # The answer may call these.
     is_required: bool = False
     allows_several: bool = True
     is_forbidden: bool = False  # There are tools, but the caller wants no call.
@@ -34,7 +34,7 @@ class Conversation:
     messages: list[Json]
     tools: ToolUse = NO_TOOLS
     reasoning_effort: str | None = None
-    variables: Json = field(default_factory=dict)  # For the template.
+    variables: Json = field(default_factory=dict)  # The template's extra variables.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

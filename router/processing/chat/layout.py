@@ -1,4 +1,4 @@
-"""What an answer may hold. The grammar and the reader both follow from it."""
+"""The parts that an answer may have. Its grammar and its output parser both follow from this."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -11,7 +11,7 @@ from hotstage.router.processing.chat.tool_formats import CALL_TAGS, QWEN, THINKI
 class Thinking(Enum):
     NEVER = auto()
     OPTIONAL = auto()
-    BEGUN = auto()  # By the prompt.
+    BEGUN = auto()  # The prompt ends with the opening tag.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ ANY_OBJECT = AnswerSchema({"type": "object"})
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Layout:
-    """Thinking, then text or JSON, then calls. JSON and calls exclude each other."""
+    """An answer is thinking, then text or JSON, then tool calls. It never has JSON and calls."""
 
     thinking: Thinking = Thinking.NEVER
     schema: AnswerSchema | None = None
@@ -42,7 +42,7 @@ class Layout:
 
     @property
     def tags(self) -> tuple[str, ...]:
-        """Those that the reader must see, even if they are special tokens."""
+        """The tags that the output parser must see, even if they are special tokens."""
         tags = () if self.thinking is Thinking.NEVER else THINKING_TAGS
         return tags + CALL_TAGS if self.tools.allowed else tags
 

@@ -1,6 +1,6 @@
 """Ways to rewrite a conversation for a template that would refuse it, or leave part of it out.
 
-Each keeps all of the text. None changes its argument.
+Each rewrite keeps all of the text, and returns a new transcript.
 """
 
 import itertools
@@ -59,7 +59,7 @@ def system_as_user(transcript: Transcript) -> Transcript:
 
 
 def join_neighbours(transcript: Transcript) -> Transcript:
-    """Many templates insist that the speakers take turns."""
+    """Joins consecutive messages of one role, since many templates insist that roles alternate."""
     messages: list[Json] = []
     for role, group in itertools.groupby(transcript.messages, key=lambda message: message["role"]):
         neighbours = list(group)

@@ -16,19 +16,19 @@ SPACE = r"(?:[ \t]{1,8}|[ \t]?(?:\r?\n){1,2}[ \t]{0,40})?"
 GAP = r"[ \t\r\n]{0,8}"  # The space around a tag belongs to neither side.
 
 # Each part is a tag, or a regex in which a space stands for any spacing. The grammar and the
-# reader are both made from these, so the regexes keep to the syntax that the two have in common.
+# parser are both made from these, so the regexes keep to the syntax that the two have in common.
 Markup = tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CallFormat:
-    """Two calls are as follows, where the arguments are a JSON object.
+    """One family's markup for tool calls. Two calls look like this, with JSON for arguments:
 
     marker before_name NAME after_name ARGUMENTS between NAME after_name ARGUMENTS closing
     """
 
     usual: str  # One call, as the family's template writes it.
-    marker: str  # A tag. With none, a call cannot follow text.
+    marker: str  # The tag that opens the calls. Without one, a call cannot follow text.
     before_name: Markup
     after_name: Markup
     between: Markup | None  # None if there can be only one call.

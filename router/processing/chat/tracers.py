@@ -15,7 +15,10 @@ TRACER = re.compile(r"tracer\d+x")
 
 
 class Tracers:
-    """Names of speakers and earlier reasoning are not traced. Templates omit those by design."""
+    """A transcript with tracers for its text, apart from speakers' names and earlier reasoning.
+
+    Templates omit those two by design.
+    """
 
     def __init__(self, original: Transcript) -> None:
         self._places: dict[str, str] = {}  # What each tracer stands for.
@@ -25,7 +28,7 @@ class Tracers:
         )
 
     def lost_in(self, prompt: str) -> str | None:
-        """The first piece that this rendering of the traced transcript lacks, in words."""
+        """Describes the first piece of text whose tracer the prompt lacks. None if it has all."""
         found = set(TRACER.findall(prompt))
         return next((place for tracer, place in self._places.items() if tracer not in found), None)
 

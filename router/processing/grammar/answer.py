@@ -33,22 +33,23 @@ HEAD_LEXEME = re.compile(r'"[^"]*"(?: : $)?|\\\{ | : | , ')
 
 
 class GrammarWriter:
-    """For one grammar. Each method returns an expression, and adds the rules that it refers to."""
+    """Writes one grammar. Each private method returns an expression, and adds its rules."""
 
-    def __init__(self, layout: Layout, text: Tokenizer) -> None:
+    def __init__(self, layout: Layout, tokenizer: Tokenizer) -> None:
         self._layout = layout
-        self._text = text
+        self._tokenizer = tokenizer
         self._rules = Rules()
         self._terminals = Terminals()
 
     def write(self, schema_field: str, stop_ids: Sequence[int]) -> str:
-        """The grammar has been checked, so a worker can compile it."""
-        # A SentencePiece model begins with a space. And the workers know only the EOS ids
-        # of the model's configuration, so all those that end this request are named.
-        space = "" if self._text.is_byte_level else '" "?'
+        """Returns a grammar that llguidance has checked, so that a worker can compile it."""
+        # A SentencePiece model begins with a space. The workers know only the EOS ids of the
+        # model's config, so the grammar names every id that ends this request.
+        space = "" if self._tokenizer.is_byte_level else '" "?'
         ending = " | ".join(f"<[{token_id}]>" for token_id in stop_ids)
         parts = [space, self._thinking(), f"({self._answer(schema_field)})"]
         grammar = self._rules.grammar(" ".join([*parts, f"({ending})?" if ending else ""]))
+        del self._terminals  # Their matchers can take as much memory as the check below.
         limits = LLParserLimits(initial_lexer_fuel=GRAMMAR_FUEL)
         if report := LLMatcher.validate_grammar(grammar, limits=limits):  # This releases the GIL.
             field = "tools" if self._layout.schema is None else schema_field
@@ -114,21 +115,21 @@ class GrammarWriter:
         except SchemaError as error:
             if tool.strict:
                 raise _refusal("tools", f"the parameters of {tool.name}", str(error)) from None
-        # No one keyword is at fault: they contradict each other, or are too many.
+        # No single keyword can be dropped: the schema contradicts itself, or is too complex.
         return write_schema({"type": "object"}, rigor, self._rules, Terminals())
 
     def _text_until(self, tag: str) -> str:
-        """The reader sees only text, so a tag that is spelled out must count as its token does."""
+        """Any text up to the tag. A spelled-out tag counts too, as the parser sees only text."""
         spelled = self._rules.named(f"{ANY_TEXT} {json.dumps(tag)}", attribute="[lazy]")
-        if self._text.added_id(tag) is None:
+        if self._tokenizer.added_id(tag) is None:
             return spelled
         return f"({spelled} | {ANY_TEXT} {self._markup((tag,))})"
 
     def _markup(self, markup: Markup) -> str:
-        """With each tag as its token, if it has one. No text can match such a token."""
+        """The markup, with each tag as its own token if it has one. No text matches that token."""
 
         def token_of(part: str) -> int | None:
-            return self._text.added_id(part) if part in TAGS else None
+            return self._tokenizer.added_id(part) if part in TAGS else None
 
         symbols = []
         for token_id, parts in itertools.groupby(markup, key=token_of):

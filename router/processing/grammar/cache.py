@@ -16,8 +16,10 @@ def grammar_key(layout: Layout, stop_ids: Sequence[int]) -> bytes:
 
 
 class GrammarCache:
+    """A least-recently-used cache, bounded by the total length of its grammars."""
+
     def __init__(self) -> None:
-        self._grammars: OrderedDict[bytes, str] = OrderedDict()  # The latest to be used is last.
+        self._grammars: OrderedDict[bytes, str] = OrderedDict()
         self._characters = 0
 
     def get(self, key: bytes) -> str | None:

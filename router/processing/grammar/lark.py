@@ -13,7 +13,7 @@ class Rules:
         self._numbers = itertools.count()
 
     def new_name(self) -> str:
-        """For a rule that is referred to before it is defined."""
+        """Reserves a name, for a rule that is referred to before it is defined."""
         return f"rule{next(self._numbers)}"
 
     def define(self, head: str, expression: str) -> None:
@@ -25,7 +25,7 @@ class Rules:
         return name
 
     def terminal(self, expression: str) -> str:
-        """A name for an expression of regexes, which is then matched as one lexeme."""
+        """Names an expression of regexes, which is then matched as one lexeme."""
         if expression not in self._terminals:
             self._terminals[expression] = f"TERMINAL{len(self._terminals)}"
             self.define(self._terminals[expression], expression)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 
 
 def any_of(words: Iterable[str], spell: Callable[[str], str]) -> str:
-    """`spell` gives the regex for one character. There must be at least one word."""
+    """A regex for one or more words. `spell` gives the regex for one character."""
     ordered = sorted(set(words))
-    shared = os.path.commonprefix(ordered)  # noqa: RUF071  # These are no paths.
-    head = "".join(map(spell, shared))
+    prefix = os.path.commonprefix(ordered)  # noqa: RUF071  # These are not paths.
+    head = "".join(map(spell, prefix))
     if len(ordered) == 1:
         return head
-    tails = [word[len(shared) :] for word in ordered]
+    tails = [word[len(prefix) :] for word in ordered]
     groups = itertools.groupby(filter(None, tails), key=lambda tail: tail[0])
     branches = "|".join(any_of(group, spell) for _, group in groups)
     return f"{head}(?:{branches})" + ("?" if "" in tails else "")

@@ -21,12 +21,14 @@ class MalformedError(SchemaError):
 
 
 class Rigor(Enum):
-    STRICT = auto()
-    LOOSE = auto()  # What cannot be enforced is dropped.
-    FORGIVING = auto()  # So is what is malformed. Callers often pass on tools that others wrote.
+    """Which faulty keywords are dropped from a schema. Any other fault refuses the schema."""
+
+    STRICT = auto()  # None.
+    LOOSE = auto()  # Those that cannot be enforced.
+    FORGIVING = auto()  # Malformed ones too, since callers often pass on tools that others wrote.
 
     def drop(self, error: UnenforceableError | MalformedError) -> None:
-        """Returns if the keyword at fault may be dropped. The rest of its schema still holds."""
+        """Raises the error unless its keyword may be dropped. The rest of the schema holds."""
         if self is Rigor.STRICT or (self is Rigor.LOOSE and isinstance(error, MalformedError)):
             raise error
 

@@ -41,6 +41,8 @@ Value = tuple[str, Any]  # A scalar with its type, because True == 1.
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """One subschema's own constraints. It is hashed by identity, since nodes can form cycles."""
+
     types: frozenset[str] = TYPES  # If it has "number", it has "integer" too.
     values: set[Value] | None = None
     all_of: list["Node"] = field(default_factory=list)
@@ -51,7 +53,7 @@ class Node:
     patterns: list[str] = field(default_factory=list)  # As terminals.
     minimums: list[Decimal] = field(default_factory=list)  # All inclusive.
     maximums: list[Decimal] = field(default_factory=list)
-    steps: list[Fraction] = field(default_factory=list)
+    steps: list[Fraction] = field(default_factory=list)  # From `multipleOf`.
     first_items: list["Node"] = field(default_factory=list)
     other_items: "Node | None" = None
     properties: dict[str, "Node"] = field(default_factory=dict)
@@ -62,12 +64,12 @@ class Node:
 
 
 def read_schema(schema: Json, rigor: Rigor, terminals: Terminals) -> list[Node]:
-    """Every node that the schema uses. Its own comes first."""
+    """Returns every node that the schema uses, with the root first."""
     return _Reader(schema, rigor, terminals).read()
 
 
 class _Reader:
-    """It works from a queue, since references may form cycles and long chains."""
+    """Reads subschemas from a queue, since references may form cycles and long chains."""
 
     def __init__(self, schema: Json, rigor: Rigor, terminals: Terminals) -> None:
         self._rigor = rigor
@@ -101,7 +103,7 @@ class _Reader:
         if keyword in ENFORCED and not any(read(node, keyword, schema) for read in readers):
             raise MalformedError(f"{keyword} cannot be {value!r:.60}")
 
-    # Each of these returns whether the keyword is one of its own, with a value of the right kind.
+    # Each of the next four returns True if it knows the keyword and the value has the right type.
 
     def _general(self, node: Node, keyword: str, schema: Json) -> bool:
         match keyword, schema[keyword]:
@@ -262,7 +264,7 @@ def _exact(number: float) -> Decimal:
 
 
 def _next_to(bound: float, direction: int) -> Decimal:
-    """An exclusive bound as an inclusive one. Anything closer would be read as the bound itself."""
+    """Makes an exclusive bound inclusive, by moving it to the next number that a float holds."""
     if isinstance(bound, int) and abs(bound) >= 2**53:
         return Decimal(bound + direction)
     return _exact(math.nextafter(bound, direction * math.inf))

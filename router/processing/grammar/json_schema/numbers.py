@@ -25,7 +25,7 @@ MAX_STEP_DECIMALS = 8
 
 
 def between(low: Decimal | None, high: Decimal | None, is_integer: bool) -> str:
-    """An integer has no point and no exponent, since many parsers would then refuse it as one."""
+    """The terminal for a range. An integer has no point or exponent, which many parsers refuse."""
     bounds = [bound for bound in (low, high) if bound is not None]
     digits = min(max([WHOLE_DIGITS, *(b.adjusted() + 2 for b in bounds)]), MOST_WHOLE_DIGITS)
     whole = f"-?(?:0|[1-9][0-9]{{0,{digits - 1}}})"
@@ -87,7 +87,7 @@ def common_multiple(steps: list[Fraction]) -> Fraction:
 
 
 def _at_least(limit: Decimal, signs: tuple[str, str], is_scientific: bool) -> str:
-    """It says nothing of a number's form, which the terminal that it is joined to checks."""
+    """A terminal that checks only a lower bound. The one that it is joined to checks the form."""
     positive, negative = signs
     greater, equal = _scientific(abs(limit)) if is_scientific else _plain(abs(limit))
     if limit > 0:
@@ -108,7 +108,7 @@ def _plain(size: Decimal) -> tuple[str, str]:
 
 
 def _scientific(size: Decimal) -> tuple[str, str]:
-    """The same, for numbers with one digit before the point, and an exponent."""
+    """As `_plain`, for numbers with one digit before the point, and an exponent."""
     if size == 0:
         return "[1-9].*", NOTHING
     exponent = size.adjusted()
@@ -130,7 +130,7 @@ def _whole_above(digits: str) -> str:
 
 
 def _starts_above(digits: str) -> list[str]:
-    """Each agrees with these digits up to some place, and there has a higher one."""
+    """Regexes for the prefixes that equal these digits up to some place, and there are higher."""
     return [f"{digits[:n]}[{int(digits[n]) + 1}-9]" for n in _places_below_nine(digits)]
 
 

@@ -48,7 +48,7 @@ ASCII_CLASSES = {
     "W": r"\x00-/:-@\[-^`{-\U0010ffff",
 }
 BEYOND_ASCII = regex.compile(r"\\[pPsSuUx]|\[:|\(\?\w*i|[^\x00-\x7f]")
-STEPS_PER_SEARCH = 1000  # Of all of Unicode, for the characters in a set.
+STEPS_PER_SEARCH = 1000  # For searching all of Unicode for the characters of a set.
 ANYTHING = strings.ANY_CHARACTER + "*"
 
 
@@ -129,7 +129,7 @@ def _changed(flags: set[str], match: regex.Match[str]) -> set[str]:
 
 
 def _repeated(branch: list[_Part], repeat: str) -> _Part:
-    """Takes the last part off the branch. Whether a repeat is lazy changes no match's existence."""
+    """Pops the branch's last part and repeats it. Laziness never decides whether a text matches."""
     if not branch:
         raise MalformedError(f"a pattern has nothing before {repeat}")
     greedy = repeat[0] + repeat[1:].removesuffix("?")
@@ -138,9 +138,9 @@ def _repeated(branch: list[_Part], repeat: str) -> _Part:
 
 
 def _regex_of(part: _Part, before: str | None, after: str | None) -> str:
-    """`before` and `after` are the regexes for the text out to each end of the string.
+    """The regex for a part, with `before` and `after` for the text out to each end of the string.
 
-    An anchor takes that text away. They are None where other parts of the pattern lie between.
+    An anchor removes that text. Each is None where other parts of the pattern lie between.
     """
     if part.kind == "group":
         branches = (branch or (_Part("regex"),) for branch in part.branches)
@@ -161,7 +161,7 @@ def _joined(branch: tuple[_Part, ...], before: str | None, after: str | None) ->
 
 
 def _margins(parts: tuple[_Part, ...], margin: str | None, anchor: str) -> list[str | None]:
-    """For each part, going inward from one end of a branch."""
+    """Each part's `before` or `after`, going inward from one end of a branch."""
     margins = []
     for part in parts:
         margins.append(margin)

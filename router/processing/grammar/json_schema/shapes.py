@@ -73,6 +73,8 @@ Shape = Scalar | Array | Object
 
 
 class Shapes:
+    """Lists the shapes that a value may take: kinds of scalar, of array and of object."""
+
     def __init__(self, rigor: Rigor, terminals: Terminals) -> None:
         self._rigor = rigor
         self._terminals = terminals
@@ -88,7 +90,7 @@ class Shapes:
                 yield from self._of_types(types, nodes)
 
     def check_one_of(self, node: Node) -> None:
-        """A grammar can only treat it as `anyOf`, which is the same if no value fits two."""
+        """Raises if a value may fit two branches, since a grammar treats `oneOf` as `anyOf`."""
         others = [branches for branches in node.any_of if branches is not node.one_of]
         siblings = replace(node, any_of=others)
         for pair in itertools.combinations(node.one_of, 2):
@@ -102,7 +104,7 @@ class Shapes:
         )
 
     def _alternatives(self, demands: Demands) -> Iterator[Demands]:
-        """The nodes that hold, for each way to choose a branch of every union."""
+        """Yields the nodes that apply, for each way to choose a branch of every union."""
         ways: list[tuple[Demands, Demands, list[list[Node]], int]] = [((), demands, [], 1)]
         while ways:
             holding, fresh, unions, combinations = ways.pop()
@@ -171,7 +173,7 @@ class Shapes:
             yield Scalar(terminal)
 
     def _string(self, nodes: Demands) -> str | None:
-        """None if no string fits."""
+        """The terminal for the strings that fit all of the nodes, or None if none does."""
         counts = _counts(nodes, "string")
         if counts is None:
             return None
@@ -245,7 +247,7 @@ def _array(nodes: Demands, least: int, most: int | None) -> Array:
 
 
 def _member(nodes: Demands, name: str | None, matched: Iterable[str]) -> Demands:
-    """What holds for the value of a key that has this name, and matches these patterns."""
+    """The demands on the value of a key that has this name and matches these patterns."""
     demands: list[Node | None] = []
     for node in nodes:
         own = [node.pattern_properties[key] for key in matched if key in node.pattern_properties]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from hotstage.router.processing.grammar.trie import any_of
 
-Span = tuple[int, int]  # Of code points or digits. Both ends are in it.
+Span = tuple[int, int]  # An inclusive range of code points or digits.
 
 LAST_CODE_POINT = 0x10FFFF
 UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, LAST_CODE_POINT))
@@ -17,7 +17,7 @@ NOTHING = r"[^\x00-\U0010ffff]"
 
 
 def one_of(spans: Iterable[Span]) -> str:
-    """The regex for one character of these."""
+    """The regex for any one character of these ranges, in any spelling."""
     spans = list(spans)
     spellings = []
     if unescaped := "".join(map(_class_range, _within(spans, UNESCAPED))):

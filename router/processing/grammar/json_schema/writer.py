@@ -30,7 +30,7 @@ STATE_BITS = 64
 
 
 def write_schema(schema: Json, rigor: Rigor, rules: Rules, terminals: Terminals) -> str:
-    """The name of the rule that it adds for the schema."""
+    """Adds the schema's rules, and returns the name of the first."""
     try:
         nodes, shapes = read_schema(schema, rigor, terminals), Shapes(rigor, terminals)
         if rigor is Rigor.STRICT:
@@ -46,7 +46,7 @@ def write_schema(schema: Json, rigor: Rigor, rules: Rules, terminals: Terminals)
 
 
 def _possible_shapes(root: Demands, shapes: Shapes) -> dict[Demands, list[Shape]]:
-    """Leaves out what no value can satisfy, which would lead an answer to a dead end."""
+    """The shapes of each part of a value, without those that would lead an answer to a dead end."""
     found: dict[Demands, list[Shape]] = {}
     queue = [root]
     for demands in queue:
@@ -69,20 +69,20 @@ def _possible_shapes(root: Demands, shapes: Shapes) -> dict[Demands, list[Shape]
 
 
 @dataclass(frozen=True, slots=True)
-class _Step:
-    """One member of an object."""
+class _Transition:
+    """One key and its value, with the states in which it may be written."""
 
     member: str
-    update: str  # Of the state.
+    update: str  # The next state, in llguidance's syntax.
     condition: str = "true"
     is_counted: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Machine:
-    """The ways through an object."""
+    """The state machine that accepts an object's keys."""
 
-    steps: list[_Step]
+    steps: list[_Transition]
     may_go_on: str
     may_end: str
     counter: str = ""  # The range of bits that holds a count of keys, if there is one.
@@ -162,7 +162,7 @@ class _Writer:
     def _in_any_order(
         self, shape: Object, members: dict[str, str], others: list[str], is_counted: bool
     ) -> _Machine:
-        """The state has a bit for each key, the required ones first, and perhaps a counter."""
+        """A machine whose state is a bit for each key, required ones first, and maybe a count."""
         names = sorted(members, key=lambda name: name not in shape.required)
         required = len(shape.required)
         least = max(shape.least - required, 0)
@@ -191,7 +191,7 @@ class _Writer:
                 update, condition = f"set_bit({bit})", f"bit_clear({bit})"
             if bit >= required:
                 condition = f"and({condition}, {has_room})"
-            steps.append(_Step(member, update, condition, bit in counted))
+            steps.append(_Transition(member, update, condition, bit in counted))
         has_required = f"is_ones([0:{required}])" if required else "true"
         has_unused = "true" if may_repeat else f"not(is_ones([0:{tracked}]))"
         return _Machine(
@@ -202,7 +202,7 @@ class _Writer:
         )
 
     def _run(self, machine: _Machine, closing: str) -> str:
-        """The name of the rule for the rest of an object, from the start of a key."""
+        """Adds the machine's rules, and names the one for the rest of an object from a key on."""
         member, count, after = (self._rules.new_name() for _ in range(3))
         steps = (
             f"{step.member} {count if step.is_counted else after}::{step.update} "
@@ -221,13 +221,13 @@ class _Writer:
 
 
 def _in_order(shape: Object, members: dict[str, str], others: list[str]) -> _Machine:
-    """The state is the number of the schema's keys that have been written or passed over."""
+    """A machine whose state is the number of the schema's keys written or passed over."""
     steps, needed = [], 0
     for index, (name, member) in enumerate(members.items()):
-        steps.append(_Step(member, hex(index + 1), f"and(ge(_, {needed}), le(_, {index}))"))
+        steps.append(_Transition(member, hex(index + 1), f"and(ge(_, {needed}), le(_, {index}))"))
         if name in shape.required:
             needed = index + 1
     has_required = f"ge(_, {needed})"
-    steps += [_Step(other, hex(len(members)), has_required) for other in others]
+    steps += [_Transition(other, hex(len(members)), has_required) for other in others]
     may_go_on = "true" if others else f"lt(_, {len(members)})"
     return _Machine(steps=steps, may_go_on=may_go_on, may_end=has_required)
