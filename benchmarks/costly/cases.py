@@ -129,7 +129,7 @@ def _replies(client: Client) -> Cases:
     return {
         "a reply of 262,144 logprobs": lambda: client.post(CHAT, wide),
         "a stream of 262,144 logprobs": lambda: client.post(CHAT, wide | {"stream": True}),
-        "a response of 170,000 logprobs": lambda: client.post("/v1/responses", response),
+        "a response of 65,536 logprobs": lambda: client.post("/v1/responses", response),
         "a stream that echoes 8M characters": lambda: client.post(COMPLETE, echoed),
         "a reply that scores its prompt": lambda: client.post(COMPLETE, scored),
     }

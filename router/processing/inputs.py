@@ -89,6 +89,7 @@ class GenerationRequest:
     sampling: SamplingParams
     max_tokens: int | None = None  # None means the rest of the context.
     top_logprobs: int | None = None  # None means no logprobs, and 0 only each token's own.
+    logprob_copies: int = 1  # How many times the adapter writes all logprobs as the reply ends.
     echo: bool = False  # Whether each answer begins with its raw prompt.
     json_schema: AnswerSchema | None = None
     cache_salt: str = ""

@@ -20,8 +20,9 @@ def fit_reply(asked: GenerationRequest, prompts: Prompts, limits: list[int]) -> 
     if asked.top_logprobs is not None:
         echoed_tokens = sum(len(echo.offsets) for echo in prompts.echoes)
         per_token = 1 + max(asked.top_logprobs, 1)  # A token's own entry costs more than another's.
-        room = MAX_REPLY_LOGPROBS // (n * per_token) - echoed_tokens
-        bound = f"{MAX_REPLY_LOGPROBS:,} logprobs, counting each alternative"
+        most = MAX_REPLY_LOGPROBS // asked.logprob_copies
+        room = most // (n * per_token) - echoed_tokens
+        bound = f"{most:,} logprobs, counting each alternative"
     if asked.max_tokens == 0:  # A worker samples one token even so, but it is not in the reply.
         room += len(limits)
     if sum(limits) <= room:

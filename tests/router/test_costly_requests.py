@@ -1,6 +1,7 @@
 """A short request cannot ask for a huge reply, and a huge prompt is refused at once."""
 
 import asyncio
+import json
 import threading
 
 import pytest
@@ -22,6 +23,21 @@ async def test_a_reply_that_could_be_too_large_is_refused_up_front(cluster, stre
         error = await refusal_of(cluster, path, body | {"stream": stream})
         assert (error["param"], error["code"]) == ("max_tokens", "reply_too_large")
     assert not cluster.engines["prefill"].submitted
+
+
+async def test_a_streamed_response_counts_each_copy_of_its_logprobs(cluster, monkeypatch):
+    monkeypatch.setattr("hotstage.router.processing.reply_size.MAX_REPLY_LOGPROBS", 8)
+    body = {"input": "Hi", "max_output_tokens": 2, "include": ["message.output_text.logprobs"]}
+    await reply_of(cluster, RESPOND, body)
+    error = await refusal_of(cluster, RESPOND, body | {"stream": True})
+    assert (error["param"], error["code"]) == ("max_output_tokens", "reply_too_large")
+
+
+async def test_tools_that_would_indent_into_megabytes_never_reach_the_template(cluster):
+    nested = json.loads("[" * 150 + "0," * 9999 + "0" + "]" * 150)
+    tools = [{"function": {"name": "f", "parameters": {"default": nested}}}]
+    error = await refusal_of(cluster, CHAT, {"messages": HELLO, "tools": tools})
+    assert "nested too deeply" in error["message"]
 
 
 async def test_a_limit_that_was_left_open_is_lowered_to_fit(cluster, monkeypatch):

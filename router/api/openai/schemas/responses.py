@@ -21,6 +21,7 @@ FIELD_NAMES = {
     "reasoning_effort": "reasoning.effort",
 }
 LOGPROBS = "message.output_text.logprobs"
+CLOSING_EVENTS = 4  # Of the text, its part, its item and the response. Each repeats the logprobs.
 FIELDS_OF_ITEMS = {
     "message": ("role", "content"),
     "reasoning": (),
@@ -147,6 +148,7 @@ class ResponsesBody(GenerationBody):
             sampling=self,
             max_tokens=self.max_output_tokens,
             top_logprobs=self.top_logprobs if LOGPROBS in self.include else None,
+            logprob_copies=CLOSING_EVENTS if self.stream else 1,
             json_schema=self.answer_schema,
             cache_salt=self.cache_salt,
             field_names=FIELD_NAMES,
