@@ -2,7 +2,7 @@ import pytest
 
 from hotstage.models.checkpoint import open_checkpoint
 from tests.support.batches import sdk
-from tests.support.dialects import save_tagged_model
+from tests.support.chat_formats import save_tagged_model
 from tests.support.local import local_cluster
 
 

@@ -9,7 +9,7 @@ import pytest
 from hotstage.protos.inference_pb2 import GenerateRequest
 from tests.support.api import CHAT, HELLO, RESPOND, events_of, token_of
 from tests.support.batches import finish, jsonl, request, sdk, submit
-from tests.support.dialects import speaking
+from tests.support.chat_formats import speaking
 
 
 class Answer(NamedTuple):

@@ -7,7 +7,7 @@ import pytest
 from tests.support import openai_spec
 from tests.support.api import CHAT, RESPOND, events_of, favour, reply_of
 from tests.support.batches import sdk
-from tests.support.dialects import speaking
+from tests.support.chat_formats import speaking
 from tests.support.models import EOS
 
 TOOL = {"type": "function", "name": "look", "parameters": None, "strict": True}

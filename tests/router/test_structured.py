@@ -25,7 +25,7 @@ from tests.support.api import (
     token_of,
 )
 from tests.support.batches import sdk
-from tests.support.dialects import TOOL_TEMPLATES, speaking
+from tests.support.chat_formats import TOOL_TEMPLATES, speaking
 from tests.support.local import local_cluster
 from tests.support.models import EOS
 
@@ -209,7 +209,7 @@ async def test_a_grammar_works_with_a_token_that_has_no_row_in_the_embeddings(ti
         assert (await reply_of(cluster, CHAT, body))["choices"][0]["message"]["content"] == "true"
 
 
-async def test_a_model_is_steered_from_an_escape_only_where_it_is_needless(cluster):
+async def test_a_model_is_kept_from_an_escape_only_where_it_is_needless(cluster):
     async def answer(value, bias):
         body = {"messages": HELLO, "response_format": format_of({"const": value})}
         body |= {"temperature": 0, "logit_bias": favour(cluster, {"\\": bias})}

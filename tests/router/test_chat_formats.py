@@ -1,4 +1,4 @@
-"""A conversation's prompt, its grammar and its reader, together but without a model."""
+"""A conversation's prompt, its grammar and its parser, together but without a model."""
 
 import functools
 import json
@@ -16,7 +16,7 @@ from hotstage.router.processing.grammar.answer import GrammarWriter
 from hotstage.router.processing.output_parser import Kind, OutputParser
 from hotstage.router.processing.tokenizer import Tokenizer
 from tests.support.api import HELLO
-from tests.support.dialects import TEMPLATES, TOOL_TEMPLATES
+from tests.support.chat_formats import TEMPLATES, TOOL_TEMPLATES
 from tests.support.models import EOS
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -67,9 +67,9 @@ class Chat:
         return self.read_parts([*map(detokenizer.push, self._ids(answer)), ""], ending)
 
     def read_parts(self, parts, ending="stop"):
-        reader, joined = OutputParser(self.layout), []
+        parser, joined = OutputParser(self.layout), []
         for number, part in enumerate(parts, start=1):
-            for kind, text in reader.read(part, ending if number == len(parts) else ""):
+            for kind, text in parser.read(part, ending if number == len(parts) else ""):
                 if joined and joined[-1][0] is kind:
                     text = joined.pop()[1] + text
                 joined.append((kind, text))
