@@ -41,6 +41,9 @@ SERVED = [
     "trl-qwen3_instruct_2507",
     "unsloth-mistral-Devstral-Small-2507",
 ]
+# Of newer families. Only some are served, but `model.chat_template` may be any of them.
+OTHERS = ["GLM-4.6", "Qwen3.5-4B", "google-gemma-4-31B-it", "ibm-granite-granite-3.3-2B-Instruct"]
+OTHERS += ["openai-gpt-oss-120b", "trl-gemma3", "trl-phi3_5", "trl-qwen3_6", "trl-qwen3_vl"]
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|python_tag|>", "[INST]", "[/INST]"]
 SPECIAL += ["[TOOL_CALLS]", "[ARGS]"]
 NOT_SPECIAL = ["<think>", "</think>", "<tool_call>", "</tool_response>"]
@@ -105,7 +108,7 @@ def chat_of(shape, has_tools, suffix=""):
     return ChatBody.parse({"messages": messages, "tools": tools}), pieces
 
 
-@pytest.mark.parametrize("name", SERVED)
+@pytest.mark.parametrize("name", SERVED + OTHERS)
 def test_every_piece_reaches_the_prompt_and_none_becomes_a_control_token(folder, name):
     template = source_of(name)
     text, _ = parts_of(folder, template)
