@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from hotstage.engine.backends.cpu import packing
 from hotstage.engine.load import load_engine
 from hotstage.engine.weights import hashes as digests
-from hotstage.engine.weights.identity import identity_of, pinned
+from hotstage.engine.weights.identity import identity_of, identity_of_folder, pinned
 from hotstage.engine.weights.reader import WeightReader
 from hotstage.errors import SetupError
 from hotstage.models.checkpoint import check_weights, open_checkpoint
@@ -180,6 +180,15 @@ def test_the_identity_that_stored_batches_hold_does_not_drift(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     model = replace(random_model("1b"), folder=tmp_path, weight_files=("weights",))
     assert identity_of(model) == "3e8ec519f41ffdba"
+
+
+def test_an_embedding_models_identity_covers_its_tokenizer_and_its_pooling(folder):
+    (folder / "1_Pooling").mkdir()
+    identities = [identity_of_folder(folder)]
+    for name in ("tokenizer.json", "1_Pooling/config.json"):
+        (folder / name).write_text("{}")
+        identities.append(identity_of_folder(folder))
+    assert len(set(identities)) == len(identities)
 
 
 def test_a_file_is_hashed_once_until_it_changes(tmp_path, monkeypatch):

@@ -21,8 +21,9 @@ def identity_of(checkpoint: Checkpoint) -> str:
 
 
 def identity_of_folder(folder: Path) -> str:
-    """The identity of a model that transformers runs: a hash of its config and its weights."""
-    return _hash_of([folder / "config.json", *sorted(folder.glob("model*.safetensors"))])
+    """The identity of a model that transformers runs: its configs, tokenizer and weights."""
+    patterns = ("config.json", "*/config.json", "modules.json", TOKENIZER, "model*.safetensors")
+    return _hash_of([path for pattern in patterns for path in sorted(folder.glob(pattern))])
 
 
 def pinned(checkpoint: Checkpoint) -> Checkpoint:
