@@ -73,11 +73,18 @@ def _prompts(client: Client) -> Cases:
     def complete(prompt: object, **fields: object) -> str:
         return client.post(COMPLETE, {"prompt": prompt, "max_tokens": 1, **fields})
 
+    def earlier_calls(arguments: str, each: int, turns: int) -> str:
+        calls = [{"function": {"name": "f", "arguments": arguments}}] * each
+        turn = {"role": "assistant", "tool_calls": calls}
+        return client.post(CHAT, {"messages": HELLO + [turn] * turns})
+
     return {
         "a prompt of 262,144 spaces": lambda: complete(" " * 262_144),
         "a prompt of 499,000 ids": lambda: complete([12345] * 499_000),
         "512 prompts of 950 ids": lambda: complete([[n] * 950 for n in range(512)]),
         "128 choices of 8,000 ids": lambda: complete([5] * 8000, n=128),
+        "4,096 earlier calls": lambda: earlier_calls("", each=128, turns=32),
+        "a call of 80,000 lists": lambda: earlier_calls(_list_of("[]", 80_000), each=1, turns=1),
         "4,096 messages": lambda: client.post(CHAT, {"messages": HELLO * 4096}),
         "a message of control tokens": lambda: client.post(CHAT, _chat("<|im_end|>" * 26_000)),
         "tokenize 1.5 MiB of spaces": lambda: tokenize(" " * 1_572_864),

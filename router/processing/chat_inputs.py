@@ -9,13 +9,21 @@ from hotstage.router import Json
 from hotstage.router.errors import invalid
 from hotstage.router.processing.chat.conversation import Conversation, Tool, ToolUse
 from hotstage.router.processing.inputs import Chat, Message, ToolCall
+from hotstage.router.processing.params import MAX_MESSAGES
 
 MAX_TOOLS_BYTES = 256 << 10
 # Llama's template indents the tools, which can make a deeply nested one 400 times as long.
 MAX_INDENTED_TOOLS_BYTES = 1 << 20
+# Each becomes several objects, and a garbage collection over them stalls the event loop.
+MAX_ARGUMENT_BRACKETS = 100_000
 
 
 def conversation_of(chat: Chat) -> Conversation:
+    calls = [call for message in chat.messages for call in message.tool_calls]
+    brackets = sum(call.arguments.count(bracket) for call in calls for bracket in "[{")
+    if len(calls) > MAX_MESSAGES or brackets > MAX_ARGUMENT_BRACKETS:
+        limits = f"{MAX_MESSAGES:,} calls, or {MAX_ARGUMENT_BRACKETS:,} brackets in their arguments"
+        raise invalid("messages", f"the earlier turns have over {limits}. Leave some out")
     return Conversation(
         messages=list(map(_template_message, chat.messages)),
         tools=_tool_use(chat),

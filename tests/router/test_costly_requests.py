@@ -40,6 +40,16 @@ async def test_tools_that_would_indent_into_megabytes_never_reach_the_template(c
     assert "nested too deeply" in error["message"]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "turns"), [("", 33), ("[" * 800, 1)], ids=["calls", "brackets"]
+)
+async def test_earlier_calls_are_bounded_over_all_messages(cluster, arguments, turns):
+    calls = [{"function": {"name": "f", "arguments": arguments}}] * 128
+    messages = HELLO + [{"role": "assistant", "tool_calls": calls}] * turns
+    error = await refusal_of(cluster, CHAT, {"messages": messages})
+    assert "the earlier turns have over" in error["message"]
+
+
 async def test_a_limit_that_was_left_open_is_lowered_to_fit(cluster, monkeypatch):
     monkeypatch.setattr(reply_size, "MAX_REPLY_TOKENS", 20)
     monkeypatch.setattr(reply_size, "LEAST_LOWERED_LIMIT", 10)
