@@ -7,11 +7,11 @@ so that a noisy machine treats them alike.
 from collections import defaultdict
 
 from benchmarks.limits import Limits
+from benchmarks.models import fetch_model
 from benchmarks.table import print_table
 from hotstage.engine.backends.cpu.target import INSTRUCTION_SET
 from hotstage.engine.interface import DTYPE_BYTES
 from hotstage.engine.load import load_engine
-from hotstage.launch.prepare import fetch_model
 from hotstage.progress import announce
 from hotstage.tools.gpu_check.baseline import Baseline
 from hotstage.tools.gpu_check.steps import Shape, cpu_settings, time_step

@@ -4,11 +4,11 @@ import math
 import statistics
 from dataclasses import replace
 
+from benchmarks.models import fetch_model
 from benchmarks.prose import paragraphs
 from benchmarks.table import print_table
 from hotstage.engine.interface import Engine
 from hotstage.engine.load import load_engine
-from hotstage.launch.prepare import fetch_model
 from hotstage.progress import announce
 from hotstage.router.processing.tokenizer import Tokenizer
 from hotstage.step import Span, Step

@@ -31,7 +31,7 @@ TOPICS = (
 Messages = list[dict[str, str]]
 
 
-class ChatReply(NamedTuple):
+class TimedAnswer(NamedTuple):
     text: str
     prompt_tokens: int
     first_at: float
@@ -42,7 +42,7 @@ class ChatClient:
     def __init__(self, url: str, http: aiohttp.ClientSession) -> None:
         self._url, self._http = url, http
 
-    async def ask(self, messages: Messages, route: str, tenant: str, **fields: Any) -> ChatReply:
+    async def ask(self, messages: Messages, route: str, tenant: str, **fields: Any) -> TimedAnswer:
         url = f"{self._url}/routes/{route}/v1/chat/completions"
         body = {"messages": messages, "temperature": 0, "max_tokens": ANSWER_TOKENS} | fields
         text, times = "", []
@@ -50,7 +50,7 @@ class ChatClient:
             for choice in event["choices"]:
                 text += choice["delta"].get("content") or ""
                 times.append(time.perf_counter())
-        return ChatReply(text, event["usage"]["prompt_tokens"], times[0], times[-1])
+        return TimedAnswer(text, event["usage"]["prompt_tokens"], times[0], times[-1])
 
 
 def report(model: str | None, draft: str | None) -> None:

@@ -5,11 +5,11 @@ import time
 import tracemalloc
 from dataclasses import replace
 
+from benchmarks.models import fetch_model
 from benchmarks.table import print_table
 from hotstage.config.policy.types import BATCH, Policy, built_in_classes
 from hotstage.engine.interface import Engine
 from hotstage.engine.load import load_engine
-from hotstage.launch.prepare import fetch_model
 from hotstage.models.spec import ModelSpec
 from hotstage.progress import announce
 from hotstage.slo.step_time import StepCosts

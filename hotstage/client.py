@@ -1,17 +1,21 @@
 """What every command that calls a server needs: its URL, a key, and its streams and errors."""
 
 import os
+import urllib.error
+import urllib.request
 from collections.abc import AsyncIterator, Collection
+from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
 import orjson
 
-from hotstage.config.policy.access import KEY_VARIABLE
+from hotstage.config.policy.access import ADMIN_KEY_VARIABLE, KEY_VARIABLE
 from hotstage.errors import SetupError
 
 MAX_QUOTED = 200
+ADMIN_TIMEOUT_S = 10.0
 
 
 class RefusedError(Exception):
@@ -51,6 +55,26 @@ def key_headers(variable: str = KEY_VARIABLE) -> dict[str, str]:
 
 def needs_a_key(url: str) -> SetupError:
     return SetupError(f"{url} needs a valid API key. Set {KEY_VARIABLE} to one.")
+
+
+def admin_call(typed_url: str, path: str, method: str = "GET") -> Any:
+    """An operator's call to a running cluster. It returns the JSON of the reply."""
+    url = base_url(typed_url)
+    headers = key_headers(ADMIN_KEY_VARIABLE) or key_headers()
+    request = urllib.request.Request(url + path, headers=headers, method=method)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(request, timeout=ADMIN_TIMEOUT_S) as response:
+            return orjson.loads(response.read())
+    except urllib.error.HTTPError as error:
+        if error.code == 401:
+            raise needs_a_key(url) from None
+        raise SetupError(str(RefusedError(error.read(), error.code))) from None
+    except (OSError, HTTPException, ValueError) as error:
+        cause = getattr(error, "reason", error)
+        raise SetupError(
+            f"No answer from {url} ({cause}). Start `hotstage serve`, or give its --url."
+        ) from None
 
 
 async def stream_events(

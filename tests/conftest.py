@@ -4,10 +4,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tests.support.environment  # noqa: F401
+from benchmarks.models import fetch_model
 from hotstage.config.policy.startup import EmbeddingModel
 from hotstage.errors import SetupError
 from hotstage.launch.embedding import find_embedding
-from hotstage.launch.prepare import fetch_model
 from hotstage.models.checkpoint import open_checkpoint
 from hotstage.tools.gpu_check.shapes import with_layers
 from tests.support.cuda import Host, installed

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
-from hotstage.cli.remote import call
+from hotstage.client import admin_call
 from hotstage.errors import SetupError
 
 TIMEOUT_S = 600.0
@@ -34,12 +34,12 @@ def pause_class(url: str, typed: str, *, undo: bool) -> None:
 
 def _ask(url: str, kind: str, name: str, undo: bool) -> str:
     path = f"/drain/{kind}/{quote(name, safe='')}"
-    return str(call(url, path, "DELETE" if undo else "PUT")["name"])
+    return str(admin_call(url, path, "DELETE" if undo else "PUT")["name"])
 
 
 def _wait(url: str, is_done: Callable[[Any], bool], complaint: str) -> None:
     give_up_at = time.monotonic() + TIMEOUT_S
-    while not is_done(call(url, "/status")):
+    while not is_done(admin_call(url, "/status")):
         if time.monotonic() > give_up_at:
             raise SetupError(complaint)
         time.sleep(POLL_INTERVAL_S)

@@ -1,10 +1,19 @@
 """Flags that several commands take."""
 
+import inspect
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
+
+Flags = TypeVar("Flags")
+
+
+def from_flags(kind: type[Flags], flags: dict[str, Any], **converted: Any) -> Flags:
+    """A command's options. Each field is the flag of the same name, unless it is `converted`."""
+    names = inspect.signature(kind).parameters.keys() - converted.keys()
+    return kind(**{name: flags[name] for name in names}, **converted)
 
 
 def positive(value: float | None) -> float | None:

@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports its work only when it runs, so --help is quick."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from hotstage.cli.flags import Model, switch
+from hotstage.cli.flags import Model, from_flags, switch
 from hotstage.cli.plan import plan
 from hotstage.cli.sweep import sweep
 from hotstage.errors import SetupError
@@ -102,12 +103,11 @@ def serve(
 
     If HOTSTAGE_API_KEY is set, callers need that key, or one from the policy file.
     """
-    flags = dict(locals())  # Each but node_group is the field of Options with the same name.
     from hotstage.cli.serve import node_groups_of, serve_until_interrupted
     from hotstage.launch.options import Options
 
-    node_groups = node_groups_of(flags.pop("node_group") or [])
-    serve_until_interrupted(Options(**flags, node_groups=node_groups))
+    node_groups = node_groups_of(node_group or [])
+    serve_until_interrupted(from_flags(Options, locals(), node_groups=node_groups))
 
 
 @app.command()
@@ -158,9 +158,12 @@ def chat(
 @app.command()
 def check(file: Annotated[Path, typer.Argument(metavar="FILE", help="A policy file.")]) -> None:
     """Validate a policy file, and print each route and class as resolved."""
-    from hotstage.cli.check import check_policy
+    from hotstage.config.policy.describe import describe
+    from hotstage.config.policy.load import load_config
 
-    check_policy(file)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII terminal cannot show all text.
+    print(f"{describe(load_config(file))}\n\nThe policy is valid.")
 
 
 app.command()(sweep)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from hotstage.cli.flags import Config, ScaleLengths, Trace, positive
+from hotstage.cli.flags import Config, ScaleLengths, Trace, from_flags, positive
 from hotstage.errors import SetupError
 
 MAX_WORKERS = 10_000
@@ -84,23 +84,11 @@ def plan(
     from hotstage.tools.plan.options import PlanOptions
     from hotstage.tools.plan.run import run_plan
 
-    options = PlanOptions(
-        trace=trace,
-        profile=profile,
-        out=out,
-        model=model,
-        config=config,
+    options = from_flags(
+        PlanOptions,
+        locals(),
         route=route.lower(),
-        rate=rate,
-        scale_lengths=scale_lengths,
         busiest_s=_seconds("--busiest", busiest) if busiest else None,
-        backlog=backlog,
-        price=price,
-        placement=placement,
-        prefill=prefill,
-        decode=decode,
-        max_prefill=max_prefill,
-        max_decode=max_decode,
         tensor_parallel=_degrees(tensor_parallel),
     )
     run_plan(options)

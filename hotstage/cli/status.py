@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from hotstage.cli.remote import call
+from hotstage.client import admin_call
 from hotstage.errors import SetupError
 from hotstage.tools.report.document import duration
 
@@ -25,7 +25,7 @@ def show_status(url: str, *, watch: bool) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 120
-    first = _view(call(url, "/status"))
+    first = _view(admin_call(url, "/status"))
     if not watch:
         console.print(first)
         return
@@ -33,7 +33,7 @@ def show_status(url: str, *, watch: bool) -> None:
         while True:
             time.sleep(INTERVAL_S)
             try:
-                live.update(_view(call(url, "/status")))
+                live.update(_view(admin_call(url, "/status")))
             except SetupError as error:  # The router may be restarting.
                 live.update(Text(str(error), "red"))
 

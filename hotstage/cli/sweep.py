@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from hotstage.cli.flags import Config, ScaleLengths, Trace, positive, switch
+from hotstage.cli.flags import Config, ScaleLengths, Trace, from_flags, positive, switch
 from hotstage.errors import SetupError
 
 CONCURRENCY = "1,4,8,16,32,64"
@@ -62,24 +62,15 @@ def sweep(
 
     if rates and concurrency:
         raise SetupError("Give only one of --concurrency and --rates.")
-    options = SweepOptions(
+    options = from_flags(
+        SweepOptions,
+        locals(),
         urls=url,
-        out=out,
         axis="rate" if rates else "concurrency",
         loads=_loads(rates, float) if rates else _loads(concurrency or CONCURRENCY, int),
         seconds=positive(seconds),
-        quick=quick,
-        config=config,
         route=route.lower(),
-        model=model,
-        mix=mix,
-        prompts=prompts,
-        trace=trace,
-        scale_lengths=scale_lengths,
-        backlog=backlog,
         backlog_fields=_fields(backlog_fields),
-        price=price,
-        baseline=baseline,
     )
     if asyncio.run(Sweep(options).run()):
         raise typer.Exit(REGRESSION)

@@ -17,62 +17,60 @@ NCCL_BYTES = GB  # Its kernels, and the buffers of its channels.
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
-    """Each figure is the first rank's, which also holds the draft model and all the logits."""
+    """A model's memory on a worker's first rank, which also holds the draft and all the logits."""
 
     model: ModelSpec
     dtype: DtypeName = "bfloat16"
     quantization: Quantization = "none"
     draft: ModelSpec | None = None
 
-    def weight_bytes(self, ranks: int) -> int:
-        shards = [shard.quantized(self.quantization) for shard in self._shares(ranks)]
+    def weight_bytes(self, tp_size: int) -> int:
+        models = [self.model.shard(tp_size), *([self.draft] if self.draft else [])]
+        shards = [model.quantized(self.quantization) for model in models]
         return sum(weight_bytes(shard, DTYPE_BYTES[self.dtype]) for shard in shards)
 
     @property
     def kv(self) -> KVFootprint:
         return cache_spec(self.model, DTYPE_BYTES[self.dtype]).footprint
 
-    def token_bytes(self, ranks: int) -> int:
+    def token_bytes(self, tp_size: int) -> int:
         """The memory for each token of `workers.kv_tokens`. The draft's pool has as many blocks."""
         element_bytes = DTYPE_BYTES[self.dtype]
-        specs = [cache_spec(self.model.shard(ranks), element_bytes)]
+        specs = [cache_spec(self.model.shard(tp_size), element_bytes)]
         specs += [cache_spec(self.draft, element_bytes, frees_windows=False)] if self.draft else []
         return self.kv.groups * sum(spec.pool_block_bytes for spec in specs) // BLOCK_TOKENS
 
-    def reserve_bytes(self, ranks: int) -> int:
-        """All that a rank needs on its GPU besides its weights and its KV."""
-        libraries = CUDA_BYTES + (NCCL_BYTES if ranks > 1 else 0)
-        draft_step = self._step_bytes(self.draft, ranks=1) if self.draft else 0
-        return libraries + self._step_bytes(self.model, ranks) + draft_step
+    def reserve_bytes(self, tp_size: int) -> int:
+        """The bytes that a rank needs on its GPU besides its weights and its KV."""
+        libraries = CUDA_BYTES + (NCCL_BYTES if tp_size > 1 else 0)
+        draft_step = self._step_bytes(self.draft, tp_size=1) if self.draft else 0
+        return libraries + self._step_bytes(self.model, tp_size) + draft_step
 
-    def room_on_gpu(self, free_bytes: float, ranks: int) -> int:
+    def room_on_gpu(self, free_bytes: float, tp_size: int) -> int:
         """The bytes for weights and KV that a rank has, with this much of a GPU."""
-        return int(free_bytes * GPU_SHARE) - self.reserve_bytes(ranks)
+        return int(free_bytes * GPU_SHARE) - self.reserve_bytes(tp_size)
 
-    def kv_tokens(self, room_bytes: int, ranks: int) -> int:
-        """Those that fit beside the weights, in whole blocks. It is negative if they do not fit."""
-        tokens = (room_bytes - self.weight_bytes(ranks)) // self.token_bytes(ranks)
+    def kv_tokens(self, room_bytes: int, tp_size: int) -> int:
+        """The tokens that fit beside the weights, in whole blocks. It may be negative."""
+        tokens = (room_bytes - self.weight_bytes(tp_size)) // self.token_bytes(tp_size)
         return tokens // BLOCK_TOKENS * BLOCK_TOKENS
 
-    def kv_tokens_on_gpu(self, free_bytes: float, ranks: int) -> int:
-        return self.kv_tokens(self.room_on_gpu(free_bytes, ranks), ranks)
+    def kv_tokens_on_gpu(self, free_bytes: float, tp_size: int) -> int:
+        return self.kv_tokens(self.room_on_gpu(free_bytes, tp_size), tp_size)
 
-    def fewest_ranks(self, free_bytes: float, kv_tokens: int) -> int | None:
+    def smallest_tp_size(self, free_bytes: float, kv_tokens: int) -> int | None:
         """The smallest degree at which GPUs with this much each hold so many tokens, if any."""
-        for ranks in filter(self.model.divides_by, range(1, self.model.head_shape.kv_heads + 1)):
-            if self.kv_tokens_on_gpu(free_bytes, ranks) >= kv_tokens:
-                return ranks
+        for tp_size in filter(self.model.divides_by, range(1, self.model.head_shape.kv_heads + 1)):
+            if self.kv_tokens_on_gpu(free_bytes, tp_size) >= kv_tokens:
+                return tp_size
         return None
 
-    def _shares(self, ranks: int) -> list[ModelSpec]:
-        return [self.model.shard(ranks), *([self.draft] if self.draft else [])]
-
-    def _step_bytes(self, model: ModelSpec, ranks: int) -> int:
+    def _step_bytes(self, model: ModelSpec, tp_size: int) -> int:
         """The largest step's activations at their widest point, and its logits."""
-        share = model.shard(ranks)
-        activations = MAX_STEP_TOKENS * activation_elements(share)
+        shard = model.shard(tp_size)
+        activations = MAX_STEP_TOKENS * activation_elements(shard)
         # The rank's own slice, the whole, and a copy of the whole for penalties and grammars.
-        logits = MAX_STEP_SAMPLES * (share.vocabulary + 2 * model.vocabulary)
+        logits = MAX_STEP_SAMPLES * (shard.vocabulary + 2 * model.vocabulary)
         return activations * DTYPE_BYTES[self.dtype] + logits * DTYPE_BYTES["float32"]
 
 

@@ -113,9 +113,9 @@ def _is_named(gpu: Gpu, name: str) -> bool:
 
 
 def _choose(
-    visible: list[Gpu], unfit: dict[Gpu, str], options: Options, degrees: TensorParallel
+    visible: list[Gpu], unfit: dict[Gpu, str], options: Options, tp_sizes: TensorParallel
 ) -> GpuChoice:
-    fewest, passed_over = fewest_gpus(options, degrees), dict(unfit)
+    fewest, passed_over = fewest_gpus(options, tp_sizes), dict(unfit)
     usable = [gpu for gpu in visible if gpu not in unfit]
     if len(usable) > fewest:  # Otherwise there is no choice, and we take what is free on each.
         for gpu in filter(is_busy, usable):
@@ -128,7 +128,7 @@ def _choose(
     if len(alike) < fewest:
         raise _too_few(fewest, len(alike), passed_over)
 
-    needed = gpus_used(with_counts(options, degrees, len(alike)), degrees, len(alike))
+    needed = gpus_used(with_counts(options, tp_sizes, len(alike)), tp_sizes, len(alike))
     freest_first = sorted(alike, key=lambda gpu: -gpu.free_bytes)
     passed_over |= dict.fromkeys(freest_first[needed:], "no worker is left for it")
     return GpuChoice(tuple(sorted(freest_first[:needed], key=lambda gpu: gpu.index)), passed_over)

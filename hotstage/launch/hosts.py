@@ -9,23 +9,15 @@ from dataclasses import replace
 
 from hotstage.config.policy.startup import Model, Startup
 from hotstage.config.policy.types import DECODE, PREFILL
-from hotstage.config.settings import (
-    EMBEDDER,
-    ROUTER,
-    STOP_LIMIT_S,
-    ClusterSettings,
-    Pool,
-)
-from hotstage.engine.interface import EngineSettings
+from hotstage.config.settings import EMBEDDER, ROUTER, STOP_LIMIT_S, ClusterSettings, Pool
 from hotstage.engine.weights.identity import pinned
 from hotstage.errors import SetupError
 from hotstage.launch import hub
 from hotstage.launch.embedding import find_embedding
-from hotstage.launch.footprint import Footprint
 from hotstage.launch.options import Options
 from hotstage.launch.replica import fit_to_given_cores, fit_to_given_gpu
 from hotstage.launch.security import owning_state_dir
-from hotstage.launch.sizing import checked_degrees
+from hotstage.launch.sizing import unsized_pools
 from hotstage.models.checkpoint import Checkpoint
 
 PREDECESSOR_WAIT_S = STOP_LIMIT_S + 10  # The router that is being replaced finishes its streams.
@@ -58,32 +50,8 @@ class JoinedHosts:
             )
 
     def pools(self, checkpoint: Checkpoint, draft: Checkpoint | None) -> dict[str, Pool]:
-        """Pools with no KV yet, which is enough for Ray to place them. A rank has a whole GPU."""
-        options, startup = self._options, self._startup
-        counts = options.worker_counts()
-        degrees = checked_degrees(checkpoint, startup, counts)
-        longest = checkpoint.architecture.max_positions
-        if kv_tokens := startup.workers.kv_tokens:
-            longest = Footprint(checkpoint.architecture).kv.longest_request(kv_tokens, longest)
-        engine = EngineSettings(
-            backend="cuda" if options.device == "cuda" else "cpu",
-            device=options.device,
-            dtype="bfloat16" if options.dtype == "auto" else options.dtype,
-            threads=self.cores,
-            kv_blocks=0,
-            max_context=startup.model.max_context or longest,
-            quantization=startup.model.quantization,
-            draft=draft,
-        )
-        return {
-            role: Pool(
-                workers=least,
-                max_workers=most,
-                gpus_each=float(options.device == "cuda"),
-                engine=replace(engine, tp_size=degrees[role]),
-            )
-            for role, (least, most) in counts.items()
-        }
+        """Unsized pools are enough for Ray to place the workers."""
+        return unsized_pools(checkpoint, self._startup, self._options, draft)
 
     def complete(self, settings: ClusterSettings) -> ClusterSettings:
         if hub.has_weights(settings.checkpoint):  # Otherwise a router learns them from its workers.

@@ -66,12 +66,6 @@ def prepare(options: Options) -> ClusterSettings:
     return hosts.complete(settings)
 
 
-def fetch_model(model_id: str | None) -> Checkpoint:
-    checkpoint = hub.find_model(Model(id=model_id) if model_id else Model())
-    hub.fetch_weights(checkpoint)
-    return checkpoint
-
-
 def _read_config(options: Options) -> Config:
     """Nobody watches a joined cluster restart, so a broken edit must not keep that one down."""
     try:

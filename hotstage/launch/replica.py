@@ -34,7 +34,7 @@ FULL_ENOUGH, LEAST_ACCEPTED = 0.9, 0.5
 def fit_to_chosen_gpu(
     chosen: tuple[Gpu, ...], settings: ClusterSettings, deployment: str
 ) -> ClusterSettings:
-    """On one machine, a worker gets what the launcher saw free, and so does its replacement."""
+    """Sizes a worker on this machine for the memory that the launcher saw free on its GPU."""
     if deployment not in settings.pools:
         return settings
     pool, own = settings.pools[deployment], _own_gpu()
@@ -45,7 +45,7 @@ def fit_to_chosen_gpu(
 
 
 def fit_to_given_gpu(settings: ClusterSettings, role: str) -> ClusterSettings:
-    """In a cluster that was joined, a worker has a whole GPU, which nothing has checked yet."""
+    """Checks the GPU that a joined cluster gave this worker, and sizes it for the whole of it."""
     driver, own, backend = nvml.read_driver(), _own_gpu(), settings.startup.workers.backend
     assert driver
     check_torch(driver)
@@ -60,7 +60,7 @@ def fit_to_given_gpu(settings: ClusterSettings, role: str) -> ClusterSettings:
 
 
 def fit_to_given_cores(settings: ClusterSettings, role: str) -> ClusterSettings:
-    """On a CPU, a worker has as large a part of its host's memory as of the cores."""
+    """Sizes a CPU worker for as large a share of its host's memory as it has of the cores."""
     host, engine = survey(), settings.pools[role].engine
     share = min(engine.threads * engine.tp_size / host.cores, 1.0)
     memory_bytes = int(share * (host.memory_bytes - CLUSTER_BYTES)) + CLUSTER_BYTES
@@ -99,7 +99,7 @@ def _check_shortfall(gpu: Gpu, share_of_pool: float) -> None:
 
 
 def _own_gpu() -> Gpu:
-    """Ray names it in CUDA_VISIBLE_DEVICES."""
+    """This worker's GPU, which Ray names in CUDA_VISIBLE_DEVICES."""
     driver = nvml.read_driver()
     if driver is None or not driver.gpus:
         raise no_gpu_error()

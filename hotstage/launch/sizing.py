@@ -1,12 +1,11 @@
-"""Shares a machine's cores, GPUs and memory among the workers."""
+"""Divides a machine's cores, GPUs and memory among the workers."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from hotstage.config.policy.startup import Startup
 from hotstage.config.settings import Pool
-from hotstage.engine.interface import DtypeName, EngineSettings
+from hotstage.engine.interface import EngineSettings
 from hotstage.errors import SetupError
 from hotstage.kv_cache.spec import KVFootprint
 from hotstage.kv_transfer.transports import nixl
@@ -26,11 +25,11 @@ MIN_CONTEXT = 512
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Room:
-    """What each rank of a worker has for its weights and its KV."""
+class RankMemory:
+    """The memory that each rank of a worker has for its weights and its KV."""
 
     size_bytes: int
-    ranks: int
+    tp_size: int
     gpu: Gpu | None  # None on a CPU.
     cure_for_sharing: str | None  # How to have fewer workers, if others share this memory.
 
@@ -42,58 +41,73 @@ def size_pools(
     machine: Machine,
     draft: Checkpoint | None = None,
 ) -> dict[str, Pool]:
-    """On GPUs it sizes for the least free one. A worker that starts on another takes more."""
+    """The pools for this machine, sized for its least free GPU. A worker on another takes more."""
     gpus = machine.gpus
     if gpus:
         options = with_counts(options, startup.workers.tensor_parallel, len(gpus))
-    ranges = options.worker_counts()
-    degrees = checked_degrees(checkpoint, startup, ranges)
-    ranks = {role: most * degrees[role] for role, (_, most) in ranges.items()}
-    dtype: DtypeName = "bfloat16" if options.dtype == "auto" else options.dtype
-    draft_model = draft.architecture if draft else None
+    pools = unsized_pools(
+        checkpoint, startup, replace(options, device="cuda" if gpus else "cpu"), draft
+    )
+    dtype, draft_model = (
+        next(iter(pools.values())).engine.dtype,
+        draft.architecture if draft else None,
+    )
     footprint = Footprint(checkpoint.architecture, dtype, startup.model.quantization, draft_model)
     _check_startup(checkpoint, startup, footprint.kv)
 
-    threads = _share_cores(machine.cores, ranks)
+    ranks = {role: pool.max_workers * pool.engine.tp_size for role, pool in pools.items()}
+    threads = _divide_cores(machine.cores, ranks)
     gpus_each = _gpus_each(sum(ranks.values()), len(gpus))
-    pools = {}
-    for role, (least, most) in ranges.items():
+    for role, pool in pools.items():
         if gpus:
-            room = _room_on_gpu(footprint, machine, degrees[role], gpus_each, options)
+            room = _room_on_gpu(footprint, machine, pool.engine.tp_size, gpus_each, options)
         else:
-            room = _room_on_cpu(machine, degrees[role], sum(ranks.values()))
-        kv_blocks, max_context = _size_kv(checkpoint.name, footprint, startup, room)
+            room = _room_on_cpu(machine, pool.engine.tp_size, sum(ranks.values()))
+        blocks, context = _size_kv(checkpoint.name, footprint, startup, room)
+        engine = replace(pool.engine, threads=threads[role], kv_blocks=blocks, max_context=context)
+        pools[role] = replace(pool, gpus_each=gpus_each, engine=engine)
+    return pools
+
+
+def unsized_pools(
+    checkpoint: Checkpoint, startup: Startup, options: Options, draft: Checkpoint | None
+) -> dict[str, Pool]:
+    """The pools as the flags and keys describe them, with no KV yet and a GPU for each rank."""
+    longest, is_on_gpus = checkpoint.architecture.max_positions, options.device == "cuda"
+    if kv_tokens := startup.workers.kv_tokens:
+        longest = Footprint(checkpoint.architecture).kv.longest_request(kv_tokens, longest)
+    pools = {}
+    for role, (least, most) in options.worker_counts().items():
         engine = EngineSettings(
-            backend=startup.workers.backend or ("cuda" if gpus else "cpu"),
-            device="cuda" if gpus else "cpu",
-            dtype=dtype,
-            threads=threads[role],
-            kv_blocks=kv_blocks,
-            max_context=max_context,
-            tp_size=degrees[role],
+            backend=startup.workers.backend or ("cuda" if is_on_gpus else "cpu"),
+            device=options.device,
+            dtype="bfloat16" if options.dtype == "auto" else options.dtype,
+            threads=options.worker_cpus or 1,
+            kv_blocks=0,
+            max_context=startup.model.max_context or longest,
+            tp_size=_checked_tp_size(checkpoint, startup, role),
             matmul=startup.workers.products,
             quantization=startup.model.quantization,
             draft=draft,
         )
-        pools[role] = Pool(workers=least, max_workers=most, gpus_each=gpus_each, engine=engine)
+        pools[role] = Pool(
+            workers=least, max_workers=most, gpus_each=float(is_on_gpus), engine=engine
+        )
     return pools
 
 
-def checked_degrees(
-    checkpoint: Checkpoint, startup: Startup, roles: Iterable[str]
-) -> dict[str, int]:
+def _checked_tp_size(checkpoint: Checkpoint, startup: Startup, role: str) -> int:
     model = checkpoint.architecture
-    degrees = {role: asdict(startup.workers.tensor_parallel)[role] for role in roles}
-    for role, degree in degrees.items():
-        if not model.divides_by(degree):
-            kv_heads, columns = model.head_shape.kv_heads, model.layers[0].ffn.intermediate
-            possible = [str(n) for n in range(1, kv_heads + 1) if model.divides_by(n)]
-            raise SetupError(
-                f"workers.tensor_parallel is {degree} for {role}, but the {kv_heads} KV "
-                f"heads and {columns} MLP columns of {checkpoint.name} do not both "
-                f"divide by that. Give {' or '.join(possible)}."
-            )
-    return degrees
+    tp_size: int = getattr(startup.workers.tensor_parallel, role)
+    if not model.divides_by(tp_size):
+        kv_heads, columns = model.head_shape.kv_heads, model.layers[0].ffn.intermediate
+        possible = [str(n) for n in range(1, kv_heads + 1) if model.divides_by(n)]
+        raise SetupError(
+            f"workers.tensor_parallel is {tp_size} for {role}, but the {kv_heads} KV "
+            f"heads and {columns} MLP columns of {checkpoint.name} do not both "
+            f"divide by that. Give {' or '.join(possible)}."
+        )
+    return tp_size
 
 
 def _check_startup(checkpoint: Checkpoint, startup: Startup, kv: KVFootprint) -> None:
@@ -115,7 +129,7 @@ def _check_startup(checkpoint: Checkpoint, startup: Startup, kv: KVFootprint) ->
         )
 
 
-def _share_cores(cores: int, counts: dict[str, int]) -> dict[str, int]:
+def _divide_cores(cores: int, counts: dict[str, int]) -> dict[str, int]:
     """Threads for a rank of each role. Spare cores go to prefill first, which can use them."""
     each, spare = divmod(cores, sum(counts.values()))
     threads = {}
@@ -132,33 +146,35 @@ def _gpus_each(ranks: int, gpus: int) -> float:
 
 
 def _room_on_gpu(
-    footprint: Footprint, machine: Machine, ranks: int, share: float, options: Options
-) -> Room:
+    footprint: Footprint, machine: Machine, tp_size: int, share: float, options: Options
+) -> RankMemory:
     least_free = min(machine.gpus, key=lambda gpu: gpu.free_bytes)
     flags = "--placement split" if options.placement == "split" else "--prefill and --decode"
     cure = f"give each worker a GPU of its own (leave out {flags})"
-    return Room(
-        size_bytes=footprint.room_on_gpu(int(least_free.free_bytes * share), ranks),
-        ranks=ranks,
+    return RankMemory(
+        size_bytes=footprint.room_on_gpu(int(least_free.free_bytes * share), tp_size),
+        tp_size=tp_size,
         gpu=least_free,
         cure_for_sharing=cure if share < 1 else None,
     )
 
 
-def _room_on_cpu(machine: Machine, ranks: int, all_ranks: int) -> Room:
-    return Room(
+def _room_on_cpu(machine: Machine, tp_size: int, all_ranks: int) -> RankMemory:
+    return RankMemory(
         size_bytes=(machine.memory_bytes - CLUSTER_BYTES) // all_ranks - RANK_BYTES,
-        ranks=ranks,
+        tp_size=tp_size,
         gpu=None,
-        cure_for_sharing="run one worker (--prefill 0)" if all_ranks > ranks else None,
+        cure_for_sharing="run one worker (--prefill 0)" if all_ranks > tp_size else None,
     )
 
 
-def _size_kv(name: str, footprint: Footprint, startup: Startup, room: Room) -> tuple[int, int]:
+def _size_kv(
+    name: str, footprint: Footprint, startup: Startup, room: RankMemory
+) -> tuple[int, int]:
     """A worker's KV blocks, and the longest context that they allow."""
     asked_context, asked_tokens = startup.model.max_context, startup.workers.kv_tokens
     context, kv = asked_context or footprint.model.max_positions, footprint.kv
-    fitting_tokens = footprint.kv_tokens(room.size_bytes, room.ranks)
+    fitting_tokens = footprint.kv_tokens(room.size_bytes, room.tp_size)
     least_tokens = asked_tokens or kv.peak_tokens(asked_context or min(MIN_CONTEXT, context))
     is_on_gpu = room.gpu is not None
     if fitting_tokens < least_tokens:
@@ -171,9 +187,9 @@ def _size_kv(name: str, footprint: Footprint, startup: Startup, room: Room) -> t
         reserve = "CUDA and a step's activations" if is_on_gpu else "Ray, libraries and activations"
         raise SetupError(
             f"{name} does not fit in {'GPU ' if is_on_gpu else ''}memory: each "
-            f"{'worker' if room.ranks == 1 else 'rank'} "
-            f"needs {in_gb(footprint.weight_bytes(room.ranks))} for weights and "
-            f"{in_gb(least_tokens * footprint.token_bytes(room.ranks))} for KV, "
+            f"{'worker' if room.tp_size == 1 else 'rank'} "
+            f"needs {in_gb(footprint.weight_bytes(room.tp_size))} for weights and "
+            f"{in_gb(least_tokens * footprint.token_bytes(room.tp_size))} for KV, "
             f"and has {in_gb(room.size_bytes)} once memory is set aside for {reserve}. "
             f"To go on, {', or '.join(cures)}."
         )
@@ -185,17 +201,17 @@ def _size_kv(name: str, footprint: Footprint, startup: Startup, room: Room) -> t
     return kv_blocks, kv.longest_request(kv.pool_tokens(kv_blocks), context)
 
 
-def _cures(footprint: Footprint, room: Room, least_tokens: int) -> list[str]:
+def _cures(footprint: Footprint, room: RankMemory, least_tokens: int) -> list[str]:
     cures = [room.cure_for_sharing] if room.cure_for_sharing else []
     if room.gpu and is_busy(room.gpu):
         in_use = f"{in_gb(room.gpu.used_bytes)} of {label(room.gpu)}"
         cures.append(f"stop the programs that use {in_use}")
     as_int8 = replace(footprint, quantization="int8")
-    if as_int8.kv_tokens(room.size_bytes, room.ranks) >= least_tokens:
+    if as_int8.kv_tokens(room.size_bytes, room.tp_size) >= least_tokens:
         cures.append("set model.quantization to int8")
-    ranks = room.gpu and footprint.fewest_ranks(room.gpu.free_bytes, least_tokens)
-    if ranks and ranks > room.ranks:
-        cures.append(f"set workers.tensor_parallel to {ranks} (that many such GPUs a worker)")
+    tp_size = room.gpu and footprint.smallest_tp_size(room.gpu.free_bytes, least_tokens)
+    if tp_size and tp_size > room.tp_size:
+        cures.append(f"set workers.tensor_parallel to {tp_size} (that many such GPUs a worker)")
     if footprint.dtype == "float32":
         cures.append("use --dtype bfloat16")
     return [*cures, "choose a smaller model"]

@@ -19,7 +19,7 @@ from hotstage.tools.plan.profile import (
 )
 
 DEGREES = (1, 2, 4, 8)
-NUMBER_BYTES = DTYPE_BYTES["bfloat16"]
+ELEMENT_BYTES = DTYPE_BYTES["bfloat16"]
 # Assumptions: the parts of a data sheet's peaks that good kernels reach, and fixed delays.
 BANDWIDTH_REACHED, FLOPS_REACHED = 0.75, 0.6
 LAYER_S, ALL_REDUCE_S = 40e-6, 15e-6
@@ -81,7 +81,7 @@ def estimate(
             f"{FLOPS_REACHED:.0%} of the arithmetic. Check it against a running cluster."
         ),
         kv_bytes_per_token=kv_bytes_per_token(model),
-        kv_windows=tuple(window or 0 for window in cache_spec(model, NUMBER_BYTES).windows),
+        kv_windows=tuple(window or 0 for window in cache_spec(model, ELEMENT_BYTES).windows),
         max_context=model.max_positions,
         link_bytes_per_s=NETWORK_BYTES_PER_S,
         workers=workers,
@@ -89,19 +89,19 @@ def estimate(
 
 
 def kv_bytes_per_token(model: ModelSpec) -> int:
-    return Footprint(model).token_bytes(ranks=1)
+    return Footprint(model).token_bytes(tp_size=1)
 
 
 def _step_time(footprint: Footprint, gpu: DataSheet, degree: int) -> StepTime:
     """Weights in int8 are quicker to read, but are still multiplied in bf16."""
     model = footprint.model
-    weight_bytes = 1 if footprint.quantization == "int8" else NUMBER_BYTES
+    weight_bytes = 1 if footprint.quantization == "int8" else ELEMENT_BYTES
     bytes_per_s = degree * gpu.memory_gb_per_s * GB * BANDWIDTH_REACHED
     flops = degree * gpu.bf16_tflops * 1e12 * FLOPS_REACHED
     in_layers, head = layer_and_head_parameters(model)
     all_reduces = 2 * len(model.layers) if degree > 1 else 0
     # A ring sends each row twice, less the rank's own part.
-    ring_bytes = 2 * (degree - 1) / degree * model.hidden * NUMBER_BYTES
+    ring_bytes = 2 * (degree - 1) / degree * model.hidden * ELEMENT_BYTES
     delays_s = len(model.layers) * LAYER_S + all_reduces * ALL_REDUCE_S
     return StepTime(
         step_s=(in_layers + head) * weight_bytes / bytes_per_s + delays_s,
