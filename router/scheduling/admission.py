@@ -13,7 +13,6 @@ OVERLOADED = 0.15  # The pressure at which the stricter limits below apply in fu
 # certain miss, so a calm cluster takes a chance. Under overload most admitted requests are close to
 # the limit, so it needs a margin. The limits on step time and KV, which protect others, have none.
 USABLE = {"ttft": (1.1, 0.85), "completion": (0.9, 0.75)}
-USABLE_TTFT_IF_LIGHT = 1.5  # A worker preempts heavy tenants to keep a light one on time.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,15 +42,13 @@ class AdmissionController:
         self._pressure = 0.0  # A moving average of the fraction of requests that were refused.
         self._pressure_at = 0.0
 
-    def judge(
-        self, state: RequestState, path: Path, waited_s: float, now: float, *, is_light: bool
-    ) -> Refusal | None:
+    def judge(self, state: RequestState, path: Path, waited_s: float, now: float) -> Refusal | None:
         """Returns why to refuse the request, or None. `waited_s` includes the backlog ahead."""
         self._pressure *= math.exp((self._pressure_at - now) / PRESSURE_MEMORY_S)
         self._pressure_at = now
         if path.prefill.is_idle and path.decode.is_idle:
             return None
-        overload = 0.0 if is_light else min(self._pressure / OVERLOADED, 1.0)
+        overload = min(self._pressure / OVERLOADED, 1.0)
         if unreachable_targets(state, path):
             # Refusing it helps nobody, unless it would take the place of one that can be on time.
             reason = "it could not meet its targets, and requests that could are being turned away"
@@ -60,8 +57,6 @@ class AdmissionController:
             target: calm + overload * (overloaded - calm)
             for target, (calm, overloaded) in USABLE.items()
         }
-        if is_light:
-            usable["ttft"] = USABLE_TTFT_IF_LIGHT
         refusal = _first_miss(state, path, waited_s, usable)
         self._pressure += PRESSURE_STEP * (bool(refusal) - self._pressure)
         return refusal
@@ -71,9 +66,8 @@ def _first_miss(
     state: RequestState, path: Path, waited_s: float, usable: dict[str, float]
 ) -> Refusal | None:
     for name, (expected, limit) in path.expectations(state, waited_s).items():
-        forecast = path.prefill if name == "ttft" else path.decode
         allowed = limit * usable.get(name, 1.0)
-        if expected <= allowed or (forecast.is_idle and name != "completion"):
+        if expected <= allowed:
             continue
         if name in usable:
             wait_s = min(expected - allowed, 60)

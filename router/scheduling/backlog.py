@@ -10,8 +10,7 @@ from hotstage.slo.fairness import Fairness
 from hotstage.slo.queue import FairQueue
 
 RATE_MEMORY_S = 30.0
-# The rate's prior: as if the queue had had this share of every worker's time, for this long.
-ASSUMED_USE, ASSUMED_S = 0.9, 3.0
+PRIOR_S = 3.0  # The rate starts as if the queue had had every worker to itself for this long.
 
 
 class Backlog:
@@ -38,8 +37,7 @@ class Backlog:
     def wait_s(self, forecaster: Forecaster, costs: PoolCosts, workers: int) -> float:
         """Returns how long the forecaster's request would wait here, at the recent rate."""
         # More urgent classes take what they need, so the rate is only known by watching.
-        assumed_s = ASSUMED_S * ASSUMED_USE * workers
-        rate = (self._released_s + assumed_s) / (self._watched_s + ASSUMED_S)
+        rate = (self._released_s + PRIOR_S * workers) / (self._watched_s + PRIOR_S)
         ahead_s = _work_s(forecaster.ahead(self.prompts), forecaster.ahead(self.answers), costs)
         return ahead_s / min(rate, workers)
 

@@ -203,9 +203,8 @@ class Dispatcher:
         if self._can_wait(state, now):
             forecaster = self._forecaster(state)
             waited_s += of_class.backlog.wait_s(forecaster, self._costs(), len(self._workers))
-        path, is_light = self.best_path(state, now), of_class.open.is_light(tenant)
-        refusal = of_class.admission.judge(state, path, waited_s, now, is_light=is_light)
-        return Decision(refusal, path)
+        path = self.best_path(state, now)
+        return Decision(of_class.admission.judge(state, path, waited_s, now), path)
 
     def _in_need_of_prompts(self, traffic_class: str) -> list[WorkerRecord]:
         def has_enough(worker: WorkerRecord) -> bool:

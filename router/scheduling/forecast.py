@@ -127,10 +127,8 @@ class Forecaster:
 
     def _available(self, worker: WorkerRecord) -> float:
         """Returns the share of the worker's time that less urgent classes' `min_share` leaves."""
-        rules, placed = (
-            self._rules,
-            (*worker.prompts.of_all_routers(), *worker.decodes.of_all_routers()),
-        )
+        rules = self._rules
+        placed = *worker.prompts.of_all_routers(), *worker.decodes.of_all_routers()
         present = {rules.current(group.traffic_class) for group, _ in placed}
         lower = [name for name in present if rules.rank(name) > rules.rank(self._class)]
         return 1 - sum(rules.of(name).min_share for name in lower)

@@ -28,7 +28,6 @@ class OutputLengths:
 
     def learn(self, request: Request, tokens: int) -> None:
         mean = self._means.setdefault(request.route.name, _Mean())
-        # An answer that its caller cut short says nothing of those that run free.
-        if request.stop_ids and (tokens < request.max_tokens or tokens >= mean.tokens):
+        if request.stop_ids:
             mean.requests = min(mean.requests + 1, MEMORY_REQUESTS)
             mean.tokens += (tokens - mean.tokens) / mean.requests

@@ -12,10 +12,8 @@ from hotstage.router.scheduling.forecast import Forecast
 from hotstage.router.scheduling.ledger import WorkerRecord
 from hotstage.router.scheduling.request_state import RequestState
 
-COMFORTABLE = 0.7  # `adaptive` splits as long as that takes no more of any target than this,
-WORTH_COLOCATING = (
-    0.8  # and beyond that unless colocating cuts the SLO utilization to this fraction.
-)
+COMFORTABLE = 0.7  # `adaptive` splits as long as that takes no more of any target than this.
+SOONER = 0.8  # A cached prefix decides if it cuts the time to the first token to this fraction.
 MIN_PREFILL_SPEED = 0.7  # A prefill worker avoids a stream that would slow it to less than this.
 FAR_AWAY = 1.2  # KV leaves its host only for a decoder whose steps are this much shorter.
 
@@ -77,7 +75,7 @@ def choose_path(
 
     split = None
     if can_split and (prefillers := _of_role(PREFILL, takers)):
-        prefill = min(prefillers, key=lambda forecast: (forecast.first_token_s, forecast.queued_s))
+        prefill = min(prefillers, key=lambda forecast: forecast.first_token_s)
         if peers := [one for one in decoders if one.worker.can_pull_from(prefill.worker)]:
             decode = best_decoder(peers, prefill.worker)
             split = Path(prefill, decode, decode.worker.copy_s(state.length, now))
@@ -88,9 +86,7 @@ def choose_path(
 
     hosts = _of_role(DECODE, takers) if placement == "split" and decoders else takers
     if split and split.decode.can_decode:
-        hosts = [
-            host for host in hosts if _is_decoder(host) or not _would_slow_prefills(state, host)
-        ]
+        hosts = [one for one in hosts if _is_decoder(one) or not _would_slow_prefills(state, one)]
     paths = [Path(host, host) for host in hosts]
     waited_s = now - state.request.arrived_at
     if split and (follow_up := _on_the_last_turns_decoder(paths, split, state, waited_s)):
@@ -148,7 +144,7 @@ def _on_the_last_turns_decoder(
     best = min(cached, key=lambda path: path.prefill.first_token_s, default=None)
     if best is None or best.slo_utilization(state, waited_s) > COMFORTABLE:
         return None
-    is_sooner = best.prefill.first_token_s <= WORTH_COLOCATING * split.prefill.first_token_s
+    is_sooner = best.prefill.first_token_s <= SOONER * split.prefill.first_token_s
     return best if is_sooner else None
 
 
@@ -163,5 +159,5 @@ def _cost(path: Path, state: RequestState, waited_s: float) -> tuple[bool, float
     """Ranks a path: by slack for a stream that can be on time, and otherwise by makespan."""
     utilization = path.slo_utilization(state, waited_s)
     if utilization <= 1 and state.has_tpot_budget:
-        return False, utilization * (WORTH_COLOCATING if path.is_split else 1)
-    return utilization > 1, path.makespan_s(state)
+        return False, utilization
+    return True, path.makespan_s(state)
