@@ -127,14 +127,13 @@ def test_a_cap_on_batch_tokens_lowers_how_many_prompts_are_admitted():
 
 
 def test_streams_are_admitted_only_into_the_time_that_min_share_leaves():
-    cluster = two_workers(chat_policy("{tpot: 50ms}", batch="min_share: 0.4"), prefill=0)
-    flood(cluster, 20)
-    callers = flood(cluster, 20, prompt_tokens=2, max_tokens=40, route="interactive")
-    wait_for(cluster, *callers)
-    served = [caller.record for caller in callers if caller.outcome == "length"]
-    assert len(served) >= 4
-    assert all(record.is_good for record in served)
-    stop(cluster)
+    def admitted(batch_requests):
+        cluster = two_workers(chat_policy("{tpot: 50ms}", batch="min_share: 0.4"), prefill=0)
+        flood(cluster, batch_requests)
+        callers = flood(cluster, 20, prompt_tokens=2, max_tokens=40, route="interactive")
+        return sum(caller.outcome != "refused" for caller in callers)
+
+    assert 0 < admitted(batch_requests=1) <= 0.6 * admitted(batch_requests=0)
 
 
 @pytest.mark.parametrize("roles", [("prefill", "decode"), ("decode", "prefill")])

@@ -11,13 +11,16 @@ from hotstage.tools.sim.traffic import simulate
 from tests.support.timed import CPU, chat_policy, two_workers
 
 SLO = Slo(ttft_s=1.3, ttft_per_1k_tokens_s=3.3, tpot_s=0.11, max_gap_s=0.8)
+SECONDS, WARM_UP_S = 50, 8
 MIXES = pytest.mark.parametrize("mix", [CHAT, DOCUMENTS, HEAVY_TAILED], ids=["chat", "doc", "tail"])
 
 
-def good(mix, load, setting):
-    calls = mix.calls(load * mix.capacity(CPU, workers=2), seconds=50, seed=0)
-    replies = run_simulated(setting, SLO, calls, CPU)
-    return sum(reply.is_good(SLO) for reply in replies if reply.call.at_s > 8)
+def goodput(mix, load, setting):
+    """Returns the rate of good requests, as a fraction of what the hardware could compute."""
+    capacity = mix.capacity(CPU, workers=2)
+    replies = run_simulated(setting, SLO, mix.calls(load * capacity, SECONDS, seed=0), CPU)
+    good = sum(reply.is_good(SLO) for reply in replies if reply.call.at_s > WARM_UP_S)
+    return good / (SECONDS - WARM_UP_S) / capacity
 
 
 @MIXES
@@ -26,12 +29,16 @@ def test_auto_matches_the_best_fixed_limits(mix):
         Setting(max_batch_size=size, max_batch_tokens=tokens, knows_targets=knows)
         for size, tokens, knows in [(16, 32, True), (32, 64, True), (64, 512, False)]
     ]
-    assert good(mix, 0.9, Setting()) >= 0.95 * max(good(mix, 0.9, setting) for setting in grid)
+    auto = goodput(mix, 0.9, Setting())
+    assert auto >= 0.75
+    assert auto >= 0.95 * max(goodput(mix, 0.9, setting) for setting in grid)
 
 
 @MIXES
 def test_goodput_holds_at_three_times_capacity(mix):
-    assert good(mix, 3, Setting()) >= 0.9 * max(good(mix, load, Setting()) for load in (1, 1.5))
+    overloaded = goodput(mix, 3, Setting())
+    assert overloaded >= 0.85
+    assert overloaded >= 0.9 * max(goodput(mix, load, Setting()) for load in (1, 1.5))
 
 
 def test_chat_stays_good_under_a_flood_which_gets_all_the_rest():
