@@ -17,7 +17,7 @@ UNSHAREABLE = ("expandable_segments:True", "backend:cudaMallocAsync")
 
 
 def keep_memory_shareable() -> None:
-    """Call this before torch is imported, since that is when torch chooses its back end."""
+    """Drops unshareable settings. Call it before torch is imported and chooses its allocator."""
     shareable = None
     for variable in VARIABLES:
         settings = os.environ.get(variable, "").replace(" ", "").split(",")

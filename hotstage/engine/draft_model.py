@@ -1,7 +1,7 @@
-"""Puts a small model in front of the real one, to fill in each step's guesses.
+"""Speculation with a draft model: a small model fills in each step's draft tokens.
 
-It samples with the request's own seed, and so with the same noise as the real model. That is why
-it guesses sampled tokens almost as well as greedy ones.
+It samples with the request's own seed, and so with the same noise as the target model. That is why
+its draft tokens are accepted almost as often under sampling as under greedy decoding.
 """
 
 from collections.abc import Callable
@@ -16,8 +16,10 @@ Samples = Future[list[Sample]]
 
 
 class DraftingEngine:
+    """An engine that runs the draft model before each step of the target model."""
+
     def __init__(self, model: Engine, draft_model: Engine, cost: float) -> None:
-        """`cost` is a step of the draft model, as a part of one of the model."""
+        """`cost` is the time of a step of the draft model, as a fraction of the target model's."""
         self.kv, self.exact, self.fingerprint = model.kv, model.exact, model.fingerprint
         self.cost = cost
         self._model = model
@@ -62,12 +64,12 @@ class DraftingEngine:
 
 
 def draft_cost_of(engine: Engine) -> float:
-    """0 if it has no draft model."""
+    """The relative cost of an engine's draft model, or 0 if it has none."""
     return engine.cost if isinstance(engine, DraftingEngine) else 0.0
 
 
-def _awaiting(guess: Span, sample: int) -> Span:
-    return replace(guess, token_ids=[], pending_sample=sample, processors=None)
+def _awaiting(span: Span, sample: int) -> Span:
+    return replace(span, token_ids=[], pending_sample=sample, processors=None)
 
 
 def _pass_on(done: Samples, to: Samples) -> None:

@@ -27,6 +27,8 @@ Probes = list[list[int]]
 
 
 class Escapes:
+    """The tokens of a vocabulary that end in the start of an escape."""
+
     def __init__(self, vocabulary: "LLTokenizer", rows: int) -> None:
         def rests(starts: list[str], beginning: str) -> Probes:
             fitting = (start for start in starts if start.startswith(beginning))

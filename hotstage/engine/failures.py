@@ -11,7 +11,7 @@ QUOTED_CHARACTERS = 240  # torch goes on for a paragraph, with advice that does 
 
 @contextlib.contextmanager
 def explained(kv_tokens: int) -> Iterator[None]:
-    """An error that is not recognised passes through, since it may well be a bug."""
+    """Turns a known error into a SetupError. Any other passes through, since it may be a bug."""
     try:
         yield
     except SetupError:

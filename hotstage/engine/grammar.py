@@ -20,6 +20,8 @@ MAX_PARSER_ITEMS = 500_000
 
 
 class Grammars:
+    """Makes a matcher for each request with a grammar, and caches the compiled grammars."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="grammar")
@@ -31,7 +33,7 @@ class Grammars:
 
     @functools.cached_property
     def vocabulary(self) -> "LLTokenizer":
-        """Building it holds the GIL, for about 0.4 s with 50,000 tokens."""
+        """llguidance's tokenizer. Building it holds the GIL, for about 0.4 s with 50,000 tokens."""
         from llguidance import LLTokenizer
 
         checkpoint = self._checkpoint

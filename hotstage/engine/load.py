@@ -1,4 +1,4 @@
-"""Puts an engine together, and has it prove itself.
+"""Puts an engine together, and runs the start-up proof on it.
 
 Most imports are inside the functions, so that only a process that runs a model pays for torch,
 and only for the compiler that its back end uses.
@@ -47,7 +47,7 @@ def run_follower(checkpoint: Checkpoint, settings: EngineSettings, rank: int) ->
 
 
 def load_backends(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Backend, Backend]:
-    """The first rank's back end, and the one that runs the whole model. With one rank, the same."""
+    """The first rank's back end, and one that drives all the ranks. With one rank they are one."""
     from hotstage.engine.tensor_parallel.processes import Leader, meet_followers
 
     tp, followers = meet_followers(settings)

@@ -22,7 +22,7 @@ GREEDY_BELOW = 1e-5
 def sample(
     logits: Logits, sampling: Sampling, position: int, adjustment: Adjustment | None = None
 ) -> Sample:
-    """logits: [vocabulary], unchanged. Logprobs are the model's own, whatever the settings."""
+    """Samples from logits [vocabulary]. Logprobs are the model's own, whatever the settings."""
     adjusted = logits if adjustment is None else adjust(logits, adjustment)
     if sampling.temperature < GREEDY_BELOW:
         token_id = int(adjusted.argmax())
@@ -75,7 +75,7 @@ def _draw(logits: Logits, sampling: Sampling, position: int) -> int:
     nucleus = sampling.top_p * weights.sum()
     least_score = np.float32(math.log(sampling.min_p) if sampling.min_p else -np.inf)
 
-    for token_id in _luckiest_first(scores, weights, likeliest, sampling.seed, position):
+    for token_id in _rivals(scores, weights, likeliest, sampling.seed, position):
         if scores[token_id] < least_score:
             continue
         if token_id == likeliest or sampling.top_p >= 1:
@@ -86,10 +86,8 @@ def _draw(logits: Logits, sampling: Sampling, position: int) -> int:
     return likeliest
 
 
-def _luckiest_first(
-    scores: Logits, weights: Logits, likeliest: int, seed: int, position: int
-) -> list[int]:
-    """At least every token with a weight whose score plus noise reaches the likeliest one's."""
+def _rivals(scores: Logits, weights: Logits, likeliest: int, seed: int, position: int) -> list[int]:
+    """The tokens whose score plus noise may reach the likeliest token's, best first."""
     # Noise is indexed by token id, so it does not depend on which other tokens are candidates.
     generator = np.random.Philox(key=seed, counter=[0, position, 0, 0])
     bits = np.asarray(generator.random_raw(len(scores)))
@@ -106,7 +104,7 @@ def _uniform(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
 
 
 def _weight_above(scores: Logits, weights: Logits, token_id: int) -> float:
-    """Of the likelier tokens. A tie goes to the lower id."""
+    """The total weight of the tokens likelier than this one. A tie goes to the lower id."""
     is_above = scores > scores[token_id]
     is_above[:token_id] |= scores[:token_id] == scores[token_id]
     return float((weights * is_above).sum())

@@ -26,6 +26,27 @@ def flops_per_attended_pair(model: ModelSpec) -> int:
     return sum(4 * attention.query.shape[0] for attention in model.attentions)
 
 
+def attention_flops(model: ModelSpec, context: int, tokens: int) -> float:
+    """Attention's arithmetic for a chunk of tokens that follows `context` earlier ones."""
+
+    def pairs_up_to(end: int, window: int | None) -> float:
+        behind_window = max(end - window, 0) if window else 0
+        return (end**2 - behind_window**2) / 2
+
+    total = 0.0
+    for attention in model.attentions:
+        window = attention.window
+        pairs = pairs_up_to(context + tokens, window) - pairs_up_to(context, window)
+        total += 4 * attention.query.shape[0] * pairs
+    return total
+
+
+def kv_elements_read(model: ModelSpec, context: int, tokens: int) -> int:
+    """The elements of KV that such a chunk attends to."""
+    seen = (min(context, one.window - 1) if one.window else context for one in model.attentions)
+    return sum(earlier + tokens for earlier in seen) * model.head_shape.kv_elements
+
+
 def activation_elements(model: ModelSpec) -> int:
     """The elements that one token's activations hold at their widest point."""
     return 3 * max(layer.ffn.intermediate for layer in model.layers) + 4 * model.hidden

@@ -1,6 +1,6 @@
 """What a config.json says about weights that are stored in fewer bits.
 
-Only FP8 can be loaded: numbers that are multiplied by a scale for each matrix, row or block. What
+Only FP8 can be loaded: elements that are multiplied by a scale for each matrix, row or block. What
 a config says about activations and KV is a way to save time or room on some hardware. Both stay
 in the worker's own, wider type.
 """
@@ -8,7 +8,7 @@ in the worker's own, wider type.
 from typing import Any
 
 FP8_BLOCK = (128, 128)
-# Those of compressed-tensors that store each number as it is.
+# Those of compressed-tensors that store each element as it is.
 PLAIN_FORMATS = (None, "float-quantized", "naive-quantized")
 
 
@@ -34,7 +34,7 @@ def fp8_block(config: dict[str, Any]) -> tuple[int, int]:
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Early versions of compressed-tensors wrote the second key."""
+    """The quantization settings. Early versions of compressed-tensors wrote the second key."""
     return config.get("quantization_config") or config.get("compression_config") or {}
 
 

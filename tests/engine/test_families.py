@@ -4,6 +4,7 @@ import random
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,11 +21,12 @@ from hotstage.kv_cache.spec import BLOCK_TOKENS, blocks_for, tables_over
 from hotstage.models import families
 from hotstage.models.architecture import read_architecture
 from hotstage.models.checkpoint import open_checkpoint
-from hotstage.models.costs import parameter_count
+from hotstage.models.costs import attention_flops, kv_elements_read, parameter_count
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.step import Span
 from hotstage.tools.gpu_check.shapes import random_model, with_layers
 from tests.support.crowds import cluster_of, random_requests, serve, serve_alone
+from tests.support.cuda import Card, Host, installed
 from tests.support.models import (
     GEMMA_3,
     SMOLLM_3,
@@ -68,19 +70,18 @@ class Recur:
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_an_operation_that_a_back_end_lacks_stops_the_load(tiny, monkeypatch, backend):
+def test_an_operation_that_a_back_end_lacks_stops_the_load(tiny, tmp_path, monkeypatch, backend):
     lower, operands_of = ops.lower, ops.operands_of
     monkeypatch.setattr(ops, "lower", lambda *arguments: [Recur(), *lower(*arguments)])
     monkeypatch.setattr(
         ops, "operands_of", lambda op: ops.Operands() if op == Recur() else operands_of(op)
     )
-    # Only a real GPU's start-up runs the cuda kernels, so take its first step here.
-    with pytest.raises(AssertionError, match="Recur"):
-        Scorer(tiny, backend=backend)([0]) if backend == "cuda" else load(tiny, backend)
-
-
-def load(model, backend):
-    return load_engine(model, engine_settings(backend=backend))
+    monkeypatch.setattr("hotstage.engine.proof.kernels.prove_kernels", lambda *arguments: None)
+    device = "cuda" if backend == "cuda" else "cpu"
+    settings = engine_settings(backend=backend, device=device, matmul="cublas", kv_blocks=8)
+    card = installed(Host(tmp_path, cards=(Card(),))) if backend == "cuda" else nullcontext()
+    with card, pytest.raises(AssertionError, match="Recur"):
+        load_engine(tiny, settings)
 
 
 def test_mypy_names_each_match_that_lacks_a_new_block_or_operation(tmp_path):
@@ -113,7 +114,7 @@ def test_layers_whose_heads_differ_are_refused():
     layers = narrow.architecture.layers[0], wide.architecture.layers[1]
     mixed = replace(narrow, architecture=replace(narrow.architecture, layers=layers))
     with pytest.raises(SetupError, match="layers whose heads differ"):
-        load(mixed, "reference")
+        load_engine(mixed, engine_settings(backend="reference"))
 
 
 @pytest.mark.parametrize("keys", [{"model_type": "qwen2"}, SMOLLM_3, GEMMA_3], ids=str)
@@ -121,6 +122,12 @@ def test_parameters_are_counted_as_transformers_counts_them(keys):
     config = AutoConfig.for_model(**TINY | keys)
     theirs = AutoModelForCausalLM.from_config(config).num_parameters()
     assert parameter_count(read_architecture(config.to_dict(), "tiny")) == theirs
+
+
+def test_a_window_limits_what_a_step_reads_and_computes():
+    gemma = read_architecture(TINY | GEMMA_3, "gemma")  # Two layers see 21 tokens, and one all.
+    assert kv_elements_read(gemma, context=99, tokens=1) == (21 + 100 + 21) * 2 * 2 * 20
+    assert attention_flops(gemma, context=99, tokens=2) == (42 + 200 + 42) * 4 * 6 * 20
 
 
 @pytest.mark.parametrize(("placement", "quantization"), [("split", "none"), ("colocated", "int8")])

@@ -45,10 +45,10 @@ def test_no_bias_ends_an_answer_before_min_tokens(output, expected):
 
 def test_logprobs_ignore_the_adjustment():
     processors = LogitsProcessors(LogitsRules(logit_bias={1: 100}), [0], 1, [])
-    steered = sample(LOGITS, Sampling(logprobs=5), 1, processors.adjustment(1))
+    adjusted = sample(LOGITS, Sampling(logprobs=5), 1, processors.adjustment(1))
     plain = sample(LOGITS, Sampling(logprobs=5), 1)
-    assert (steered.token_id, steered.top_logprobs) == (1, plain.top_logprobs)
-    assert steered.logprob == plain.top_logprobs[-1]
+    assert (adjusted.token_id, adjusted.top_logprobs) == (1, plain.top_logprobs)
+    assert adjusted.logprob == plain.top_logprobs[-1]
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.booleans()), max_size=12))

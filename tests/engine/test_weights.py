@@ -29,7 +29,7 @@ def to_fp8(matrix, rows, columns):
 
 
 @pytest.mark.parametrize("kind", FP8_FORMATS)
-def test_fp8_checkpoints_are_widened(tmp_path, kind):
+def test_fp8_checkpoints_are_dequantized(tmp_path, kind):
     scale_name, block, quantization = FP8_FORMATS[kind]
     model, tensors = save_tiny_model(tmp_path), {}
     for shard in tmp_path.glob("*.safetensors"):
@@ -52,9 +52,9 @@ def test_fp8_checkpoints_are_widened(tmp_path, kind):
 @pytest.mark.parametrize("backend", ["cpu", "cuda"])
 def test_int8_weights_lose_a_little_and_the_same_on_every_back_end(tiny, backend):
     true = Scorer(tiny, dtype="float32")(TEXT)
-    twin = Scorer(tiny, backend="reference", dtype="float32", quantization="int8")(TEXT)
+    expected = Scorer(tiny, backend="reference", dtype="float32", quantization="int8")(TEXT)
     ours = Scorer(tiny, backend=backend, dtype="float32", quantization="int8")(TEXT)
-    torch.testing.assert_close(ours, twin, atol=3e-4, rtol=0)
+    torch.testing.assert_close(ours, expected, atol=3e-4, rtol=0)
     assert 1e-6 < mean_kl(true, ours) < 0.01
 
 

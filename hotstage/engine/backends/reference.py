@@ -121,7 +121,7 @@ def _read(weights: WeightReader, weight: Weight) -> Tensor:
 
 
 def embed(table: Tensor, token_ids: Tensor, first_id: int) -> Tensor:
-    """The table has the tokens from `first_id` on. A token that it lacks gets zeros."""
+    """Looks tokens up in a table that starts at `first_id`. A token that it lacks gets zeros."""
     rows = token_ids - first_id
     is_own = (rows >= 0) & (rows < len(table))
     return table[rows * is_own].masked_fill_(~is_own[:, None], 0)

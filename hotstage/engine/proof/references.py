@@ -17,7 +17,7 @@ from hotstage.engine.backends import reference
 from hotstage.engine.backends.cuda.graphs import padded_rows
 from hotstage.engine.backends.cuda.inputs import DeviceBatch, InputBuffer
 from hotstage.engine.backends.cuda.kernels import attention, matmul, rotary, rowwise
-from hotstage.engine.backends.cuda.sampling import NONE, Draws, Row
+from hotstage.engine.backends.cuda.sampling import NONE, Draws, LogitsRow
 from hotstage.engine.batch import Batch, flatten
 from hotstage.engine.weights.reader import Matrix, random_matrix
 from hotstage.kv_cache.spec import BLOCK_TOKENS, blocks_for
@@ -183,7 +183,7 @@ def worst_error(actual: Tensor, expected: Tensor) -> float:
     return float(errors.nan_to_num(torch.inf).max())
 
 
-def _random_row(rng: random.Random, vocabulary: int) -> Row:
+def _random_row(rng: random.Random, vocabulary: int) -> LogitsRow:
     settings = Sampling(
         temperature=rng.choice([0, 0.3, 1, 1, 1.7]),
         top_p=rng.choice([1, 1, 0.9, 0.3, 1e-9]),
@@ -192,7 +192,7 @@ def _random_row(rng: random.Random, vocabulary: int) -> Row:
         seed=rng.getrandbits(64),
         logprobs=rng.choice([None, 0, 1, 5]),
     )
-    row = Row(settings, position=rng.randrange(100_000))
+    row = LogitsRow(settings, position=rng.randrange(100_000))
     adjusted = min(20, vocabulary // 2)
     repeated, added = (np.array(rng.sample(range(vocabulary), adjusted)) for _ in range(2))
     mask = np.frombuffer(rng.randbytes(4 * -(-vocabulary // 32)), np.int32)
@@ -203,11 +203,11 @@ def _random_row(rng: random.Random, vocabulary: int) -> Row:
         added=np.array(rng.choices([-np.inf, -2.0, 8.0], k=len(added)), np.float32),
         allowed=rng.choice([None, mask]),
     )
-    scored = Row(Sampling(logprobs=2), given_id=rng.randrange(vocabulary))
+    scored = LogitsRow(Sampling(logprobs=2), given_id=rng.randrange(vocabulary))
     return rng.choice([row, row, row, replace(row, adjustment=adjustment), scored])
 
 
-def _sample_on_host(logits: sampling.Logits, row: Row) -> Sample:
+def _sample_on_host(logits: sampling.Logits, row: LogitsRow) -> Sample:
     if row.given_id != NONE:
         return sampling.score(logits, row.given_id, row.top_logprobs)
     return sampling.sample(logits, row.sampling, row.position, row.adjustment)

@@ -20,7 +20,7 @@ PERIOD = 65_521  # A prime, so that a chunk in the wrong place does not look the
 
 
 def prove_sums(tp: TPGroup, hidden: int, settings: EngineSettings) -> None:
-    """Every rank must call this at the same time."""
+    """Raises a SetupError if an exchange goes wrong. Every rank must call it at the same time."""
     if tp.size == 1:
         return
     device = torch.device(settings.device)
@@ -47,7 +47,7 @@ def _wrong_exchanges(
     tp: TPGroup, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
 ) -> Iterator[str]:
     def pattern(rank: int) -> Tensor:
-        """Sums of these elements round, so their order shows as well."""
+        """A rank's test data. Its sums are rounded, so a wrong order of adding shows too."""
         places = torch.arange(shape[0] * shape[1], dtype=torch.int32, device=device)
         integers = (places % PERIOD + 1) * (1009 * (rank % 32) + 331) % PERIOD - PERIOD // 2
         return (integers.float() * 0.37).to(dtype).view(shape)

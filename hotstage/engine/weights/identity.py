@@ -27,7 +27,7 @@ def identity_of_folder(folder: Path) -> str:
 
 
 def pinned(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint, tied to the weights now in its folder unless it is tied to some already."""
+    """The checkpoint with its identity fixed as that of its files now, unless it is already."""
     if checkpoint.pinned_identity:
         return checkpoint
     return replace(checkpoint, pinned_identity=identity_of(checkpoint))

@@ -19,6 +19,8 @@ INT8_LARGEST = 127
 
 
 class Matrix(NamedTuple):
+    """A loaded matrix, in the engine's dtype or in int8."""
+
     elements: Tensor  # [N, K]
     scales: Tensor | None  # [N], float32: what an int8 of 1 stands for.
 
@@ -113,14 +115,14 @@ class WeightReader:
             )
 
     def _check_unchanged(self) -> None:
-        """Files that are replaced during the load would leave a mixture of two models."""
+        """Refuses files that were replaced during the load, which would mix two models."""
         stamps = list(map(stamp_of, self._checkpoint.weight_paths))
         if stamps != self._stamps:
             self._check_identity()
             self._stamps = stamps
 
     def _check_finite(self, name: str, tensor: Tensor) -> None:
-        """A NaN anywhere makes both extremes NaN, and finding them takes no memory."""
+        """Refuses NaN and infinity. Either shows in an extreme, which takes no memory to find."""
         if not all(math.isfinite(extreme.item()) for extreme in tensor.aminmax()):
             raise SetupError(
                 f"The weight {name} of {self._checkpoint.name} holds NaN or infinity. Download "
@@ -128,7 +130,7 @@ class WeightReader:
             )
 
     def _has_a_head_of_its_own(self) -> bool:
-        """Some checkpoints hold a tied head twice, and fine-tuning may have changed only one."""
+        """Whether the files hold a head that differs from the embeddings, as after fine-tuning."""
         model = self._checkpoint.architecture
         if model.head.name not in self._paths:
             return False

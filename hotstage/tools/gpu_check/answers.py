@@ -20,7 +20,7 @@ from hotstage.models.checkpoint import TOKENIZER
 from hotstage.tools.gpu_check.checkpoint import FIRST_WORD_ID
 from hotstage.tools.gpu_check.findings import Check, Figure, Figures
 from hotstage.tools.gpu_check.scale import Scale
-from hotstage.tools.gpu_check.server import POLL_INTERVAL_S, Server
+from hotstage.tools.gpu_check.server import POLL_INTERVAL_S, ServeProcess
 from hotstage.tools.gpu_check.witness import KINDS
 from hotstage.tools.load.server import WORDS
 
@@ -33,13 +33,13 @@ Chat = dict[str, Any]  # A request's body.
 
 
 @dataclass(slots=True)
-class Choice:
+class StreamedChoice:
     text: str = ""
     tokens: list[Any] = field(default_factory=list)  # Each with its logprobs.
     finish_reason: str | None = None
 
 
-Answer = defaultdict[int, Choice]
+Answer = defaultdict[int, StreamedChoice]
 
 
 class Completion(NamedTuple):
@@ -47,17 +47,17 @@ class Completion(NamedTuple):
     logprobs: list[float]  # Of the answer.
 
 
-async def check_a_crowd(server: Server, scale: Scale) -> Figures:
+async def check_a_crowd(server: ServeProcess, scale: Scale) -> Figures:
     """Chats of every kind, each alone, then all at once, and then with their prompts cached."""
     chats = _chats(scale, ANSWER_TOKENS) + _chats(scale, ANSWER_TOKENS)
-    alone = [await _ask(server, chat, _new_tenant(), Answer(Choice)) for chat in chats]
+    alone = [await _ask(server, chat, _new_tenant(), Answer(StreamedChoice)) for chat in chats]
     tenant = _new_tenant()
     for how in ("in a crowd", "after a cache hit"):
         together = await _ask_all(server, chats, tenant)
         yield Check(f"answers that differ {how}", _differing(alone, together), at_most=0)
 
 
-async def complete(server: Server, scale: Scale) -> Completion:
+async def complete(server: ServeProcess, scale: Scale) -> Completion:
     """A greedy answer to a long prompt. It is kept to whole words, whose text shows their ids."""
     tokenizer = Tokenizer.from_file(str(server.model_folder / TOKENIZER))
     prompt = random.choices(range(FIRST_WORD_ID, tokenizer.get_vocab_size()), k=scale.prompt_tokens)
@@ -69,7 +69,7 @@ async def complete(server: Server, scale: Scale) -> Completion:
     return Completion(prompt + answer_ids, choice["logprobs"]["token_logprobs"])
 
 
-async def check_against_a_prefill(server: Server, completion: Completion) -> Check:
+async def check_against_a_prefill(server: ServeProcess, completion: Completion) -> Check:
     """A prompt is scored by one worker in large steps, with no hand-off and no graph."""
     body = {"prompt": completion.token_ids, "max_tokens": 0, "echo": True, "logprobs": 0}
     [choice] = (await server.post("/v1/completions", body, _new_tenant()))["choices"]
@@ -91,12 +91,12 @@ def check_against_transformers(folder: Path, completion: Completion, device: str
     return Check("error of a served logprob against transformers", error, at_most=LOGPROB_TOLERANCE)
 
 
-async def check_kills(server: Server, scale: Scale, roles: list[str]) -> Figures:
+async def check_kills(server: ServeProcess, scale: Scale, roles: list[str]) -> Figures:
     """Kills the busiest worker of each role in turn, in the middle of long answers."""
     chats = _chats(scale, scale.long_answer_tokens)
     calm = await _ask_all(server, chats, _new_tenant())
     for role in roles:
-        tenant, answers = _new_tenant(), [Answer(Choice) for _ in chats]
+        tenant, answers = _new_tenant(), [Answer(StreamedChoice) for _ in chats]
         streams = asyncio.gather(
             *(_ask(server, chat, tenant, into) for chat, into in zip(chats, answers, strict=True))
         )
@@ -117,7 +117,7 @@ async def check_kills(server: Server, scale: Scale, roles: list[str]) -> Figures
     yield Check("answers that differ on the new workers", _differing(calm, later), at_most=0)
 
 
-async def _await_replacement(server: Server, before: Any, victim: Any) -> tuple[Any, float]:
+async def _await_replacement(server: ServeProcess, before: Any, victim: Any) -> tuple[Any, float]:
     """The status once there are as many workers as before, and the seconds until then."""
     began_at = time.monotonic()
     while True:
@@ -128,7 +128,7 @@ async def _await_replacement(server: Server, before: Any, victim: Any) -> tuple[
 
 
 def _chats(scale: Scale, answer_tokens: int) -> list[Chat]:
-    """Greedy, sampled, with two choices, with alternatives, with a penalty and with a schema."""
+    """Greedy, sampled, with two choices, with top_logprobs, with a penalty and with a schema."""
     chats = []
     for kind in KINDS:
         words = random.choices(WORDS, k=random.randint(1, scale.prompt_tokens))
@@ -143,11 +143,13 @@ def _new_tenant() -> dict[str, str]:
     return {"x-tenant": secrets.token_hex(8)}
 
 
-async def _ask_all(server: Server, chats: list[Chat], tenant: dict[str, str]) -> list[Answer]:
-    return await asyncio.gather(*(_ask(server, chat, tenant, Answer(Choice)) for chat in chats))
+async def _ask_all(server: ServeProcess, chats: list[Chat], tenant: dict[str, str]) -> list[Answer]:
+    return await asyncio.gather(
+        *(_ask(server, chat, tenant, Answer(StreamedChoice)) for chat in chats)
+    )
 
 
-async def _ask(server: Server, chat: Chat, tenant: dict[str, str], answer: Answer) -> Answer:
+async def _ask(server: ServeProcess, chat: Chat, tenant: dict[str, str], answer: Answer) -> Answer:
     """Fills `answer` in as it streams, and returns it."""
     async for event in stream_events(
         server.http, f"{server.url}/v1/chat/completions", chat, tenant

@@ -23,7 +23,7 @@ from typing import Any
 from hotstage.errors import SetupError
 from hotstage.tools.gpu_check import runner
 from hotstage.tools.gpu_check.phases import BUDGET_S, Phase
-from hotstage.tools.gpu_check.results import Result, summary, write_results
+from hotstage.tools.gpu_check.results import PhaseResult, summary, write_results
 from hotstage.tools.gpu_check.scale import Scale
 
 POLL_INTERVAL_S = 0.2
@@ -50,9 +50,9 @@ class Log:
         self._reader.close()
 
 
-def run_phases(phases: list[Phase], scale: Scale, file: Path) -> list[Result]:
-    ends_at = time.monotonic() + BUDGET_S * scale.patience
-    setting, results = _setting(scale), [Result(phase.name) for phase in phases]
+def run_phases(phases: list[Phase], scale: Scale, file: Path) -> list[PhaseResult]:
+    ends_at = time.monotonic() + BUDGET_S * scale.timeout_factor
+    setting, results = _setting(scale), [PhaseResult(phase.name) for phase in phases]
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         write_results(file, setting, results)
@@ -63,7 +63,7 @@ def run_phases(phases: list[Phase], scale: Scale, file: Path) -> list[Result]:
             log.say("This is a rehearsal on the CPU. No figure says anything about a GPU.")
         for index, phase in enumerate(phases):
             log.say(f"== {phase.name}")
-            reserved_s = sum(later.limit_s for later in phases[index + 1 :]) * scale.patience
+            reserved_s = sum(later.limit_s for later in phases[index + 1 :]) * scale.timeout_factor
             with contextlib.closing(_watch(phase, scale, ends_at - reserved_s, log)) as progress:
                 for results[index] in progress:
                     write_results(file, setting, results)
@@ -95,19 +95,21 @@ def _gpu_names() -> list[str]:
     return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
 
 
-def _watch(phase: Phase, scale: Scale, deadline: float, log: Log) -> Generator[Result, None, None]:
+def _watch(
+    phase: Phase, scale: Scale, deadline: float, log: Log
+) -> Generator[PhaseResult, None, None]:
     """Yields the phase's result whenever it changes. Until the end its state is `cut short`."""
     began_at, file = time.monotonic(), scale.scratch / "phase.json"
     file.unlink(missing_ok=True)
     result = runner.unfinished(phase)
     yield result
-    with _started(runner.Job(phase, scale, file), log) as process:
+    with _started(runner.PhaseJob(phase, scale, file), log) as process:
         has_ended = False
         while not has_ended:
             time.sleep(POLL_INTERVAL_S)
             has_ended = process.poll() is not None or time.monotonic() > deadline
             log.show_news()
-            if file.exists() and (latest := Result(**json.loads(file.read_bytes()))) != result:
+            if file.exists() and (latest := PhaseResult(**json.loads(file.read_bytes()))) != result:
                 yield (result := latest)
         if result.state == "cut short":
             if process.returncode is None:
@@ -122,7 +124,7 @@ def _watch(phase: Phase, scale: Scale, deadline: float, log: Log) -> Generator[R
 
 
 @contextlib.contextmanager
-def _started(job: runner.Job, log: Log) -> Iterator[subprocess.Popen[bytes]]:
+def _started(job: runner.PhaseJob, log: Log) -> Iterator[subprocess.Popen[bytes]]:
     # In this order an index means the same GPU to CUDA and to the launcher.
     environment = os.environ | {"PYTHONUNBUFFERED": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     # `hotstage serve` gives its workers another home. This way they share the compiled kernels.

@@ -30,7 +30,7 @@ WEIGHTS_IN_A_FILE = 36
 
 
 async def written_model(scale: Scale) -> Path:
-    """The first phase of a command to need the folder writes it."""
+    """The model's folder. The first phase that needs it writes it."""
     folder = scale.scratch / scale.model
     if not folder.exists():
         print(f"Writing random weights in the shape {scale.model}")
@@ -65,7 +65,7 @@ def write_model(name: str, folder: Path, device: str) -> None:
 
 
 def _random(weight: Weight, model: ModelSpec, device: str) -> Tensor:
-    """Scaled so that rounding errors do not grow from layer to layer, but mistakes show."""
+    """Random values, scaled so that rounding errors do not grow with depth, but mistakes show."""
     noise = torch.randn(weight.shape, device=device)
     if noise.ndim == 1:
         noise = 1 + noise / 10
@@ -79,7 +79,7 @@ def _random(weight: Weight, model: ModelSpec, device: str) -> Tensor:
 
 
 def _tokenizer(size: int) -> Tokenizer:
-    """It has a token for every row of the head, since rows that have none are not loaded.
+    """A tokenizer with a token for every row of the head, since rows without one are not loaded.
 
     After the bytes come the load generator's words, and then made-up ones.
     """

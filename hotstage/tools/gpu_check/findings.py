@@ -29,7 +29,7 @@ class Figure:
 
 
 class Check(Figure):
-    """If this does not hold, results are wrong."""
+    """A figure whose bounds must hold, or else results are wrong and the phase fails."""
 
     @property
     def verdict(self) -> str:

@@ -1,4 +1,4 @@
-"""The prefix cache, a draft model and int8 weights: all at once, and then the last one's speed."""
+"""The prefix cache, a draft model and int8 weights: all at once, and then int8's speed."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from hotstage.tools.sim.cluster import SimCluster
 ANSWER_TOKENS = 24
 
 
-async def check_shortcuts(scale: Scale) -> Figures:
+async def check_optimizations(scale: Scale) -> Figures:
     for check in await in_child(_exactness, scale):
         yield check
     shape = Shape.decode(1, scale.context)
@@ -33,7 +33,7 @@ def _exactness(scale: Scale) -> list[Check]:
     settings = replace(settings, quantization="int8", draft=with_layers(whole, 1))
     engine = load_engine(with_layers(whole, 2), settings)
     assert isinstance(engine, DraftingEngine)
-    engine.cost = 0.01  # So that it is worth asking, however poor its guesses.
+    engine.cost = 0.01  # So that it is worth asking, however poor its draft tokens.
     policy = Policy(routes=(Route(name="drafted", speculation="draft"),))
     cluster = SimCluster(prefill=0, policy=policy, make_engine=lambda role: engine)
 
@@ -45,7 +45,11 @@ def _exactness(scale: Scale) -> list[Check]:
         answers.append([(token.id, token.logprob) for token in caller.tokens])
     differing = sum(plain != quick for plain, quick in zip(*answers, strict=True))
     return [
-        Check("tokens that a cache hit or a guess changed", differing, at_most=0),
+        Check("tokens that a cache hit or speculation changed", differing, at_most=0),
         Check("tokens found in the cache", caller.tokens[0].cached_tokens, at_least=1),
-        Check("right guesses", cluster.decode[0].core.scheduler.load().right_guesses, at_least=1),
+        Check(
+            "accepted draft tokens",
+            cluster.decode[0].core.scheduler.load().right_guesses,
+            at_least=1,
+        ),
     ]

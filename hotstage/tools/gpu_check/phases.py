@@ -30,7 +30,7 @@ PARTS = {
     "part3": [
         _phase("model", "correctness:check_model", 80),
         _phase("engine", "speed:time_engine", 210),
-        _phase("shortcuts", "optimizations:check_shortcuts", 110),
+        _phase("shortcuts", "optimizations:check_optimizations", 110),
         _phase("ranks", "ranks:check_ranks", 130),
     ],
 }

@@ -40,13 +40,13 @@ async def check_pool(scale: Scale) -> Figures:
 
 
 def _sized(options: Options) -> tuple[Checkpoint, EngineSettings]:
-    """For the one card that this process sees."""
+    """The settings that `hotstage serve` would choose for the one card that this process sees."""
     cluster = prepare(options)
     return cluster.checkpoint, next(iter(cluster.pools.values())).engine
 
 
 def fill_and_step(checkpoint: Checkpoint, settings: EngineSettings) -> list[Figure]:
-    """If the sizing was too generous, this runs out of memory, and that fails the phase."""
+    """Fills the pool and runs the largest steps. If the pool is too large, memory runs out."""
     random.seed(0)
     engine, model = load_engine(checkpoint, settings), checkpoint.architecture
     figures = _check_every_block(engine, model)

@@ -20,7 +20,7 @@ from hotstage.tools.gpu_check.interpreter import mend_interpreter
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch"])
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 
 @contextlib.contextmanager
@@ -37,18 +37,18 @@ def child(gpu: int, target: Callable[..., None], *arguments: Any) -> Iterator[An
         process.join()
 
 
-async def in_child(work: Callable[..., Result], *arguments: Any) -> Result:
-    """It starts with all of the first GPU's memory, and a crash ends nothing else."""
+async def in_child(work: Callable[..., Returned], *arguments: Any) -> Returned:
+    """Runs `work` in a child, which has the whole first GPU and whose crash ends nothing else."""
     ours, theirs = CONTEXT.Pipe()
     with child(0, _send_result, theirs, work, *arguments):
         theirs.close()  # So that the child's death ends the wait.
-        result: Result = await asyncio.to_thread(_receive, ours)
+        result: Returned = await asyncio.to_thread(_receive, ours)
         return result
 
 
 @contextlib.contextmanager
 def followers(checkpoint: Checkpoint, settings: EngineSettings) -> Iterator[EngineSettings]:
-    """Every rank but the first, which is to be loaded with the settings that this yields."""
+    """Starts every rank but the first, and yields the settings to load the first with."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         settings = replace(settings, rendezvous=folder)
         for rank in range(1, settings.tp_size):

@@ -30,7 +30,7 @@ async def check_ranks(scale: Scale) -> Figures:
 
 
 def _most_ranks(scale: Scale) -> int:
-    """NCCL takes other paths among many cards than between two."""
+    """The highest degree that fits here. NCCL takes other paths among many cards than two."""
     model, cards = random_model(scale.model).architecture, torch.cuda.device_count()
     if cards < 2:
         raise SkippedError(f"It needs two GPUs, and this machine has {cards}.")
@@ -80,12 +80,12 @@ def _scores(
 
 
 async def _time_communication(scale: Scale, ranks: int) -> Figures:
-    """It is what a step loses against one rank's share alone: a graph cannot be timed within."""
+    """Times a step on all ranks against one rank's shard alone, since a graph has no timers."""
     model = random_model(scale.model)
     shapes = [Shape.prefill(scale.prompt_tokens), Shape.decode(1, scale.context)]
     settings = scale.settings(shapes)
-    share = replace(model, architecture=model.architecture.shard(ranks))
-    alone = await in_child(time_steps, share, settings, shapes)
+    shard = replace(model, architecture=model.architecture.shard(ranks))
+    alone = await in_child(time_steps, shard, settings, shapes)
     with followers(model, replace(settings, tp_size=ranks)) as shared:
         together = await in_child(time_steps, model, shared, shapes)
     for shape, seconds in together.items():

@@ -19,20 +19,22 @@ import psutil
 
 from hotstage.tools.gpu_check.findings import Check, Figure, SkippedError
 from hotstage.tools.gpu_check.phases import Phase
-from hotstage.tools.gpu_check.results import Result, write_whole
+from hotstage.tools.gpu_check.results import PhaseResult, write_whole
 from hotstage.tools.gpu_check.scale import Scale
 
 EXIT_LIMIT_S = 5.0  # For killed processes to give their GPU memory back.
 
 
-class Job(NamedTuple):
+class PhaseJob(NamedTuple):
     phase: Phase
     scale: Scale
     file: Path
 
 
-def unfinished(phase: Phase) -> Result:
-    return Result(phase.name, "cut short", "The command was stopped before this phase had ended.")
+def unfinished(phase: Phase) -> PhaseResult:
+    return PhaseResult(
+        phase.name, "cut short", "The command was stopped before this phase had ended."
+    )
 
 
 def kill_session(leader_pid: int) -> None:
@@ -46,7 +48,7 @@ def kill_session(leader_pid: int) -> None:
     psutil.wait_procs(members, timeout=EXIT_LIMIT_S)
 
 
-async def _run(job: Job) -> None:
+async def _run(job: PhaseJob) -> None:
     began_at, result, wrong = time.monotonic(), unfinished(job.phase), []
     try:
         function = pkgutil.resolve_name(job.phase.function)

@@ -9,23 +9,25 @@ from hotstage.tools.gpu_check.steps import Shape, cpu_settings
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Scale:
+    """The sizes of the models, batches and traffic that the phases use."""
+
     device: str
     backend: BackendName
     checked_models: tuple[str, ...]
     model: str  # The one that is served and timed.
-    context: int  # Of the batch-size frontier.
+    context: int  # The context at which each batch size is timed.
     batch_sizes: tuple[int, ...]
     prompt_tokens: int  # Of a prefill, a hand-off, and a document of the backlog.
     long_contexts: tuple[int, ...]
     copy_bytes: int
-    product_size: int
+    matmul_size: int
     chats_per_second: float
-    backlog: int  # Callers.
+    backlog: int  # The callers that send documents.
     traffic_s: float
     served_batch_sizes: tuple[int, ...]
     long_answer_tokens: int  # Enough that an answer is still open when its worker is killed.
     serve_flags: tuple[str, ...] = ()  # Of the phase that serves with the defaults.
-    patience: float = 1  # Multiplies every time limit.
+    timeout_factor: float = 1  # Multiplies every time limit.
     scratch: Path = Path()  # A folder that the phases of one command share.
 
     @property
@@ -46,7 +48,7 @@ ON_GPU = Scale(
     prompt_tokens=2048,
     long_contexts=(8192, 32_768),
     copy_bytes=1 << 31,
-    product_size=8192,
+    matmul_size=8192,
     chats_per_second=16,
     backlog=48,
     traffic_s=10,
@@ -64,12 +66,12 @@ REHEARSAL = Scale(
     prompt_tokens=64,
     long_contexts=(128,),
     copy_bytes=1 << 20,
-    product_size=64,
+    matmul_size=64,
     chats_per_second=8,
     backlog=2,
     traffic_s=0.5,
     served_batch_sizes=(2,),
     long_answer_tokens=1000,
     serve_flags=("--prefill", "0"),  # One worker, as one card gets.
-    patience=3,  # Two cores may have to compile the cpu back end first.
+    timeout_factor=3,  # Two cores may have to compile the cpu back end first.
 )

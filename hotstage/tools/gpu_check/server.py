@@ -26,7 +26,7 @@ LOG_LINES = 40  # Of each of Ray's logs, after a failure.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Server:
+class ServeProcess:
     url: str
     http: aiohttp.ClientSession
     model_folder: Path
@@ -45,8 +45,8 @@ class Server:
 
 
 @contextlib.asynccontextmanager
-async def serving(scale: Scale, *flags: str) -> AsyncIterator[Server]:
-    """The phase's deadline bounds every wait here."""
+async def serving(scale: Scale, *flags: str) -> AsyncIterator[ServeProcess]:
+    """Runs `hotstage serve` within the block. The phase's deadline bounds every wait here."""
     model_folder = await written_model(scale)
     state_dir = Path(tempfile.mkdtemp(prefix="state-", dir=scale.scratch))
     places = ["--model", str(model_folder), "--state-dir", str(state_dir)]
@@ -71,7 +71,7 @@ async def serving(scale: Scale, *flags: str) -> AsyncIterator[Server]:
             timeout=aiohttp.ClientTimeout(total=None),
             headers=key_headers(),
         ) as http:
-            yield Server(
+            yield ServeProcess(
                 url=address[1],
                 http=http,
                 model_folder=model_folder,
@@ -98,7 +98,7 @@ async def _stop(process: asyncio.subprocess.Process) -> None:
 
 
 def _print_logs(folder: Path) -> None:
-    """The machine may be gone before anyone can look at these."""
+    """Prints the ends of Ray's logs, since the machine may be gone before anyone reads them."""
     for file in sorted([*folder.glob("serve/*.log"), *folder.glob("*.err")]):
         if lines := file.read_text(errors="replace").splitlines()[-LOG_LINES:]:
             print(f"The end of {file.name}:", *lines, sep="\n  | ")

@@ -12,7 +12,7 @@ from hotstage.tools.gpu_check import answers, traffic
 from hotstage.tools.gpu_check.findings import Check, Figure, Figures
 from hotstage.tools.gpu_check.processes import in_child
 from hotstage.tools.gpu_check.scale import Scale
-from hotstage.tools.gpu_check.server import POLL_INTERVAL_S, Server, serving
+from hotstage.tools.gpu_check.server import POLL_INTERVAL_S, ServeProcess, serving
 from hotstage.tools.load.http import HttpServer
 
 SPLIT = ("--prefill", "1", "--decode", "1", "--placement", "split")
@@ -74,13 +74,13 @@ async def serve_over_tcp(scale: Scale) -> Figures:
 
 
 @contextlib.asynccontextmanager
-async def _client(server: Server) -> AsyncIterator[HttpServer]:
+async def _client(server: ServeProcess) -> AsyncIterator[HttpServer]:
     async with HttpServer(server.url) as client:
         client.model, client.routes = await client.first_model(), [BATCH]
         yield client
 
 
-async def _check_start(server: Server, scale: Scale) -> Figures:
+async def _check_start(server: ServeProcess, scale: Scale) -> Figures:
     status = await server.status()
     yield Figure("start, s", server.start_s)
     # With no usable card, the default is to serve on the CPU.
@@ -92,7 +92,7 @@ async def _check_start(server: Server, scale: Scale) -> Figures:
     yield Figure("tokens in a worker's KV pool", blocks * BLOCK_TOKENS)
 
 
-async def _check_hand_offs(server: Server, scale: Scale, transport: str) -> Figures:
+async def _check_hand_offs(server: ServeProcess, scale: Scale, transport: str) -> Figures:
     yield await answers.check_against_a_prefill(server, await answers.complete(server, scale))
     status = await server.status()
     pairs = [pair for pair in status["pairs"] if pair["transport"] == transport]
@@ -103,7 +103,7 @@ async def _check_hand_offs(server: Server, scale: Scale, transport: str) -> Figu
         yield Figure(f"hand-off by {transport}, GB/s", pair["bytes_per_second"] / 1e9)
 
 
-async def _check_end(server: Server, kills: int) -> Figures:
+async def _check_end(server: ServeProcess, kills: int) -> Figures:
     for _ in range(round(SETTLE_LIMIT_S / POLL_INTERVAL_S)):
         status = await server.status()
         if not (held := sum(worker["kv_blocks_used"] for worker in status["workers"])):

@@ -73,11 +73,11 @@ def _time_transformers(scale: Scale, shapes: list[Shape]) -> Times:
 def _limits(scale: Scale) -> tuple[float, float]:
     """Bytes and floating-point operations a second. A copy moves each byte twice."""
     source, target = torch.ones(2, scale.copy_bytes, dtype=torch.uint8, device=scale.device)
-    size = scale.product_size
+    size = scale.matmul_size
     left, right = torch.randn(2, size, size, dtype=torch.bfloat16, device=scale.device)
     copy_s = _best_seconds(lambda: target.copy_(source), scale.device)
-    product_s = _best_seconds(lambda: left @ right.T, scale.device)
-    return 2 * scale.copy_bytes / copy_s, 2 * size**3 / product_s
+    matmul_s = _best_seconds(lambda: left @ right.T, scale.device)
+    return 2 * scale.copy_bytes / copy_s, 2 * size**3 / matmul_s
 
 
 def _best_seconds(work: Callable[[], object], device: str, repeats: int = 10) -> float:

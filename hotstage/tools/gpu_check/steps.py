@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from hotstage.engine.interface import DTYPE_BYTES, Engine, EngineSettings
-from hotstage.kv_cache.spec import blocks_for, cache_spec
-from hotstage.models.costs import flops_per_attended_pair, layer_and_head_parameters
+from hotstage.kv_cache.spec import blocks_for
+from hotstage.models.costs import attention_flops, kv_elements_read, layer_and_head_parameters
 from hotstage.models.spec import ModelSpec
 from hotstage.protos.worker_pb2 import Sampling
-from hotstage.slo.step_time import attended_pairs
 from hotstage.step import MAX_STEP_TOKENS, Sample, Span, Step
 
 DECODE_STEPS = 8
@@ -46,7 +45,7 @@ class Shape(NamedTuple):
 
     @property
     def length(self) -> int:
-        """That a sequence reaches while it is timed."""
+        """The length that a sequence reaches while it is timed."""
         return self.context + self.tokens + DECODE_STEPS
 
     @property
@@ -58,22 +57,19 @@ class Shape(NamedTuple):
         return list(range(sequence * each, (sequence + 1) * each))
 
     def least_bytes(self, model: ModelSpec) -> int:
-        """That a step must read, in bf16."""
+        """The bytes that a step must read, in bf16."""
         layers, head = layer_and_head_parameters(model)
-        element_bytes = DTYPE_BYTES["bfloat16"]
-        kv_tokens = self.sequences * (self.context + self.tokens)
-        return (layers + head) * element_bytes + kv_tokens * cache_spec(
-            model, element_bytes
-        ).token_bytes
+        kv = self.sequences * kv_elements_read(model, self.context, self.tokens)
+        return (layers + head + kv) * DTYPE_BYTES["bfloat16"]
 
     def least_flops(self, model: ModelSpec) -> float:
         layers, head = layer_and_head_parameters(model)
-        attention = flops_per_attended_pair(model) * attended_pairs(self.context, self.tokens)
+        attention = attention_flops(model, self.context, self.tokens)
         return self.sequences * (2 * (self.tokens * layers + head) + attention)
 
 
 def cpu_settings(shapes: Sequence[Shape], threads: int) -> EngineSettings:
-    """With room for any of these."""
+    """Settings whose pool and context have room for any of these shapes."""
     return EngineSettings(
         backend="cpu",
         device="cpu",
@@ -81,6 +77,7 @@ def cpu_settings(shapes: Sequence[Shape], threads: int) -> EngineSettings:
         threads=threads,
         kv_blocks=max(shape.kv_blocks for shape in shapes),
         max_context=max(shape.length for shape in shapes),
+        frees_windows=False,  # So that one block table serves every layer.
     )
 
 

@@ -5,7 +5,7 @@ import os
 import pkgutil
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from unittest import mock
 
 import pytest
@@ -22,10 +22,11 @@ from hotstage.engine.load import load_backends, load_engine
 from hotstage.engine.proof.batching import prove_batching
 from hotstage.engine.proof.kernels import prove_kernels
 from hotstage.errors import SetupError
+from hotstage.models.checkpoint import open_checkpoint
 from hotstage.tools.gpu_check.shapes import with_layers
 from tests.support.cuda import Card, Host, installed
 from tests.support.cuda.host import MIB
-from tests.support.models import engine_settings
+from tests.support.models import GEMMA_3, Scorer, engine_settings, logits_of, save_tiny_model
 
 SETTINGS = engine_settings(backend="cuda", device="cuda", kv_blocks=8, max_context=64)
 UNTUNED = replace(SETTINGS, matmul="cublas")  # Tuning is slow under the interpreter.
@@ -64,6 +65,19 @@ def without_kernel_proof(monkeypatch):
 def test_a_sound_engine_passes_in_bfloat16(card, model, changes):
     assert load_engine(model, replace(SETTINGS, **changes)).kv.on_gpu
     assert card.replays > 0
+
+
+def test_graphs_find_each_cache_groups_tables(card, tmp_path):
+    """They are captured with tables of one block, and replayed here with longer ones."""
+    oracle = save_tiny_model(tmp_path / "gemma", **GEMMA_3, num_hidden_layers=2)
+    settings = replace(UNTUNED, dtype="float32", frees_windows=True)
+    ours, text = (
+        Scorer(open_checkpoint(tmp_path / "gemma", "gemma"), **asdict(settings)),
+        [*range(24)],
+    )
+    replays = card.replays
+    torch.testing.assert_close(ours(text), logits_of(oracle, text), atol=3e-4, rtol=0)
+    assert card.replays > replays
 
 
 @pytest.mark.parametrize("kernel", launched_kernels(), ids=name_of)

@@ -14,7 +14,7 @@ import pytest
 
 from hotstage.tools.gpu_check import check
 from hotstage.tools.gpu_check.phases import BUDGET_S, PARTS, PHASES
-from hotstage.tools.gpu_check.results import Result, exit_status
+from hotstage.tools.gpu_check.results import PhaseResult, exit_status
 from hotstage.tools.gpu_check.scale import REHEARSAL
 from tests.support.needs import module
 from tests.support.phases import phase
@@ -31,7 +31,7 @@ def in_the_repository(monkeypatch):
 
 @pytest.fixture
 def scale(tmp_path):
-    return replace(REHEARSAL, scratch=tmp_path, patience=1)
+    return replace(REHEARSAL, scratch=tmp_path, timeout_factor=1)
 
 
 def gpu_check(*arguments, **environment):
@@ -107,7 +107,12 @@ def test_a_killed_command_leaves_its_results_and_no_process(scale, tmp_path):
 
 @pytest.mark.parametrize("state", ["failed", "timed out", "cut short", "not reached"])
 def test_anything_unfinished_outweighs_a_skip(state):
-    assert exit_status([Result("a", "passed"), Result("b", "skipped"), Result("c", state)]) == 1
+    assert (
+        exit_status(
+            [PhaseResult("a", "passed"), PhaseResult("b", "skipped"), PhaseResult("c", state)]
+        )
+        == 1
+    )
 
 
 def test_a_skip_is_no_pass(tmp_path):

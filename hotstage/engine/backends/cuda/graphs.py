@@ -11,6 +11,8 @@ GRAPH_ROWS = (1, 4, 16, 32, 48, *range(64, 513, 32))
 
 
 class Graphs:
+    """A captured graph of the layers for each of GRAPH_ROWS."""
+
     def __init__(self) -> None:
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
@@ -28,7 +30,7 @@ class Graphs:
         return rows in self._graphs
 
     def replay(self, rows: int) -> Tensor:
-        """The result is good until the next replay."""
+        """Launches a graph. Its result is valid only until the next replay."""
         graph, result = self._graphs[rows]
         graph.replay()
         return result

@@ -34,6 +34,8 @@ class DeviceBatch:
 
 
 class InputBuffer:
+    """The one buffer on the device that each batch is copied into."""
+
     def __init__(
         self, attentions: list[Attention], groups: int, max_context: int, device: torch.device
     ) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from hotstage.engine.backends.cuda.backend import CudaBackend
-from hotstage.engine.backends.cuda.sampling import Draws, Row, rows_of
+from hotstage.engine.backends.cuda.sampling import Draws, LogitsRow, rows_of
 from hotstage.engine.batch import flatten
 from hotstage.engine.interface import Backend
 from hotstage.engine.ops import kv_stored_at
@@ -22,11 +22,13 @@ from hotstage.logits_processors import Adjustment
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.step import MAX_STEP_SAMPLES, MAX_STEP_TOKENS, Sample, Span, Step
 
-ON_DEVICE = [Sample(~index) for index in range(MAX_STEP_SAMPLES)]  # As `embed` reads them.
+ON_DEVICE = [
+    Sample(~index) for index in range(MAX_STEP_SAMPLES)
+]  # ~i tells `embed` to use sample i.
 WARM_UP_SEQUENCES = MAX_STEP_SAMPLES
 WARM_UP_TOKENS = MAX_STEP_TOKENS
 
-# A number of layers, and the event that follows their KV; one a layer at most. None ends them.
+# Each mark is a number of layers, and the event that follows their KV. None ends a step's marks.
 Marks = SimpleQueue[tuple[int, Any] | None]
 
 
@@ -44,7 +46,7 @@ class CudaEngine:
         self._runtime = torch.get_device_module(own.sampled_ids.device)
         self._launcher = ThreadPoolExecutor(max_workers=1, thread_name_prefix="launcher")
         self._collector = ThreadPoolExecutor(max_workers=1, thread_name_prefix="collector")
-        self._draws: Draws | None = None  # Of the last step.
+        self._draws: Draws | None = None  # The last step's samples.
 
     def warm_up(self, max_context: int) -> None:
         """Runs the largest step that a worker may plan, with all that a request can ask for.
@@ -63,7 +65,7 @@ class CudaEngine:
             added=np.ones(2, np.float32),
             allowed=np.full(-(-self._own.vocabulary // 32), -1, np.int32),
         )
-        row = Row(Sampling(temperature=1, top_p=1, logprobs=1), adjustment=adjustment)
+        row = LogitsRow(Sampling(temperature=1, top_p=1, logprobs=1), adjustment=adjustment)
 
         def run(sequences: int) -> None:
             self._whole.begin(flatten([span] * sequences, previous_samples=[]))
@@ -94,7 +96,7 @@ class CudaEngine:
                 next_op = stop
         self._whole.run(range(next_op, self._op_count))
 
-        # A grammar or a penalty needs the last token here. The device has this step to go on with.
+        # A grammar or a penalty needs the last token on the host. The GPU runs this step meanwhile.
         awaits_token = any(span.awaits_token for span in step.spans)
         previous = self._draws.wait() if self._draws and awaits_token else []
         rows = rows_of(step.spans, previous)

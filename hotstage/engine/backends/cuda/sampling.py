@@ -14,11 +14,11 @@ from hotstage.protos.worker_pb2 import Sampling
 from hotstage.step import Sample, Span
 
 NONE = -1
-MASKED_AT_ONCE = 128  # Rows. Masking a row takes almost twice the memory of its logits.
+MASKED_AT_ONCE = 128  # Rows at a time. Masking a row takes almost twice the memory of its logits.
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class LogitsRow:
     """What is asked of one row of logits."""
 
     sampling: Sampling
@@ -31,21 +31,21 @@ class Row:
         return self.sampling.logprobs if self.sampling.HasField("logprobs") else NONE
 
 
-def rows_of(spans: list[Span], previous_samples: list[Sample]) -> list[Row]:
+def rows_of(spans: list[Span], previous_samples: list[Sample]) -> list[LogitsRow]:
     rows = []
     for span in spans:
         for token_id in span.scored_ids:
-            rows.append(Row(Sampling(logprobs=span.prompt_top_logprobs), given_id=token_id))
+            rows.append(LogitsRow(Sampling(logprobs=span.prompt_top_logprobs), given_id=token_id))
         if span.sampling is not None:
-            rows.append(Row(span.sampling, span.end, span.adjustment(previous_samples)))
+            rows.append(LogitsRow(span.sampling, span.end, span.adjustment(previous_samples)))
     return rows
 
 
 class Draws:
     """A step's samples, on their way to the host."""
 
-    def __init__(self, logits: Tensor, rows: list[Row], sampled_ids: Tensor) -> None:
-        """`sampled_ids` gets the tokens, for the next step to read on the device."""
+    def __init__(self, logits: Tensor, rows: list[LogitsRow], sampled_ids: Tensor) -> None:
+        """Launches the sampler. `sampled_ids` gets the tokens, for the next step to read."""
         device = logits.device
         self._top_logprobs = [min(row.top_logprobs, logits.shape[1]) for row in rows]
         counts = [(r.sampling.top_k, r.sampling.seed, r.position, r.given_id + 1) for r in rows]
@@ -79,7 +79,7 @@ def _sample_of(token_ids: list[int], logprobs: list[float], top_logprobs: int) -
     return Sample(token_ids[0], logprobs[0], tuple(token_ids[top]), tuple(logprobs[top]))
 
 
-def _adjusted(logits: Tensor, rows: list[Row]) -> Tensor:
+def _adjusted(logits: Tensor, rows: list[LogitsRow]) -> Tensor:
     """Does what `sampling.adjust` does, for all the rows at once."""
     adjusted = {index: row.adjustment for index, row in enumerate(rows) if row.adjustment}
     if not adjusted:

@@ -16,6 +16,8 @@ TASK_FIELDS = 6
 
 @dataclass(frozen=True, slots=True)
 class Tasks:
+    """The work of one attention launch. A part is one segment of a decode, merged afterwards."""
+
     # [tasks, 6]: first row, tokens, table start, first segment, end segment, and the part that
     # the task leaves to be merged, or -1 if it has all of its rows' segments. The longest is first.
     table: Indices

@@ -43,7 +43,7 @@ class AttentionPlan:
     tables: Tensor  # [groups, table_entries]
     table_entries: Tensor
     window: int  # A token sees this many, itself included.
-    programs: int  # They take the tasks in turn.
+    programs: int  # How many are launched. They take the tasks in turn.
 
 
 def attend(queries: Tensor, pool: Tensor, plan: AttentionPlan, group: int, scale: float) -> Tensor:

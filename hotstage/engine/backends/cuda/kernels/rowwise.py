@@ -23,7 +23,7 @@ def embed(
     sampled_ids: Tensor,
     dtype: torch.dtype,
 ) -> Tensor:
-    """The table has the tokens from `first_id` on. A token that it lacks gets zeros.
+    """Looks tokens up in a table that starts at `first_id`. A token that it lacks gets zeros.
 
     A negative id, ~i, stands for the last step's sample i, which the host has not yet seen.
     """
