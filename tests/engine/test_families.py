@@ -153,7 +153,7 @@ def test_int8_weights_lose_little_and_the_same_on_every_back_end(model):
 def test_blocks_behind_a_window_may_hold_nan(tmp_path, backend):
     """The exact back ends also give the last token the bits that it has in one long chunk."""
     save_tiny_model(tmp_path, **GEMMA_3, num_hidden_layers=2)
-    settings = engine_settings(backend=backend, frees_windows=True, kv_blocks=16)
+    settings = engine_settings(backend=backend, kv_blocks=16)
     _, runner = load_backends(open_checkpoint(tmp_path, "gemma"), settings)
     assert runner.kv.layout.windows == (None, GEMMA_3["sliding_window"])
     text, spoilt = TEXT[:70], 15

@@ -5,7 +5,7 @@ import os
 import pkgutil
 import subprocess
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -18,15 +18,19 @@ from hotstage.engine.backends.cuda import kernels
 from hotstage.engine.backends.cuda import runner as engine
 from hotstage.engine.backends.cuda.graphs import Graphs
 from hotstage.engine.backends.cuda.kernels import rowwise
+from hotstage.engine.batch import flatten
 from hotstage.engine.load import load_backends, load_engine
 from hotstage.engine.proof.batching import prove_batching
 from hotstage.engine.proof.kernels import prove_kernels
 from hotstage.errors import SetupError
+from hotstage.kv_cache.spec import tables_over
 from hotstage.models.checkpoint import open_checkpoint
+from hotstage.protos.worker_pb2 import Sampling
+from hotstage.step import Span
 from hotstage.tools.gpu_check.shapes import with_layers
 from tests.support.cuda import Card, Host, installed
 from tests.support.cuda.host import MIB
-from tests.support.models import GEMMA_3, Scorer, engine_settings, logits_of, save_tiny_model
+from tests.support.models import GEMMA_3, engine_settings, logits_of, save_tiny_model
 
 SETTINGS = engine_settings(backend="cuda", device="cuda", kv_blocks=8, max_context=64)
 UNTUNED = replace(SETTINGS, matmul="cublas")  # Tuning is slow under the interpreter.
@@ -70,14 +74,16 @@ def test_a_sound_engine_passes_in_bfloat16(card, model, changes):
 def test_graphs_find_each_cache_groups_tables(card, tmp_path):
     """They are captured with tables of one block, and replayed here with longer ones."""
     oracle = save_tiny_model(tmp_path / "gemma", **GEMMA_3, num_hidden_layers=2)
-    settings = replace(UNTUNED, dtype="float32", frees_windows=True)
-    ours, text = (
-        Scorer(open_checkpoint(tmp_path / "gemma", "gemma"), **asdict(settings)),
-        [*range(24)],
-    )
-    replays = card.replays
-    torch.testing.assert_close(ours(text), logits_of(oracle, text), atol=3e-4, rtol=0)
-    assert card.replays > replays
+    gemma = open_checkpoint(tmp_path / "gemma", "gemma")
+    _, backend = load_backends(gemma, replace(UNTUNED, dtype="float32"))
+    text, tables = list(range(24)), tables_over([2, 1], groups=2)
+    for start, end in [(0, 23), (23, 24)]:
+        span = Span(start=start, token_ids=text[start:end], tables=tables, sampling=Sampling())
+        backend.begin(flatten([span], []))
+        backend.run(range(len(backend.ops)))
+    logits = torch.from_numpy(backend.logits())
+    torch.testing.assert_close(logits, logits_of(oracle, text)[-1:], atol=3e-4, rtol=0)
+    assert card.replays == 1
 
 
 @pytest.mark.parametrize("kernel", launched_kernels(), ids=name_of)
