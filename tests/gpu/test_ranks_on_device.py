@@ -31,7 +31,7 @@ def model(tmp_path_factory):
 
 def answer_of(engine):
     """Only the first rank has the token that a decode takes from the step before it."""
-    common = {"blocks": BLOCKS, "sampling": Sampling(temperature=1, top_p=1, seed=1, logprobs=1)}
+    common = {"tables": [BLOCKS], "sampling": Sampling(temperature=1, top_p=1, seed=1, logprobs=1)}
     spans = [Span(start=0, token_ids=PROMPT, **common)]
     spans += [Span(start=13 + n, token_ids=[], pending_sample=0, **common) for n in range(2)]
     submitted = [engine.submit(Step(spans=[span]), lambda layers: None) for span in spans]
