@@ -14,7 +14,6 @@ from hotstage.scheduler.priority import Conditions, turn_of
 from hotstage.scheduler.sequence import Sequence, Stage
 from hotstage.slo.deadlines import Urgency
 
-RESERVE = 1 / 8  # Lower classes leave this share of the pool free, so few newcomers must preempt.
 COOL_OFF_S = 10.0  # A lower class does not grow for this long after a preemption, or it thrashes.
 
 # Whether a sequence of a lower class may start, given its lane and all lanes. Roles supply these.
@@ -47,7 +46,8 @@ class KVAdmission:
 
         for rank, lane in enumerate(self._lanes):
             sequence = self._next_in_line(lane, conditions)
-            if sequence is None or (rank > 0 and self._must_hold_back(lane, conditions.start)):
+            is_cooling_off = lane.admitted and conditions.start < lane.preempted_at + COOL_OFF_S
+            if sequence is None or (rank > 0 and is_cooling_off):
                 continue
             if not lane.policy.has_room(lane.admitted, sequence, cache):
                 if preempt := preempt_heavy_tenant(lane, sequence, conditions):
@@ -77,10 +77,6 @@ class KVAdmission:
         if not all(fits(sequence, lane, self._lanes, self._cache) for fits in limits):
             return False
         return sequence.stage is Stage.WAITING_TO_PULL or not _is_early(sequence, lane, conditions)
-
-    def _must_hold_back(self, lane: Lane, now: float) -> bool:
-        is_cooling = bool(lane.admitted) and now < lane.preempted_at + COOL_OFF_S
-        return is_cooling or self._cache.free_blocks < RESERVE * self._cache.total_blocks
 
     def _make_room(self, sequence: Sequence, lane: Lane) -> Sequence | Preempt | None:
         cache, lanes = self._cache, self._lanes

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from hotstage.scheduler.lanes import Chunk, Lane
 from hotstage.scheduler.priority import (
     DUE_WITHIN_STEPS,
-    FIRST_ROUND,
-    SECOND_ROUND,
+    ROUNDS,
     Conditions,
     Priority,
     Ready,
@@ -42,6 +41,8 @@ class LaneBatch:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FilledStep:
+    """The chunks that a step would compute, by lane and all together, and its predicted time."""
+
     batches: list[LaneBatch]
     chunks: list[Chunk]
     seconds: float
@@ -59,17 +60,17 @@ def fill_step(lanes: list[Lane], conditions: Conditions) -> FilledStep:
                 batches.append(LaneBatch(lane, ready, conditions, is_top=lane is lanes[0]))
 
     budget = StepBudget(batches, conditions)
-    for this_round in (FIRST_ROUND, SECOND_ROUND):
+    for this_round in ROUNDS:
         for batch in batches:
-            budget.begin_turn(batch, this_round)
-            for priorities, ready_by_priority, take in (
-                (this_round.decodes, batch.ready.decodes, budget.take_decode),
-                (this_round.prompts, batch.ready.prompts, budget.take_prompt),
-            ):
-                for sequence in (s for one in priorities for s in ready_by_priority.get(one, ())):
-                    if not take(batch, sequence, this_round is FIRST_ROUND):
+            decodes = [one for key in this_round.decodes for one in batch.ready.decodes[key]]
+            prompts = [one for key in this_round.prompts for one in batch.ready.prompts[key]]
+            if this_round.is_due:
+                budget.begin_due_work(batch)
+            for sequences, take in ((decodes, budget.take_decode), (prompts, budget.take_prompt)):
+                for sequence in sequences:
+                    if not take(batch, sequence, this_round.is_due):
                         break  # Skipping ahead would let cheap sequences starve a costly one.
-            budget.end_turn(batch, this_round)
+            budget.protect(batch, this_round)
 
     costs = conditions.costs
     due_times = (
@@ -98,15 +99,12 @@ class StepBudget:
         self._samples_left = MAX_STEP_SAMPLES
 
     def room_s(self) -> float:
+        """The time that is left for anything but due decodes."""
         return min(self._limit_s - self.seconds, self._fill_left_s)
 
-    def begin_turn(self, batch: LaneBatch, this_round: Round) -> None:
-        if this_round is not FIRST_ROUND:
-            return
+    def begin_due_work(self, batch: LaneBatch) -> None:
+        """Sets how long the lane's due work may make the step."""
         conditions, costs, lane = self._conditions, self._costs, batch.lane
-        # A stream that sits this step out must still be on time in the next.
-        for decode in batch.ready.decodes[Priority.AHEAD]:
-            self._limit_to(decode.slack_s(conditions.start) - costs.shortest_s)
         # A newcomer of the top class must not have to wait for a long step of a lower one.
         longest_s = math.inf if batch.is_top else DUE_WITHIN_STEPS * conditions.fill_s
         self._due_limit_s = min(self._limit_s, longest_s)
@@ -154,14 +152,14 @@ class StepBudget:
             self._keep_deadline(sequence)
         return chunk.is_sampled
 
-    def end_turn(self, batch: LaneBatch, this_round: Round) -> None:
-        """Keeps the work that follows from delaying this lane's, whether that fitted or not."""
+    def protect(self, batch: LaneBatch, this_round: Round) -> None:
+        """Limits what lower classes may add, so that they do not delay this lane's urgent work."""
         for priority in this_round.prompts:
-            # While a caller awaits a first token, other work only makes the step efficient.
-            prompts = () if priority is Priority.RELAXED else batch.ready.prompts.get(priority, ())
+            # While a caller awaits a first token, other work joins only up to an efficient step.
+            prompts = () if priority is Priority.RELAXED else batch.ready.prompts[priority]
             if any(prompt.deadlines.first_due < math.inf for prompt in prompts):
                 self._limit_to(self._costs.efficient_s)
-        if this_round is SECOND_ROUND:
+        if not this_round.is_due:
             # Lower classes must not make a late stream later still.
             decodes = batch.ready.decodes
             for decode in decodes[Priority.OVERDUE] + decodes[Priority.OVERTAKEN]:

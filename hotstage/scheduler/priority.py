@@ -21,7 +21,7 @@ DUE_WITHIN_STEPS = 2  # A stream with more slack than this many full steps is ah
 
 
 class Priority(IntEnum):
-    """Why a sequence stands where it does. The last three apply to pressed sequences that yield."""
+    """Why a sequence stands where it does. The last three are for pressed sequences that yield."""
 
     DUE = auto()  # It has a deadline that it can still meet.
     OVERDUE = auto()  # It will miss a target whatever is done.
@@ -36,18 +36,23 @@ class Round(NamedTuple):
 
     decodes: tuple[Priority, ...]
     prompts: tuple[Priority, ...]
+    is_due: bool  # Whether the step must keep the deadlines of what this round takes.
 
 
-FIRST_ROUND = Round(decodes=(Priority.DUE,), prompts=(Priority.DUE,))
-SECOND_ROUND = Round(
-    decodes=(
-        Priority.OVERDUE,
-        Priority.OVERTAKEN,
-        Priority.HEAVY_TENANT,
-        Priority.AHEAD,
-        Priority.RELAXED,
+# The table of priority rules. A step is filled from its top to its bottom.
+ROUNDS = (
+    Round(decodes=(Priority.DUE,), prompts=(Priority.DUE,), is_due=True),
+    Round(
+        decodes=(
+            Priority.OVERDUE,
+            Priority.OVERTAKEN,
+            Priority.HEAVY_TENANT,
+            Priority.AHEAD,
+            Priority.RELAXED,
+        ),
+        prompts=(Priority.OVERDUE, Priority.OVERTAKEN, Priority.RELAXED),
+        is_due=False,
     ),
-    prompts=(Priority.OVERDUE, Priority.OVERTAKEN, Priority.RELAXED),
 )
 
 ByPriority = defaultdict[Priority, list[Sequence]]
@@ -114,7 +119,7 @@ def turn_of(prompt: Sequence, lane: Lane, now: float) -> tuple[float, ...]:
 
 
 def heavy_tenants(lane: Lane, against: Sequence) -> set[str]:
-    """The tenants that have had more than a light one's sequence, and hold more of the lane."""
+    """If the sequence's tenant is light: the tenants that are not, and hold more of the lane."""
     is_light, tenant = lane.fairness.is_light, against.deadlines.tenant
     if not is_light(tenant):
         return set()
