@@ -46,7 +46,7 @@ def unproven_engine(model):
 
 def steps():
     """Each decode takes the token that the step before it has yet to sample."""
-    common = {"blocks": [5, 2], "sampling": Sampling(temperature=1, top_p=1, seed=1, logprobs=1)}
+    common = {"tables": [[5, 2]], "sampling": Sampling(temperature=1, top_p=1, seed=1, logprobs=1)}
     yield Step(spans=[Span(start=0, token_ids=PROMPT, **common)], layers_per_report=1)
     for position in range(len(PROMPT), len(PROMPT) + DECODES):
         yield Step(spans=[Span(start=position, token_ids=[], pending_sample=0, **common)])
