@@ -195,7 +195,9 @@ def test_an_object_with_more_keys_than_the_state_has_bits_keeps_its_required_one
     names = [f"key{n}" for n in range(100)]
     mask = Mask(record(names[-required:], **dict.fromkeys(names, INTEGER)))
     assert mask.passes(json.dumps(dict.fromkeys(names, 1)))
-    assert mask.passes(json.dumps(dict.fromkeys(names[::-1], 1)))
+    shuffled = names[::-1] if required <= 64 else [*names[-13:], *reversed(names[:-13])]
+    assert mask.passes(json.dumps(dict.fromkeys(shuffled, 1)))
+    assert not mask.passes(json.dumps(dict.fromkeys(names, 1)).replace(names[-1], names[-2]))
     for missing in (names[-required], names[-1]):
         assert not mask.passes(json.dumps({name: 1 for name in names if name != missing}))
 

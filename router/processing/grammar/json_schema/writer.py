@@ -174,11 +174,12 @@ class _Writer:
         if is_counted and (required > tracked or (may_repeat and least > 1)):
             self._rigor.drop(UnenforceableError("a grammar cannot count that many distinct keys"))
         counted = range(required, len(names) + len(others)) if is_counted else range(0)
+        ordered = range(0)
         if required > tracked:
-            # The required keys that get no bit are counted instead. An answer can then lack one
-            # of them only if the model repeats another.
+            # The required keys that get no bit are counted instead. They must keep their order
+            # among themselves, or repeating one would pass for writing another.
             counter_bits = required.bit_length()
-            counted = range(STATE_BITS - counter_bits, required)
+            counted = ordered = range(STATE_BITS - counter_bits, required)
             tracked = required = counted.start
             least, most = len(counted), None
 
@@ -189,7 +190,9 @@ class _Writer:
             update, condition = ("_", "true")
             if bit < tracked:
                 update, condition = f"set_bit({bit})", f"bit_clear({bit})"
-            if bit >= required:
+            if bit in ordered:
+                condition = f"eq({counter}, {bit - ordered.start})"
+            elif bit >= required:
                 condition = f"and({condition}, {has_room})"
             steps.append(_Transition(member, update, condition, bit in counted))
         has_required = f"is_ones([0:{required}])" if required else "true"
