@@ -56,7 +56,7 @@ class Attempts:
         self._peers = peers
         self._failure_counts = failure_counts
         self._outbox = outbox
-        self._migrator = Migrator(dispatcher, outbox)
+        self.migrator = Migrator(dispatcher, outbox)
         self._quarantines: dict[str, Quarantine] = {}  # One for each open request.
         self._stranded: dict[str, RequestState] = {}  # These wait until there is a worker again.
 
@@ -89,16 +89,15 @@ class Attempts:
                 self._note_token(state, token, worker, now)
         for failure in report.failures:
             key = failure.request_id, failure.attempt
-            if self._current(*key) or self._migrator.find(*key):
+            if self._current(*key) or self.migrator.find(*key):
                 self._note_failure(self.requests[failure.request_id], failure, worker, now)
 
     def recover(self, state: RequestState, lost: WorkerRecord, now: float) -> None:
         """Restarts a request whose worker was lost, unless it is what killed that worker."""
         request_id = state.request.id
         state.cached.pop(lost, None)
-        if self._quarantines[request_id].is_fatal_loss(
-            ran_alone=lost.load.quarantined == request_id
-        ):
+        ran_alone = lost.load.quarantined == request_id
+        if self._quarantines[request_id].is_fatal_loss(ran_alone=ran_alone):
             self._outbox.warn(f"Request {request_id} kills workers, so it fails.")
             self.fail(state, errors.kills_workers())
         else:
@@ -108,9 +107,6 @@ class Attempts:
         stranded, self._stranded = self._stranded, {}
         for state in stranded.values():
             self._place(state, now)
-
-    def review_migrations(self) -> None:
-        self._migrator.review(self.requests.values())
 
     def fail(self, state: RequestState, error: ApiError) -> None:
         self._outbox.add(Failed(state.request.id, error))
@@ -150,8 +146,8 @@ class Attempts:
     def _note_offer(self, offer: Offer, producer: WorkerRecord, now: float) -> None:
         if state := self._current(offer.request_id, offer.attempt):
             self._hand_off(state, offer, producer, now)
-        elif migration := self._migrator.find(offer.request_id, offer.attempt):
-            if not (offer.tokens and self._migrator.pull(migration, offer, now)):
+        elif migration := self.migrator.find(offer.request_id, offer.attempt):
+            if not (offer.tokens and self.migrator.pull(migration, offer, now)):
                 self._restart(migration.state, "drained", now)
         else:  # Nobody will pull this KV, as when its migration was called off. End its lease.
             self._outbox.cancel(producer, offer.request_id, offer.attempt)
@@ -159,7 +155,7 @@ class Attempts:
     def _hand_off(
         self, state: RequestState, offer: Offer, producer: WorkerRecord, now: float
     ) -> None:
-        self._migrator.call_off(state)  # The hand-off takes it off that worker anyway.
+        self.migrator.call_off(state)  # The hand-off takes it off that worker anyway.
         state.claim_decode(None)  # The decoder that was best when the prompt began may not be now.
         if decoder := self._dispatcher.decoder_for(state, producer):
             state.claim_decode(decoder)
@@ -175,21 +171,21 @@ class Attempts:
             state.timeline.transfer_s = commit.delay_s
             state.runs_on.remove(state.producer)
             state.producer = None
-        elif migration := self._migrator.find(*key):
+        elif migration := self.migrator.find(*key):
             worker.note_pull(migration.source.identity.id, commit)
-            if not self._migrator.starts_another_round(migration, worker):
+            if not self.migrator.starts_another_round(migration, worker):
                 self._switch_over(migration, worker, now)
 
     def _switch_over(self, migration: Migration, destination: WorkerRecord, now: float) -> None:
         """Resumes a migrated request. The pull is released last, so that it inherits that room."""
         state = migration.state
-        del self._migrator.under_way[state.request.id]
+        del self.migrator.under_way[state.request.id]
         self._begin_attempt(state, "drained")
         state.cached = {destination: migration.tokens}
         state.claim_prompt(destination)
         state.claim_decode(destination)
         self._run(state, destination, now)
-        self._migrator.release(migration)
+        self.migrator.release(migration)
 
     def _note_token(
         self, state: RequestState, token: Token, worker: WorkerRecord, now: float
@@ -201,7 +197,7 @@ class Attempts:
         self._quarantines[request.id].note_token()
         state.timeline.note_token(now)
         if state.prefiller:
-            self._dispatcher.note_cached(state, worker)
+            self._dispatcher.shortlist.note_cached(state.computed_prefix(), worker)
             state.claim_prompt(None)
             state.timeline.prefill_s += token.prefill_s
         text = "" if finish_reason == "stop" else request.text.push(token.id)
@@ -212,7 +208,7 @@ class Attempts:
         self._outbox.add(Output(request.id, token, text, finish_reason, request.index))
 
         if finish_reason:
-            self._dispatcher.note_cached(state, worker)
+            self._dispatcher.shortlist.note_cached(state.computed_prefix(), worker)
             if token.finish_reason and worker is not state.producer:
                 state.runs_on.remove(worker)  # The worker has ended it, and needs no Cancel.
             self._dispatcher.lengths.learn(request, len(state.output_ids))
@@ -245,7 +241,7 @@ class Attempts:
 
     def _withdraw(self, state: RequestState) -> None:
         """Cancels the current attempt on every worker that may still have it."""
-        self._migrator.call_off(state)
+        self.migrator.call_off(state)
         for worker in reversed(state.runs_on):
             self._outbox.cancel(worker, state.request.id, state.attempt)
         state.runs_on.clear()

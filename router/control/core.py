@@ -8,25 +8,8 @@ from collections import Counter
 
 from hotstage.config.policy.types import Placement, Policy
 from hotstage.protos.worker_pb2 import Command, Costs, Report
-from hotstage.router.control import errors
+from hotstage.router.control import errors, events
 from hotstage.router.control.attempts import Attempts
-from hotstage.router.control.events import (
-    Abandoned,
-    Action,
-    Drained,
-    Ended,
-    Event,
-    Failed,
-    Paused,
-    PeerLost,
-    PeerReported,
-    PolicyEdited,
-    Reported,
-    Submitted,
-    Ticked,
-    WorkerLost,
-    WorkerStarting,
-)
 from hotstage.router.control.failure_counts import FailureCounts, Loss
 from hotstage.router.control.handshakes import Handshakes
 from hotstage.router.control.outbox import Outbox
@@ -62,32 +45,32 @@ class RouterCore:
         )
         self.requests = self._attempts.requests  # The open requests, by id.
 
-    def handle(self, event: Event, now: float) -> list[Action]:
+    def handle(self, event: events.Event, now: float) -> list[events.Action]:
         match event:
-            case Reported(worker_id, report):
+            case events.Reported(worker_id, report):
                 self._read(worker_id, report, now)
-            case Submitted(request):
+            case events.Submitted(request):
                 self._submit(request, now)
-            case Abandoned(request_id):
+            case events.Abandoned(request_id):
                 if state := self.requests.get(request_id):
                     self._attempts.end(state, "cancelled")
-            case WorkerStarting(identity):
+            case events.WorkerStarting(identity):
                 self.starts.begin(identity, now)
-            case WorkerLost(worker_id):
+            case events.WorkerLost(worker_id):
                 self._unlink(worker_id, now)
-            case PolicyEdited(policy):
+            case events.PolicyEdited(policy):
                 self.dispatcher.follow(policy)
                 for worker in self.workers.values():
                     self._configure(worker)
-            case Drained(worker_id, is_draining):
+            case events.Drained(worker_id, is_draining):
                 self._outbox.send(self.workers[worker_id], Command(drain=is_draining))
-            case Paused(classes, wall_time):
+            case events.Paused(classes, wall_time):
                 self.peers.pause(classes, wall_time)
-            case PeerReported(router_id, news):
+            case events.PeerReported(router_id, news):
                 self.peers.learn(router_id, news)
-            case PeerLost(router_id):
+            case events.PeerLost(router_id):
                 self.peers.forget(router_id)
-            case Ticked():
+            case events.Ticked():
                 self._tick(now)
         while released := self.dispatcher.release_next(now):
             self._attempts.start(*released, now)
@@ -143,8 +126,8 @@ class RouterCore:
             self._attempts.open(state, decision.path, now)
 
     def _turn_away(self, state: RequestState, error: ApiError, ending: str) -> None:
-        self._outbox.add(Failed(state.request.id, error))
-        self._outbox.add(Ended(state.outcome(ending)))
+        self._outbox.add(events.Failed(state.request.id, error))
+        self._outbox.add(events.Ended(state.outcome(ending)))
 
     def _read(self, worker_id: str, report: Report, now: float) -> None:
         is_first = report.HasField("identity")
@@ -221,11 +204,11 @@ class RouterCore:
             self._outbox.warn(f"Lost {worker_id}; requests to move: {len(affected)}")
         for state in sorted(affected, key=lambda state: self.rules.rank(state.route.traffic_class)):
             self._attempts.recover(state, worker, now)
-        self._attempts.review_migrations()
+        self._attempts.migrator.review(self.requests.values())
 
     def _note_workers_changed(self) -> None:
         self.dispatcher.note_workers_changed()
-        self._attempts.review_migrations()
+        self._attempts.migrator.review(self.requests.values())
 
     def _configure(self, worker: WorkerRecord) -> None:
         self._outbox.send(worker, Command(configure=self.rules.for_workers))

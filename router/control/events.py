@@ -9,7 +9,8 @@ from hotstage.router.scheduling.ledger import RequestGroup
 from hotstage.router.scheduling.outcome import Outcome
 from hotstage.router.scheduling.request import Request
 
-Placed = list[tuple[RequestGroup, tuple[float, ...]]]  # With each one's `Amount`.
+# Each group's requests, tokens, pairs and context. Other releases read it, so its shape is fixed.
+Placed = list[tuple[RequestGroup, tuple[float, float, float, float]]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

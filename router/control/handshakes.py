@@ -1,8 +1,8 @@
 """Has each new worker shake hands with the others, and keeps track of which pairs can move KV.
 
-    router ── Meet(peer) ─────▶ newcomer    which tries a hand-off from that peer
-    router ── Meet(newcomer) ─▶ each peer   which tries one from the newcomer
-    router ◀─ Handshake ─────── both        it passed, or why it did not
+    router ── handshake(peer) ─────▶ newcomer    which tries a hand-off from that peer
+    router ── handshake(newcomer) ─▶ each peer   which tries one from the newcomer
+    router ◀─ Handshake ──────────── both        it passed, or why it did not
 
 The newcomer gets requests once all have answered. A peer that is lost meanwhile is not waited for.
 """
@@ -33,9 +33,8 @@ class Handshakes:
         self._retry_at = 0.0
 
     def introduce(self, worker: WorkerRecord, now: float) -> None:
-        newcomer = self._newcomers[worker.identity.id] = _Newcomer(
-            worker, now + HANDSHAKE_TIMEOUT_S
-        )
+        newcomer = _Newcomer(worker, now + HANDSHAKE_TIMEOUT_S)
+        self._newcomers[worker.identity.id] = newcomer
         for peer in self._loaded.values():
             if peer is worker or peer.identity.kv_layout != worker.identity.kv_layout:
                 continue

@@ -38,6 +38,8 @@ class Migration:
 
 
 class Migrator:
+    """Runs the rounds of each migration. `Attempts` then resumes the request."""
+
     def __init__(self, dispatcher: Dispatcher, outbox: Outbox) -> None:
         self.under_way: dict[str, Migration] = {}  # By request id.
         self._dispatcher = dispatcher
@@ -109,5 +111,5 @@ class Migrator:
 
     def _is_still_useful(self, migration: Migration) -> bool:
         destination = migration.destination
-        is_welcome = destination is None or self._dispatcher.may_place_on(destination)
+        is_welcome = destination is None or destination in self._dispatcher.shortlist
         return self._must_leave(migration.source) and is_welcome

@@ -5,7 +5,6 @@ they have served, and a class that is paused on one router is paused on all.
 """
 
 from collections.abc import Mapping
-from dataclasses import astuple
 
 from hotstage.router.control.events import PeerNews, Placed
 from hotstage.router.scheduling.dispatcher import Dispatcher
@@ -18,6 +17,8 @@ MAX_SERVED = 4096  # Ended requests in one piece of news.
 
 
 class Peers:
+    """Writes this router's news, and applies its peers' news to the ledger and the backlogs."""
+
     def __init__(self, workers: Mapping[str, WorkerRecord], dispatcher: Dispatcher) -> None:
         self._workers = workers
         self._dispatcher = dispatcher
@@ -52,8 +53,8 @@ class Peers:
             self._dispatcher.charge(traffic_class, tenant, tokens)
         for worker_id, worker in self._workers.items():
             prompts, decodes = news.placed.get(worker_id, ([], []))
-            worker.prompts.of_peer_routers[router_id] = _pooled(prompts)
-            worker.decodes.of_peer_routers[router_id] = _pooled(decodes)
+            worker.prompts.of_peer_routers[router_id] = _pooled(prompts, worker)
+            worker.decodes.of_peer_routers[router_id] = _pooled(decodes, worker)
         paused_at, classes = news.paused
         if paused_at > self._paused_at:
             self._paused_at, self._dispatcher.paused = paused_at, frozenset(classes)
@@ -66,12 +67,15 @@ class Peers:
 
 
 def _flattened(tally: Tally) -> Placed:
-    return [(group, astuple(amount)) for group, amount in tally.groups.items()]
+    groups = tally.groups.items()
+    return [(group, (one.requests, one.tokens, one.pairs, one.context)) for group, one in groups]
 
 
-def _pooled(placed: Placed) -> dict[RequestGroup, Amount]:
+def _pooled(placed: Placed, worker: WorkerRecord) -> dict[RequestGroup, Amount]:
     """Merges a peer's tenants, since a router can weigh only the tenants of its own requests."""
     groups: dict[RequestGroup, Amount] = {}
-    for group, amount in placed:
-        groups.setdefault(group.pooled(), Amount()).add(Amount(*amount), 1)
+    for group, (requests, tokens, pairs, context) in placed:
+        held = requests * worker.footprint.held_tokens(context / max(requests, 1))
+        amount = Amount(requests, tokens, pairs, context, held)
+        groups.setdefault(group.pooled(), Amount()).add(amount, 1)
     return groups

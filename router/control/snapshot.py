@@ -27,7 +27,7 @@ class ClassSnapshot(NamedTuple):
 
 
 class Snapshot:
-    """Later events change nothing in it. It shares only values that the core replaces whole."""
+    """A read-only view of the cluster. It shares with the core only values that never change."""
 
     def __init__(self, core: RouterCore, now: float) -> None:
         dispatcher = core.dispatcher

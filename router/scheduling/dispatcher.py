@@ -72,24 +72,18 @@ class Dispatcher:
         serving = [worker for worker in self._workers.values() if not worker.load.draining]
         self.can_serve = bool(serving)
         # Draining workers are the last resort of requests that have been admitted already.
-        self._shortlist = Shortlist(serving or self._workers.values(), self._prefix_index)
+        self.shortlist = Shortlist(serving or self._workers.values(), self._prefix_index)
         self.typical = typical_workers(self._workers.values())
 
     def update_estimates(self, now: float) -> None:
         self.typical = typical_workers(self._workers.values())
         self.demand.update(self._workers.values(), self.typical, self.rules, now)
 
-    def note_cached(self, state: RequestState, worker: WorkerRecord) -> None:
-        self._shortlist.note_cached(state.computed_prefix(), worker)
-
-    def may_place_on(self, worker: WorkerRecord) -> bool:
-        return worker in self._shortlist
-
     def enter(self, request: Request) -> RequestState:
         """Returns the state of a request that has just arrived, and is yet to be admitted."""
         weight, expected_tokens = self._weight_of(request.tenant), self.lengths.expect(request)
         state = RequestState(request, weight, expected_tokens, self._cache_scope(request))
-        state.match_prefix(self._shortlist)
+        state.match_prefix(self.shortlist)
         return state
 
     def admit(self, state: RequestState, now: float, first: RequestState | None = None) -> Decision:
@@ -211,7 +205,7 @@ class Dispatcher:
             queued_s = worker.prompts.of_class(traffic_class).prompts_s(worker.costs)
             return queued_s >= STEPS_IN_HAND * worker.costs.fill_s(self.rules.responsive_step_s)
 
-        return [worker for worker in self._shortlist.draw() if not has_enough(worker)]
+        return [worker for worker in self.shortlist.draw() if not has_enough(worker)]
 
     def _can_wait(self, state: RequestState, now: float) -> bool:
         if state.has_token_targets:
@@ -223,10 +217,10 @@ class Dispatcher:
     ) -> list[WorkerRecord]:
         """Returns the workers to forecast on. A choice must join the others of its prompt."""
         for sibling in self._families.get(state.request.family, ()):
-            if sibling.decoder and sibling.decoder in self._shortlist:
+            if sibling.decoder and sibling.decoder in self.shortlist:
                 return [sibling.decoder]
-        with_prefix = (worker for worker in state.cached if worker in self._shortlist)
-        return self._shortlist.draw([*besides, *with_prefix])
+        with_prefix = (worker for worker in state.cached if worker in self.shortlist)
+        return self.shortlist.draw([*besides, *with_prefix])
 
     def _consumers(self, state: RequestState, producer: WorkerRecord) -> list[WorkerRecord]:
         return [worker for worker in self._candidates(state) if worker.can_pull_from(producer)]

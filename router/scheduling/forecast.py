@@ -54,6 +54,7 @@ class Forecaster:
             classmates += part * amount.requests if group.traffic_class == self._class else 0
         first_token_s = self._first_token_s(worker, neighbours, tpot_budget_s, available)
         neighbours.add(self._state.decode_amount(worker), 1)
+        own_budget_s = self._state.deadlines.tpot_budget_s
         kv_tokens = lane.max_kv_share * worker.pool_tokens
         places = min(lane.max_batch_size, lane.max_batch_tokens)
 
@@ -65,9 +66,7 @@ class Forecaster:
             fill_s=costs.fill_s(self._rules.responsive_step_s),
             first_token_s=first_token_s,
             step_s=(costs.step_s + neighbours.each_step_s(costs)) / available,
-            tpot_budget_s=min(
-                tpot_budget_s, _reachable(self._state.deadlines.tpot_budget_s, costs)
-            ),
+            tpot_budget_s=min(tpot_budget_s, _reachable(own_budget_s, costs)),
             fullness=max(neighbours.held / kv_tokens, classmates / places),
         )
 
@@ -97,9 +96,8 @@ class Forecaster:
         work = self.ahead(worker.prompts)
         work.add(self._state.prompt_amount(worker), 1)
         work_s = work.prompts_s(costs)
-        step_under_way_s = (
-            min(fill_s, tpot_budget_s) / 2 if worker.prompts or worker.decodes else 0.0
-        )
+        is_busy = worker.prompts or worker.decodes
+        step_under_way_s = min(fill_s, tpot_budget_s) / 2 if is_busy else 0.0
         return step_under_way_s + max(work_s / prompt_share, work_s + decoding_s)
 
     def _as_urgent(self, tally: Tally) -> Iterator[tuple[RequestGroup, Amount]]:
@@ -117,9 +115,8 @@ class Forecaster:
     def _fair_share(self, group: RequestGroup) -> float:
         """Returns the fraction of a group that competes with the request, under fair queueing."""
         deadlines = self._state.deadlines
-        if group.traffic_class != self._class or group.tenant is None:
-            return 1.0
-        if group.tenant == deadlines.tenant:
+        is_classmate = group.traffic_class == self._class
+        if not is_classmate or group.tenant is None or group.tenant == deadlines.tenant:
             return 1.0
         own_requests = self._open_requests.get(deadlines.tenant, 0) + 1
         fair_requests = own_requests * group.weight / deadlines.weight

@@ -158,6 +158,5 @@ def _is_plainly_good(split: Path, state: RequestState, waited_s: float) -> bool:
 def _cost(path: Path, state: RequestState, waited_s: float) -> tuple[bool, float]:
     """Ranks a path: by slack for a stream that can be on time, and otherwise by makespan."""
     utilization = path.slo_utilization(state, waited_s)
-    if utilization <= 1 and state.has_tpot_budget:
-        return False, utilization
-    return True, path.makespan_s(state)
+    is_on_time = state.has_tpot_budget and utilization <= 1
+    return (False, utilization) if is_on_time else (True, path.makespan_s(state))

@@ -1,5 +1,6 @@
 """Routers that share workers, and what they tell each other."""
 
+import json
 import math
 
 import pytest
@@ -72,8 +73,20 @@ def test_news_from_another_release_is_understood_and_damaged_news_is_not():
     cluster = two_workers(chat_policy(), "split")
     cluster.dispatch(PeerReported("old", decode_news(NEWS)))
     assert cluster.router.paused == {"batch"}
-    ((group, _),) = cluster.router.workers["decode-1"].decodes.of_all_routers()
+    ((group, amount),) = cluster.router.workers["decode-1"].decodes.of_all_routers()
     assert (group.tenant, group.ttft_s) == (None, math.inf)
     assert ask(cluster).outcome == "refused"
+    assert amount.held == 9000
     with pytest.raises(ValidationError):
         decode_news(NEWS.replace(b", 9000", b""))
+
+
+def test_news_keeps_the_shape_that_the_last_release_reads():
+    cluster = two_workers(chat_policy(), "split")
+    ask(cluster, prompt_tokens=20, max_tokens=10)
+    placed = json.loads(json.dumps(cluster.router.peers.take_news().placed))
+    group = ["interactive", None, 1, 1, pytest.approx(0.095)]
+    assert placed == {
+        "prefill-0": [[[group, [1, 20, 200, 0]]], []],
+        "decode-1": [[], [[group, [1, 10, 0, 25]]]],
+    }
