@@ -4,6 +4,7 @@ import logging
 import traceback
 
 from hotstage.config.policy.types import CLASS_HEADER
+from hotstage.router import Json
 from hotstage.router.errors import ApiError, ErrorKind, Receipt
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,13 @@ HTTP_STATUSES = {
 
 def status_of(error: ApiError) -> int:
     return HTTP_STATUSES[error.kind]
+
+
+def error_body(error: ApiError) -> Json:
+    """An error in OpenAI's form, which the server's own routes use too."""
+    kind = "server_error" if status_of(error) >= 500 else "invalid_request_error"
+    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return {"error": fields}
 
 
 def receipt_headers(receipt: Receipt) -> dict[str, str]:

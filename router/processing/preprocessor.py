@@ -4,6 +4,7 @@ import functools
 import math
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import pydantic_core
 
@@ -11,7 +12,6 @@ from hotstage.config.policy.types import BATCH, Policy, Route
 from hotstage.config.settings import ClusterSettings
 from hotstage.protos.worker_pb2 import LogitsRules, Sampling
 from hotstage.router.errors import invalid
-from hotstage.router.processing.call import PreparedCall
 from hotstage.router.processing.chat.layout import Layout
 from hotstage.router.processing.chat.tool_formats import TAGS
 from hotstage.router.processing.class_threads import ClassThreads, Result
@@ -27,7 +27,7 @@ from hotstage.router.processing.inputs import (
     characters_in,
 )
 from hotstage.router.processing.params import SamplingParams
-from hotstage.router.processing.prompts import PromptReader
+from hotstage.router.processing.prompts import PromptReader, Prompts
 from hotstage.router.processing.reply_size import fit_reply
 from hotstage.router.processing.tokenizer import Tokenizer
 from hotstage.router.scheduling.request import Request
@@ -37,6 +37,15 @@ INLINE_CHARACTERS = 1000
 MESSAGE_CHARACTERS = 30  # About what a template adds to each message.
 MAX_LOGITS_RULES_BYTES = 32 << 20  # Each choice takes its own copy of a grammar to a worker.
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Between choices, so that nearby seeds share none.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PreparedCall:
+    """What the caller asked for, and the `Request` to schedule for each choice of each prompt."""
+
+    asked: GenerationRequest
+    requests: list[Request]  # In the order of their indices.
+    prompts: Prompts
 
 
 class Preprocessor:
@@ -106,13 +115,7 @@ class Preprocessor:
                 family=ids[index - choice] if shares_kv else "",
             )
             requests.append(request)
-        return PreparedCall(
-            asked=asked,
-            requests=requests,
-            prompt_tokens=sum(map(len, prompts.token_ids)),
-            layout=prompts.layout,
-            echoes=prompts.echoes,
-        )
+        return PreparedCall(asked=asked, requests=requests, prompts=prompts)
 
     async def tokenize(self, asked: TokenizationRequest, requester: Requester) -> list[int]:
         return await self._read(asked, requester, lambda: self._reader.tokenize(asked))

@@ -5,10 +5,10 @@ import contextlib
 import functools
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from hotstage.config.policy.types import BATCH
 from hotstage.config.settings import Embedding
 from hotstage.router.errors import ApiError, ErrorKind, Receipt
 from hotstage.router.observability.embeddings_outcome import EmbeddingsCall, EmbeddingsOutcome
@@ -25,19 +25,12 @@ ELEMENT_BYTES = 4  # Of a vector.
 ID_BYTES = 40  # Of a token id in a Python list.
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class Embedded:
-    model: str
-    system_fingerprint: str
+    model: Embedding
     vectors: Vectors
     prompt_tokens: int
     receipt: Receipt
-
-
-@dataclass(frozen=True, slots=True)
-class _ClassInputs:
-    batcher: Batcher
-    open_inputs: OpenRequests = field(default_factory=OpenRequests)
 
 
 class Embeddings:
@@ -49,7 +42,8 @@ class Embeddings:
         embedding = router.settings.embedding
         self._reader = InputReader(embedding) if embedding else None
         self._threads = ClassThreads("inputs")
-        self._classes: dict[str, _ClassInputs] = {}
+        self._batchers: dict[str, Batcher] = {}  # By class, as is the next.
+        self._open_inputs: defaultdict[str, OpenRequests] = defaultdict(OpenRequests)
 
     def model(self) -> Embedding:
         if self._router.settings.embedding is None:
@@ -60,7 +54,8 @@ class Embeddings:
         return self._router.settings.embedding
 
     async def embed(self, asked: EmbeddingRequest, envelope: Envelope, hold: Hold) -> Embedded:
-        self._check(asked)
+        model = self.model()
+        _check(asked, model)
         assert self._reader is not None
         requester, characters = self._router.requester(envelope), sum(map(len, asked.input))
         self._router.check_rate(requester, characters)
@@ -72,7 +67,7 @@ class Embeddings:
             tenant=tenant,
             inputs=len(asked.input),
         )
-        hold.grow(call.inputs * self.model().dimensions * ELEMENT_BYTES)
+        hold.grow(call.inputs * model.dimensions * ELEMENT_BYTES)
         with self._places(call):
             read = functools.partial(self._reader.token_ids, asked.input)
             inputs = await self._threads.run(
@@ -84,19 +79,12 @@ class Embeddings:
             call = replace(call, route=route, prompt_tokens=tokens)
             with self._router.taking(envelope, route, tenant, tokens):
                 vectors = await self._run(call, inputs)
-        model = self.model()
-        return Embedded(
-            model=model.served_name,
-            system_fingerprint=model.system_fingerprint,
-            vectors=vectors,
-            prompt_tokens=tokens,
-            receipt=Receipt(call.id, route.name, route.traffic_class),
-        )
+        return Embedded(model, vectors, tokens, Receipt(call.id, route.name, route.traffic_class))
 
     async def _run(self, call: EmbeddingsCall, inputs: list[list[int]]) -> Vectors:
         ending = "failed"
         try:
-            vectors = await self._class(call.route.traffic_class).batcher.embed(call.tenant, inputs)
+            vectors = await self._batcher(call.route.traffic_class).embed(call.tenant, inputs)
             ending = "stop"
             return vectors
         except asyncio.CancelledError:
@@ -109,20 +97,9 @@ class Embeddings:
         elapsed_s = time.monotonic() - call.arrived_at
         self._router.record_embeddings(EmbeddingsOutcome(call, ending, elapsed_s))
 
-    def _check(self, asked: EmbeddingRequest) -> None:
-        model = self.model()
-        if asked.model not in (None, model.served_name):
-            message = (
-                f"model: {asked.model!r:.200} embeds nothing here. Ask for {model.served_name!r}."
-            )
-            raise ApiError(message, ErrorKind.NOT_FOUND, param="model", code="model_not_found")
-        if asked.dimensions not in (None, model.dimensions):
-            message = f"dimensions: this model's vectors have {model.dimensions}. Leave it out."
-            raise ApiError(message, param="dimensions", code="unsupported_parameter")
-
     @contextlib.contextmanager
     def _places(self, call: EmbeddingsCall) -> Iterator[None]:
-        open_inputs = self._class(call.route.traffic_class).open_inputs
+        open_inputs = self._open_inputs[call.route.traffic_class]
         if not open_inputs.has_place(call.tenant, MAX_OPEN_INPUTS):
             self._record(call, "refused")
             message = f"{open_inputs.total} inputs wait to be embedded. Try again in 1 s."
@@ -133,11 +110,17 @@ class Embeddings:
         finally:
             open_inputs.count(call.tenant, -call.inputs)
 
-    def _class(self, name: str) -> _ClassInputs:
-        if name not in self._classes:
+    def _batcher(self, name: str) -> Batcher:
+        if name not in self._batchers:
             assert self._encode is not None
-            batcher = Batcher(
-                name, lambda: self._router.rules, self._encode, in_idle_time=name == BATCH
-            )
-            self._classes[name] = _ClassInputs(batcher)
-        return self._classes[name]
+            self._batchers[name] = Batcher(name, lambda: self._router.rules, self._encode)
+        return self._batchers[name]
+
+
+def _check(asked: EmbeddingRequest, model: Embedding) -> None:
+    if asked.model not in (None, model.served_name):
+        message = f"model: {asked.model!r:.200} embeds nothing here. Ask for {model.served_name!r}."
+        raise ApiError(message, ErrorKind.NOT_FOUND, param="model", code="model_not_found")
+    if asked.dimensions not in (None, model.dimensions):
+        message = f"dimensions: this model's vectors have {model.dimensions}. Leave it out."
+        raise ApiError(message, param="dimensions", code="unsupported_parameter")

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from hotstage.config.policy.types import Policy, Tenant
+from hotstage.config.policy.types import BATCH, Tenant
 from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.scheduling.rules import Rules
 from hotstage.slo.fairness import Fairness
@@ -46,13 +46,10 @@ Slot = tuple[_Order, int]
 
 
 class Batcher:
-    def __init__(
-        self, traffic_class: str, rules: Callable[[], Rules], encode: Encode, *, in_idle_time: bool
-    ) -> None:
+    def __init__(self, traffic_class: str, rules: Callable[[], Rules], encode: Encode) -> None:
         self._class = traffic_class
         self._rules = rules
         self._encode = encode
-        self._in_idle_time = in_idle_time
         self._fairness = Fairness()
         self._waiting: dict[str, deque[_Order]] = {}  # By tenant.
         self._arrival = asyncio.Event()
@@ -109,7 +106,8 @@ class Batcher:
                 break
             tokens -= length
             batch.append((order, order.untaken.pop()))
-            self._fairness.charge(tenant, length, _weight(self._rules().policy, tenant))
+            weight = self._rules().policy.tenants.get(tenant, Tenant()).weight
+            self._fairness.charge(tenant, length, weight)
             self._waiting[tenant].rotate(-1)
             if not order.untaken:
                 self._withdraw(order)
@@ -119,7 +117,7 @@ class Batcher:
         inputs = [order.inputs[position] for order, position in batch]
         try:
             async with asyncio.timeout(ENCODE_TIMEOUT_S):
-                vectors = await self._encode(inputs, self._in_idle_time)
+                vectors = await self._encode(inputs, self._class == BATCH)
         except Exception as error:  # Whatever the model's process raised, or its loss.
             message = f"The embedding model failed ({type(error).__name__}). Try again."
             for order, _ in batch:
@@ -143,7 +141,3 @@ class Batcher:
         self._waiting[order.tenant].remove(order)
         if not self._waiting[order.tenant]:
             del self._waiting[order.tenant]
-
-
-def _weight(policy: Policy, tenant: str) -> float:
-    return policy.tenants.get(tenant, Tenant()).weight

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from hotstage.router.control.events import Output
 from hotstage.router.errors import ApiError, ErrorKind, Receipt
-from hotstage.router.processing.call import PreparedCall
 from hotstage.router.processing.chat.layout import Thinking
+from hotstage.router.processing.preprocessor import PreparedCall
 from hotstage.router.processing.reply_size import too_large
 from hotstage.router.processing.tokenizer import Tokenizer
 from hotstage.router.runtime.outputs import Delta, DeltaSum, OutputProcessor, TokenUsage
@@ -36,7 +36,7 @@ class Generation:
         self.system_fingerprint = system_fingerprint
         self.id = call.requests[0].id
         self.traffic_class = call.requests[0].route.traffic_class  # Until it is demoted.
-        self.prompt_tokens = call.prompt_tokens
+        self.prompt_tokens = sum(map(len, call.prompts.token_ids))  # Once for all its choices.
         self.error: ApiError | None = None
         # An adapter may send an output from this hook, and return True, to save waking its reader.
         self.shortcut: Callable[[Output], bool] | None = None
@@ -55,7 +55,7 @@ class Generation:
         usage = TokenUsage(self.prompt_tokens, self._cached_tokens)
         if self.call.asked.max_tokens != 0:  # A worker samples one token even so.
             usage.output_tokens = self._output_tokens
-        if self.call.layout.thinking is not Thinking.NEVER:
+        if self.call.prompts.layout.thinking is not Thinking.NEVER:
             usage.reasoning_tokens = sum(one.reasoning_tokens for one in self._processors)
         return usage
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from hotstage.protos.worker_pb2 import Token
 from hotstage.router.control.events import Output
-from hotstage.router.processing.call import PreparedCall
 from hotstage.router.processing.detokenizer import Offsets
 from hotstage.router.processing.inputs import Chat
 from hotstage.router.processing.output_parser import Kind, OutputParser
+from hotstage.router.processing.preprocessor import PreparedCall
 from hotstage.router.processing.tokenizer import Echo, Tokenizer
 
 
@@ -76,8 +76,9 @@ class OutputProcessor:
         self._asked = asked = call.asked
         self._tokenizer = tokenizer
         self._first_prompt_id = call.requests[index].prompt_ids[0]
-        self._echo = call.echoes[index // asked.sampling.n] if asked.echo else None
-        self._parser = None if call.layout.is_only_text else OutputParser(call.layout)
+        self._echo = call.prompts.echoes[index // asked.sampling.n] if asked.echo else None
+        layout = call.prompts.layout
+        self._parser = None if layout.is_only_text else OutputParser(layout)
         self._calls_begun = 0
         self._offsets = None
         if asked.top_logprobs is not None and not isinstance(asked.prompt, Chat):

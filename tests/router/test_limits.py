@@ -7,7 +7,7 @@ import threading
 import aiohttp
 import pytest
 
-from hotstage.router.api.http import connection, sse
+from hotstage.router.api.http import connection, replying
 from tests.support.api import CHAT, COMPLETE, HELLO, refusal_of, reply_of
 from tests.support.local import until
 
@@ -105,7 +105,7 @@ async def test_a_reader_that_stops_for_good_is_cut_off(cluster, monkeypatch):
 
 
 async def test_a_stream_that_waits_gets_comments_to_keep_it_alive(cluster, monkeypatch):
-    monkeypatch.setattr(sse, "KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr(replying, "KEEP_ALIVE_S", 0.01)
     cluster.engines["prefill"].gate.clear()
     body = {"prompt": "Hi", "max_tokens": 2, "stream": True}
     async with cluster.http.post(COMPLETE, json=body) as response:

@@ -3,7 +3,7 @@
 import asyncio
 
 from hotstage.roles import build_core
-from hotstage.router.api.http import sse
+from hotstage.router.api.http import replying
 from hotstage.router.control import starts
 from hotstage.worker.links import RouterLinks
 from hotstage.worker.loop import Worker
@@ -14,7 +14,7 @@ BODY = {"prompt": "Hi", "max_tokens": 8, "ignore_eos": True, "seed": 1}
 
 
 async def test_a_stream_and_a_batch_wait_while_status_shows_the_start(tiny, monkeypatch):
-    monkeypatch.setattr(sse, "KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr(replying, "KEEP_ALIVE_S", 0.01)
     async with local_cluster(tiny, prefill=0, decode=1, placement="colocated") as cluster:
         router, engine, client = cluster.router, cluster.engines["decode"], sdk(cluster)
         engine.gate.clear()
@@ -31,7 +31,7 @@ async def test_a_stream_and_a_batch_wait_while_status_shows_the_start(tiny, monk
         assert starts.NO_WORKER_TIMEOUT_S == 0  # So only the start keeps anyone waiting.
 
         async with cluster.http.post(COMPLETE, json=BODY | {"stream": True}) as stream:
-            await stream.content.readuntil(sse.KEEP_ALIVE)
+            await stream.content.readuntil(replying.KEEP_ALIVE)
             await asyncio.sleep(1.1)  # The router's clock ticks.
             assert line in router.core.requests
             status = await cluster.get("/status")

@@ -8,12 +8,11 @@ from dataclasses import replace
 from hotstage.config.policy.types import BATCH, ENDPOINT_PATHS, Slo
 from hotstage.router import Json
 from hotstage.router.api.batches.lines import BadLine, RequestLine
-from hotstage.router.api.errors import our_fault, status_of
+from hotstage.router.api.errors import error_body, our_fault, status_of
 from hotstage.router.api.json_lines import json_line
 from hotstage.router.api.limits import AnyBody, parse_json
 from hotstage.router.api.openai.embeddings import EmbeddingsBody, embeddings_reply
 from hotstage.router.api.openai.endpoints import BODIES, reply_to
-from hotstage.router.api.openai.errors import error_body
 from hotstage.router.errors import ApiError, ErrorKind, Receipt
 from hotstage.router.runtime.classify import BatchJob, Envelope
 from hotstage.router.runtime.embeddings import Embeddings

@@ -13,10 +13,9 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from hotstage.config.policy.types import BATCH
+from hotstage.config.policy.types import BATCH, ENDPOINT_PATHS
 from hotstage.router.api.batches import stages
 from hotstage.router.api.batches.answers import Answerer
-from hotstage.router.api.batches.models import awaited_model
 from hotstage.router.api.batches.quota import StorageQuotas
 from hotstage.router.runtime.embeddings import Embeddings
 from hotstage.router.runtime.service import Router
@@ -24,6 +23,7 @@ from hotstage.store.backend import LostContentError, StoreError
 from hotstage.store.open import Store
 from hotstage.store.records import StoredBatch
 
+CURE = "Serve that again before the batch expires, or cancel the batch and send the rest anew."
 log = logging.getLogger(__name__)
 
 REVIEW_INTERVAL_S = 1.0
@@ -108,7 +108,7 @@ class BatchRunner:
         """Notes the batches whose model is not served here, unless another router runs them."""
         waiting = {}
         for batch in batches:
-            reason = batch.status == "in_progress" and awaited_model(batch, self._router)
+            reason = batch.status == "in_progress" and _awaited_model(batch, self._router)
             if reason and not await self._store.batches.is_claimed(batch):
                 waiting[batch.id] = reason
                 if self.waiting.get(batch.id) != reason:
@@ -125,7 +125,7 @@ class BatchRunner:
             case "in_progress" if self._store.clock() >= batch.expires_at:
                 return stages.expire
             case "in_progress":
-                return None if awaited_model(batch, self._router) else self._progress
+                return None if _awaited_model(batch, self._router) else self._progress
             case "finalizing" | "cancelling":
                 return stages.conclude
             case _:
@@ -171,6 +171,26 @@ class BatchRunner:
             self._last_complaint = repr(error)
             is_ours = not isinstance(error, StoreError)
             log.warning("Batches are held up. %s", error, exc_info=is_ours)
+
+
+def _awaited_model(batch: StoredBatch, router: Router) -> str | None:
+    """Says which model the batch waits for. Returns None if this router may run the batch."""
+    name: str | None = router.settings.served_name
+    fingerprint = router.system_fingerprint
+    if ENDPOINT_PATHS[batch.endpoint] == "embeddings":
+        embedding = router.settings.embedding
+        name = embedding.served_name if embedding else None
+        fingerprint = embedding.system_fingerprint if embedding else None
+    if batch.model != name:
+        served = " and ".join(router.settings.served_names)
+        return f"{batch.id} waits for the model {batch.model}, but this server has {served}. {CURE}"
+    # With no fingerprint there is no worker yet, so no line starts.
+    if fingerprint and batch.system_fingerprint not in (None, fingerprint):
+        return (
+            f"{batch.id} waits for the weights that began it, {batch.system_fingerprint}, but "
+            f"{name} is now {fingerprint}. {CURE}"
+        )
+    return None
 
 
 def _in_turn(staged: list[tuple[StoredBatch, Stage]]) -> list[tuple[StoredBatch, Stage]]:

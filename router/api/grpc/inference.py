@@ -11,12 +11,7 @@ import grpc
 from google.protobuf.message import Message
 
 from hotstage.protos import inference_pb2 as pb
-from hotstage.router.api.errors import (
-    forget_request,
-    headers_of,
-    our_fault,
-    receipt_headers,
-)
+from hotstage.router.api.errors import forget_request, headers_of, our_fault, receipt_headers
 from hotstage.router.api.grpc import requests
 from hotstage.router.api.grpc.receiving import AnyMessage, Checked, Receiver
 from hotstage.router.api.grpc.responses import GenerateReply, embed_response
@@ -72,7 +67,9 @@ def _with_statuses(method: Method) -> Method:
         except Exception as error:
             refusal = our_fault(error, "A gRPC call")
         forget_request(refusal)
-        return await _refuse(context, refusal)
+        trailing = headers_of(refusal) | ({"x-error-code": refusal.code} if refusal.code else {})
+        code = STATUS_CODES[refusal.kind]
+        return await context.abort(code, str(refusal), tuple(trailing.items()))
 
     return serve
 
@@ -166,8 +163,3 @@ async def _write(context: Any, response: Message) -> None:
             await context.write(response)
     except TimeoutError:
         raise ApiError(f"Nothing was read for {STALL_LIMIT_S:g} s.", ErrorKind.TIMEOUT) from None
-
-
-async def _refuse(context: Any, error: ApiError) -> Any:
-    trailing = headers_of(error) | ({"x-error-code": error.code} if error.code else {})
-    return await context.abort(STATUS_CODES[error.kind], str(error), tuple(trailing.items()))

@@ -74,7 +74,7 @@ class GenerateReply:
 
 def embed_response(embedded: Embedded) -> pb.EmbedResponse:
     usage = pb.Usage(prompt_tokens=embedded.prompt_tokens)
-    response = pb.EmbedResponse(usage=usage, system_fingerprint=embedded.system_fingerprint)
+    response = pb.EmbedResponse(usage=usage, system_fingerprint=embedded.model.system_fingerprint)
     for vector in embedded.vectors:
         response.embeddings.add(values=vector.tolist())
     return response

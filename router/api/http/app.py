@@ -7,17 +7,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotstage.router.api.admin import admin_routes
-from hotstage.router.api.errors import (
-    forget_request,
-    our_fault,
-)
+from hotstage.router.api.errors import error_body, forget_request, our_fault
 from hotstage.router.api.http.browsers import BrowserGuard
 from hotstage.router.api.http.connection import TRANSPORT
-from hotstage.router.api.http.exchange import (
-    error_response,
-    json_response,
-)
-from hotstage.router.api.openai.errors import error_body
+from hotstage.router.api.http.exchange import error_response, json_response
 from hotstage.router.errors import ApiError
 from hotstage.router.runtime.memory import FREE_BYTES
 from hotstage.router.runtime.service import Router

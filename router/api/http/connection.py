@@ -7,9 +7,8 @@ from http import HTTPStatus
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from hotstage.router.api.errors import status_of
+from hotstage.router.api.errors import error_body, status_of
 from hotstage.router.api.http.waiting import WaitingConnections
-from hotstage.router.api.openai.errors import error_body
 from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.runtime.memory import FREE_BYTES
 

@@ -9,10 +9,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from hotstage.router import Json
-from hotstage.router.api.errors import headers_of, status_of
+from hotstage.router.api.errors import error_body, headers_of, status_of
 from hotstage.router.api.json_body import MAX_BODY_BYTES
 from hotstage.router.api.limits import BODY_TIMEOUT_S, AnyBody, parse_json
-from hotstage.router.api.openai.errors import error_body
 from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.runtime.memory import Hold
 

@@ -22,8 +22,8 @@ async def embeddings_reply(body: EmbeddingsBody, embedded: Embedded) -> Json:
     vectors = await asyncio.to_thread(lambda: list(map(encode, embedded.vectors)))
     return {
         "object": "list",
-        "model": embedded.model,
-        "system_fingerprint": embedded.system_fingerprint,
+        "model": embedded.model.served_name,
+        "system_fingerprint": embedded.model.system_fingerprint,
         "data": [
             {"object": "embedding", "index": index, "embedding": vector}
             for index, vector in enumerate(vectors)

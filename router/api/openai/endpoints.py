@@ -1,6 +1,6 @@
 """The endpoints that generate: the body that each takes, and the reply that it gives."""
 
-from hotstage.router.api.http.reply import HttpReply
+from hotstage.router.api.http.replying import HttpReply
 from hotstage.router.api.openai.replies.chat import ChatReply
 from hotstage.router.api.openai.replies.completions import CompletionReply
 from hotstage.router.api.openai.replies.responses import ResponsesReply

@@ -14,11 +14,11 @@ from hotstage.router.api.http.exchange import (
     read_body,
     tenant_of,
 )
-from hotstage.router.api.http.generating import generation_response
 from hotstage.router.api.http.openapi import takes
+from hotstage.router.api.http.replying import generation_response
 from hotstage.router.api.openai.embeddings import EmbeddingsBody, embeddings_reply
 from hotstage.router.api.openai.endpoints import BODIES, Body, reply_to
-from hotstage.router.api.openai.schemas.tokens import TokenizeBody
+from hotstage.router.api.openai.schemas.chat import TokenizeBody
 from hotstage.router.processing.inputs import DetokenizationRequest
 from hotstage.router.runtime.classify import Envelope
 from hotstage.router.runtime.embeddings import Embeddings
@@ -27,24 +27,18 @@ from hotstage.router.runtime.service import Router
 
 def openai_routes(router: Router, embeddings: Embeddings) -> APIRouter:
     routes = APIRouter()
+
+    def add_generation(path: str, body_type: type[Body]) -> None:
+        @routes.post(path, name=body_type.endpoint, openapi_extra=takes(body_type))
+        async def generate(request: Request) -> Response:
+            body = await read_body(request, body_type)
+            envelope = body.envelope(request.headers, request.path_params.get("route"))
+            reply = functools.partial(reply_to, body)
+            return generation_response(router, body.request(), envelope, reply)
+
     for path, body_type in BODIES.items():
-        _add_generation(routes, router, path, body_type)
-    _add_tokens(routes, router)
-    _add_models(routes, router)
-    _add_embeddings(routes, embeddings)
-    return routes
+        add_generation(path, body_type)
 
-
-def _add_generation(routes: APIRouter, router: Router, path: str, body_type: type[Body]) -> None:
-    @routes.post(path, name=body_type.endpoint, openapi_extra=takes(body_type))
-    async def generate(request: Request) -> Response:
-        body = await read_body(request, body_type)
-        envelope = body.envelope(request.headers, request.path_params.get("route"))
-        reply = functools.partial(reply_to, body)
-        return generation_response(router, body.request(), envelope, reply)
-
-
-def _add_tokens(routes: APIRouter, router: Router) -> None:
     @routes.post("/tokenize", openapi_extra=takes(TokenizeBody))
     async def tokenize(request: Request) -> Response:
         body = await read_body(request, TokenizeBody)
@@ -62,8 +56,6 @@ def _add_tokens(routes: APIRouter, router: Router) -> None:
         body = await read_body(request, DetokenizationRequest)
         return json_response({"prompt": await router.detokenize(body, request.headers)})
 
-
-def _add_models(routes: APIRouter, router: Router) -> None:
     about = {"object": "model", "created": int(time.time()), "owned_by": "hotstage"}
     models = {name: {"id": name, **about} for name in router.settings.served_names}
 
@@ -79,8 +71,6 @@ def _add_models(routes: APIRouter, router: Router) -> None:
             router.check_model(model_id)
         return json_response(models[model_id])
 
-
-def _add_embeddings(routes: APIRouter, embeddings: Embeddings) -> None:
     @routes.post("/v1/embeddings", openapi_extra=takes(EmbeddingsBody))
     async def embed(request: Request) -> Response:
         body = await read_body(request, EmbeddingsBody)
@@ -94,3 +84,5 @@ def _add_embeddings(routes: APIRouter, embeddings: Embeddings) -> None:
             await response(scope, receive, send)
 
         return WhileConnected(respond)
+
+    return routes

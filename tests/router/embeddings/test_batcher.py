@@ -20,7 +20,7 @@ def batcher(batching):
             raise RuntimeError("The model's process died.")
         return np.array([ids[:1] for ids in inputs])
 
-    return Batcher("batch", lambda: rules, encode, in_idle_time=True).embed, batches
+    return Batcher("batch", lambda: rules, encode).embed, batches
 
 
 async def test_a_batch_waits_until_it_is_full():

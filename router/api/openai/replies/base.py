@@ -6,7 +6,7 @@ import orjson
 
 from hotstage.config.policy.types import BATCH
 from hotstage.router import Json
-from hotstage.router.api.http.reply import HttpReply
+from hotstage.router.api.http.replying import HttpReply
 from hotstage.router.runtime.generation import Generation
 from hotstage.router.runtime.outputs import Logprob
 

@@ -4,8 +4,8 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from hotstage.router import Json
+from hotstage.router.api.errors import error_body
 from hotstage.router.api.json_lines import json_line
-from hotstage.router.api.openai.errors import error_body
 from hotstage.router.api.openai.replies.base import OpenAiReply
 from hotstage.router.api.openai.schemas.generation import GenerationBody
 from hotstage.router.control.events import Output
@@ -27,7 +27,7 @@ class ChoicesReply(OpenAiReply):
         self._ends_with_usage = options.include_usage
         self._repeats_usage = options.include_usage and options.continuous_usage_stats
         self._has_logprobs = generation.call.asked.top_logprobs is not None
-        self._is_plain = generation.call.layout.is_only_text and not (
+        self._is_plain = generation.call.prompts.layout.is_only_text and not (
             self._has_logprobs or self._repeats_usage
         )
         self._head: Json = {

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from orjson import Fragment
 
 from hotstage.router import Json
+from hotstage.router.api.errors import error_body
 from hotstage.router.api.json_lines import json_line
-from hotstage.router.api.openai.errors import error_body
 from hotstage.router.api.openai.replies.base import OpenAiReply
 from hotstage.router.api.openai.replies.items import CallItem, Item, MessageItem, ReasoningItem
 from hotstage.router.api.openai.schemas.responses import ResponsesBody

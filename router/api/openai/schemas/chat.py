@@ -1,4 +1,4 @@
-"""The body of a chat completion."""
+"""The bodies of a chat completion and of /tokenize, which takes a chat too."""
 
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -6,10 +6,20 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from hotstage.config.policy.types import Endpoint
 from hotstage.router import Json
-from hotstage.router.api.openai.schemas.generation import FIELD_NAMES, GenerationBody
-from hotstage.router.api.openai.schemas.values import AnyToolChoice, Content
+from hotstage.router.api.openai.schemas.generation import (
+    FIELD_NAMES,
+    AnyToolChoice,
+    Content,
+    GenerationBody,
+)
 from hotstage.router.processing import params
-from hotstage.router.processing.inputs import Chat, GenerationRequest, Message, ToolCall
+from hotstage.router.processing.inputs import (
+    Chat,
+    GenerationRequest,
+    Message,
+    TokenizationRequest,
+    ToolCall,
+)
 from hotstage.router.processing.validation import Schema
 
 
@@ -121,4 +131,25 @@ class ChatBody(ChatPrompt, GenerationBody):
             json_schema=self.answer_schema,
             cache_salt=self.cache_salt,
             field_names=FIELD_NAMES | newer_name,
+        )
+
+
+class TokenizeBody(ChatPrompt):
+    unsupported: ClassVar = {
+        "add_generation_prompt": (True,),
+        "chat_template": (),
+        "continue_final_message": (False,),
+    }
+
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: Messages = []
+
+    def request(self) -> TokenizationRequest:
+        return TokenizationRequest(
+            model=self.model,
+            text=self.prompt,
+            chat=self.chat(),
+            add_special_tokens=self.add_special_tokens,
         )

@@ -6,8 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from hotstage.config.policy.types import Endpoint
-from hotstage.router.api.openai.schemas.generation import GenerationBody
-from hotstage.router.api.openai.schemas.values import AnyToolChoice, Content
+from hotstage.router.api.openai.schemas.generation import AnyToolChoice, Content, GenerationBody
 from hotstage.router.errors import invalid
 from hotstage.router.processing import params
 from hotstage.router.processing.chat.layout import ANY_OBJECT, AnswerSchema

@@ -1,19 +1,26 @@
-"""Streams a reply as server-sent events.
+"""Serves a generation over HTTP for any API: whole, or as server-sent events.
 
 Most events go straight to the socket as their token arrives. Waking the request's task and
 passing through the ASGI layers would nearly double the cost of sending each one.
 """
 
 import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 
-from starlette.types import Scope, Send
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
 
+from hotstage.router import Json
 from hotstage.router.api.errors import receipt_headers
 from hotstage.router.api.http.connection import TRANSPORT
-from hotstage.router.api.http.reply import HttpReply
+from hotstage.router.api.http.exchange import WhileConnected, json_response
 from hotstage.router.control.events import Output
 from hotstage.router.errors import ApiError
+from hotstage.router.processing.inputs import GenerationRequest
+from hotstage.router.runtime.classify import Envelope
 from hotstage.router.runtime.generation import Generation
+from hotstage.router.runtime.service import Router
 
 HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -25,7 +32,51 @@ KEEP_ALIVE_S = 5.0
 OUTPUTS_PER_SEND = 64  # A slow reader's backlog is encoded only as fast as it reads.
 
 
-async def stream_reply(generation: Generation, reply: HttpReply, scope: Scope, send: Send) -> None:
+class HttpReply(ABC):
+    """One generation in one API's words: as a whole body, or as server-sent events."""
+
+    @abstractmethod
+    async def whole(self) -> Json: ...
+
+    def first_events(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def events(self, output: Output) -> bytes:
+        """The events for one token. There are none if its text is being held back."""
+
+    def closing_events(self) -> Iterable[bytes]:
+        """Events before the last that each repeat the answer, and so are encoded one at a time."""
+        return ()
+
+    @abstractmethod
+    def last_events(self) -> bytes: ...
+
+    @abstractmethod
+    def error_events(self, error: ApiError) -> bytes:
+        """The last events of a stream that failed. One that just ended would look like success."""
+
+
+def generation_response(
+    router: Router,
+    asked: GenerationRequest,
+    envelope: Envelope,
+    reply_to: Callable[[Generation], HttpReply],
+) -> Response:
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        async with router.generate(asked, envelope) as generation:
+            scope["state"]["hold"].excuse(generation.prompt_tokens)
+            reply = reply_to(generation)
+            if envelope.stream:
+                await _stream(generation, reply, scope, send)
+            else:
+                headers = receipt_headers(generation.receipt)
+                await json_response(await reply.whole(), headers=headers)(scope, receive, send)
+
+    return WhileConnected(respond)
+
+
+async def _stream(generation: Generation, reply: HttpReply, scope: Scope, send: Send) -> None:
     async def send_more(events: bytes) -> None:
         if events:
             await send({"type": "http.response.body", "body": events, "more_body": True})
