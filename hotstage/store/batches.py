@@ -86,9 +86,6 @@ class Batches:
             batches += [decode(StoredBatch, row) for row in rows if row]
         return batches
 
-    async def inputs_in_use(self) -> set[str]:
-        return {batch.input_file_id for batch in await self.open()}
-
     async def claim(self, batch: StoredBatch, runner: str) -> bool:
         """Takes or renews the lease on a batch. Returns False if another runner holds it."""
         (row,) = await self._backend.get(OPEN, [batch.id])

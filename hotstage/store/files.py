@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 
 from hotstage.store.backend import CHUNK_BYTES, Rows, StoreBackend, StoreError, rows_of
-from hotstage.store.records import FILE_PREFIX, File, decode, encode, new_id
+from hotstage.store.records import FILE_PREFIX, File, StoredBatch, decode, encode, new_id
 
 SWEEP = "sweep"
 OUTPUT_PURPOSE = "batch_output"
@@ -97,8 +97,8 @@ class Files:
         gone = {(files_table(file.tenant), file.id): None}
         await self._backend.commit({**gone, **_sweep_row(file.id, file.tenant, 0)}, expected={})
 
-    async def sweep(self, in_use: Callable[[], Awaitable[set[str]]]) -> None:
-        """Frees what was deleted, has expired or was never published, unless it is in use."""
+    async def sweep(self, open_batches: Callable[[], Awaitable[list[StoredBatch]]]) -> None:
+        """Frees what was deleted, has expired or was never published, unless a batch reads it."""
         later = _time_key(self._clock() + 1)
         due = await self._backend.keys(SWEEP, SWEEP_PAGE, after=later, descending=True)
         dead: dict[str, str] = {}
@@ -112,7 +112,7 @@ class Files:
                 await self._backend.commit({(files_table(tenant), file_id): None}, expected={})
                 dead[key] = file_id
         # Asked only now, because no new batch can take up a file whose row has gone.
-        needed = await in_use() if dead else set()
+        needed = {batch.input_file_id for batch in await open_batches()} if dead else set()
         for key, file_id in dead.items():
             if file_id not in needed:
                 await self._backend.contents.delete(file_id)

@@ -24,7 +24,7 @@ class Store:
         self.batches = Batches(backend, self.files, clock)
 
     async def sweep(self) -> None:
-        await self.files.sweep(self.batches.inputs_in_use)
+        await self.files.sweep(self.batches.open)
 
 
 @contextlib.asynccontextmanager

@@ -11,7 +11,7 @@ import asyncio
 import contextlib
 import itertools
 import sys
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
 from typing import Any
 
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -81,12 +81,12 @@ class RedisBackend:
             raise StoreError(f"{message} Correct `store` in the policy.") from None
         self._redis = Redis.from_pool(pool)
         self._is_prepared = False
-        self.contents: Contents = _RedisContents(self._call, self.room)
+        self.contents: Contents = _RedisContents(self)
         # Redis has one set of channels for all its databases.
         self._channel = f"{ROUTERS}{pool.connection_kwargs.get('db', 0)}"
 
     async def get(self, table: str, keys: list[str]) -> list[bytes | None]:
-        return list(await self._call("HMGET", ROWS + table, *keys)) if keys else []
+        return list(await self.call("HMGET", ROWS + table, *keys)) if keys else []
 
     async def keys(
         self, table: str, limit: int, *, after: str | None = None, descending: bool = False
@@ -96,7 +96,7 @@ class RedisBackend:
         )
         if after is not None:
             start = f"({after}"
-        keys = await self._call(command, KEYS + table, start, end, "LIMIT", 0, limit)
+        keys = await self.call(command, KEYS + table, start, end, "LIMIT", 0, limit)
         return [key.decode() for key in keys]
 
     async def commit(self, writes: Rows, *, expected: Rows) -> bool:
@@ -105,10 +105,10 @@ class RedisBackend:
         for (table, key), value in itertools.chain(expected.items(), writes.items()):
             names += [ROWS + table, KEYS + table]
             values += [key, value or b""]
-        return bool(await self._call("EVAL", COMMIT, len(names), *names, *values, len(expected)))
+        return bool(await self.call("EVAL", COMMIT, len(names), *names, *values, len(expected)))
 
     async def drop(self, table: str) -> None:
-        await self._call("UNLINK", ROWS + table, KEYS + table)
+        await self.call("UNLINK", ROWS + table, KEYS + table)
 
     async def room(self) -> FreeSpace:
         with _keeping_cancellation(), self._explaining_errors():
@@ -139,7 +139,7 @@ class RedisBackend:
     async def aclose(self) -> None:
         await self._redis.aclose()
 
-    async def _call(self, *command: str | bytes | int) -> Any:
+    async def call(self, *command: str | bytes | int) -> Any:
         with _keeping_cancellation(), self._explaining_errors():
             if not self._is_prepared:
                 await self._prepare()
@@ -199,11 +199,9 @@ def _keeping_cancellation() -> Iterator[None]:
 
 
 class _RedisContents:
-    def __init__(
-        self, call: Callable[..., Awaitable[Any]], room: Callable[[], Awaitable[FreeSpace]]
-    ) -> None:
-        self._call = call
-        self._room = room
+    def __init__(self, backend: RedisBackend) -> None:
+        self._call = backend.call
+        self.room = backend.room
 
     async def write(self, file_id: str, chunks: AsyncIterable[bytes]) -> None:
         count = 0
@@ -225,9 +223,6 @@ class _RedisContents:
         if len(content) < size_bytes:
             raise LostContentError(part_id)
         return content
-
-    async def room(self) -> FreeSpace:
-        return await self._room()
 
     async def delete(self, file_id: str) -> None:
         await self._call("DEL", CONTENT + file_id)

@@ -35,12 +35,6 @@ class MemoryBudget:
         finally:
             hold.set(0)
 
-    def check_room(self, tenant: str, more_bytes: int) -> None:
-        if self.by_tenant[tenant] + more_bytes > TENANT_BYTES:
-            raise _no_room("Your large requests")
-        if self.total + more_bytes > BUDGET_BYTES:
-            raise _no_room("Large requests")
-
     def count(self, tenant: str, change_bytes: int) -> None:
         if held_bytes := self.by_tenant.pop(tenant, 0) + change_bytes:
             self.by_tenant[tenant] = held_bytes
@@ -59,7 +53,10 @@ class Hold:
         """Raises a 429 if there is no room. A request that is alone always has room."""
         size_bytes = self._size_bytes + more_bytes
         if change_bytes := _charge(size_bytes) - _charge(self._size_bytes):
-            self._budget.check_room(self.tenant, change_bytes)
+            if self._budget.by_tenant[self.tenant] + change_bytes > TENANT_BYTES:
+                raise _no_room("Your large requests")
+            if self._budget.total + change_bytes > BUDGET_BYTES:
+                raise _no_room("Large requests")
         self.set(size_bytes)
 
     def add_reply(self, size_bytes: int) -> None:

@@ -44,7 +44,7 @@ def add_service(server: grpc.aio.Server, service: Any, servicer: object) -> None
             if streams
             else grpc.stream_unary_rpc_method_handler
         )
-        return make(handle, response_serializer=_serialized)
+        return make(handle, response_serializer=lambda reply: reply.SerializeToString())
 
     handlers = {
         method.name: handler(getattr(servicer, method.name), method.server_streaming)
@@ -53,10 +53,6 @@ def add_service(server: grpc.aio.Server, service: Any, servicer: object) -> None
     }
     generic = grpc.method_handlers_generic_handler(service.full_name, handlers)
     server.add_generic_rpc_handlers([generic])
-
-
-def _serialized(message: Message) -> bytes:
-    return message.SerializeToString()
 
 
 class Receiver:
