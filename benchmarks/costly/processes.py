@@ -31,6 +31,7 @@ from hotstage.router.runtime.embeddings_batcher import Vectors
 from hotstage.router.runtime.service import Router
 from hotstage.step import Sample, Step
 from hotstage.tools.sim.scripted import NoopEngine
+from hotstage.worker.links import RouterLinks
 from hotstage.worker.loop import Worker
 
 POLICY = {
@@ -110,11 +111,10 @@ def _run(main: Main, settings: ClusterSettings, parent: Connection) -> None:
 async def _work(settings: ClusterSettings, parent: Connection) -> None:
     engine = ScoringEngine(KV_TOKENS // BLOCK_TOKENS)
     weights = settings.checkpoint.pinned_identity
-    worker = Worker(
-        engine, settings.network(), build_core, Grammars(settings.checkpoint), weights=weights
-    )
-    await worker.start(DECODE, "127.0.0.1", settings.max_context)
-    parent.send(worker.link_address)
+    links = await RouterLinks(settings.network(), DECODE, "127.0.0.1").listen()
+    worker = Worker(engine, links, build_core, Grammars(settings.checkpoint), weights=weights)
+    await worker.start(settings.max_context)
+    parent.send(links.address)
     await asyncio.to_thread(parent.recv)
 
 

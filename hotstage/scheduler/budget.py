@@ -1,7 +1,7 @@
 """Fills a step, in the order that priority.py gives, until its time or its tokens run out.
 
 Whatever joins a step must leave it within the deadlines of the due work that is already in it.
-A class's due decodes may always make it as long as their TPOT budget, even if they are behind:
+The exception is a class's own due decodes, which may use their whole TPOT budget even if behind:
 leaving some of them out would not help the rest. All other work together gets at most `fill_s`,
 so that a newcomer never waits long. Nothing here changes a lane or a sequence.
 """

@@ -15,6 +15,8 @@ MAX_PROTECTED_SHARE = 1 / 2
 
 @dataclass(frozen=True, slots=True)
 class Preempt:
+    """The decision to send these running sequences back to their queues."""
+
     victims: list[Sequence]
 
 

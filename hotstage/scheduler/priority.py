@@ -55,15 +55,14 @@ ROUNDS = (
     ),
 )
 
-ByPriority = defaultdict[Priority, list[Sequence]]
-ByUrgency = list[list[Sequence]]
+ByUrgency = list[list[Sequence]]  # Pressed, overdue and relaxed.
 
 
 class Ready(NamedTuple):
     """A lane's sequences that could take part in the step. Each stands in exactly one list."""
 
-    decodes: ByPriority
-    prompts: ByPriority
+    decodes: defaultdict[Priority, list[Sequence]]
+    prompts: defaultdict[Priority, list[Sequence]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -81,7 +80,9 @@ class Conditions:
 def prioritize(lane: Lane, conditions: Conditions, *, leads: bool) -> Ready:
     """Gives each ready sequence of the lane its priority. It leads if no higher class has work."""
     decodes, prompts = _by_urgency(lane, conditions)
-    ready = Ready(_not_pressed(decodes), _not_pressed(prompts))
+    ready = Ready(defaultdict(list), defaultdict(list))
+    _, ready.decodes[Priority.OVERDUE], ready.decodes[Priority.RELAXED] = decodes
+    _, ready.prompts[Priority.OVERDUE], ready.prompts[Priority.RELAXED] = prompts
 
     due, ahead = _split_by_slack(decodes[PRESSED], conditions)
     if prompts[PRESSED] or not leads:
@@ -152,11 +153,6 @@ def _by_urgency(lane: Lane, conditions: Conditions) -> tuple[ByUrgency, ByUrgenc
     for sequences in prompts:
         sequences.sort(key=lambda s: turn_of(s, lane, start))
     return decodes, prompts
-
-
-def _not_pressed(by_urgency: ByUrgency) -> ByPriority:
-    _, overdue, relaxed = by_urgency
-    return defaultdict(list, {Priority.OVERDUE: overdue, Priority.RELAXED: relaxed})
 
 
 def _split_by_slack(

@@ -93,7 +93,7 @@ class Scheduler:
             name = lane_rules.traffic_class
             fairness = earlier[name].fairness if name in earlier else Fairness()
             self._lanes_by_class[name] = Lane(lane_rules, self._batch_policy(lane_rules), fairness)
-        self._lanes[:] = self._lanes_by_class.values()
+        self._lanes[:] = self._lanes_by_class.values()  # In place: admission has the same list.
         for sequence in self.sequences.values():
             self._lane_of(sequence).add(sequence)
 

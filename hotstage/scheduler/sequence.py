@@ -2,21 +2,16 @@
 
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 from hotstage.kv_cache.manager import KVCacheManager
 from hotstage.kv_cache.table import BlockTable
 from hotstage.logits_processors import LogitsProcessors
-from hotstage.protos.worker_pb2 import Offer, Run
+from hotstage.protos.worker_pb2 import Cancel, Offer, OfferRequest, Proceed, Run
 from hotstage.slo.deadlines import Deadlines, Urgency
 from hotstage.slo.step_time import StepCosts
 from hotstage.speculation.proposers import DraftModelProposer, NgramProposer
 from hotstage.step import Sample, Span
-
-
-class _AboutAnAttempt(Protocol):
-    request_id: str
-    attempt: int
 
 
 class AttemptKey(NamedTuple):
@@ -26,7 +21,7 @@ class AttemptKey(NamedTuple):
     attempt: int
 
     @classmethod
-    def of(cls, message: _AboutAnAttempt) -> Self:
+    def of(cls, message: Run | Proceed | Cancel | Offer | OfferRequest) -> Self:
         return cls(message.request_id, message.attempt)
 
 

@@ -7,7 +7,7 @@ On top of them one factor follows the machine's speed, within about a second.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -156,15 +156,9 @@ class StepTimeModel:
         self.costs = self._scaled()
 
     def _scaled(self) -> StepCosts:
-        shape, slowness = self._shape, self._slowness
-        return StepCosts(
-            step_s=shape.step_s * slowness,
-            token_s=shape.token_s * slowness,
-            sample_s=shape.sample_s * slowness,
-            context_s=shape.context_s * slowness,
-            pair_s=shape.pair_s * slowness,
-            spread=math.sqrt(self._variance),
-        )
+        *costs, _ = astuple(self._shape)
+        scaled = StepCosts(*(cost * self._slowness for cost in costs))
+        return replace(scaled, spread=math.sqrt(self._variance))
 
 
 def _moments(steps: list[tuple[Work, float]]) -> NDArray[np.float64]:

@@ -163,14 +163,13 @@ class WorkerActor:
         engine = await self._followers.beside(loading)
         self._worker = Worker(
             engine,
-            settings.network(),
+            self._links,
             self._build_core,
             Grammars(checkpoint),
             pool.engine.tp_size,
             checkpoint.pinned_identity,
         )
-        host, transport = self._links.identity.host, settings.startup.workers.kv_transport
-        starting = self._worker.start(self.role, host, settings.max_context, transport, self._links)
+        starting = self._worker.start(settings.max_context, settings.startup.workers.kv_transport)
         await self._followers.beside(starting)
 
 

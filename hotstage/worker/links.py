@@ -10,6 +10,7 @@ import itertools
 import os
 import secrets
 from collections.abc import Callable
+from typing import Self
 
 from hotstage.net import SILENCE_LIMIT_S, Connection, Network, PeerError, port_of
 from hotstage.protos.worker_pb2 import Command, Identity, Report
@@ -24,7 +25,7 @@ class RouterLinks:
     def __init__(self, network: Network, role: str, host: str) -> None:
         worker_id = f"{role}-{secrets.token_hex(4)}"
         self.identity = Identity(id=worker_id, role=role, host=host, pid=os.getpid())
-        self._network = network
+        self.network = network
         self._links: dict[int, Connection] = {}
         self._router_ids = itertools.count()
         self._silence_s = LOADING_SILENCE_S
@@ -38,9 +39,10 @@ class RouterLinks:
     def is_listening(self) -> bool:
         return self._server.is_serving()
 
-    async def listen(self) -> None:
-        self._server = await self._network.listen(self.identity.host, self._keep)
+    async def listen(self) -> Self:
+        self._server = await self.network.listen(self.identity.host, self._keep)
         self.address = (self.identity.host, port_of(self._server))
+        return self
 
     async def deliver_to(self, dispatch: Callable[[Event], None]) -> None:
         self._dispatch = dispatch

@@ -17,7 +17,7 @@ from hotstage.kv_transfer.receiver import Receiver
 from hotstage.kv_transfer.sender import Sender
 from hotstage.kv_transfer.stalls import Stalls
 from hotstage.logits_processors import Matcher
-from hotstage.net import Network, port_of
+from hotstage.net import port_of
 from hotstage.protos.worker_pb2 import Address, Identity
 from hotstage.scheduler.sequence import AttemptKey
 from hotstage.slo.step_time import StepTimeModel
@@ -57,15 +57,15 @@ class Worker:
     def __init__(
         self,
         engine: Engine,
-        network: Network,
+        links: RouterLinks,
         build_core: BuildCore,
         grammars: Grammars | None = None,
         tp_size: int = 1,
         weights: str | None = None,
     ) -> None:
         self.failure: BaseException | None = None
+        self.links = links
         self._engine = engine
-        self._network = network
         self._build_core = build_core
         self._grammars = grammars
         self._tp_size = tp_size
@@ -74,22 +74,11 @@ class Worker:
         self._servers = contextlib.AsyncExitStack()
         self._vocabulary_task: asyncio.Task[None] | None = None
 
-    async def start(
-        self,
-        role: str,
-        host: str,
-        max_context: int,
-        transport: TransportChoice = "auto",
-        links: RouterLinks | None = None,
-    ) -> None:
-        """Calibrates and begins to serve. Pass `links` if they were opened while loading."""
-        if links is None:
-            links = RouterLinks(self._network, role, host)
-            await links.listen()
-        self._links, self.link_address = links, links.address
+    async def start(self, max_context: int, transport: TransportChoice = "auto") -> None:
+        """Calibrates the step-time model, and begins to serve."""
+        engine, links, host = self._engine, self.links, self.links.identity.host
         self._stalls = Stalls(links.announce_silence)
         self._servers.callback(links.close)
-        engine = self._engine
         kv_blocks = engine.kv.blocks - PROOF_BLOCKS  # Those are kept for handshakes.
         # This also loads or compiles the kernels. No request should wait for that.
         model = await asyncio.to_thread(
@@ -126,8 +115,8 @@ class Worker:
         kv = self._engine.kv
         transports = transports_for(kv, host, choice, self._stalls)
         self._sender = Sender(kv, transports, self._dispatch)
-        self._receiver = Receiver(self._network, kv, transports, self._dispatch)
-        server = await self._network.listen(host, self._sender.accept)
+        self._receiver = Receiver(self.links.network, kv, transports, self._dispatch)
+        server = await self.links.network.listen(host, self._sender.accept)
         for transport in transports:
             self._servers.callback(transport.close)
         for close in (self._sender.close, self._receiver.close, server.close):
@@ -156,7 +145,7 @@ class Worker:
     def _dispatch(self, event: Event) -> None:
         if self.failure:
             return
-        self._links.show_life()
+        self.links.show_life()
         try:
             for action in self.core.handle(event, time.monotonic()):
                 self._perform(action)
@@ -166,7 +155,7 @@ class Worker:
     def _perform(self, action: Action) -> None:
         match action:
             case Tell():
-                self._links.send(action)
+                self.links.send(action)
             case Submit(step):
                 self._submit(step)
             case Compile():

@@ -121,7 +121,7 @@ async def test_a_step_that_hangs_fails_its_worker_and_the_request_goes_on(cluste
 async def test_a_router_of_another_revision_cannot_link_to_a_worker(cluster, caplog):
     cluster.router.links._network = Network(b"another revision")
     await cluster.router.links.close()
-    cluster.router.links.open(cluster.workers["decode"].link_address)
+    cluster.router.links.open(cluster.workers["decode"].links.address)
     await until(lambda: "turned away" in caplog.text)
     assert not cluster.router.core.workers
 

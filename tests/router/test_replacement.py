@@ -41,10 +41,8 @@ async def test_a_stream_and_a_batch_wait_while_status_shows_the_start(tiny, monk
 
             engine.gate.set()
             await until(lambda: cluster.workers["decode"].core.is_empty)
-            replacement = cluster.workers["decode"] = Worker(
-                engine, router.settings.network(), build_core
-            )
-            await replacement.start("decode", "127.0.0.1", router.settings.max_context, links=links)
+            replacement = cluster.workers["decode"] = Worker(engine, links, build_core)
+            await replacement.start(router.settings.max_context)
             cluster.clients.push_async_callback(replacement.stop)
             assert '"finish_reason":"length"' in await stream.text()
         _, output, errors = await finish(client, batch)

@@ -19,6 +19,7 @@ from hotstage.protos.inference_pb2_grpc import InferenceStub
 from hotstage.roles import build_core
 from hotstage.router.api.server import open_front_ends
 from hotstage.router.runtime.service import Router
+from hotstage.worker.links import RouterLinks
 from hotstage.worker.loop import Worker
 
 TIMEOUT_S = 60
@@ -110,17 +111,17 @@ async def local_cluster(
             engine = cluster.engines[role] = GatedEngine(wrap(engine))
             worker = cluster.workers[role] = Worker(
                 engine,
-                settings.network(),
+                await RouterLinks(settings.network(), role, "127.0.0.1").listen(),
                 build_core,
                 Grammars(checkpoint),
                 weights=identity_of(checkpoint),
             )
             transport = settings.startup.workers.kv_transport
-            await worker.start(role, "127.0.0.1", settings.max_context, transport)
+            await worker.start(settings.max_context, transport)
             engine.submitted = 0
             stack.push_async_callback(worker.stop)
             stack.callback(engine.gate.set)
-            cluster.router.links.open(worker.link_address)
+            cluster.router.links.open(worker.links.address)
         await until(lambda: len(cluster.router.core.workers) == len(settings.pools))
         yield cluster
         await until(lambda: cluster.holds_nothing() and not cluster.router.memory.total)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from hotstage.kv_transfer import stalls
 from hotstage.net import Network
 from hotstage.roles import build_core
+from hotstage.worker.links import RouterLinks
 from hotstage.worker.loop import Worker
 from tests.support.toy import ToyEngine
 
@@ -50,9 +51,10 @@ class StallingEngine(ToyEngine):
 
 def work(parent, role, gate, is_armed, stall):
     async def serve():
-        worker = Worker(StallingEngine(gate, is_armed, stall), NETWORK, build_core)
-        await worker.start(role, "127.0.0.1", max_context=256)
-        parent.send(worker.link_address)
+        links = await RouterLinks(NETWORK, role, "127.0.0.1").listen()
+        worker = Worker(StallingEngine(gate, is_armed, stall), links, build_core)
+        await worker.start(max_context=256)
+        parent.send(links.address)
         await asyncio.to_thread(parent.poll, None)  # Until the parent has gone.
 
     if stall is freeze:

@@ -16,6 +16,7 @@ from hotstage.router.control.core import RouterCore
 from hotstage.router.control.events import Ended, Output, Send, Submitted
 from hotstage.router.runtime.links import Links
 from hotstage.router.scheduling.request import Request
+from hotstage.worker.links import RouterLinks
 from hotstage.worker.loop import Worker
 from tests.support import stalling
 from tests.support.local import local_cluster, until
@@ -59,10 +60,11 @@ class Fleet:
 
     async def add_newcomer(self):
         self.is_armed.set()
-        newcomer = Worker(ToyEngine(64), stalling.NETWORK, build_core)
-        await newcomer.start("prefill", "127.0.0.1", max_context=256)
+        links = await RouterLinks(stalling.NETWORK, "prefill", "127.0.0.1").listen()
+        newcomer = Worker(ToyEngine(64), links, build_core)
+        await newcomer.start(max_context=256)
         self._stack.push_async_callback(newcomer.stop)
-        self.links.open(newcomer.link_address)
+        self.links.open(links.address)
         await until(lambda: self.core.starts.under_way)
         await until(lambda: not self.core.starts.under_way)
 
@@ -120,7 +122,7 @@ async def test_the_first_grammar_announces_its_stall(tiny, monkeypatch):
 
     def note_and_build(grammars):
         (worker,) = (one for one in cluster.workers.values() if one._grammars is grammars)
-        announced_s.append(worker._links._silence_s)
+        announced_s.append(worker.links._silence_s)
         return build(grammars)
 
     monkeypatch.setattr(Grammars.vocabulary, "func", note_and_build)

@@ -10,6 +10,7 @@ from hotstage.engine.weights.identity import identity_of
 from hotstage.models.checkpoint import open_checkpoint
 from hotstage.roles import build_core
 from hotstage.store.batches import CLAIM_S
+from hotstage.worker.links import RouterLinks
 from hotstage.worker.loop import Worker
 from tests.support.batches import COMPLETE, finish, half_done, ids, once, sdk
 from tests.support.local import local_cluster, until
@@ -50,10 +51,11 @@ async def test_a_worker_with_other_weights_is_never_used(tiny, caplog, launcher_
 
     async with local_cluster(tiny, amend=amend) as cluster:
         router = cluster.router
-        stranger = Worker(ToyEngine(64), router.settings.network(), build_core, weights="other")
-        await stranger.start("decode", "127.0.0.1", 128)
+        links = await RouterLinks(router.settings.network(), "decode", "127.0.0.1").listen()
+        stranger = Worker(ToyEngine(64), links, build_core, weights="other")
+        await stranger.start(128)
         cluster.clients.push_async_callback(stranger.stop)
-        router.links.open(stranger.link_address)
+        router.links.open(links.address)
         await until(lambda: router.core.refused)
         assert f"its weights are other, and the model's are {identity_of(tiny)}" in caplog.text
         assert (await cluster.post(COMPLETE, BODIES[COMPLETE]))[0] == 200
