@@ -85,11 +85,10 @@ class KVCacheManager:
 
     def allocate(self, table: BlockTable) -> int:
         """Gives the table its cached prefix and its first blocks. Returns the tokens cached."""
-        found = self._match(table)
-        for extent in found:
-            self._pool.retain(extent.block_ids)
-        table.firsts = [extent.first for extent in found]
-        table.block_ids = [[NO_BLOCK] * extent.first + extent.block_ids for extent in found]
+        table.firsts, found = self._match(table)
+        for first, block_ids in zip(table.firsts, found, strict=True):
+            self._pool.retain(block_ids)
+            table.block_ids.append([NO_BLOCK] * first + block_ids)
         self._extend(table, self._ends(table, table.firsts))
         return table.cached_blocks * BLOCK_TOKENS
 
@@ -108,13 +107,14 @@ class KVCacheManager:
 
     def commit(self, table: BlockTable, computed: int) -> None:
         """Puts the blocks that the sequence has filled into the prefix cache."""
+        if computed // BLOCK_TOKENS == table.cached_blocks:
+            return  # So for 15 decodes in 16.
         whole = min(computed, len(table.token_ids)) // BLOCK_TOKENS
-        if whole > table.cached_blocks:
-            hashes = table.hashes.up_to(whole)
-            for group, block_ids in enumerate(table.block_ids):
-                for index in range(max(table.cached_blocks, table.firsts[group]), whole):
-                    self._pool.cache(block_ids[index], group, hashes[index])
-            table.cached_blocks = whole
+        hashes = table.hashes.up_to(whole)
+        for group, block_ids in enumerate(table.block_ids):
+            for index in range(max(table.cached_blocks, table.firsts[group]), whole):
+                self._pool.cache(block_ids[index], group, hashes[index])
+        table.cached_blocks = whole
 
     def slide(self, table: BlockTable, position: int) -> None:
         """Frees the blocks behind the windows. No step in flight may start before `position`."""
@@ -158,26 +158,25 @@ class KVCacheManager:
         self._pool.retain(manifest.block_ids)
         return manifest
 
-    def _match(self, table: BlockTable) -> list[Extent]:
-        """Finds the longest prefix for which each group has cached all that it would attend to."""
-        blocks = reusable_blocks(table.wanted_tokens)
-        hashes = table.hashes.up_to(blocks)
-        firsts = self._firsts(table, blocks)
-        while True:
-            found = [
-                Extent(first, self._pool.find(group, hashes[first:blocks]))
-                for group, first in enumerate(firsts)
-            ]
-            # Any longer prefix needs the first block that is missing, so the next try ends there.
-            blocks = min(first + len(block_ids) for first, block_ids in found)
-            tried, firsts = firsts, self._firsts(table, blocks)
-            if firsts == tried:
-                break
-        found = [Extent(first, ids[: max(blocks - first, 0)]) for first, ids in found]
-        is_held = self._pool.references.__contains__
-        table.cached_blocks = blocks
-        table.borrowed = [sum(map(is_held, extent.block_ids)) for extent in found]
-        return found
+    def _match(self, table: BlockTable) -> tuple[list[int], list[list[int]]]:
+        """Finds the longest prefix for which each group has cached all that it would attend to.
+
+        Returns each group's first block, and the cached blocks from there to the prefix's end.
+        """
+        end = reusable_blocks(table.wanted_tokens)
+        hashes = table.hashes.up_to(end)
+        tried = None
+        # Any longer prefix needs the first block that is missing, so the next try ends there.
+        while (firsts := self._firsts(table, end)) != tried:
+            tried, found = firsts, []
+            for group, first in enumerate(firsts):
+                found.append(self._pool.find(group, hashes[first:end]))
+                end = min(end, first + len(found[group]))
+        table.cached_blocks, table.borrowed = end, []
+        for first, block_ids in zip(firsts, found, strict=True):
+            del block_ids[max(end - first, 0) :]
+            table.borrowed.append(sum(map(self._pool.references.__contains__, block_ids)))
+        return firsts, found
 
     def _firsts(self, table: BlockTable, cached_blocks: int) -> list[int]:
         """The first block that each group needs, if so many of the table's blocks are cached."""
