@@ -18,7 +18,6 @@ class ModelEngine:
         self.exact = backend.exact
         self.fingerprint = backend.fingerprint
         self._backend = backend
-        self._kv_stored_at = kv_stored_at(backend.ops, backend.tp_size)
         self._samples: list[Sample] = []
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="engine")
 
@@ -26,18 +25,8 @@ class ModelEngine:
         return self._thread.submit(self._run, step, on_layers)
 
     def _run(self, step: Step, on_layers: Callable[[int], None]) -> list[Sample]:
-        batch = flatten(step.spans, self._samples)
-        self._backend.begin(batch)
-
-        next_op = 0
-        if stride := step.layers_per_report:
-            for layers in range(stride, len(self._kv_stored_at) + 1, stride):
-                stop = self._kv_stored_at[layers - 1]
-                self._backend.run(range(next_op, stop))
-                on_layers(layers)
-                next_op = stop
-        self._backend.run(range(next_op, len(self._backend.ops)))
-
+        self._backend.begin(flatten(step.spans, self._samples))
+        run_ops(self._backend, step.layers_per_report, on_layers)
         rows, samples = iter(self._backend.logits()), []
         for span in step.spans:
             for token_id in span.scored_ids:
@@ -47,3 +36,15 @@ class ModelEngine:
                 samples.append(sample(next(rows), span.sampling, span.end, adjustment))
         self._samples = samples
         return samples
+
+
+def run_ops(backend: Backend, layers_per_report: int, on_layers: Callable[[int], None]) -> None:
+    """Runs every operation, pausing to report each time that so many more layers' KV is stored."""
+    done = 0
+    if layers_per_report:
+        stored_at = kv_stored_at(backend.ops, backend.tp_size)
+        for layers in range(layers_per_report, len(stored_at) + 1, layers_per_report):
+            backend.run(range(done, stored_at[layers - 1]))
+            on_layers(layers)
+            done = stored_at[layers - 1]
+    backend.run(range(done, len(backend.ops)))

@@ -5,7 +5,7 @@ cache, and the model's size and costs are all derived from it. It holds no tenso
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
@@ -198,19 +198,14 @@ class ModelSpec:
         return replace(self, embeddings=embeddings, head=head)
 
 
-def weights_in(node: Any) -> Iterator[Weight]:
+def weights_in(node: Any) -> list[Weight]:
     """The weights in any part of a spec, in the order of its fields."""
-    if isinstance(node, Weight):
-        yield node
-    elif isinstance(node, tuple):
-        for part in node:
-            yield from weights_in(part)
-    elif is_dataclass(node) and not isinstance(node, Rope):
-        for field in fields(node):
-            yield from weights_in(getattr(node, field.name))
+    found: list[Weight] = []
+    _map_weights(node, found.append)
+    return found
 
 
-def _map_weights(node: Any, change: Callable[[Weight], Weight]) -> Any:
+def _map_weights(node: Any, change: Callable[[Weight], Any]) -> Any:
     """A copy of any part of a spec, with each of its weights changed."""
     if isinstance(node, Weight):
         return change(node)

@@ -26,7 +26,6 @@ from hotstage.models.spec import Attention, ModelSpec
 from hotstage.protos.worker_pb2 import Sampling
 from hotstage.step import Sample, Span
 
-TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1.5e-2}
 UPCAST_ELEMENTS = 1 << 23  # Of a matrix, at a time: a whole head in float64 would take gigabytes.
 GROUP = 1  # The cache group that is used. TPGroup 0's tables, all zeros, lie before its own.
 Spans = Sequence[tuple[int, int]]  # Each one's start, and its length.
@@ -75,10 +74,6 @@ class References:
         gate_up = 3 * self._noise(rows, 2 * mlp.intermediate)
         expected = reference.act_and_mul(gate_up.double(), mlp.activation)
         return worst_error(rowwise.act_and_mul(gate_up, mlp.activation), expected)
-
-    def down_projection(self, rows: int, tile: matmul.Tile, *, adds: bool) -> float:
-        shape = self.model.hidden, self.model.layers[0].ffn.intermediate
-        return self.multiply(rows, shape, self.dtype, tile, adds=adds)
 
     def multiply(
         self,

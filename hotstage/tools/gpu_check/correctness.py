@@ -9,7 +9,8 @@ from hotstage.engine.backends.cuda.matmul import STANDARD, TILES
 from hotstage.engine.batch import flatten
 from hotstage.engine.interface import EngineSettings
 from hotstage.engine.load import load_backends
-from hotstage.engine.proof.references import TOLERANCES, References, worst_error
+from hotstage.engine.proof.kernels import LIMITS
+from hotstage.engine.proof.references import References, worst_error
 from hotstage.kv_cache.spec import tables_over
 from hotstage.models.checkpoint import Checkpoint
 from hotstage.protos.worker_pb2 import Sampling
@@ -43,6 +44,7 @@ def kernel_checks(scale: Scale, model: str) -> list[Check]:
     gemma = replace(llama, model=varied)
     no_rope = replace(llama, model=replace(varied, layers=varied.layers[1:]))
     spans = [(0, 23), (longest, 1), (15, 2), (longest - 7, 20)]
+    down = llama.model.hidden, llama.model.layers[0].ffn.intermediate
     errors = {
         "embed": llama.embed(ROWS),
         "RMSNorm": llama.rms_norm(ROWS),
@@ -54,13 +56,13 @@ def kernel_checks(scale: Scale, model: str) -> list[Check]:
         "attention": llama.attend(spans),
         "attention through a window": gemma.attend(spans),
         "sampler": llama.sample(ROWS),
-        "matmul": llama.down_projection(ROWS, STANDARD, adds=True),
-        "matmul in narrow tiles": llama.down_projection(ROWS, TILES[1], adds=False),
-        "matmul with int8 weights": int8.down_projection(ROWS, STANDARD, adds=True),
+        "matmul": llama.multiply(ROWS, down, torch.bfloat16, STANDARD, adds=True),
+        "matmul in narrow tiles": llama.multiply(ROWS, down, torch.bfloat16, TILES[1], adds=False),
+        "matmul with int8 weights": int8.multiply(ROWS, down, torch.bfloat16, STANDARD, adds=True),
         "embed from int8 weights": int8.embed(ROWS),
     }
     return [
-        Check(f"{model}, error of {kernel}", error, at_most=TOLERANCES[llama.dtype])
+        Check(f"{model}, error of {kernel}", error, at_most=LIMITS[llama.dtype])
         for kernel, error in errors.items()
     ]
 

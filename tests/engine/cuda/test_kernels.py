@@ -6,11 +6,12 @@ import torch
 from hotstage.engine.backends.cuda import matmul, tasks
 from hotstage.engine.backends.cuda.kernels import sampler
 from hotstage.engine.backends.cuda.matmul import STANDARD, TILES, ExactMatmul
-from hotstage.engine.proof.references import TOLERANCES, References
+from hotstage.engine.proof.references import References
 from hotstage.engine.weights.reader import Matrix
 from hotstage.tools.gpu_check.shapes import random_model
 
 CPU = torch.device("cpu")
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1.5e-2}
 
 
 def shaped(heads=6, kv_heads=2, head_dim=12, hidden=72, intermediate=101, vocabulary=259, **keys):
@@ -53,15 +54,15 @@ def test_row_by_row_operations(dtype, operation, family, rows, width):
 
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_matmul_with_each_tile(dtype, tile):
-    ragged = References(shaped(hidden=tile.n + 3, intermediate=2 * tile.k + 5), dtype, CPU)
-    even = References(shaped(hidden=tile.n, intermediate=2 * tile.k), dtype, CPU)
-    assert ragged.down_projection(tile.rows + 1, tile, adds=True) < TOLERANCES[dtype]
-    assert even.down_projection(1, tile, adds=False) < TOLERANCES[dtype]
+    compare = References(shaped(), dtype, CPU)
+    ragged, even = (tile.n + 3, 2 * tile.k + 5), (tile.n, 2 * tile.k)
+    assert compare.multiply(tile.rows + 1, ragged, dtype, tile, adds=True) < TOLERANCES[dtype]
+    assert compare.multiply(1, even, dtype, tile, adds=False) < TOLERANCES[dtype]
 
 
 def test_int8_weights(dtype):
     compare = References(shaped().quantized("int8"), dtype, CPU)
-    assert compare.down_projection(65, STANDARD, adds=True) < TOLERANCES[dtype]
+    assert compare.multiply(65, (72, 101), dtype, STANDARD, adds=True) < TOLERANCES[dtype]
     assert compare.embed(5) < TOLERANCES[dtype]
 
 

@@ -21,7 +21,6 @@ from hotstage.engine.backends.cuda.kernels import attention, rotary, rowwise
 from hotstage.engine.backends.cuda.matmul import (
     CublasMatmul,
     ExactMatmul,
-    Matmul,
     Timer,
     device_seconds,
     distinct_matmuls,
@@ -59,7 +58,7 @@ class CudaBackend:
         self._device = device = torch.device(settings.device)
         self._dtype = weights.dtype
         self.exact = settings.matmul == "exact"
-        self._matmul: Matmul = ExactMatmul(self._dtype) if self.exact else CublasMatmul()
+        self._matmul = ExactMatmul(self._dtype) if self.exact else CublasMatmul()
         if device.type == "cuda":
             self.tune(device_seconds)  # While the memory for the weights is still free.
             torch.cuda.empty_cache()  # Or weights would be scattered over what it has left behind.

@@ -5,7 +5,6 @@ that was captured for that many rows finds them.
 """
 
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -46,73 +45,60 @@ class InputBuffer:
         if device.type == "cuda":
             self._processors = torch.cuda.get_device_properties(device).multi_processor_count
         table_entries = groups * MAX_STEP_SAMPLES * blocks_for(max_context)
-        size = self._starts(MAX_STEP_TOKENS)["tables"] + table_entries
+        size = self._tables_at(MAX_STEP_TOKENS) + table_entries
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
 
     def load(self, batch: Batch, rows: int) -> DeviceBatch:
         """Pads the batch to so many rows, and starts to copy it to the device."""
-        starts, fields = self._starts(rows), self._fields(batch, rows)
-        packed = np.zeros(starts["tables"] + len(fields["tables"]), np.int32)
-        for name, values in fields.items():
-            packed[starts[name] :][: len(values)] = values
-        self._buffer[: len(packed)].copy_(pinned(packed, self._buffer.device), non_blocking=True)
+        tables, tables_at = batch.tables[: self._groups], self._tables_at(rows)
+        packed, end = np.zeros(tables_at + tables.size, np.int32), 0
+        packed[tables_at:] = tables.ravel()
 
-        views = {name: self._buffer[start:] for name, start in starts.items()}
-        plans = {
-            key: AttentionPlan(
-                count=views[f"count {key}"],
-                tasks=views[f"tasks {key}"],
-                first_parts=views[f"first_parts {key}"],
-                part_counts=views[f"part_counts {key}"],
-                positions=views["positions"],
-                tables=views["tables"],
-                table_entries=views["table_entries"],
+        def put(values: Indices, room: int = rows) -> Tensor:
+            """Packs one field, and returns the place that it will have on the device."""
+            nonlocal end
+            start, end = end, end + _aligned(room)
+            packed[start : start + len(values)] = values
+            return self._buffer[start:]
+
+        blocks = np.full((self._groups, rows), -1)
+        entries = batch.table_starts + batch.positions // BLOCK_TOKENS
+        blocks[:, : len(entries)] = tables[:, entries]
+        positions, table_entries = put(batch.positions), put(np.array([tables.shape[1]]), 1)
+        on_device = DeviceBatch(
+            token_ids=put(batch.token_ids)[:rows],
+            positions=positions,
+            sampled_rows=put(batch.sampled_rows)[: len(batch.sampled_rows)],
+            blocks=list(map(put, blocks)),
+            plans={},
+        )
+        for key, window in self._windows.items():
+            tasks = plan_tasks(batch, self._queries_per_kv, window)
+            on_device.plans[key] = AttentionPlan(
+                count=put(np.array([len(tasks.table)]), 1),
+                tasks=put(tasks.table.ravel(), (_aligned(rows) + MAX_PARTS) * TASK_FIELDS),
+                first_parts=put(tasks.first_parts),
+                part_counts=put(tasks.part_counts),
+                positions=positions,
+                tables=self._buffer[tables_at:],
+                table_entries=table_entries,
                 window=window,
                 # Many programs even out uneven tasks, but each that finds none wastes a launch.
                 programs=self._processors * min(max(rows // 2, 2), 16),
             )
-            for key, window in self._windows.items()
-        }
-        return DeviceBatch(
-            token_ids=views["token_ids"][:rows],
-            positions=views["positions"],
-            sampled_rows=views["sampled_rows"][: len(batch.sampled_rows)],
-            blocks=[views[f"blocks {group}"] for group in range(self._groups)],
-            plans=plans,
-        )
+        assert end == tables_at
+        self._buffer[: len(packed)].copy_(pinned(packed, self._buffer.device), non_blocking=True)
+        return on_device
 
-    def _fields(self, batch: Batch, rows: int) -> dict[str, Indices]:
-        tables = batch.tables[: self._groups]
-        fields = {
-            "token_ids": batch.token_ids,
-            "positions": batch.positions,
-            "sampled_rows": batch.sampled_rows,
-            "table_entries": np.array([tables.shape[1]]),
-            "tables": tables.ravel(),
-        }
-        entries = batch.table_starts + batch.positions // BLOCK_TOKENS
-        for group, table in enumerate(tables):
-            fields[f"blocks {group}"] = blocks = np.full(rows, -1)
-            blocks[: len(entries)] = table[entries]
-        for key, window in self._windows.items():
-            tasks = plan_tasks(batch, self._queries_per_kv, window)
-            fields[f"count {key}"] = np.array([len(tasks.table)])
-            fields[f"tasks {key}"] = tasks.table.ravel()
-            fields[f"first_parts {key}"] = tasks.first_parts
-            fields[f"part_counts {key}"] = tasks.part_counts
-        return fields
+    def _tables_at(self, rows: int) -> int:
+        """The room for the other fields. The tables come last, since only their size varies."""
+        column = _aligned(rows)
+        plan = ALIGNMENT + (column + MAX_PARTS) * TASK_FIELDS + 2 * column
+        return ALIGNMENT + (3 + self._groups) * column + len(self._windows) * plan
 
-    def _starts(self, rows: int) -> dict[str, int]:
-        """Where each field starts. The tables come last, since only their size is not fixed."""
-        padded = -(-rows // ALIGNMENT) * ALIGNMENT
-        blocks = [f"blocks {group}" for group in range(self._groups)]
-        sizes = dict.fromkeys(["token_ids", "positions", "sampled_rows", *blocks], padded)
-        sizes["table_entries"] = ALIGNMENT
-        for key in self._windows:
-            sizes[f"count {key}"] = ALIGNMENT
-            sizes[f"tasks {key}"] = (padded + MAX_PARTS) * TASK_FIELDS
-            sizes[f"first_parts {key}"] = sizes[f"part_counts {key}"] = padded
-        return dict(zip([*sizes, "tables"], accumulate(sizes.values(), initial=0), strict=True))
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def pinned(array: NDArray[np.generic], device: torch.device) -> Tensor:

@@ -4,7 +4,7 @@ import contextlib
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 import triton
@@ -53,14 +53,6 @@ def distinct_matmuls(model_ops: list[ops.Op]) -> list[MatmulKind]:
     return list(dict.fromkeys(kinds))
 
 
-class Matmul(Protocol):
-    def tune(self, matrix: Matrix, out_dtype: torch.dtype, most_rows: int, timer: Timer) -> None:
-        """Gets ready for matrices of this one's shape."""
-
-    def multiply(self, inputs: Tensor, matrix: Matrix, out: Tensor, *, adds: bool) -> None:
-        """out = inputs @ matrix.T, or out += that."""
-
-
 class ExactMatmul:
     """Triton's matmul. For each shape it uses the fastest tile that was seen to change no bit."""
 
@@ -69,6 +61,7 @@ class ExactMatmul:
         self._tiles: dict[tuple[torch.Size, torch.dtype, int], Tile] = {}
 
     def tune(self, matrix: Matrix, out_dtype: torch.dtype, most_rows: int, timer: Timer) -> None:
+        """Chooses the tiles for matrices of this one's shape."""
         for index, rows in enumerate(TUNED_ROWS[: _size_class(most_rows) + 1]):
             key = (matrix.elements.shape, out_dtype, index)
             if key not in self._tiles:

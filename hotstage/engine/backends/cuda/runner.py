@@ -16,7 +16,7 @@ from hotstage.engine.backends.cuda.backend import CudaBackend
 from hotstage.engine.backends.cuda.sampling import Draws, LogitsRow, rows_of
 from hotstage.engine.batch import flatten
 from hotstage.engine.interface import Backend
-from hotstage.engine.ops import kv_stored_at
+from hotstage.engine.runner import run_ops
 from hotstage.kv_cache.spec import BLOCK_TOKENS, tables_over
 from hotstage.logits_processors import Adjustment
 from hotstage.protos.worker_pb2 import Sampling
@@ -41,8 +41,6 @@ class CudaEngine:
         self.exact = whole.exact
         self.fingerprint = whole.fingerprint
         self._whole, self._own = whole, own
-        self._op_count = len(whole.ops)
-        self._kv_stored_at = kv_stored_at(whole.ops, whole.tp_size)
         self._runtime = torch.get_device_module(own.sampled_ids.device)
         self._launcher = ThreadPoolExecutor(max_workers=1, thread_name_prefix="launcher")
         self._collector = ThreadPoolExecutor(max_workers=1, thread_name_prefix="collector")
@@ -69,7 +67,7 @@ class CudaEngine:
 
         def run(sequences: int) -> None:
             self._whole.begin(flatten([span] * sequences, previous_samples=[]))
-            self._whole.run(range(self._op_count))
+            self._whole.run(range(len(self._whole.ops)))
             Draws(self._own.device_logits(), [row] * sequences, self._own.sampled_ids).wait()
 
         # cuBLAS has a handle for each thread. The small step frees the large one's activations.
@@ -83,18 +81,14 @@ class CudaEngine:
         return self._collector.submit(_collect, launched, marks, on_layers)
 
     def _launch(self, step: Step, marks: Marks) -> Draws:
+        def mark(layers: int) -> None:
+            stored = self._runtime.Event()
+            stored.record()
+            marks.put((layers, stored))
+
         self._whole.begin(flatten(step.spans, ON_DEVICE))
-        next_op = 0
         # A graph cannot pause to report, and a step that fits one is over soon anyway.
-        if (stride := step.layers_per_report) and not self._own.has_graph:
-            for layers in range(stride, len(self._kv_stored_at) + 1, stride):
-                stop = self._kv_stored_at[layers - 1]
-                self._whole.run(range(next_op, stop))
-                stored = self._runtime.Event()
-                stored.record()
-                marks.put((layers, stored))
-                next_op = stop
-        self._whole.run(range(next_op, self._op_count))
+        run_ops(self._whole, 0 if self._own.has_graph else step.layers_per_report, mark)
 
         # A grammar or a penalty needs the last token on the host. The GPU runs this step meanwhile.
         awaits_token = any(span.awaits_token for span in step.spans)
