@@ -112,3 +112,15 @@ async def test_a_stream_that_waits_gets_comments_to_keep_it_alive(cluster, monke
         assert await response.content.readline() == b": keep-alive\n"
         cluster.engines["prefill"].gate.set()
         assert (await response.read()).endswith(b"data: [DONE]\n\n")
+
+
+async def test_an_offer_to_upgrade_is_ignored_and_the_body_is_read(cluster):
+    as_java_sends = {
+        "Connection": "Upgrade, HTTP2-Settings",
+        "Upgrade": "h2c",
+        "HTTP2-Settings": "",
+    }
+    body = {"prompt": "Hi", "max_tokens": 2, "ignore_eos": True, "unknown": "x" * 100_000}
+    for _ in range(2):  # The second request uses the same connection.
+        async with cluster.http.post(COMPLETE, json=body, headers=as_java_sends) as response:
+            assert (await response.json())["usage"]["completion_tokens"] == 2

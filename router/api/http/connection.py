@@ -4,6 +4,7 @@ import asyncio
 import resource
 from http import HTTPStatus
 
+import httptools
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -54,12 +55,13 @@ class BoundedHttpProtocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         """Feeds the parser in pieces, because it buffers a header until the header ends."""
+        self._unset_keepalive_if_required()
         while data and not self._is_closing:
             room = MAX_HEAD_BYTES - self._head_bytes
             piece, data = data[:room], data[room:]
             self._head_bytes += len(piece)
             self._request_bytes += len(piece)
-            super().data_received(piece)
+            self._parse(piece)
             self._pass_on_chunks()
             if self._head_bytes == MAX_HEAD_BYTES:
                 self._close_with(_too_many_headers())
@@ -77,6 +79,10 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
+        if self.parser.get_method() == b"CONNECT":
+            self._stop_parser(ApiError("This server is not a proxy."))
+        if self.parser.should_upgrade():
+            return  # `_parse` reads this request again.
         if len(self.pipeline) == MAX_PIPELINED:
             message = f"Over {MAX_PIPELINED} requests are pipelined. Read each reply first."
             self._stop_parser(ApiError(message))
@@ -88,6 +94,8 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         self._chunks.append(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._pass_on_chunks()
         self._deadline.cancel()
         self._head_bytes, self._request_bytes, self._is_in_body = 0, 0, False
@@ -98,10 +106,6 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         if self._is_in_body and self.cycle.response_complete and not self._is_closing:
             self._abort_after(TIMEOUT_S)  # No handler is left to time the rest of the body.
         self._note_waiting()
-
-    def send_400_response(self, msg: str) -> None:
-        """uvicorn calls this when the parser fails, or is stopped."""
-        self._close_with(self._refusal or ApiError("This is not valid HTTP/1.1."))
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -118,6 +122,26 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         self._stop_awaiting_reader()
         _waiting.remove(self.transport)
         super().connection_lost(exc)
+
+    def _parse(self, data: bytes) -> None:
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserError:
+                self._close_with(self._refusal or ApiError("This is not valid HTTP/1.1."))
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                # Java's client offers HTTP/2 by default, and the parser then skips the body. A new
+                # parser reads the request again without the offer, which a server may ignore.
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+
+    def _head_without_upgrade(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        return b"\r\n".join(lines) + b"\r\n\r\n"
 
     def _note_waiting(self) -> None:
         """Counts this connection as waiting, unless the next move is the router's."""
