@@ -25,10 +25,15 @@ WORKER_FIGURES: list[tuple[Family, str, str, str]] = [
     (Gauge, "kv_blocks_total", "load.kv_blocks_total", "KV blocks in the pool."),
     (Total, "preemptions", "load.preemptions", "Sequences whose KV was dropped."),
     (Total, "steps", "activity.steps", "Forward passes."),
-    (Total, "step_sequences", "activity.sequences", "Over steps, this is the batch size."),
+    (
+        Total,
+        "step_sequences",
+        "activity.sequences",
+        "Sequences in steps. Per step, the batch size.",
+    ),
     (Total, "step_tokens", "activity.tokens", "Tokens computed."),
     (Total, "step_seconds", "activity.busy_s", "Time spent in steps."),
-    (Total, "predicted_step_seconds", "activity.predicted_s", "What they were expected to take."),
+    (Total, "predicted_step_seconds", "activity.predicted_s", "The steps' predicted time."),
 ]
 TARGETS = ("ttft", "tpot", "max_gap", "completion")
 RESTART_CAUSES = ("lost", "dropped", "drained")
@@ -107,7 +112,13 @@ class ClusterGauges(Collector):
         counts, way = cluster.failure_counts, ("transport",)
         restarts = {cause: counts.restarts[cause] for cause in RESTART_CAUSES}
         yield _family(Total, "kv_transfers", "Committed transfers.", way, cluster.transfers)
-        yield _family(Total, "kv_transfer_bytes", "Their KV.", way, cluster.transfer_bytes)
+        yield _family(
+            Total,
+            "kv_transfer_bytes",
+            "The KV bytes of committed transfers.",
+            way,
+            cluster.transfer_bytes,
+        )
         yield _family(Total, "restarts", "Requests that went on elsewhere.", ("cause",), restarts)
         yield Total("hotstage_kv_fallbacks", "Transfers that took a slower way.", counts.fallbacks)
         yield Total("hotstage_workers_lost", "Workers that died or hung.", counts.workers_lost)

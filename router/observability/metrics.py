@@ -56,9 +56,9 @@ class Metrics:
         self._bad = counter("bad_requests", "Requests that were late, failed or met overload.")
         self._missed = counter("missed_targets", "Targets that requests exceeded.", "target")
         self._refusals = counter("refusals", "Requests that were turned away.", "reason")
-        self._prompt_tokens = counter("prompt_tokens", "Of ended requests that reached a worker.")
-        self._output_tokens = counter("output_tokens", "Of ended requests.")
-        self._good_tokens = counter("good_output_tokens", "Of good requests: the goodput.")
+        self._prompt_tokens = counter("prompt_tokens", "Prompts' tokens, if they reached a worker.")
+        self._output_tokens = counter("output_tokens", "Output tokens of ended requests.")
+        self._good_tokens = counter("good_output_tokens", "Good requests' tokens: the goodput.")
         self._embedded = counter("embedded_inputs", "Inputs that were given a vector.")
         self._phases = self._histogram("phase", "Where a request's time went.", SECONDS, "phase")
         self._latencies: dict[str, Histogram] = {}
@@ -66,7 +66,7 @@ class Metrics:
         self.follow(settings.policy)
 
     def follow(self, policy: Policy) -> None:
-        """Every route's target is a bucket's edge. A histogram whose edges change starts anew."""
+        """Makes each route's target a bucket's edge. A histogram whose edges change restarts."""
         routes = policy.all_routes()
         for target, (name, meaning) in LATENCIES.items():
             targets = {getattr(route.slo, target) for route in routes} - {math.inf}

@@ -33,6 +33,8 @@ class _Ended(NamedTuple):
 
 
 class RecentOutcomes:
+    """Each route's ended requests of the last minute. Cancelled ones are left out."""
+
     def __init__(self) -> None:
         self._by_route: defaultdict[str, deque[_Ended]] = defaultdict(
             lambda: deque(maxlen=MAX_KEPT)

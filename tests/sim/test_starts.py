@@ -1,4 +1,4 @@
-"""Stories of workers that start: they meet their peers, and requests wait for them."""
+"""Stories of workers that start: they shake hands with their peers, and requests wait for them."""
 
 from dataclasses import replace
 
@@ -15,8 +15,8 @@ from tests.support.scenarios import finish, prompt
 from tests.support.toy import ToyCluster, ToyEngine
 
 
-def bereft_cluster(**options):
-    """Its only worker has just died, in the middle of an answer."""
+def cluster_without_workers(**options):
+    """Returns a cluster whose only worker has just died, and the caller it was answering."""
     cluster = ToyCluster(prefill=0, **options)
     caller = cluster.submit(prompt(40), max_tokens=50)
     cluster.run_until(lambda: caller.tokens)
@@ -26,7 +26,7 @@ def bereft_cluster(**options):
 
 
 def test_open_and_new_requests_wait_for_a_replacement_that_takes_ten_minutes():
-    cluster, stream = bereft_cluster()
+    cluster, stream = cluster_without_workers()
     before_it_starts = cluster.submit(prompt(30, 100))
     cluster.run_for(5)
     faults.start_slowly(cluster, "decode", 600)
@@ -49,7 +49,7 @@ def test_open_and_new_requests_wait_for_a_replacement_that_takes_ten_minutes():
     ],
 )
 def test_the_wait_has_a_bound(loads_for_s, limit_s, cause):
-    cluster, caller = bereft_cluster()
+    cluster, caller = cluster_without_workers()
     lost_at = cluster.clock.now
     if loads_for_s:
         faults.start_slowly(cluster, "decode", loads_for_s)
@@ -64,7 +64,7 @@ def test_the_wait_has_a_bound(loads_for_s, limit_s, cause):
 
 @pytest.mark.parametrize("failures", [MAX_FAILED_STARTS - 1, MAX_FAILED_STARTS])
 def test_starts_that_fail_blame_no_request_and_several_end_the_wait(failures):
-    cluster, caller = bereft_cluster()
+    cluster, caller = cluster_without_workers()
     for _ in range(failures):
         faults.start_slowly(cluster, "decode", 100, fails=True)
         cluster.run_for(101)
@@ -81,7 +81,7 @@ def test_starts_that_fail_blame_no_request_and_several_end_the_wait(failures):
 def test_no_more_requests_wait_than_their_class_allows():
     classes = built_in_classes()
     classes["interactive"] = replace(classes["interactive"], max_requests=3)
-    cluster, _ = bereft_cluster(policy=Policy(classes=classes))
+    cluster, _ = cluster_without_workers(policy=Policy(classes=classes))
     faults.start_slowly(cluster, "decode", 100)
     callers = [cluster.submit(prompt(10, first)) for first in range(3)]
     finish(cluster)

@@ -15,7 +15,7 @@ def after(cluster, seconds, callback):
 
 
 def replace_later(cluster, worker, seconds):
-    """As Ray does."""
+    """Starts a replacement for the worker, as Ray does."""
     after(cluster, seconds, partial(cluster.add_worker, worker.id.partition("-")[0]))
 
 
@@ -69,7 +69,7 @@ def kill_router(cluster, router):
 
 
 def terminate(cluster, worker):
-    """As SIGTERM does."""
+    """Drains the worker and then ends it, as SIGTERM does."""
 
     def stop_if_empty():
         worker.kill() if worker.core.is_empty else after(cluster, 0.25, stop_if_empty)

@@ -61,7 +61,7 @@ def random_policy(rng):
 
 
 def random_prompt(rng, cluster):
-    """Many start as an earlier request, or its answer, did."""
+    """Returns a prompt that often begins with an earlier request's prompt and answer."""
     texts = [caller.request.prompt_ids + caller.token_ids for caller in cluster.callers.values()]
     start = rng.choice(texts) if texts and rng.random() < 0.6 else []
     return (start + prompt(90, len(texts)))[: rng.randint(1, 90)]
@@ -179,7 +179,7 @@ class Storm:
         sound = [worker for worker in workers if self.busy_until.get(worker, 0) <= now]
         return self.rng.choice(sound) if sound else None
 
-    # Each of these returns how long it lasts.
+    # Each of these faults returns how long it lasts.
 
     def kill(self, worker):
         worker.kill()
