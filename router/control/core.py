@@ -20,7 +20,7 @@ from hotstage.router.scheduling.dispatcher import Dispatcher
 from hotstage.router.scheduling.ledger import WorkerRecord
 from hotstage.router.scheduling.request import Request
 from hotstage.router.scheduling.request_state import RequestState
-from hotstage.router.scheduling.rules import Rules
+from hotstage.router.scheduling.rules import PolicyRules
 from hotstage.slo.step_time import StepCosts
 
 
@@ -77,7 +77,7 @@ class RouterCore:
         return self._outbox.take()
 
     @property
-    def rules(self) -> Rules:
+    def rules(self) -> PolicyRules:
         return self.dispatcher.rules
 
     @property

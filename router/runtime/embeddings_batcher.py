@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from hotstage.config.policy.types import BATCH, Tenant
 from hotstage.router.errors import ApiError, ErrorKind
-from hotstage.router.scheduling.rules import Rules
+from hotstage.router.scheduling.rules import PolicyRules
 from hotstage.slo.fairness import Fairness
 
 Vectors = NDArray[np.float32]  # [inputs, dimensions]
@@ -46,7 +46,9 @@ Slot = tuple[_Order, int]
 
 
 class Batcher:
-    def __init__(self, traffic_class: str, rules: Callable[[], Rules], encode: Encode) -> None:
+    def __init__(
+        self, traffic_class: str, rules: Callable[[], PolicyRules], encode: Encode
+    ) -> None:
         self._class = traffic_class
         self._rules = rules
         self._encode = encode

@@ -49,7 +49,7 @@ from hotstage.router.runtime.memory import MemoryBudget
 from hotstage.router.runtime.peer_routers import PeerRouters
 from hotstage.router.runtime.quotas import TokenRates, tokens_to_reserve
 from hotstage.router.scheduling.outcome import Outcome
-from hotstage.router.scheduling.rules import Rules
+from hotstage.router.scheduling.rules import PolicyRules
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Router:
         return f"fp_{self.core.weights}" + ("" if quantization == "none" else f"_{quantization}")
 
     @property
-    def rules(self) -> Rules:
+    def rules(self) -> PolicyRules:
         return self.core.rules
 
     @property

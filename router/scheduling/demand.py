@@ -12,7 +12,7 @@ from collections.abc import Collection
 from hotstage.config.policy.types import DECODE, PREFILL
 from hotstage.router.scheduling.ledger import Amount, RequestGroup, WorkerRecord
 from hotstage.router.scheduling.request_state import RequestState
-from hotstage.router.scheduling.rules import Rules
+from hotstage.router.scheduling.rules import PolicyRules
 from hotstage.slo.deadlines import PRESSING_S
 
 MEMORY_S = 45.0
@@ -31,7 +31,7 @@ class GroupedWork:
         self.prompts[group].add(prompt, times)
         self.answers[group].add(answer, times)
 
-    def worker_s(self, role: str, worker: WorkerRecord, rules: Rules) -> float:
+    def worker_s(self, role: str, worker: WorkerRecord, rules: PolicyRules) -> float:
         if role == PREFILL:
             fill_s = worker.costs.fill_s(rules.responsive_step_s)
             computing_s = sum(prompts.prompts_s(worker.costs) for prompts in self.prompts.values())
@@ -68,7 +68,7 @@ class PoolDemand:
         self,
         workers: Collection[WorkerRecord],
         typical: dict[str, WorkerRecord],
-        rules: Rules,
+        rules: PolicyRules,
         now: float,
     ) -> None:
         arrived, self._arrived = self._arrived, GroupedWork()
@@ -98,7 +98,9 @@ def _work_of(state: RequestState) -> tuple[RequestGroup, Amount, Amount]:
     return group, state.prompt_amount(), state.whole_answer_amount()
 
 
-def _decoding_s(group: RequestGroup, answers: Amount, worker: WorkerRecord, rules: Rules) -> float:
+def _decoding_s(
+    group: RequestGroup, answers: Amount, worker: WorkerRecord, rules: PolicyRules
+) -> float:
     """Returns the worker time that these answers take, by Little's Law.
 
     An answer stays for a step for each of its tokens. The TPOT budget, the KV pool or the batch

@@ -22,7 +22,7 @@ from hotstage.router.scheduling.placement import Path, best_decoder, choose_path
 from hotstage.router.scheduling.prefix_index import PrefixIndex
 from hotstage.router.scheduling.request import Request
 from hotstage.router.scheduling.request_state import RequestState
-from hotstage.router.scheduling.rules import Rules
+from hotstage.router.scheduling.rules import PolicyRules
 from hotstage.router.scheduling.shortlist import Shortlist
 from hotstage.slo.deadlines import Urgency
 
@@ -62,7 +62,7 @@ class Dispatcher:
         self.note_workers_changed()
 
     def follow(self, policy: Policy) -> None:
-        self.rules = Rules(policy)
+        self.rules = PolicyRules(policy)
         self.unreachable: Counter[tuple[str, str]] = Counter()  # Requests, by route and target.
         for name, traffic_class in policy.classes.items():
             order = traffic_class.batching.order

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hotstage.router.scheduling.ledger import Amount, RequestGroup, Tally, WorkerRecord
 from hotstage.router.scheduling.request_state import RequestState
-from hotstage.router.scheduling.rules import Rules
+from hotstage.router.scheduling.rules import PolicyRules
 from hotstage.slo.step_time import StepCosts
 
 LEAST_PROMPT_SHARE = 0.02  # Of a worker's time. It keeps a hopeless forecast finite.
@@ -34,7 +34,9 @@ class Forecast:
 class Forecaster:
     """Makes one request's forecasts. `open_requests` counts its class's requests by tenant."""
 
-    def __init__(self, state: RequestState, rules: Rules, open_requests: Mapping[str, int]) -> None:
+    def __init__(
+        self, state: RequestState, rules: PolicyRules, open_requests: Mapping[str, int]
+    ) -> None:
         self._state = state
         self._class = state.route.traffic_class
         self._rules = rules

@@ -13,7 +13,7 @@ STEPS_PER_TTFT = 8  # So a new prompt spends little of its time waiting for the 
 STEPS_PER_GAP = 4  # So a hand-off can wait for one step, and be in the next.
 
 
-class Rules:
+class PolicyRules:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.policy_hash = hashlib.sha256(repr(policy).encode()).hexdigest()[:12]

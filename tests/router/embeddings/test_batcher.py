@@ -7,12 +7,12 @@ import pytest
 
 from hotstage.router.errors import ApiError, ErrorKind
 from hotstage.router.runtime.embeddings_batcher import Batcher
-from hotstage.router.scheduling.rules import Rules
+from hotstage.router.scheduling.rules import PolicyRules
 from tests.support.timed import policy
 
 
 def batcher(batching):
-    rules, batches = Rules(policy(f"classes: {{batch: {{batching: {batching}}}}}")), []
+    rules, batches = PolicyRules(policy(f"classes: {{batch: {{batching: {batching}}}}}")), []
 
     async def encode(inputs, in_idle_time):
         batches.append(sorted(ids[0] for ids in inputs))
