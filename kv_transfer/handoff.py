@@ -131,7 +131,7 @@ class Lease:
     manifest: Manifest
     state: LeaseState = LeaseState.OFFERED
     read_id: int = 0
-    cached_blocks: int = 0  # The consumer has the sequence's first so many already.
+    cached_blocks: int = 0  # The consumer has so many of the sequence's first blocks.
     layers_stored: int = 0
 
 

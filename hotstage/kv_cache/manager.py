@@ -46,9 +46,9 @@ class KVCacheManager:
     # Questions about a sequence that waits.
 
     def match_prefix(self, table: BlockTable, tokens: int, *, is_pull: bool = False) -> int:
-        """Returns how many of its first `tokens` it could skip. This holds no block.
+        """Returns how many of the sequence's first `tokens` are cached. This holds no block.
 
-        A pull goes on from `tokens` however many it skips, so it needs only the window there.
+        A pull goes on from `tokens` however many are cached, so it needs only the window there.
         """
         table.wanted_tokens, table.is_pull = tokens, is_pull
         self._match(table)
@@ -59,7 +59,7 @@ class KVCacheManager:
         return self._footprint.peak_blocks(table.max_tokens)
 
     def initial_blocks(self, table: BlockTable) -> int:
-        """The blocks that `allocate` would leave it holding."""
+        """The blocks that `allocate` would leave the table holding."""
         firsts = self._firsts(table, table.cached_blocks)
         return sum(self._ends(table, firsts)) - sum(firsts)
 
@@ -76,7 +76,7 @@ class KVCacheManager:
         )
 
     def held_outside(self, tables: Iterable[BlockTable]) -> int:
-        """How many blocks something other than these tables holds, even if they do as well."""
+        """Counts the blocks that a transfer or another table holds, even if these do as well."""
         held = Counter(block for table in tables for block in _newest_first(_held_by(table)))
         references = self._pool.references
         return self.used_blocks - sum(references[block] == count for block, count in held.items())
@@ -108,7 +108,7 @@ class KVCacheManager:
     def commit(self, table: BlockTable, computed: int) -> None:
         """Puts the blocks that the sequence has filled into the prefix cache."""
         if computed // BLOCK_TOKENS == table.cached_blocks:
-            return  # So for 15 decodes in 16.
+            return  # No block has been filled, as after most decodes.
         whole = min(computed, len(table.token_ids)) // BLOCK_TOKENS
         hashes = table.hashes.up_to(whole)
         for group, block_ids in enumerate(table.block_ids):
@@ -137,26 +137,22 @@ class KVCacheManager:
 
     # Transfers. A manifest holds its blocks until it is released, even if its table is freed.
 
-    def export_blocks(self, table: BlockTable, tokens: int) -> Manifest:
+    def export_blocks(self, table: BlockTable, tokens: int, cached_blocks: int = 0) -> Manifest:
         """Returns the blocks that another worker needs in order to go on after `tokens`."""
-        return self._hold(self._manifest(table, tokens))
-
-    def import_blocks(self, table: BlockTable, tokens: int) -> Manifest:
-        """Returns the blocks that such an export is copied into, but for those that were cached."""
-        return self._hold(self._manifest(table, tokens).without(table.cached_blocks))
-
-    def release(self, manifest: Manifest) -> None:
-        self._pool.release(_newest_first(manifest.extents))
-
-    def _manifest(self, table: BlockTable, tokens: int) -> Manifest:
         firsts, end = self._footprint.first_blocks(tokens // BLOCK_TOKENS), blocks_for(tokens)
         assert all(map(operator.le, table.firsts, firsts)), "The window has moved on."
         groups = zip(firsts, table.block_ids, strict=True)
-        return Manifest([Extent(first, block_ids[first:end]) for first, block_ids in groups])
-
-    def _hold(self, manifest: Manifest) -> Manifest:
+        extents = [Extent(first, block_ids[first:end]) for first, block_ids in groups]
+        manifest = Manifest(extents).without(cached_blocks)
         self._pool.retain(manifest.block_ids)
         return manifest
+
+    def import_blocks(self, table: BlockTable, tokens: int) -> Manifest:
+        """Returns the blocks that such an export is copied into, but for those that were cached."""
+        return self.export_blocks(table, tokens, table.cached_blocks)
+
+    def release(self, manifest: Manifest) -> None:
+        self._pool.release(_newest_first(manifest.extents))
 
     def _match(self, table: BlockTable) -> tuple[list[int], list[list[int]]]:
         """Finds the longest prefix for which each group has cached all that it would attend to.
@@ -186,10 +182,9 @@ class KVCacheManager:
     def _ends(self, table: BlockTable, firsts: list[int]) -> list[int]:
         """How far each group should have blocks: one past the known tokens, or to its quota."""
         end = blocks_for(min(len(table.token_ids) + BLOCK_TOKENS, table.max_tokens))
-        spare = min(
-            self.total_blocks - self.blocks_to_finish(table), CHUNK_SHARE * self.total_blocks
-        )
-        extra = min(int(spare) // self.growth_blocks, MAX_CHUNK_BLOCKS)
+        spare = self.total_blocks - self.blocks_to_finish(table)
+        spare = min(spare, int(CHUNK_SHARE * self.total_blocks))
+        extra = min(spare // self.growth_blocks, MAX_CHUNK_BLOCKS)
         return [
             min(end, first + rolling_blocks(kept) + extra) if kept else end
             for first, kept in zip(firsts, self._footprint.kept, strict=True)
@@ -207,7 +202,7 @@ def _held_by(table: BlockTable) -> list[Extent]:
 
 
 def _newest_first(extents: list[Extent]) -> Iterator[int]:
-    """The order of eviction: a prefix's end is of no use without its start, in any group."""
+    """Orders blocks for eviction. A prefix's end goes first, being useless without its start."""
     if len(extents) == 1:
         return reversed(extents[0].block_ids)
     indexed = (pair for first, block_ids in extents for pair in enumerate(block_ids, first))
@@ -215,7 +210,7 @@ def _newest_first(extents: list[Extent]) -> Iterator[int]:
 
 
 def _peak_in_group(growths: list[tuple[BlockTable, int]], group: int, kept: int | None) -> int:
-    """The sequences come longest-lived first."""
+    """Returns `expected_peak` for one group. The sequences must come longest-lived first."""
     peak = tokens = 0
     for alive, (table, growth) in enumerate(growths, start=1):
         own = len(table.token_ids) - table.borrowed[group] * BLOCK_TOKENS

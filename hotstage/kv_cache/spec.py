@@ -142,11 +142,6 @@ class CacheSpec:
         """The memory that each block adds to a pool."""
         return self.pool_layers * self.block_bytes
 
-    @property
-    def token_bytes(self) -> int:
-        """The size of one token's KV in all of the model's layers."""
-        return len(self.places) * self.block_bytes // BLOCK_TOKENS
-
 
 def cache_spec(model: ModelSpec, element_bytes: int, *, frees_windows: bool = True) -> CacheSpec:
     """Without `frees_windows`, all layers are in one full group."""

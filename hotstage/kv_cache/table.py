@@ -13,10 +13,6 @@ class Extent(NamedTuple):
     first: int  # The index of the first of them within the sequence.
     block_ids: list[int]
 
-    def from_block(self, index: int) -> "Extent":
-        first = max(self.first, index)
-        return Extent(first, self.block_ids[first - self.first :])
-
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
@@ -33,9 +29,11 @@ class Manifest:
         return [block for extent in self.extents for block in extent.block_ids]
 
     def without(self, cached_blocks: int) -> Self:
-        return type(self)(
-            [extent.from_block(cached_blocks) for extent in self.extents], cached_blocks
-        )
+        extents = [
+            Extent(max(first, cached_blocks), block_ids[max(cached_blocks - first, 0) :])
+            for first, block_ids in self.extents
+        ]
+        return type(self)(extents, cached_blocks)
 
 
 class BlockTable:

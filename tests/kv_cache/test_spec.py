@@ -23,7 +23,7 @@ def test_each_layer_has_a_place_of_its_own_in_a_group_with_its_window(windows):
 @pytest.mark.parametrize("window", [None, 4096])
 def test_layers_of_one_kind_are_one_group(window):
     spec = CacheSpec.of([window] * 32, block_bytes=65_536)
-    assert (spec.windows, spec.pool_layers, spec.token_bytes) == ((window,), 32, 131_072)
+    assert (spec.windows, spec.pool_layers, spec.pool_block_bytes) == ((window,), 32, 2**21)
 
 
 @pytest.mark.parametrize(("layers", "window"), [(18, 512), (26, 512), (34, 1024), (62, 1024)])
