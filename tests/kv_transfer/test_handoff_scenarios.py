@@ -1,7 +1,7 @@
 import pytest
 
 from hotstage.config.policy.types import Batching
-from hotstage.kv_transfer.handoff import State
+from hotstage.kv_transfer.handoff import LeaseState
 from hotstage.scheduler.sequence import Stage
 from hotstage.worker.events import RouterLeft
 from tests.support.scenarios import finish, lanes, pools, prompt, stage_of, tokens_in
@@ -27,7 +27,7 @@ def test_layers_are_sent_while_the_step_is_still_running():
     caller = cluster.submit(prompt(200))
     leases = cluster.prefill[0].core.producer.leases
     cluster.run_until(lambda: any(lease.layers_stored for lease in leases.values()))
-    assert lease_state(cluster) is State.SENDING
+    assert lease_state(cluster) is LeaseState.SENDING
     assert stage_of(caller, cluster.prefill[0]) is Stage.RUNNING
     finish(cluster)
 
@@ -76,10 +76,10 @@ def test_blocks_outlive_a_cancel_until_the_step_and_the_copy_have_ended():
     cluster = ToyCluster()
     caller = cluster.submit(prompt(200))
     producer = cluster.prefill[0].core
-    cluster.run_until(lambda: lease_state(cluster) is State.SENDING)
+    cluster.run_until(lambda: lease_state(cluster) is LeaseState.SENDING)
 
     cluster.cancel(caller)
-    cluster.run_until(lambda: lease_state(cluster) is State.STOPPING)
+    cluster.run_until(lambda: lease_state(cluster) is LeaseState.STOPPING)
     assert producer.cache.used_blocks == 13
     cluster.run_until(lambda: not producer.producer.leases)
     assert producer.cache.used_blocks == 13  # The step is still writing them.
@@ -125,7 +125,7 @@ def test_offers_wait_at_the_producer_while_the_decode_pool_is_full():
 def test_a_broken_transfer_is_recomputed():
     cluster = ToyCluster()
     caller = cluster.submit(prompt(200))
-    cluster.run_until(lambda: lease_state(cluster) is State.SENDING)
+    cluster.run_until(lambda: lease_state(cluster) is LeaseState.SENDING)
     cluster.fabric.transfers[0].stop_read("the cable was cut")
     finish(cluster)
     assert caller.outcome == "length"
