@@ -35,8 +35,8 @@ class ClassBatching:
         return expected_peak([*admitted, newcomer], cache) <= share * cache.total_blocks
 
     def due_at(self, admitted: list[Sequence], chunks: list[Chunk], costs: StepCosts) -> float:
-        """An idle class starts once its batch is full, or its oldest request has waited enough."""
-        # A class under way never pauses, and a prompt to be handed off waits at its decoder.
+        """Returns when the chunks should run: once the batch is full, or has waited `max_wait`."""
+        # Only an idle class waits, and a split request waits only on its decode worker.
         if any(chunk.sequence.first_step or chunk.sequence.run.hand_off for chunk in chunks):
             return -math.inf
         tokens = sum(chunk.tokens for chunk in chunks)
@@ -54,6 +54,6 @@ class ClassBatching:
 
 
 def _end_of_wait(sequence: Sequence, wait_s: float) -> float:
-    """A batching window never takes more than half of the time to a deadline."""
+    """Returns when the batching window closes, which is halfway to a deadline at the latest."""
     since = sequence.arrived_at
     return min(since + wait_s, (since + sequence.deadlines.next_due(since)) / 2)

@@ -21,7 +21,7 @@ MAX_PULLING_TOKENS = 8192
 def fits_pull_budget(
     sequence: Sequence, lane: Lane, lanes: list[Lane], cache: KVCacheManager
 ) -> bool:
-    """An admission limit, on the tokens that a class copies at once."""
+    """Whether a lower class is copying few enough tokens to start another pull."""
     if sequence.stage is not Stage.WAITING_TO_PULL:
         return True
     pulling = (other for other in lane.admitted if other.stage is Stage.PULLING)

@@ -61,7 +61,7 @@ class Step:
 
     spans: list[Span]
     draftings: list[Drafting] = field(default_factory=list)
-    # The engine reports after every so many pool layers, so a hand-off can send them. 0 is never.
+    # The engine reports each time it has stored this many layers' KV, for a hand-off. 0 is never.
     layers_per_report: int = 0
 
 

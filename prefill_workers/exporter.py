@@ -27,9 +27,10 @@ MAX_OFFERED_SHARE = 1 / 2
 def fits_offer_budget(
     sequence: Sequence, lane: Lane, lanes: list[Lane], cache: KVCacheManager
 ) -> bool:
-    """An admission limit. A pinned block counts even if a running sequence holds it too.
+    """Whether transfers pin little enough of the pool for a lower class to start a hand-off.
 
-    Otherwise the scheduler could admit and preempt that sequence in a loop.
+    A pinned block counts even if a running sequence holds it too. Otherwise the scheduler could
+    admit and preempt that sequence in a loop.
     """
     if not sequence.run.hand_off:
         return True

@@ -1,4 +1,4 @@
-"""The front door: validates and classifies requests, places them, and streams the answers."""
+"""The router: validates and classifies requests, places them, and streams the answers."""
 
 from typing import Any
 

@@ -25,7 +25,7 @@ TRANSIENT = {ErrorKind.OVERLOADED: "rate_limit_exceeded", ErrorKind.UNAVAILABLE:
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
-    """How a request was filed. The caller gets it with the reply, or with a late error."""
+    """A request's id, route and class, which the caller gets as headers of a reply or an error."""
 
     request_id: str
     route: str

@@ -50,7 +50,7 @@ class JoinedHosts:
             )
 
     def pools(self, checkpoint: Checkpoint, draft: Checkpoint | None) -> dict[str, Pool]:
-        """Unsized pools are enough for Ray to place the workers."""
+        """Returns the pools with no KV sizes yet, which is enough for Ray to place the workers."""
         return unsized_pools(checkpoint, self._startup, self._options, draft)
 
     def complete(self, settings: ClusterSettings) -> ClusterSettings:

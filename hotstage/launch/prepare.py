@@ -67,7 +67,10 @@ def prepare(options: Options) -> ClusterSettings:
 
 
 def _read_config(options: Options) -> Config:
-    """Nobody watches a joined cluster restart, so a broken edit must not keep that one down."""
+    """Reads the policy file.
+
+    If it is broken, a joined cluster uses the last good copy, since nobody watches it restart.
+    """
     try:
         return load_config(options.config)
     except SetupError as error:

@@ -92,7 +92,7 @@ class StepBudget:
         self._conditions, self._costs = conditions, conditions.costs
         self.seconds = self._costs.step_s  # The step's predicted time so far.
         self._limit_s = math.inf  # The tightest deadline so far.
-        self._due_limit_s = math.inf  # The same for one lane's due decodes, which may exceed that.
+        self._due_limit_s = math.inf  # The limit for this lane's due decodes, which may be looser.
         self._fill_left_s = conditions.fill_s - self._costs.step_s
         self._owed_s = sum(batch.owed_s for batch in batches)
         self._tokens_left = MAX_STEP_TOKENS
@@ -171,7 +171,7 @@ class StepBudget:
         return self._tokens_left == 0 or self._samples_left == 0
 
     def _must_take(self, batch: LaneBatch) -> bool:
-        """A step is never left empty, and a lane that is owed time gets it."""
+        """Whether to take work that does not fit: the step is empty, or the lane is owed time."""
         return self._tokens_left == MAX_STEP_TOKENS or batch.owed_s > 0
 
     def _add(self, batch: LaneBatch, chunk: Chunk) -> None:
@@ -187,7 +187,7 @@ class StepBudget:
             self._owed_s -= repaid_s
 
     def _keep_deadline(self, sequence: Sequence) -> float:
-        """Limits the step to the sequence's slack, less headroom for a slow step. Returns that."""
+        """Limits the step to the sequence's slack, less headroom, and returns that limit."""
         margin = 1 + sequence.deadlines.headroom * self._costs.spread
         allowed_s = sequence.slack_s(self._conditions.start) / margin
         self._limit_to(allowed_s)

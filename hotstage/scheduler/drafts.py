@@ -35,7 +35,7 @@ class Proposal:
 def propose_drafts(
     step: FilledStep, free_blocks: int, cache: KVCacheManager, costs: StepCosts, draft_cost: float
 ) -> dict[Sequence, Proposal]:
-    """A step with a prompt in it gets none, since its spare time is better spent on prompts."""
+    """Chooses the step's draft tokens. It gets none if it has a prompt, a better use of time."""
     if not any(chunk.sequence.proposer for chunk in step.chunks):
         return {}
     if not all(chunk.tokens == 1 and chunk.is_sampled for chunk in step.chunks):
@@ -85,12 +85,12 @@ class _DraftBudget:
 
     def _from_ngrams(self, sequence: Sequence, proposer: NgramProposer, depth: int) -> Proposal:
         each_s = self._costs.decode_s(sequence.computed)
-        if not self._pays(Proposal(), chance=1.0, each_s=each_s):
+        if not self._pays(Proposal(), probability=1.0, each_s=each_s):
             return Proposal()
-        drafts, chance = proposer.propose(), 1.0
+        drafts, probability = proposer.propose(), 1.0
         if sequence.pending_tokens:  # The first draft is for a token that is on its way.
-            _, chance = next(drafts, (UNKNOWN, 0.0))
-        return self._take_what_pays(islice(drafts, depth), chance, each_s)
+            _, probability = next(drafts, (UNKNOWN, 0.0))
+        return self._take_what_pays(islice(drafts, depth), probability, each_s)
 
     def _from_draft_model(
         self, sequence: Sequence, proposer: DraftModelProposer, depth: int
@@ -118,19 +118,19 @@ class _DraftBudget:
         return Proposal(catch_up=unread[:tokens], seconds=seconds) if tokens else Proposal()
 
     def _take_what_pays(
-        self, drafts: Iterable[tuple[int, float]], chance: float, each_s: float
+        self, drafts: Iterable[tuple[int, float]], probability: float, each_s: float
     ) -> Proposal:
         taken = Proposal()
         for token_id, acceptance_rate in drafts:
-            chance *= acceptance_rate
-            if not self._pays(taken, chance, each_s):
+            probability *= acceptance_rate
+            if not self._pays(taken, probability, each_s):
                 break
             taken.token_ids.append(token_id)
             taken.seconds += each_s
-            taken.expected_tokens += chance
+            taken.expected_tokens += probability
         return taken
 
-    def _pays(self, taken: Proposal, chance: float, each_s: float) -> bool:
+    def _pays(self, taken: Proposal, probability: float, each_s: float) -> bool:
         seconds = self._seconds + taken.seconds
         tokens_per_s = (self._tokens + taken.expected_tokens) / seconds
-        return seconds + each_s <= self._limit_s and chance > MARGIN * each_s * tokens_per_s
+        return seconds + each_s <= self._limit_s and probability > MARGIN * each_s * tokens_per_s

@@ -17,16 +17,16 @@ from hotstage.slo.deadlines import Urgency
 from hotstage.slo.step_time import StepCosts
 
 PRESSED, OVERDUE, RELAXED = Urgency
-DUE_WITHIN_STEPS = 2  # A stream with more slack than this many full steps is ahead of its pace.
+DUE_WITHIN_STEPS = 2  # A decode with more slack than this many fill times is ahead, not due.
 
 
 class Priority(IntEnum):
-    """Why a sequence stands where it does. The last three are for pressed sequences that yield."""
+    """A sequence's place in the order. The last three are for pressed sequences that yield."""
 
     DUE = auto()  # It has a deadline that it can still meet.
     OVERDUE = auto()  # It will miss a target whatever is done.
     RELAXED = auto()  # No deadline is near.
-    AHEAD = auto()  # It is ahead of its pace, and a prompt or a higher class needs the time.
+    AHEAD = auto()  # It has slack to spare, and a prompt or a higher class needs the time.
     OVERTAKEN = auto()  # It is the turn of its class's overdue work.
     HEAVY_TENANT = auto()  # A light tenant's prompt cannot afford to wait for it.
 
@@ -78,7 +78,7 @@ class Conditions:
 
 
 def prioritize(lane: Lane, conditions: Conditions, *, leads: bool) -> Ready:
-    """Gives each ready sequence of the lane its priority. It leads if no higher class has work."""
+    """Sorts the lane's ready sequences by priority. `leads` means no higher class has work."""
     decodes, prompts = _by_urgency(lane, conditions)
     ready = Ready(defaultdict(list), defaultdict(list))
     _, ready.decodes[Priority.OVERDUE], ready.decodes[Priority.RELAXED] = decodes
@@ -120,7 +120,7 @@ def turn_of(prompt: Sequence, lane: Lane, now: float) -> tuple[float, ...]:
 
 
 def heavy_tenants(lane: Lane, against: Sequence) -> set[str]:
-    """If the sequence's tenant is light: the tenants that are not, and hold more of the lane."""
+    """Returns the heavy tenants that have more sequences than this one's, if it is light."""
     is_light, tenant = lane.fairness.is_light, against.deadlines.tenant
     if not is_light(tenant):
         return set()
@@ -129,7 +129,7 @@ def heavy_tenants(lane: Lane, against: Sequence) -> set[str]:
 
 
 def is_late_in_chunks(prompt: Sequence, start: float, conditions: Conditions) -> bool:
-    """Whether the prompt would miss its first token if each of its chunks paid for a step."""
+    """Whether the prompt would miss its `ttft` if it were cut into steps of the fill time."""
     costs = conditions.costs
     work_s = costs.chunk_s(prompt.computed, prompt.tokens_to_compute)
     chunked_s = work_s + math.ceil(work_s / (conditions.fill_s - costs.step_s)) * costs.step_s
@@ -158,7 +158,7 @@ def _by_urgency(lane: Lane, conditions: Conditions) -> tuple[ByUrgency, ByUrgenc
 def _split_by_slack(
     decodes: list[Sequence], conditions: Conditions
 ) -> tuple[list[Sequence], list[Sequence]]:
-    """Returns the decodes that are due, and those that are ahead of their pace."""
+    """Returns the decodes that are due, and those that have slack to spare."""
     start, due_within_s = conditions.start, DUE_WITHIN_STEPS * conditions.fill_s
     due: list[Sequence] = []
     ahead: list[Sequence] = []
@@ -188,7 +188,7 @@ def _overtaken_tenants(
 
 
 def _tenants_in_the_way(lane: Lane, prompts: list[Sequence], conditions: Conditions) -> set[str]:
-    """The heavy tenants, if the first prompt is a light tenant's and cannot wait for two steps."""
+    """Returns the heavy tenants, if a light tenant's prompt is first and cannot wait two steps."""
     after_waiting = conditions.start + 2 * conditions.fill_s
     if prompts and is_late_in_chunks(prompts[0], after_waiting, conditions):
         return heavy_tenants(lane, against=prompts[0])

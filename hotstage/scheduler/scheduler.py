@@ -42,6 +42,8 @@ class StepPlan:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
+    """The decision to submit no step for now."""
+
     until: float = math.inf  # When to schedule again, even if no event comes.
 
 
@@ -147,7 +149,7 @@ class Scheduler:
                     sequence.skip_to(self.cache.allocate(sequence.table))
                     admitted.append(sequence)
                 case Preempt(victims) if not set(victims).isdisjoint(admitted):
-                    break  # Where blocks are shared, a preemption can undo its own reason.
+                    break  # Preempting what was just admitted could loop, as blocks may be shared.
                 case Preempt(victims) if any(victim.spans_in_flight for victim in victims):
                     self._wants_to_preempt = True  # No new step starts until theirs are complete.
                     break
@@ -183,7 +185,7 @@ class Scheduler:
         growing = [c for c in step.chunks if c.sequence.computed == c.sequence.table.capacity]
         blocks = sum(cache.blocks_to_grow(chunk.sequence.table, chunk.end) for chunk in growing)
         if blocks > cache.free_blocks:
-            # A step in flight may free blocks, and it may be reading a victim's.
+            # Wait for a step in flight: it may free blocks, or be reading a victim's.
             return Wait() if self.in_flight else preempt_for_growth(self._lanes)
         spare_blocks = cache.free_blocks - blocks
         proposals = propose_drafts(step, spare_blocks, cache, self.model.costs, self._draft_cost)
@@ -234,7 +236,7 @@ class Scheduler:
             return math.inf
         batch = self.in_flight[0]
         if suspects or batch.quarantined:
-            return math.inf  # A crash must point to one step.
+            return math.inf  # With one step in flight, a crash shows which step caused it.
         if batch.has_draft_tokens:
             return math.inf  # Nobody knows yet how many of them will be accepted.
         if batch.predicted_s < self.model.costs.wasteful_s and not batch.has_prompts:
@@ -243,7 +245,10 @@ class Scheduler:
         return batch.began_at + batch.predicted_s - PLANNING_S
 
     def _fill(self, suspects: list[Sequence], now: float) -> tuple[FilledStep, Sequence | None]:
-        """A quarantined sequence joins no shared step, and has every other step to itself."""
+        """Returns the next step, and the quarantined sequence that has it alone, if any.
+
+        A quarantined sequence joins no shared step, and has every other step to itself.
+        """
         conditions = self._conditions(now)
         if suspects:
             conditions = replace(conditions, takes_part=lambda one: one not in suspects)
@@ -311,7 +316,7 @@ class Scheduler:
         return output
 
     def _lane_of(self, sequence: Sequence) -> Lane:
-        """A class that an edit has removed finishes in the least urgent lane."""
+        """Returns its class's lane, or the least urgent one if an edit has removed that class."""
         return self._lanes_by_class.get(sequence.run.traffic_class) or self._lanes[-1]
 
     def _move(self, sequence: Sequence, stage: Stage) -> None:

@@ -125,7 +125,7 @@ class Sequence:
         return self.deadlines.urgency(now, work_s, shortest_s)
 
     def _proposer(self) -> NgramProposer | DraftModelProposer | None:
-        # A grammar or a penalty must know each token before it can treat the next.
+        # A grammar or a penalty must see each token before it can adjust the next one's logits.
         if self.run.hand_off or (self.processors and self.processors.follows_output):
             return None
         match self.run.speculation:

@@ -53,7 +53,7 @@ class Deadlines:
         self.tokens_left = max(self.tokens_left - 1, self.tokens // 8, 1)
 
     def urgency(self, now: float, work_s: float, shortest_step_s: float) -> Urgency:
-        """`work_s` is the least time in which the request could get its next token."""
+        """Returns the request's urgency, given that its next token takes `work_s` at least."""
         if self._is_interrupted:
             return Urgency.PRESSED
         next_at = now + work_s

@@ -48,7 +48,7 @@ class Work(NamedTuple):
 
     @classmethod
     def of_step(cls, step: Step, draft_cost: float) -> "Work":
-        """The draft model's part counts as `draft_cost` times the same work by the model."""
+        """A step's work. The draft model's part counts as `draft_cost` times the model's."""
         own = cls.of(step.spans)
         if not step.draftings:
             return own

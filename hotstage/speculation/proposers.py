@@ -15,7 +15,7 @@ FORGETTING_STEPS = 400
 
 
 class AcceptanceRate:
-    """The chance that a draft token is accepted. It starts as usual, and follows one sequence."""
+    """One sequence's acceptance rate: a moving average that starts at the usual rate."""
 
     def __init__(self, usual: float) -> None:
         self.value = self._usual = usual

@@ -121,7 +121,7 @@ class WorkerActor:
             await self._worker.drain(STOP_LIMIT_S)
 
     async def _announce(self, expected_routers: int) -> None:
-        """Tells the routers where to connect. If they had to ask, a frozen worker would block."""
+        """Tells the routers where to connect. If they asked, a frozen worker could block them."""
         routers = serve.get_deployment_handle(ROUTER, _check_exists=False)
         remind_at = 0.0
         while self._links.is_listening:

@@ -42,8 +42,8 @@ from hotstage.worker.links import RouterLinks
 
 log = logging.getLogger(__name__)
 
-# A step has hung once it has taken this long, and so many times its prediction besides. One that
-# compiles a GPU kernel must not count.
+# A step has hung once it has taken HUNG_AFTER_S plus HUNG_AFTER_PREDICTIONS times its prediction.
+# That leaves time for a step that compiles a GPU kernel.
 HUNG_AFTER_S, HUNG_AFTER_PREDICTIONS = 30.0, 10
 WATCH_INTERVAL_S = 0.25
 

@@ -72,6 +72,7 @@ class Preprocessor:
     async def prepare(
         self, asked: GenerationRequest, requester: Requester, arrived_at: float
     ) -> PreparedCall:
+        """Tokenizes the call, finds its route, and makes a `Request` for each choice."""
         sampling = self._with_the_models_defaults(asked.sampling)
         prompts = await self._read(asked, requester, lambda: self._reader.read(asked))
         route = requester.route_for(prompts.longest)

@@ -136,7 +136,7 @@ class Classifier:
         return self._class_routes.get(fold(_header(envelope.headers, CLASS_HEADER)))
 
     def _names_the_choice(self, match: Match, envelope: Envelope) -> bool:
-        """Whether the match has a condition on the very thing that chose the request's class."""
+        """Whether the match tests the tier, header or endpoint that chose the request's class."""
         is_flex = _service_tier(envelope) == FLEX
         has_header = self._class_in_header(envelope) is not None
         if is_flex and match.service_tiers:

@@ -15,7 +15,7 @@ from hotstage.router.runtime.outputs import Delta, DeltaSum, OutputProcessor, To
 
 MAX_UNREAD_TOKENS = 1 << 16
 TOKENS_PER_READ = 256  # Other calls get a turn between reads.
-# The counts that `fit_reply` allows come to less, unless the tokens are of freakish length.
+# A backstop: a reply within `fit_reply`'s limits is smaller, unless its tokens are very long.
 MAX_KEPT_BYTES = 32 << 20
 
 Worded = TypeVar("Worded")
@@ -35,11 +35,11 @@ class Generation:
         self.model = model
         self.system_fingerprint = system_fingerprint
         self.id = call.requests[0].id
-        self.traffic_class = call.requests[0].route.traffic_class  # Until it is demoted.
+        self.traffic_class = call.requests[0].route.traffic_class  # Admission may demote it.
         self.prompt_tokens = sum(map(len, call.prompts.token_ids))  # Once for all its choices.
         self.error: ApiError | None = None
         # An adapter may send an output from this hook, and return True, to save waking its reader.
-        self.shortcut: Callable[[Output], bool] | None = None
+        self.fast_path: Callable[[Output], bool] | None = None
         self._unfinished = len(call.requests)
         self._processors = [OutputProcessor(call, i, tokenizer) for i in range(self._unfinished)]
         self._has_prompt_logprobs = call.asked.prompt_logprobs is not None
@@ -68,9 +68,9 @@ class Generation:
         if len(self._unread) >= MAX_UNREAD_TOKENS:
             message = f"Over {MAX_UNREAD_TOKENS:,} tokens wait to be read. Read the stream faster."
             self.fail(ApiError(message, ErrorKind.TIMEOUT))
-        # Only while the reader waits is nothing ahead of this output.
-        shortcut = self._waiting_reader and not self._has_prompt_logprobs and self.shortcut
-        if not (self.error or (shortcut and shortcut(output))):
+        # The fast path keeps the order only while the reader waits, with nothing left unread.
+        fast_path = self._waiting_reader and not self._has_prompt_logprobs and self.fast_path
+        if not (self.error or (fast_path and fast_path(output))):
             self._unread.append(output)
             self._wake_reader()
 
@@ -84,7 +84,7 @@ class Generation:
     async def read(
         self, word: Callable[[Output], Worded], most: int = TOKENS_PER_READ
     ) -> list[Worded]:
-        """Waits for tokens, and returns `word` of each. Empty once every choice has ended."""
+        """Waits for tokens, and returns each as `word` encodes it. Empty once all choices end."""
         if self._unread:
             await asyncio.sleep(0)
         while self._unfinished and not (self._unread or self.error):
@@ -107,7 +107,7 @@ class Generation:
     async def collect(self, on_delta: Callable[[Delta], object]) -> list[Delta]:
         """Waits for the end, and returns each choice as one delta, without its logprobs.
 
-        `on_delta` is to word those as they come. All at once, they would stall every stream.
+        `on_delta` must encode those as they come. Doing it at the end would stall every stream.
         """
         sums = list(map(DeltaSum, range(len(self._processors))))
 

@@ -63,8 +63,8 @@ class Hold:
         """Counts a reply until it is read. It exists already, so it is never refused."""
         self.set(max(self._size_bytes, min(size_bytes, TENANT_BYTES // 2)))
 
-    def excuse(self, prompt_tokens: int) -> None:
-        """Releases an admitted prompt's bytes, or a few long contexts would fill the budget."""
+    def release_prompt(self, prompt_tokens: int) -> None:
+        """Stops counting an admitted prompt, or a few long contexts would fill the budget."""
         self.set(max(self._size_bytes - TOKEN_BYTES * prompt_tokens, 0))
 
     def set(self, size_bytes: int) -> None:

@@ -242,6 +242,7 @@ class Router:
         log.warning("The policy stays as it was. %s", reason)
 
     def dispatch(self, event: Event) -> None:
+        """Gives the core an event, and carries out the actions that it returns."""
         for action in self.core.handle(event, time.monotonic()):
             match action:
                 case Output():

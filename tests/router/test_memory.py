@@ -89,11 +89,11 @@ async def test_unfinished_bodies_fill_only_their_tenants_share(cluster, small_bu
         return (await cluster.post(COMPLETE, body, headers={"x-tenant": tenant}))[0]
 
     memory = cluster.router.memory
-    async with sending(cluster, unfinished_body("hog")):
+    async with sending(cluster, unfinished_body("heavy")):
         await until(lambda: memory.total > 900_000)
-        assert (await status_for("hog", LARGE), await status_for("hog", SMALL)) == (429, 200)
+        assert (await status_for("heavy", LARGE), await status_for("heavy", SMALL)) == (429, 200)
         call = cluster.grpc.Generate(
-            GenerateRequest(prompt="x" * 600_000), metadata=[("x-tenant", "hog")]
+            GenerateRequest(prompt="x" * 600_000), metadata=[("x-tenant", "heavy")]
         )
         assert await call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
         assert await status_for("other", LARGE) == 200
@@ -194,7 +194,7 @@ def test_values_are_counted_at_every_depth():
 
 async def test_calls_that_send_nothing_hold_up_only_their_own_tenant(cluster):
     silent = cluster.channel.stream_unary("/hotstage.v1.Inference/Detokenize")
-    calls = [silent(metadata=[("x-tenant", "hog")]) for _ in range(3 * MAX_TENANT_READS)]
+    calls = [silent(metadata=[("x-tenant", "heavy")]) for _ in range(3 * MAX_TENANT_READS)]
     for call in calls:
         await call.wait_for_connection()
     assert (await cluster.grpc.Detokenize(DetokenizeRequest(tokens=[40]), timeout=30)).prompt

@@ -5,7 +5,7 @@ import shutil
 
 from hotstage.models.checkpoint import open_checkpoint
 from hotstage.protos.inference_pb2 import GenerateRequest
-from hotstage.scheduler import drafts as speculation
+from hotstage.scheduler import drafts
 from tests.support import openai_spec
 from tests.support.api import CHAT, COMPLETE, HELLO, RESPOND, events_of, reply_of
 from tests.support.local import local_cluster
@@ -59,7 +59,7 @@ async def test_a_models_sampling_defaults_apply_to_what_the_caller_leaves_out(ti
 
 
 async def test_speculation_changes_no_text_json_or_call(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(speculation, "MARGIN", 0)  # On so small a model no guess would pay.
+    monkeypatch.setattr(drafts, "MARGIN", 0)  # On so small a model no draft token would pay.
     (tmp_path / "policy.yaml").write_text("routes: [{name: quick, speculation: lookup, slo: none}]")
     schema = {"type": "array", "items": {"const": "again"}, "minItems": 6, "maxItems": 6}
     tool = {"function": {"name": "f", "parameters": {"properties": {}}, "strict": True}}

@@ -79,7 +79,7 @@ def test_decodes_that_are_behind_still_get_their_whole_tpot_budget():
     assert len(worker.step()) == 18  # 37 ms.
 
 
-def test_a_stream_that_is_ahead_of_its_pace_yields_to_a_prompt():
+def test_a_stream_that_is_ahead_of_its_deadlines_yields_to_a_prompt():
     worker = ByHand()
     worker.stream("ahead", tpot_s=1)
     worker.stream("due", tpot_s=0.2)

@@ -55,7 +55,7 @@ def test_calibration_alone_predicts_steps_far_larger_than_its_own(hardware):
 
 def test_a_gpu_is_calibrated_on_long_contexts_where_attention_costs_more():
     def seconds_for(work):
-        # Short contexts fit in the cache, and attention over them hides behind the products.
+        # Short contexts fit in the cache, and attention over them hides behind the matmuls.
         is_long = work.context + work.pairs / work.tokens > 1024
         hardware = GPU if is_long else replace(GPU, context_s=1e-8, pair_s=1e-10)
         return hardware.total_s(work)

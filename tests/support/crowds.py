@@ -20,7 +20,7 @@ def cluster_of(
         loaded = load_engine(checkpoint, engine_settings(**engine))
         loaded.kv.data[:] = 0xFF  # NaNs, which spoil any answer that reads a slot it should not.
         if isinstance(loaded, DraftingEngine):
-            loaded.cost = 0.01  # So that it is worth asking, however poor its guesses.
+            loaded.cost = 0.01  # So that it is worth asking, however poor its draft tokens.
         return loaded
 
     policy = lanes(Batching(max_batch_tokens=chunk_tokens))

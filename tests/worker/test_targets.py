@@ -52,7 +52,7 @@ def test_a_tighter_first_token_target_shortens_the_chunks_that_a_newcomer_waits_
     assert longest_wait_s("300ms") < 0.15 < longest_wait_s("8s")
 
 
-def test_a_completion_target_alone_sets_the_pace():
+def test_a_completion_target_alone_sets_the_deadlines():
     chat = chat_beside_a_flood(chat_policy("{completion: 4s, ttft: 2s}"))
     assert 3 < chat.record.timings.completion_s < 4
 
@@ -86,7 +86,7 @@ def test_steps_shrink_when_the_machine_slows_and_the_target_still_holds():
     stop(cluster)
 
 
-def test_in_a_crowd_the_newest_are_late_and_the_rest_keep_their_pace():
+def test_in_a_crowd_the_newest_are_late_and_the_rest_stay_on_time():
     cluster = two_workers(chat_policy("{tpot: 50ms}", "on_overload: queue"), "split")
     callers = flood(cluster, 30, prompt_tokens=2, max_tokens=100, route="interactive")
     wait_for(cluster, *callers)
@@ -259,7 +259,7 @@ def test_an_edit_changes_the_steps_of_open_streams_and_may_remove_their_class():
     stop(cluster)
 
 
-def test_a_lower_class_with_a_pace_of_its_own_does_not_hold_up_chat():
+def test_a_lower_class_with_a_tpot_of_its_own_does_not_hold_up_chat():
     cluster = one_worker(chat_policy(batch="slo: {tpot: 900ms}, on_overload: queue"))
     flood(cluster, 300, prompt_tokens=4, max_tokens=200)
     cluster.run_for(8)

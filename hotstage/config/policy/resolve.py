@@ -24,7 +24,7 @@ from hotstage.config.policy.types import (
 
 
 def resolve(stated: Stated, folder: Path) -> Config:
-    """`folder` holds the file, and any chat template that it names."""
+    """Builds the whole config. A chat template's path is relative to the file's `folder`."""
     startup, policy = build(Startup, stated), build(Policy, stated)
     stated_classes = stated.get("classes", {})
     classes = _classes(stated_classes)

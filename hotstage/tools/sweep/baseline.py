@@ -45,7 +45,10 @@ def counterpart(baseline: SweepResult, curve: Curve) -> Curve:
 
 
 def compare(earlier: Curve, later: Curve) -> Change:
-    """Only lost throughput or goodput is a regression: faster light loads also lower a knee."""
+    """Compares two curves. Only lost throughput or goodput counts as a regression.
+
+    A lower knee does not, since faster light loads also lower it.
+    """
     pairs = [(old, new) for old in earlier.points if (new := later.at(old.load))]
     at_knee = next((pair for pair in pairs if pair[0].load == earlier.verdict.knee), pairs[-1])
     measures = {

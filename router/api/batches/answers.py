@@ -27,7 +27,7 @@ MAX_FAILURES = 3  # Of one line, while workers run. That line may be what stops 
 
 
 def line_target_s(batch: StoredBatch, lines_at_once: int, now: float) -> float:
-    """A line's completion target: the batch's time left, divided by its rounds of lines left."""
+    """A line's completion target: the time left, divided among the waves of lines to come."""
     rounds_left = max(batch.lines_left / lines_at_once, 1)
     return max((batch.expires_at - now) / rounds_left, PRESSING_S)
 
@@ -69,7 +69,7 @@ class Answerer:
             body = await _body_of(line, BODIES[batch.endpoint], hold)
             envelope = replace(body.envelope({}, None), job=job)
             async with self._router.generate(body.request(), envelope) as generation:
-                hold.excuse(generation.prompt_tokens)
+                hold.release_prompt(generation.prompt_tokens)
                 reply = await reply_to(body, generation).whole()
                 return _success(line, reply, generation.receipt, generation.usage())
 

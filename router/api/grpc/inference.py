@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from hotstage.protos import inference_pb2 as pb
 from hotstage.router.api.errors import forget_request, headers_of, our_fault, receipt_headers
 from hotstage.router.api.grpc import requests
-from hotstage.router.api.grpc.receiving import AnyMessage, Checked, Receiver
+from hotstage.router.api.grpc.receiving import AnyMessage, Checked, KeyedReceiver
 from hotstage.router.api.grpc.responses import GenerateReply, embed_response
 from hotstage.router.errors import ApiError, ErrorKind, Receipt
 from hotstage.router.processing.inputs import Chat, GenerationRequest
@@ -78,13 +78,13 @@ class InferenceService:
     def __init__(self, router: Router, embeddings: Embeddings) -> None:
         self._router = router
         self._embeddings = embeddings
-        self._receiver = Receiver()
+        self._receiver = KeyedReceiver()
 
     @_with_statuses
     async def Generate(self, context: Any) -> pb.GenerateResponse:
         call = await self._receive(context, pb.GenerateRequest, requests.generation_request)
         async with self._generate(call, context, stream=False) as generation:
-            call.hold.excuse(generation.prompt_tokens)
+            call.hold.release_prompt(generation.prompt_tokens)
             response = await GenerateReply(generation).whole()
         # The metadata goes last, because a client does not retry a call once that has come.
         await _send_receipt(context, generation.receipt)
@@ -95,7 +95,7 @@ class InferenceService:
         call = await self._receive(context, pb.GenerateRequest, requests.generation_request)
         # Writing, rather than yielding, lets a cancelled call unwind this block at once.
         async with self._generate(call, context, stream=True) as generation:
-            call.hold.excuse(generation.prompt_tokens)
+            call.hold.release_prompt(generation.prompt_tokens)
             await _send_receipt(context, generation.receipt)
             reply = GenerateReply(generation)
             while pieces := await generation.read(reply.piece):

@@ -55,7 +55,7 @@ def add_service(server: grpc.aio.Server, service: Any, servicer: object) -> None
     server.add_generic_rpc_handlers([generic])
 
 
-class Receiver:
+class KeyedReceiver:
     """Reads and parses the requests of callers whose key has been checked."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class Receiver:
         check: Callable[[AnyMessage], Checked],
         hold: Hold,
     ) -> Checked:
-        """Returns the checked request. A read's turn lasts until its bytes can be freed."""
+        """Returns the checked request. It holds a read slot until the message is parsed."""
         its_reads = self._tenant_reads.setdefault(hold.tenant, asyncio.Semaphore(MAX_TENANT_READS))
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S), its_reads, self._reads:
@@ -106,7 +106,7 @@ def _checked_values(encoded: bytes, kind: type[Message]) -> int:
 
 
 class KeylessReceiver:
-    """Reads the tiny messages of health or reflection, with turns that are apart from tenants'."""
+    """Reads the tiny messages of health or reflection. It takes none of the tenants' read slots."""
 
     def __init__(self) -> None:
         self._reads = asyncio.Semaphore(MAX_KEYLESS_READS)
@@ -116,7 +116,7 @@ class KeylessReceiver:
     ) -> AnyMessage | None:
         """Returns None if no proper message comes soon.
 
-        `unread` stands in for the message if silent callers hold every turn.
+        `unread` stands in for the message if silent callers hold every read slot.
         """
         try:
             async with asyncio.timeout(KEYLESS_TIMEOUT_S if unread is None else TURN_TIMEOUT_S):

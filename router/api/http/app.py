@@ -52,7 +52,7 @@ class _CountingReplies:
 
 
 def build_app(router: Router, api_routes: Sequence[APIRouter]) -> FastAPI:
-    """All routes but the operator's check the key first, and are served under named routes too."""
+    """Builds the application. Each API route checks the key, and is also under /routes/NAME."""
     app = FastAPI(title="Hotstage", version="1", docs_url=None, redoc_url=None)
 
     async def identify(request: Request) -> AsyncIterator[None]:

@@ -144,7 +144,7 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         return b"\r\n".join(lines) + b"\r\n\r\n"
 
     def _note_waiting(self) -> None:
-        """Counts this connection as waiting, unless the next move is the router's."""
+        """Counts this connection as waiting for its caller, unless it waits for the router."""
         has_handler = bool(self.cycle and not self.cycle.response_complete)
         is_routers_move = has_handler and not (self._is_in_body or self.flow.write_paused)
         if is_routers_move or self.transport.is_closing():

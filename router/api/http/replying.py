@@ -46,7 +46,7 @@ class HttpReply(ABC):
         """The events for one token. There are none if its text is being held back."""
 
     def closing_events(self) -> Iterable[bytes]:
-        """Events before the last that each repeat the answer, and so are encoded one at a time."""
+        """The events that repeat the whole answer at its end. Each is sent by itself."""
         return ()
 
     @abstractmethod
@@ -54,7 +54,7 @@ class HttpReply(ABC):
 
     @abstractmethod
     def error_events(self, error: ApiError) -> bytes:
-        """The last events of a stream that failed. One that just ended would look like success."""
+        """The events that end a failed stream, which would otherwise look like a success."""
 
 
 def generation_response(
@@ -63,9 +63,11 @@ def generation_response(
     envelope: Envelope,
     reply_to: Callable[[Generation], HttpReply],
 ) -> Response:
+    """Returns a response that runs the request, and cancels it if the caller hangs up."""
+
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         async with router.generate(asked, envelope) as generation:
-            scope["state"]["hold"].excuse(generation.prompt_tokens)
+            scope["state"]["hold"].release_prompt(generation.prompt_tokens)
             reply = reply_to(generation)
             if envelope.stream:
                 await _stream(generation, reply, scope, send)
@@ -86,7 +88,7 @@ async def _stream(generation: Generation, reply: HttpReply, scope: Scope, send: 
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send_more(reply.first_events())
     socket = _Socket(scope["state"][TRANSPORT], reply)
-    generation.shortcut = socket.write_at_once
+    generation.fast_path = socket.write_at_once
     try:
         while events := await generation.read(reply.events, OUTPUTS_PER_SEND):
             await send_more(b"".join(events))
@@ -110,6 +112,7 @@ class _Socket:
 
     def write_at_once(self, output: Output) -> bool:
         # A slow reader's tokens queue in the generation, which bounds them.
+        """Sends the token's events now. Returns False if the request's task must send them."""
         if not self._is_clear():
             return False
         if output.finish_reason:

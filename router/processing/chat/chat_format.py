@@ -43,7 +43,7 @@ PROBE_MESSAGES: list[Json] = [
 
 
 class ChatFormat:
-    """One model's way to write a chat. It sees to it that the template loses no text."""
+    """Renders chats with one model's template, and checks that the template drops no text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

@@ -1,4 +1,4 @@
-"""Each gRPC call against its HTTP twin."""
+"""Each gRPC call against its HTTP counterpart."""
 
 import json
 import math
@@ -57,11 +57,11 @@ async def test_a_chat_equals_the_same_chat_over_http(cluster):
     )
     response = await generate(cluster, **body, logprobs=2)
 
-    for choice, twin in zip(response.choices, http["choices"], strict=True):
-        assert (choice.text, choice.finish_reason) == (twin["message"]["content"], "length")
+    for choice, over_http in zip(response.choices, http["choices"], strict=True):
+        assert (choice.text, choice.finish_reason) == (over_http["message"]["content"], "length")
         assert [(t.logprob, [top.token for top in t.top_logprobs]) for t in choice.logprobs] == [
             (entry["logprob"], [top["token"] for top in entry["top_logprobs"]])
-            for entry in twin["logprobs"]["content"]
+            for entry in over_http["logprobs"]["content"]
         ]
     assert response.usage.prompt_tokens == http["usage"]["prompt_tokens"]
     assert response.usage.completion_tokens == 60

@@ -49,8 +49,8 @@ function routeRow({ name, class: trafficClass, targets, last_minute: recent }) {
 }
 
 // A step's time against the tokens that a worker computes in each second of steps.
-function frontierPlot(pool, paceS) {
-  const tallest = 2 * Math.max(paceS ?? 0, pool.step_s ?? 0, 2 * pool.frontier[0].step_s);
+function frontierPlot(pool, tpotS) {
+  const tallest = 2 * Math.max(tpotS ?? 0, pool.step_s ?? 0, 2 * pool.frontier[0].step_s);
   const shown = pool.frontier.filter((point) => point.step_s <= tallest);
   const curve = shown.map((point) => [point.batch_size / point.step_s, point.step_s]);
   const now = pool.step_s && [pool.tokens_per_second / (pool.busy * pool.workers), pool.step_s];
@@ -73,15 +73,15 @@ function frontierPlot(pool, paceS) {
     plot.append(label(time(part * tallest), PLOT.left - 6, y(part * tallest) + 4, "end"));
     plot.append(label(Math.round(part * widest), x(part * widest), floor + 14, part < 1 ? "middle" : "end"));
   }
-  if (paceS) {
-    plot.append(make("line", { class: "target", x1: PLOT.left, x2: edge, y1: y(paceS), y2: y(paceS) }));
-    plot.append(label("tightest per-token target", PLOT.left + 6, y(paceS) - 5, "start"));
+  if (tpotS) {
+    plot.append(make("line", { class: "target", x1: PLOT.left, x2: edge, y1: y(tpotS), y2: y(tpotS) }));
+    plot.append(label("tightest per-token target", PLOT.left + 6, y(tpotS) - 5, "start"));
   }
   if (now) plot.append(make("circle", { class: "now", cx: x(now[0]), cy: y(now[1]), r: 6 }));
   return plot;
 }
 
-function poolCard(pool, paceS) {
+function poolCard(pool, tpotS) {
   const scales = pool.max_workers > pool.min_workers;
   const facts = [
     `${pool.workers} running${scales ? ` (${pool.min_workers} to ${pool.max_workers})` : ""}`,
@@ -91,7 +91,7 @@ function poolCard(pool, paceS) {
     `knee ${pool.knee.toFixed(0)}`,
   ];
   const title = make("h3", {}, `${pool.role} `, make("small", {}, facts.join(" · ")));
-  return make("div", {}, title, frontierPlot(pool, paceS));
+  return make("div", {}, title, frontierPlot(pool, tpotS));
 }
 
 function workerRow(worker) {
@@ -121,9 +121,9 @@ function draw(status) {
   fill("lanes", ["class", "waiting", "prefilling", "decoding"], status.classes.map(laneRow));
   fill("transfers", ["from", "to", "by", "transfers", "MB/s"], status.pairs.map(pairRow));
 
-  const paces = status.routes.map((route) => route.targets.tpot_s).filter(Boolean);
-  const paceS = paces.length ? Math.min(...paces) : null;
-  byId("pools").replaceChildren(...status.pools.map((pool) => poolCard(pool, paceS)));
+  const tpots = status.routes.map((route) => route.targets.tpot_s).filter(Boolean);
+  const tpotS = tpots.length ? Math.min(...tpots) : null;
+  byId("pools").replaceChildren(...status.pools.map((pool) => poolCard(pool, tpotS)));
 
   const names = status.routes.map((route) => route.name);
   if (names.join() !== [...byId("route").options].map((option) => option.value).join()) {
