@@ -23,6 +23,7 @@ from hotstage.router.processing.stop_strings import ContentStops, Stops
 from hotstage.router.processing.tokenizer_files import load_tokenizer
 
 BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
+METASPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece writes it for a space.
 PIECE_CHARACTERS = 1 << 16
 TOKENS_PER_CUT = 64  # More than cutting a text in two can add.
 # transformers would take a template variable of these names for an argument of its own.
@@ -56,7 +57,10 @@ class Tokenizer:
         self.mark = self._controls.mark
         self.control_ids = self._controls.ids
         self._bytes_showing = functools.cache(self._find_bytes_showing)
-        self.is_byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
+        decoder = self._tokenizer.decoder
+        self.is_byte_level = "ByteLevel" in repr(decoder)
+        # Llama 2's tokenizer puts a space before a text, which is no part of it. Gemma's does not.
+        self._adds_space = decoder is not None and decoder.decode([f"{METASPACE}a"]) == "a"
         self.eos_id: int | None = self._templates.eos_token_id
         self.template_source = str(self._templates.chat_template)  # A model may have several.
         self.token_bytes = functools.cache(self._token_bytes)
@@ -82,7 +86,7 @@ class Tokenizer:
         if isinstance(prompt, str):
             return Echo(text=prompt, offsets=self._offsets_in(prompt) if with_offsets else [])
         pieces = list(map(self.token_bytes, prompt))
-        if not self.is_byte_level:
+        if self._adds_space:
             pieces[0] = pieces[0].removeprefix(b" ")
         offsets = list(map(Offsets().advance, pieces)) if with_offsets else []
         return Echo(text=b"".join(pieces).decode(errors="replace"), offsets=offsets)
@@ -130,8 +134,7 @@ class Tokenizer:
         min_tokens: int = 0,
     ) -> Detokenizer:
         """Makes one answer's detokenizer, which hides all special tokens but the layout's tags."""
-        # SentencePiece puts a space before the first word of a text, which is no part of it.
-        drops_leading_space = not (continues_text or self.is_byte_level)
+        drops_leading_space = self._adds_space and not continues_text
         finder = None
         if stops and layout.schema is None:  # JSON ends only when it is whole.
             finder = Stops(stops) if layout.is_only_text else ContentStops(stops, layout)
@@ -145,13 +148,13 @@ class Tokenizer:
     def _token_bytes(self, token_id: int) -> bytes:
         """What a token stands for, which may be part of a character."""
         piece: str = self._tokenizer.id_to_token(token_id) or ""
-        if token_id in self._added:
-            return piece.encode()
         if self.is_byte_level:
+            if token_id in self._added:
+                return piece.encode()
             return b"".join(BYTE_OF.get(character) or character.encode() for character in piece)
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(byte[1])
-        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        return piece.replace(METASPACE, " ").encode()  # Gemma's added tokens have it too.
 
     def _token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="backslashreplace")

@@ -12,8 +12,9 @@ from transformers import PreTrainedTokenizerFast
 
 from hotstage.router import Json
 
+AS_DESCRIBED = "PreTrainedTokenizerFast"  # This class rebuilds nothing.
 # transformers does not trust the class that these families' checkpoints name.
-FIXED_CLASSES = {"qwen2": "Qwen2Tokenizer", "mistral": "PreTrainedTokenizerFast"}
+FIXED_CLASSES = {"qwen2": "Qwen2Tokenizer", "mistral": AS_DESCRIBED, "ministral": AS_DESCRIBED}
 DEFAULT_CLASSES = {"qwen3": "Qwen2Tokenizer"}
 
 
@@ -33,7 +34,7 @@ def _class_name(folder: Path) -> str:
     named = (config | _read(folder / "tokenizer_config.json")).get("tokenizer_class")
     name = str(named or DEFAULT_CLASSES.get(family, ""))
     if name.startswith("LlamaTokenizer") and _is_byte_level(folder):
-        return "PreTrainedTokenizerFast"  # Llama's class would treat it as SentencePiece.
+        return AS_DESCRIBED  # Llama's class would treat it as SentencePiece.
     return name
 
 

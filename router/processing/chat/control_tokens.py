@@ -19,7 +19,11 @@ MARK = "\ufdd0\ufdd1"  # Unicode sets these characters aside for a program's int
 ESCAPED_MARK = json.dumps(MARK).strip('"')  # As a template's filter may write it.
 LONG_TEXT = 4096  # Releasing the GIL to search a shorter one would cost more than the search.
 # Tags such as <tool_call> steer a model, even where they are not flagged as special.
-TAG = regex.compile(r"<.+>|\[.+\]")
+# Gemma also has tokens for these tags of HTML, which are ordinary text.
+HTML = "[abiu]|h[1-6]|t[dhr]|t(able|body|foot|head)|su[bp]|blockquote|caption|div|em|span|strong"
+TAG = regex.compile(rf"(?!</?({HTML})>)<.+>|\[.+\]")
+# SmolLM3's template deletes these switches, which would join the text on both sides of one.
+SWITCH = regex.compile(r"(?<=\S)(?!(?<=<)/think>)/(think|no_think|system_override)")
 
 
 class ControlTokens:
@@ -67,6 +71,7 @@ class ControlTokens:
             text, endpos=end, overlapped=True, partial=True, concurrent=end > LONG_TEXT
         )
         cuts = [match.start() + 1 for match in matches if match[0] and match[0] not in spared]
+        cuts = sorted({*cuts, *(switch.start() for switch in SWITCH.finditer(text))})
         return MARK.join(text[start:stop] for start, stop in itertools.pairwise([0, *cuts, None]))
 
 
