@@ -58,9 +58,9 @@ class Tokenizer:
         self.control_ids = self._controls.ids
         self._bytes_showing = functools.cache(self._find_bytes_showing)
         decoder = self._tokenizer.decoder
-        self.is_byte_level = "ByteLevel" in repr(decoder)
+        self._is_byte_level = "ByteLevel" in repr(decoder)
         # Llama 2's tokenizer puts a space before a text, which is no part of it. Gemma's does not.
-        self._adds_space = decoder is not None and decoder.decode([f"{METASPACE}a"]) == "a"
+        self.adds_space = decoder is not None and decoder.decode([f"{METASPACE}a"]) == "a"
         self.eos_id: int | None = self._templates.eos_token_id
         self.template_source = str(self._templates.chat_template)  # A model may have several.
         self.token_bytes = functools.cache(self._token_bytes)
@@ -86,7 +86,7 @@ class Tokenizer:
         if isinstance(prompt, str):
             return Echo(text=prompt, offsets=self._offsets_in(prompt) if with_offsets else [])
         pieces = list(map(self.token_bytes, prompt))
-        if self._adds_space:
+        if self.adds_space:
             pieces[0] = pieces[0].removeprefix(b" ")
         offsets = list(map(Offsets().advance, pieces)) if with_offsets else []
         return Echo(text=b"".join(pieces).decode(errors="replace"), offsets=offsets)
@@ -134,7 +134,7 @@ class Tokenizer:
         min_tokens: int = 0,
     ) -> Detokenizer:
         """Makes one answer's detokenizer, which hides all special tokens but the layout's tags."""
-        drops_leading_space = self._adds_space and not continues_text
+        drops_leading_space = self.adds_space and not continues_text
         finder = None
         if stops and layout.schema is None:  # JSON ends only when it is whole.
             finder = Stops(stops) if layout.is_only_text else ContentStops(stops, layout)
@@ -148,7 +148,7 @@ class Tokenizer:
     def _token_bytes(self, token_id: int) -> bytes:
         """What a token stands for, which may be part of a character."""
         piece: str = self._tokenizer.id_to_token(token_id) or ""
-        if self.is_byte_level:
+        if self._is_byte_level:
             if token_id in self._added:
                 return piece.encode()
             return b"".join(BYTE_OF.get(character) or character.encode() for character in piece)

@@ -43,9 +43,9 @@ class GrammarWriter:
 
     def write(self, schema_field: str, stop_ids: Sequence[int]) -> str:
         """Returns a grammar that llguidance has checked, so that a worker can compile it."""
-        # A SentencePiece model begins with a space. The workers know only the EOS ids of the
+        # A model like Llama 2 begins with a space. The workers know only the EOS ids of the
         # model's config, so the grammar names every id that ends this request.
-        space = "" if self._tokenizer.is_byte_level else '" "?'
+        space = '" "?' if self._tokenizer.adds_space else ""
         ending = " | ".join(f"<[{token_id}]>" for token_id in stop_ids)
         parts = [space, self._thinking(), f"({self._answer(schema_field)})"]
         grammar = self._rules.grammar(" ".join([*parts, f"({ending})?" if ending else ""]))
