@@ -80,7 +80,9 @@ class Deadlines:
             return math.inf  # Its gap is too long already. Short steps would only lengthen it.
         for_completion = start + CUSHION * (self.finish_due - start) / self.tokens_left
         if self.tokens == 0:
-            return min(self.first_due, for_completion)
+            # A pending first token comes when this step begins, and `tpot` counts from there.
+            due = start + self.tpot_budget_s if pending_tokens else self.first_due
+            return min(due, for_completion)
         previous = start if pending_tokens else self.last_token_at
         paced = self._first_token_at + (self.tokens + pending_tokens) * self._tpot_s * CUSHION
         return min(paced, previous + self._max_gap_s, for_completion)

@@ -38,6 +38,11 @@ def test_batch_work_fills_each_step_up_to_the_per_token_target(tpot_ms):
     assert 0.85 * tpot_ms < 1000 * chat.record.timings.tpot_s < tpot_ms
 
 
+def test_the_step_that_is_planned_before_the_first_token_keeps_the_per_token_target():
+    chat = chat_beside_a_flood(chat_policy("{ttft: 3s, tpot: 100ms}"), max_tokens=3)
+    assert max(gaps(chat)) < 0.1
+
+
 def test_max_gap_alone_bounds_each_step():
     assert max(gaps(chat_beside_a_flood(chat_policy("{max_gap: 300ms}")))) < 0.3
     assert max(gaps(chat_beside_a_flood(chat_policy("none")))) > 0.6
