@@ -5,9 +5,9 @@ submitted. The consumer reserves blocks, pulls each layer once it is stored, che
 the producer confirm that the lease still held. Only then may it commit. Nobody writes into
 another worker's pool, so a late sender can corrupt nothing.
 
-A lease has no timer. It ends with the router's link until a read begins, and with the read's
-connection after that. Each lease and pull has a manifest, which holds its blocks, so a cancelled
-request's blocks are reused only after the last copy has stopped.
+A lease has no timer. Before a read begins, it ends when the router's link closes; after that, when
+the read's connection does. Each lease and pull has a manifest, which holds its blocks, so a
+cancelled request's blocks are reused only after the last copy has stopped.
 """
 
 from dataclasses import dataclass
@@ -218,7 +218,7 @@ class Consumer:
         return [StopPull(key)] if key in self.pulls else []
 
     def end(self, key: AttemptKey) -> Manifest:
-        """Call it once the pull will write no more. Returns what the pull was to fill."""
+        """Releases a pull that will write no more, and returns its manifest."""
         manifest = self.pulls.pop(key)
         self._cache.release(manifest)
         return manifest

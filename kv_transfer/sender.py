@@ -119,7 +119,7 @@ class Sender:
 
 
 async def _next_order(read: _Read) -> SendLayers:
-    """A layer takes as long as its step does; heartbeats tell the consumer to keep waiting."""
+    """Waits for the next layers, with heartbeats, since they take as long as their step."""
     while True:
         try:
             async with asyncio.timeout(HEARTBEAT_S):

@@ -25,7 +25,7 @@ class Batch:
 
 
 def flatten(spans: list[Span], previous_samples: list[Sample]) -> Batch:
-    """`previous_samples` are those of the step before, which supply the pending tokens."""
+    """Joins the spans into one batch. Pending tokens come from the last step's samples."""
     token_ids = [
         span.token_ids
         if span.pending_sample is None

@@ -30,7 +30,7 @@ def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Engine:
     engine = _load_model(checkpoint, settings)
     if settings.draft is None:
         return engine
-    # The draft model's layers are one tp, which uses the first of the model's block tables.
+    # The draft model's layers are one cache group, under the first of the model's block tables.
     draft_model = _load_model(settings.draft, replace(settings, tp_size=1, frees_windows=False))
     shard = checkpoint.architecture.shard(settings.tp_size)
     cost = parameter_count(settings.draft.architecture) / parameter_count(shard)

@@ -133,7 +133,7 @@ Op = (
 
 
 def lower(model: ModelSpec, places: Sequence[Place]) -> list[Op]:
-    """`places` says where each layer's KV lies: in which layer of the pool, and which group."""
+    """Returns the model's operations. `places` gives each layer's cache group and pool layer."""
     ops: list[Op] = [Embed(model.embeddings, model.embedding_scale)]
     for layer, place in zip(model.layers, places, strict=True):
         norms = layer.norms

@@ -39,7 +39,7 @@ class ModelEngine:
 
 
 def run_ops(backend: Backend, layers_per_report: int, on_layers: Callable[[int], None]) -> None:
-    """Runs every operation, pausing to report each time that so many more layers' KV is stored."""
+    """Runs every operation, and calls `on_layers` after each `layers_per_report` layers of KV."""
     done = 0
     if layers_per_report:
         stored_at = kv_stored_at(backend.ops, backend.tp_size)

@@ -35,7 +35,7 @@ class BlockPool:
                 self.references[block] = 1
 
     def release(self, blocks: Iterable[int]) -> None:
-        """Of these, the cached blocks will be evicted in the order given."""
+        """Drops a reference to each block. Cached ones will be evicted in the order given."""
         for block in blocks:
             self.references[block] -= 1
             if self.references[block] > 0:
@@ -47,7 +47,7 @@ class BlockPool:
                 self._blank.append(block)
 
     def cache(self, block: int, group: int, block_hash: BlockHash) -> None:
-        """The block must be whole before any step that is submitted from now on."""
+        """Files the block under its hash. It must be whole before any later step reads it."""
         if block_hash not in self._by_hash[group]:
             self._by_hash[group][block_hash] = block
             self._hashes[block] = group, block_hash

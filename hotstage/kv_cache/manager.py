@@ -131,7 +131,7 @@ class KVCacheManager:
             self._extend(table, [min(end, affordable) for end in self._ends(table, firsts)])
 
     def free(self, table: BlockTable) -> None:
-        """No step in flight may use the table. Its blocks stay in the cache until evicted."""
+        """Releases the table's blocks, which stay cached. No step in flight may use the table."""
         self._pool.release(_newest_first(_held_by(table)))
         table.block_ids, table.firsts, table.capacity = [], [], 0
 

@@ -156,7 +156,7 @@ class Attempts:
         self, state: RequestState, offer: Offer, producer: WorkerRecord, now: float
     ) -> None:
         self.migrator.call_off(state)  # The hand-off takes it off that worker anyway.
-        state.claim_decode(None)  # The decoder that was best when the prompt began may not be now.
+        state.claim_decode(None)  # Choose again: loads have changed since the prompt began.
         if decoder := self._dispatcher.decoder_for(state, producer):
             state.claim_decode(decoder)
             self._run(state, decoder, now, source=offer)
@@ -177,7 +177,7 @@ class Attempts:
                 self._switch_over(migration, worker, now)
 
     def _switch_over(self, migration: Migration, destination: WorkerRecord, now: float) -> None:
-        """Resumes a migrated request. The pull is released last, so that it inherits that room."""
+        """Resumes a migrated request. The pull is released last, so no other takes its blocks."""
         state = migration.state
         del self.migrator.under_way[state.request.id]
         self._begin_attempt(state, "drained")

@@ -27,7 +27,7 @@ class Peers:
         self._served: list[tuple[str, str, int]] = []
 
     def pause(self, classes: frozenset[str], wall_time: float) -> None:
-        """The change outranks every one that was heard of, even if this host's clock is behind."""
+        """Sets the paused classes. This outranks all earlier news, even if our clock is behind."""
         self._paused_at = max(wall_time, self._paused_at + 0.001)
         self._dispatcher.paused = classes
 

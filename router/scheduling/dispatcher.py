@@ -56,7 +56,7 @@ class Dispatcher:
         self.paused: frozenset[str] = frozenset()  # Classes whose backlogs release nothing.
         self._placement = placement
         self._workers = workers
-        self._families: dict[str, list[RequestState]] = {}  # Open choices of the same prompt.
+        self._families: dict[str, list[RequestState]] = {}  # Open choices that share a prompt.
         self._prefix_index = PrefixIndex()
         self.follow(policy)
         self.note_workers_changed()
@@ -89,7 +89,7 @@ class Dispatcher:
     def admit(self, state: RequestState, now: float, first: RequestState | None = None) -> Decision:
         """Admits, demotes or refuses a request. Unless refused, it counts as open until `close`.
 
-        The `first` request of a call was judged for the rest, which need only a place.
+        If its call's `first` request was admitted, it is checked only against `max_requests`.
         """
         if first:
             state.serve_by(first.route)
@@ -241,7 +241,7 @@ class Dispatcher:
 def _takers(forecasts: list[Forecast], in_need: list[WorkerRecord], name: str) -> list[Forecast]:
     """Returns the workers that may take a held prompt of the class.
 
-    One whose decode batch is efficient already may do so only if it has the least work of all.
+    A worker whose decode batch is already efficient qualifies only if it has the least work.
     """
     least_backlog_s = min(forecast.backlog_s for forecast in forecasts)
     takers = []

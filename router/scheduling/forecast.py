@@ -134,5 +134,5 @@ class Forecaster:
 
 
 def _reachable(tpot_budget_s: float, costs: StepCosts) -> float:
-    """A worker ignores a budget that no step could meet, and takes efficient steps instead."""
+    """Returns the budget, or if no step could meet it, the step that a worker takes instead."""
     return tpot_budget_s if tpot_budget_s >= costs.shortest_s else costs.efficient_s

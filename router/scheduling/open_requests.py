@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-NEWCOMERS_SHARE = 1 / 8  # A tenant with this share of the places cannot take the last such share.
+# This share of `max_requests` is kept for tenants that have fewer than that many open.
+NEWCOMERS_SHARE = 1 / 8
 
 
 class OpenRequests:

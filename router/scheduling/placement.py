@@ -31,7 +31,7 @@ class Path:
         return self.prefill is not self.decode
 
     def expectations(self, state: RequestState, waited_s: float) -> dict[str, tuple[float, float]]:
-        """Returns (expected, limit) for each thing that could make it or its neighbours late."""
+        """Returns (forecast, limit) for each target, and for room on the decode worker."""
         slo, decode = state.route.slo, self.decode
         first_token_s = waited_s + self.prefill.first_token_s
         answer_s = self.copy_s + (state.expected_tokens - 1) * decode.step_s
@@ -46,7 +46,7 @@ class Path:
         return expectations
 
     def slo_utilization(self, state: RequestState, waited_s: float) -> float:
-        """Returns the largest fraction of any limit that it would use. Above 1, one is missed."""
+        """Returns the largest forecast as a fraction of its limit. Above 1, one is missed."""
         pairs = self.expectations(state, waited_s).values()
         return max(expected / limit for expected, limit in pairs)
 

@@ -21,7 +21,10 @@ class CachedPrefixes:
         self._hashes: OrderedDict[BlockHash, None] = OrderedDict()
 
     def note(self, prefix: list[BlockHash], pool_tokens: int) -> None:
-        """A windowed model can resume a prefix that is longer than its pool, so that one stays."""
+        """Records a computed prefix, and evicts the oldest hashes.
+
+        This prefix is kept whole even if it exceeds the pool, since a windowed model can resume it.
+        """
         for block_hash in reversed(prefix):
             self._hashes[block_hash] = None
             self._hashes.move_to_end(block_hash)

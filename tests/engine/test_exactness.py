@@ -58,7 +58,7 @@ def test_a_cache_hit_changes_no_bit(tiny, quantization):
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
-def test_a_draft_models_guesses_change_no_bit(tiny, tiny_draft, temperature):
+def test_a_draft_models_tokens_change_no_bit(tiny, tiny_draft, temperature):
     sampling = Sampling(temperature=temperature, top_p=0.9, seed=5, logprobs=3)
     requests = [{"prompt_ids": [n, 1, 2], "max_tokens": 60, "sampling": sampling} for n in (7, 8)]
     cluster = cluster_of(tiny, "split", chunk_tokens=64, speculation="draft", draft=tiny_draft)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from hotstage.engine.backends.cpu import packing
 from hotstage.engine.load import load_engine
-from hotstage.engine.weights import hashes as digests
+from hotstage.engine.weights import hashes
 from hotstage.engine.weights.identity import identity_of, identity_of_folder, pinned
 from hotstage.engine.weights.reader import WeightReader
 from hotstage.errors import SetupError
@@ -193,13 +193,13 @@ def test_an_embedding_models_identity_covers_its_tokenizer_and_its_pooling(folde
 
 def test_a_file_is_hashed_once_until_it_changes(tmp_path, monkeypatch):
     def digest_in_a_new_process():
-        digests._remembered.cache_clear()
-        return digests.digests_of([path])
+        hashes._remembered.cache_clear()
+        return hashes.digests_of([path])
 
-    path, hashed, real_hash = tmp_path / "weights", [], digests._hash
-    monkeypatch.setattr(digests, "SETTLED_S", -1)
-    monkeypatch.setattr(digests, "digest_folder", lambda: tmp_path / "notes")
-    monkeypatch.setattr(digests, "_hash", lambda path: hashed.append(path) or real_hash(path))
+    path, hashed, real_hash = tmp_path / "weights", [], hashes._hash
+    monkeypatch.setattr(hashes, "SETTLED_S", -1)
+    monkeypatch.setattr(hashes, "digest_folder", lambda: tmp_path / "notes")
+    monkeypatch.setattr(hashes, "_hash", lambda path: hashed.append(path) or real_hash(path))
     path.write_bytes(b"one")
     first, before = digest_in_a_new_process(), path.stat()
     assert (digest_in_a_new_process(), len(hashed)) == (first, 1)

@@ -24,10 +24,10 @@ def no_nixl(monkeypatch):
     monkeypatch.setattr(nixl, "is_installed", lambda: False)
 
 
-def sharded(ranks):
+def sharded(tp_size):
     """The pool of a tensor-parallel worker."""
-    layout = replace(LAYOUT, block_bytes=LAYOUT.block_bytes // ranks)
-    first, *others = [SharedKV.create(layout, BLOCKS + PROOF_BLOCKS) for _ in range(ranks)]
+    layout = replace(LAYOUT, block_bytes=LAYOUT.block_bytes // tp_size)
+    first, *others = [SharedKV.create(layout, BLOCKS + PROOF_BLOCKS) for _ in range(tp_size)]
     handles = [other.handle() for other in others]
     for handle in handles:
         handle.descriptors[:] = map(os.dup, handle.descriptors)

@@ -27,7 +27,7 @@ from hotstage.protos.worker_pb2 import Sampling
 from hotstage.step import Sample, Span
 
 UPCAST_ELEMENTS = 1 << 23  # Of a matrix, at a time: a whole head in float64 would take gigabytes.
-GROUP = 1  # The cache group that is used. TPGroup 0's tables, all zeros, lie before its own.
+GROUP = 1  # The cache group that is used. Group 0's tables, all zeros, lie before its own.
 Spans = Sequence[tuple[int, int]]  # Each one's start, and its length.
 
 

@@ -1,7 +1,7 @@
 """The ranks of one tensor-parallel worker, and what they compute together.
 
 A library's all-reduce adds in an order that depends on the tensor's size, and so on the batch.
-Here the library only moves the data, and they are added in the order of the ranks.
+Here the library only moves the tensors, and this file adds them in the order of the ranks.
 """
 
 import contextlib

@@ -80,7 +80,7 @@ def test_a_token_gets_the_same_bits_in_a_prompt_as_in_a_decode(brief):
     assert np.array_equal(logits_after(0), logits_after(len(prompt) - 1))
 
 
-def test_a_cache_hit_and_a_draft_models_guesses_change_no_bit(tiny):
+def test_a_cache_hit_and_a_draft_models_tokens_change_no_bit(tiny):
     model, sampling = with_layers(tiny, 1), Sampling(temperature=1, top_p=1, logprobs=1)
     requests = [{"prompt_ids": prompt_of(18), "max_tokens": 6, "sampling": sampling}]
     cluster = cluster_of(model, "colocated", 32, speculation="draft", draft=model, **CUDA)

@@ -128,7 +128,7 @@ def _id_of(key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _read(row: tl.tensor, start: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """A slice's scores and keys."""
+    """Loads one slice of a row's scores, and returns them with their keys."""
     ids = start + tl.arange(0, WIDTH)
     scores = tl.load(row + ids, ids < SIZE, other=-float("inf"))
     return scores, tl.where(ids < SIZE, _keys_of(scores, ids), NO_KEY)
