@@ -161,13 +161,15 @@ class KVCacheManager:
         """
         end = reusable_blocks(table.wanted_tokens)
         hashes = table.hashes.up_to(end)
-        tried = None
+        tried: list[int] = []
+        found: list[list[int]] = [[] for _ in range(self._footprint.groups)]
         # Any longer prefix needs the first block that is missing, so the next try ends there.
         while (firsts := self._firsts(table, end)) != tried:
-            tried, found = firsts, []
             for group, first in enumerate(firsts):
-                found.append(self._pool.find(group, hashes[first:end]))
+                if not tried or first != tried[group]:  # So a full group is searched only once.
+                    found[group] = self._pool.find(group, hashes[first:end])
                 end = min(end, first + len(found[group]))
+            tried = firsts
         table.cached_blocks, table.borrowed = end, []
         for first, block_ids in zip(firsts, found, strict=True):
             del block_ids[max(end - first, 0) :]

@@ -81,7 +81,8 @@ class KVFootprint:
 
     def longest_request(self, pool_tokens: int, most_tokens: int) -> int:
         """The most tokens, up to `most_tokens`, that a request can have in a pool of this size."""
-        return bisect_right(range(1, most_tokens + 1), pool_tokens, key=self.peak_tokens)
+        lengths = range(1, most_tokens + 1)
+        return bisect_right(lengths, self.pool_blocks(pool_tokens), key=self.peak_blocks)
 
     def pool_tokens(self, pool_blocks: int) -> int:
         return pool_blocks // self.groups * BLOCK_TOKENS

@@ -37,6 +37,7 @@ def test_gemma_3_holds_within_5_percent_of_what_its_layers_need_at_32k(layers, w
 def test_the_longest_request_is_the_last_that_fits():
     full, mistral = KVFootprint([None]), KVFootprint([4096])
     assert full.longest_request(1600, 32_768) == 1600
+    assert full.longest_request(1000, 32_768) == 1008  # A pool is rounded up to whole blocks.
     assert mistral.longest_request(4608, 32_768) == 4608
     assert mistral.longest_request(4624, 32_768) == 32_768
     assert KVFootprint([None, 64, 64]).longest_request(1600, 32_768) == 3 * 1600 - 2 * 144

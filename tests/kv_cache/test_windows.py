@@ -1,12 +1,14 @@
 """Windowed groups free their KV, and no answer changes. The toy model shows any wrong block."""
 
 import os
+from unittest.mock import Mock
 
 import pytest
 
 from hotstage.config.policy.types import Batching
 from hotstage.kv_cache.manager import KVCacheManager
-from hotstage.kv_cache.spec import BLOCK_TOKENS
+from hotstage.kv_cache.spec import BLOCK_TOKENS, KVFootprint
+from hotstage.kv_cache.table import BlockTable
 from tests.support.scenarios import finish, lanes, prompt, tokens_computed
 from tests.support.storms import Storm
 from tests.support.toy import LAYOUT, ToyCluster, ToyEngine, next_token
@@ -104,6 +106,15 @@ def test_there_is_no_hit_where_a_window_has_been_evicted():
     cluster = one_worker(GEMMA, 70)
     answered(cluster, GEMMA, prompt(800), max_tokens=1)
     assert answered(cluster, GEMMA, prompt(400) + prompt(10)).tokens[0].cached_tokens == 0
+
+
+def test_the_search_for_a_cached_window_reads_a_full_group_once():
+    cache, table = KVCacheManager(KVFootprint(GEMMA), 70), BlockTable("", prompt(800), 800)
+    for block_hash in table.hashes.up_to(50):  # As if every window had been evicted.
+        cache._pool.cache(*cache._pool.allocate(1), 0, block_hash)
+    cache._pool.find = find = Mock(wraps=cache._pool.find)
+    assert cache.match_prefix(table, 800) == 0
+    assert [call.args[0] for call in find.call_args_list].count(0) == 1
 
 
 @pytest.mark.parametrize(("windows", "blocks"), [(MISTRAL, 20), (GEMMA, 90)])
