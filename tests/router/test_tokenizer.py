@@ -7,6 +7,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 from transformers import AutoTokenizer
 
+from hotstage.models.architecture import model_types
 from hotstage.router.processing.tokenizer import Tokenizer
 
 TEMPLATE = "{% for m in messages %}<s>[INST] {{ m.content }} </s>{% endfor %}"
@@ -45,7 +46,8 @@ def save(tokenizer, folder, family="llama", class_name=None):
     return Tokenizer(folder, None)
 
 
-@pytest.mark.parametrize("family", ["llama", "ministral", "mistral", "qwen2", "qwen3", "smollm3"])
+# Gemma's class cannot read a byte-level vocabulary, in AutoTokenizer either.
+@pytest.mark.parametrize("family", [name for name in model_types() if "gemma" not in name])
 @pytest.mark.parametrize(
     ("kind", "class_name"),
     [
