@@ -85,6 +85,23 @@ def test_each_set_up_is_exact_under_batching(model, backends, prefill, decode):
     assert crowd.router.transfers.total() == len(requests)
 
 
+def test_ranks_hand_off_and_free_their_windows_without_changing_a_bit(tmp_path):
+    def answers(**settings):
+        with (
+            sharded(gemma, 2, **settings) as prefill,
+            sharded(gemma, 1, **settings) as decode,
+        ):
+            engines = {"prefill": ModelEngine(prefill), "decode": ModelEngine(decode)}
+            cluster = SimCluster(make_engine=engines.get)
+            request = {"prompt_ids": PROMPT * 5, "max_tokens": 40, "sampling": Sampling(logprobs=3)}
+            return serve(cluster, [request]), cluster.router.transfers.total()
+
+    save_tiny_model(tmp_path, **FOUR_KV_HEADS | GEMMA_3)
+    gemma = open_checkpoint(tmp_path, "gemma")
+    expected, _ = answers(frees_windows=False)
+    assert answers(kv_blocks=16 + 2 * 5) == (expected, 1)
+
+
 def test_a_large_step_takes_the_two_stage_sum_and_gets_the_same_bits(model, backends):
     backend, blocks = backends[4], [0, 1, 2]
     copies = group.SCATTER_FROM_BYTES // (len(PROMPT) * model.architecture.hidden * 4) + 1

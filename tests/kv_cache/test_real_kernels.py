@@ -5,8 +5,10 @@ import random
 import numpy as np
 import pytest
 
+from hotstage.engine.load import load_engine
 from hotstage.kv_cache.manager import KVCacheManager
 from hotstage.kv_cache.spec import BLOCK_TOKENS, blocks_for
+from hotstage.launch.footprint import Footprint
 from hotstage.models.checkpoint import open_checkpoint
 from hotstage.protos.worker_pb2 import Sampling
 from tests.support.api import COMPLETE, reply_of
@@ -72,6 +74,24 @@ def test_no_kernel_reads_a_freed_block(model, backend, monkeypatch):
     monkeypatch.setattr(KVCacheManager, "slide", slide_and_spoil)
     assert serve(cluster, requests) == expected
     assert len(freed) > 5
+
+
+def test_the_cuda_kernels_reuse_freed_blocks_without_changing_a_bit(tmp_path):
+    """They run under Triton's slow interpreter, so this is the least that makes a window move."""
+    save_tiny_model(tmp_path, **GEMMA_3 | {"sliding_window": 9, "num_hidden_layers": 2})
+    model = open_checkpoint(tmp_path, "gemma")
+    requests = [{"prompt_ids": list(range(62)), "max_tokens": 4, "sampling": Sampling(logprobs=3)}]
+    cluster = cluster_of(model, "split", chunk_tokens=512, backend="cuda", kv_blocks=5 + 3)
+    expected = serve_alone(model, requests, backend="cuda", frees_windows=False)
+    assert serve(cluster, requests) == expected
+
+
+def test_the_sizer_counts_the_bytes_that_a_pool_and_a_drafts_pool_take(model):
+    footprint = Footprint(model.architecture, draft=model.architecture)
+    blocks = footprint.kv.pool_blocks(160)
+    engine = load_engine(model, engine_settings(backend="reference", kv_blocks=blocks, draft=model))
+    pools = engine.kv, engine._draft_model.kv
+    assert sum(pool.data.nbytes for pool in pools) == 160 * footprint.token_bytes(tp_size=1)
 
 
 async def test_real_workers_hand_off_only_the_windows(model):

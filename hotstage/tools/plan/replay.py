@@ -97,7 +97,7 @@ class Replay:
     def _add_worker(self, role: str, pool: FleetPool) -> SimWorker:
         kind = self._setup.kind(pool.tensor_parallel)
         profile = self._setup.profile
-        blocks = kind.kv_tokens // BLOCK_TOKENS * profile.footprint.groups
+        blocks = profile.footprint.pool_blocks(kind.kv_tokens)
         engine = NoopEngine(blocks, replace(SMALLEST_LAYOUT, windows=profile.kv_windows))
         return self.cluster.add_worker(role, engine, kind.costs)
 

@@ -1,5 +1,6 @@
 import csv
 import json
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -194,3 +195,11 @@ def test_a_request_log_with_cached_prompts_needs_the_smaller_fleet(plan, tmp_pat
 
     assert good_share(384) == 1
     assert good_share(0) < 0.5
+
+
+@pytest.mark.parametrize("placement", ["colocated", "split"])
+def test_a_windowed_model_is_planned_with_a_pool_smaller_than_its_prompts(plan, placement):
+    Path("profile.json").write_text(json.dumps(PROFILE | {"kv_windows": [0, 32, 32, 32]}))
+    Path("policy.yaml").write_text(POLICY + "\nworkers: {kv_tokens: 390}")
+    (answer,) = plan("--placement", placement)[0]["answers"]
+    assert answer["good_share"] >= 0.95
