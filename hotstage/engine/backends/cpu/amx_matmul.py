@@ -23,7 +23,7 @@ class WeightPanel(NamedTuple):
 def matmul_on_amx(
     work: Workspace, op: Instruction, rows: range, panels: range, scratch: Scratch
 ) -> None:
-    """AMX's registers may overhang the last row. The sums of such rows are never read."""
+    """Multiplies the rows by the panels. Sums that AMX makes beyond the last row are not read."""
     amx.configure(min(len(rows), amx.HEIGHT), amx.DEPTH)
     size = op.k * PANEL
     for first_row in range(rows.start, rows.stop, ROW_BLOCK):

@@ -15,7 +15,7 @@ def cache_home() -> Path:
 
 
 def kernel_folder() -> Path:
-    """Numba compiles anew for each installation, so `has_kernels` must tell them apart too."""
+    """The folder for this version and installation. Numba shares nothing between two paths."""
     installation = xxhash.xxh32_hexdigest(os.fsencode(SOURCES[0].parent))
     return cache_home() / "hotstage" / "kernels" / f"{VERSION}-{installation}"
 

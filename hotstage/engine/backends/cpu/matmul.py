@@ -104,7 +104,9 @@ _multiply_tile = for_any_height(_multiply)
 
 
 @inline
-def _multiply_abreast(work: Workspace, op: Instruction, row: int, panel: int, other: int) -> None:
+def _multiply_two_panels(
+    work: Workspace, op: Instruction, row: int, panel: int, other: int
+) -> None:
     """Multiplies one row by two narrow panels. With one, each add would wait for the last."""
     input_at = row * work.sizes.input_stride + op.input_at
     at, other_at = op.at + panel * op.k * PANEL, op.at + other * op.k * PANEL
@@ -123,7 +125,7 @@ def matmul(work: Workspace, op: Instruction, rows: range, panels: range, scratch
     if STRIPS == 1 and len(rows) == 1:
         pairs = len(panels) // 2
         for panel in range(panels.start, panels.start + pairs):
-            _multiply_abreast(work, op, rows.start, panel, panel + pairs)
+            _multiply_two_panels(work, op, rows.start, panel, panel + pairs)
         panels = range(panels.start + 2 * pairs, panels.stop)
 
     must_upcast = item_bytes(work.matrices) < item_bytes(work.input)

@@ -77,7 +77,7 @@ def load_tile(like: NumbaType, array: NumbaType, at: NumbaType, stride: NumbaTyp
 
 @inline
 def place_in_strip(term: int, column: int, is_paired: bool, terms_apart: int) -> int:
-    """`terms_apart` is the distance from one two terms of the strip to the next."""
+    """Returns an element's offset in its strip. Each pair of terms takes `terms_apart`."""
     within = 2 * column + term % 2 if is_paired else term % 2 * LANES + column
     return term // 2 * terms_apart + within
 
