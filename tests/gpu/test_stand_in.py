@@ -48,7 +48,7 @@ def test_new_memory_holds_poison_and_the_host_cannot_reach_it(lazy):
     with pytest.raises(RuntimeError, match="same device"):
         ones() + torch.ones(4)
     with pytest.raises(ValueError, match="cpu tensor"):
-        rowwise.norm(ones().view(1, 4), torch.ones(4), epsilon=0.1)
+        rowwise.rms_norm(ones().view(1, 4), torch.ones(4), epsilon=0.1)
 
 
 def test_whether_a_stream_without_a_wait_sees_anothers_work_depends_on_the_seed(tmp_path):
@@ -90,7 +90,7 @@ def test_memory_that_another_stream_still_uses_must_not_be_freed(lazy):
 
 
 def test_a_kernel_may_not_read_past_its_argument_and_the_fault_stays(lazy):
-    rowwise.norm(ones(8).view(1, 8), ones(4), epsilon=0.1)
+    rowwise.rms_norm(ones(8).view(1, 8), ones(4), epsilon=0.1)
     with pytest.raises(CudaError, match="illegal memory access"):
         torch.cuda.synchronize()
     with pytest.raises(CudaError):

@@ -1,7 +1,6 @@
 """A whole tiny model through the Triton kernels, under the real schedulers."""
 
 import random
-from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ from hotstage.engine.backends.cuda.kernels import attention
 from hotstage.engine.batch import flatten
 from hotstage.engine.load import load_backends, load_engine
 from hotstage.protos.worker_pb2 import LogitsRules, Sampling
-from hotstage.router.scheduling.request import Request
 from hotstage.step import Span, Step
 from hotstage.tools.gpu_check.shapes import with_layers
 from tests.support.crowds import cluster_of, random_sampling, serve, serve_alone
@@ -90,14 +88,15 @@ def test_a_cache_hit_and_a_draft_models_tokens_change_no_bit(tiny):
     assert cluster.decode[0].core.scheduler.load().right_guesses > 1
 
 
-def test_penalties_and_a_scored_prompt_come_out_as_on_the_cpu(tiny, monkeypatch):
+def test_penalties_and_a_scored_prompt_come_out_as_on_the_cpu(tiny):
     rules = LogitsRules(repetition_penalty=3.0, frequency_penalty=2.0)
-    monkeypatch.setattr("hotstage.tools.sim.cluster.Request", partial(Request, processors=rules))
 
     def answer(**engine):
         cluster = cluster_of(tiny, "colocated", 8, dtype="float32", **engine)
         sampling = Sampling(temperature=1, top_p=0.9, seed=3, logprobs=0)
-        caller = cluster.submit(prompt_of(11), max_tokens=5, sampling=sampling, prompt_logprobs=1)
+        caller = cluster.submit(
+            prompt_of(11), max_tokens=5, sampling=sampling, processors=rules, prompt_logprobs=1
+        )
         cluster.run_until_idle()
         assert any(span.awaits_token for step in cluster.decode[0].steps for span in step.spans)
         return caller.token_ids, [score.logprob for score in caller.tokens[0].prompt]
