@@ -1,4 +1,4 @@
-"""The seam between model families and back ends, and the families whose layers differ."""
+"""What a family needs from a back end, and the families whose layers differ."""
 
 import random
 import re

@@ -12,6 +12,8 @@ from hotstage.launch.options import Options
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Their Python is Hotstage's own source, and not a caller's program.
+CONTRIBUTORS_PAGES = ("adding-a-model", "contributing")
 
 
 def blocks_of(page, language):
@@ -25,6 +27,7 @@ def examples(language, starting=""):
         for page in PAGES
         for block in blocks_of(page, language)
         if block.startswith(starting)
+        if language != "python" or page.stem not in CONTRIBUTORS_PAGES
     ]
 
 
